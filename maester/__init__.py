@@ -1,0 +1,1 @@
+"""Maester: a PyTorch-native trainer for pretraining Llama and Gemma 3."""

@@ -1,0 +1,96 @@
+"""A checkpoint as a Hugging Face folder: in one process, one shard at a time."""
+
+import math
+import shutil
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from maester.checkpoint.hf_import import INDEX_FILE
+from maester.checkpoint.store import TOKENIZER_FOLDER, State, load_weights, read_state
+from maester.errors import UserError
+from maester.files import commit_folder, is_vacant, write_json, writing
+from maester.job import EXPORT_STAMP
+from maester.models.decoder import parameter_shapes
+from maester.models.hf_format import architecture_to_hf, hf_parameter_name
+
+SHARD_BYTES = 4 * 10**9
+
+
+def export_checkpoint(
+    checkpoint: Path, out: Path, dtype: str, shard_bytes: int = SHARD_BYTES, replace: bool = False
+) -> None:
+    """With `replace`, what is at `out` goes once the new folder is complete."""
+    state = read_state(checkpoint)
+    model = state.architecture
+    config = architecture_to_hf(model)
+    if not (replace or is_vacant(out)):
+        raise UserError(f"{out} exists and is not an empty folder. Give a new one.")
+    out = out.resolve()
+    partial, old = (out.with_name(f".{out.name}.{suffix}") for suffix in ("partial", "old"))
+    ids = {"bos_token_id": state.bos_token, "eos_token_id": state.eos_token}
+    config |= ids | {
+        "max_position_embeddings": max(model.max_position_embeddings, state.seq_len),
+        "pad_token_id": None,  # Else Gemma assumes id 0, and would never train that embedding.
+        "dtype": dtype,
+        "torch_dtype": dtype,  # transformers 4's name.
+    }
+    with writing(out):
+        try:
+            shutil.rmtree(partial, ignore_errors=True)
+            shutil.copytree(checkpoint / TOKENIZER_FOLDER, partial)
+            write_json(partial / "config.json", config)
+            write_json(partial / "generation_config.json", ids)
+            stamp = {"format_version": 1, "step": state.step, "dtype": dtype}
+            write_json(partial / EXPORT_STAMP, stamp)
+            _write_weights(checkpoint, state, partial, getattr(torch, dtype), shard_bytes)
+            shutil.rmtree(old, ignore_errors=True)
+            if replace and out.exists():
+                out.rename(old)
+            commit_folder(partial, out)
+            shutil.rmtree(old, ignore_errors=True)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+def _write_weights(
+    checkpoint: Path, state: State, folder: Path, dtype: torch.dtype, shard_bytes: int
+) -> None:
+    shapes = parameter_shapes(state.architecture)
+    sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in shapes.items()}
+    shards: list[list[str]] = []
+    for name, size in sizes.items():
+        if not shards or sum(sizes[each] for each in shards[-1]) + size > shard_bytes:
+            shards.append([])
+        shards[-1].append(name)
+
+    files = {}
+    for number, names in enumerate(shards, start=1):
+        file = (
+            f"model-{number:05}-of-{len(shards):05}.safetensors"
+            if shards[1:]
+            else "model.safetensors"
+        )
+        weights = {name: torch.empty(shapes[name], dtype=dtype) for name in names}
+        load_weights(checkpoint, None, weights)
+        _check_finite(weights, checkpoint)
+        weights = {hf_parameter_name(name, state.architecture): weights[name] for name in names}
+        save_file(weights, folder / file, metadata={"format": "pt"})
+        shutil.copymode(folder / "config.json", folder / file)  # safetensors ignores the umask.
+        files |= dict.fromkeys(weights, file)
+        del weights
+    if shards[1:]:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
+        write_json(folder / INDEX_FILE, index)
+
+
+def _check_finite(weights: dict[str, Tensor], checkpoint: Path) -> None:
+    for name, weight in weights.items():
+        if not all(bound.isfinite() for bound in weight.aminmax()):
+            advice = "use bfloat16, or " if weight.dtype == torch.float16 else ""
+            raise UserError(
+                f"{name} of {checkpoint} is not finite in {weight.dtype}: "
+                f"{advice}export an earlier checkpoint."
+            )

@@ -1,0 +1,101 @@
+"""Starting weights from a Hugging Face folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from maester.config.architecture import Architecture
+from maester.errors import UserError, first_line
+from maester.files import read_json
+from maester.models.decoder import parameter_shapes
+from maester.models.hf_format import architecture_from_hf, hf_parameter_name
+from maester.parallel.shards import Part
+
+INDEX_FILE = "model.safetensors.index.json"
+
+# Where the text model lies in Gemma 3's multimodal files, from transformers 4 and 5.
+_TEXT_PREFIXES = {"language_model.": "", "model.language_model.": "model."}
+_UNUSED = ("vision_tower.", "multi_modal_projector.", "rotary_emb.inv_freq")
+
+
+@dataclass(frozen=True)
+class HfWeights:
+    places: dict[str, tuple[Path, str]]
+    """For each of our parameters, its file and its name there."""
+
+    def read(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor:
+        path, key = self.places[name]
+        try:
+            with safe_open(path, "pt") as file:
+                return file.get_slice(key)[part]
+        except (OSError, SafetensorError) as error:
+            raise UserError(
+                f"forced_load_path: cannot read {path}: {first_line(error)}. Every node needs it, "
+                "so keep it, or HF_HOME, on a shared file system."
+            ) from None
+
+
+def read_hf_architecture(folder: Path) -> Architecture:
+    path = folder / "config.json"
+    if not path.is_file():
+        raise UserError(
+            f"forced_load_path: {folder} is not a checkpoint, a job folder or a Hugging Face "
+            "model: it has no state.json and no config.json."
+        )
+    config = read_json(path)
+    try:
+        return architecture_from_hf(config)
+    except UserError as error:
+        raise UserError(f"forced_load_path: cannot use {path}: {error}") from None
+
+
+def locate_hf_weights(folder: Path, model: Architecture) -> HfWeights:
+    """Check, from the files' headers, that they hold this model's weights and no others."""
+    stored = _stored_tensors(folder)
+    places = {}
+    for name, shape in parameter_shapes(model).items():
+        theirs = hf_parameter_name(name, model)
+        if theirs not in stored:
+            raise UserError(f"forced_load_path: {folder} has no tensor {theirs}.")
+        path, key, found = stored.pop(theirs)
+        if found != shape:
+            raise UserError(
+                f"forced_load_path: {key} in {path} has the shape {found}, not {shape}."
+            )
+        places[name] = path, key
+    stored.pop("lm_head.weight", None)  # A copy of the embedding that it is tied to.
+    if left := [key for key in stored if not any(part in key for part in _UNUSED)]:
+        raise UserError(f"forced_load_path: the model has no place for {left[0]} in {folder}.")
+    return HfWeights(places)
+
+
+def _stored_tensors(folder: Path) -> dict[str, tuple[Path, str, tuple[int, ...]]]:
+    if (folder / "model.safetensors").is_file():
+        names = ["model.safetensors"]
+    elif (folder / INDEX_FILE).is_file():
+        names = sorted(set(read_json(folder / INDEX_FILE).get("weight_map", {}).values()))
+    else:
+        raise UserError(
+            f"forced_load_path: {folder} has no model.safetensors. Load the model with "
+            "transformers, and save_pretrained() it again."
+        )
+    stored = {}
+    for path in (folder / name for name in names):
+        try:
+            with safe_open(path, "pt") as file:
+                for key in file.keys():  # noqa: SIM118
+                    stored[_text_name(key)] = path, key, tuple(file.get_slice(key).get_shape())
+        except (OSError, SafetensorError) as error:
+            raise UserError(
+                f"forced_load_path: cannot read {path}: {first_line(error)}. Fetch it again."
+            ) from None
+    return stored
+
+
+def _text_name(key: str) -> str:
+    for prefix, plain in _TEXT_PREFIXES.items():
+        if key.startswith(prefix):
+            return plain + key.removeprefix(prefix)
+    return key

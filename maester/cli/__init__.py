@@ -1,0 +1,38 @@
+"""The `maester` command. Each module here is one of its commands."""
+
+import importlib
+import os
+import sys
+
+from maester.errors import UserError, report, suggest
+
+# Imported when they run, so that help and mistakes need not wait for torch.
+_COMMANDS = {
+    "train": "Train a job, or resume it",
+    "demo": "Train, export and sample from a small model, with no network",
+    "export": "Write a checkpoint as a Hugging Face folder",
+    "data dump": "Print the samples of some steps",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Run a command and return its exit status: 2 for bad settings or bad input."""
+    words = sys.argv[1:] if argv is None else argv
+    try:
+        for name in _COMMANDS:
+            if words[: len(name.split())] == name.split():
+                command = importlib.import_module(f"maester.cli.{name.replace(' ', '_')}")
+                return command.run(words[len(name.split()) :])
+        if words and not {"-h", "--help"} & set(words):
+            hint = suggest(" ".join(words[:2]), _COMMANDS) or " `maester --help` lists them."
+            raise UserError(f"There is no command {words[0]!r}.{hint}")
+        lines = (f"  {name:<12}{summary}" for name, summary in _COMMANDS.items())
+        print("usage: maester COMMAND [--help] ...\n\ncommands:", *lines, sep="\n")
+        return 0 if words else 2
+    except UserError as error:
+        return report(error)
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # As in `maester data dump ... | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

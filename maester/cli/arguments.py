@@ -1,0 +1,72 @@
+"""Command lines that mix a command's own arguments with overrides of settings."""
+
+import argparse
+import itertools
+import textwrap
+from collections.abc import Sequence
+from typing import NoReturn
+
+from maester.config.catalog import all_settings
+from maester.errors import UserError
+
+CONFIG_HELP = "a TOML file, the name of a packaged recipe, or a job folder"
+_TRUTHS = ("true", "false", "1", "0", "yes", "no", "on", "off")
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, description: str, takes_settings: bool = False):
+        super().__init__(f"maester {command}", description=description, allow_abbrev=False)
+        self._takes_settings = takes_settings
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+    def format_help(self) -> str:
+        return super().format_help() + (_settings_help() if self._takes_settings else "")
+
+    def parse_with_overrides(
+        self, words: Sequence[str]
+    ) -> tuple[argparse.Namespace, dict[str, str]]:
+        """Every `--name value` or `--name=value` that is not the command's own is a setting."""
+        own, overrides, rest = [], {}, list(words)
+        while rest:
+            word = rest.pop(0)
+            flag, equals, value = word.partition("=")
+            if (dashed := flag.replace("_", "-")) in self._option_string_actions:
+                own.append(dashed + equals + value)
+            elif not word.startswith("--"):
+                own.append(word)
+            else:
+                name = flag.removeprefix("--").replace("-", "_")
+                overrides[name] = value if equals else _take_value(name, rest)
+        return self.parse_args(own), overrides
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"should be a whole number above 0, but is {text!r}")
+    return int(text)
+
+
+def _take_value(name: str, rest: list[str]) -> str:
+    """A switch may stand alone, for true."""
+    setting = next((each for each in all_settings() if each.name == name), None)
+    if setting and setting.is_switch:
+        return rest.pop(0) if rest and rest[0].lower() in _TRUTHS else "true"
+    if rest and not rest[0].startswith("--"):
+        return rest.pop(0)
+    if setting:
+        raise UserError(f"--{name.replace('_', '-')} needs a value.")
+    return "true"  # Loading the config will say that it is unknown.
+
+
+def _settings_help() -> str:
+    lines = ["", "Any setting can follow, as --name VALUE or --name=VALUE. Defaults are shown."]
+    for section, settings in itertools.groupby(all_settings(), key=lambda each: each.section):
+        lines += ["", f"{section}:"]
+        for each in settings:
+            lines.append(f"  --{each.name.replace('_', '-')} {each.default}".rstrip())
+            lines += textwrap.wrap(
+                each.description, 96, initial_indent=" " * 6, subsequent_indent=" " * 6
+            )
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,118 @@
+"""The sizes of a decoder: what a flavor lists and the `[model]` table overrides."""
+
+from typing import Any, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    create_model,
+    model_validator,
+)
+
+from maester.config.fields import Group
+
+
+class RopeScaling(Group):
+    """How RoPE's frequencies are stretched for long inputs. The names are transformers'."""
+
+    rope_type: Literal["default", "linear", "llama3"] = "default"
+    """`default` is no scaling."""
+    factor: PositiveFloat = 1.0
+    """How much the long wavelengths are stretched."""
+    low_freq_factor: PositiveFloat = 1.0
+    """`llama3`: waves with fewer turns than this in the original length are fully stretched."""
+    high_freq_factor: PositiveFloat = 4.0
+    """`llama3`: waves with more turns than this in the original length are left alone."""
+    original_max_position_embeddings: PositiveInt = 8192
+    """`llama3`: the original length."""
+
+    def in_use(self) -> dict[str, Any]:
+        """The fields that this `rope_type` reads."""
+        count = {"default": 1, "linear": 2, "llama3": None}[self.rope_type]
+        return dict(list(self.model_dump().items())[:count])
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        idle = self.model_dump(exclude_defaults=True).keys() - self.in_use().keys()
+        if idle:
+            raise ValueError(f"rope_type {self.rope_type!r} takes no {', '.join(sorted(idle))}")
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise ValueError("high_freq_factor must be above low_freq_factor")
+        return self
+
+
+class Sizes(Group):
+    dim: PositiveInt
+    """Width of the residual stream."""
+    n_layers: PositiveInt
+    """Number of blocks."""
+    n_heads: PositiveInt
+    """Query heads."""
+    n_kv_heads: PositiveInt
+    """Key and value heads. Must divide `n_heads`."""
+    head_dim: PositiveInt
+    """Width of a head. Where the flavor has none, `dim / n_heads`."""
+    ffn_dim: PositiveInt
+    """Width of the feed-forward layer."""
+    vocab_size: PositiveInt
+    """Rows of the embedding. A `debugmodel` takes it from the tokenizer."""
+    tie_embeddings: bool = False
+    """The head shares the embedding's weights."""
+    norm_eps: PositiveFloat = 1e-5
+    """Added to the mean square in each norm."""
+    max_position_embeddings: PositiveInt = 8192
+    """The context length that an export declares, unless `seq_len` is longer."""
+    rope_theta: PositiveFloat = 10_000.0
+    """RoPE base of the layers without a window."""
+    rope_scaling: RopeScaling = RopeScaling()
+    """RoPE scaling of the layers without a window, as `{rope_type = "linear", factor = 8}`."""
+    sliding_window: NonNegativeInt = 0
+    """Gemma 3: keys that a query of a windowed layer sees, itself included. 0 for no windows."""
+    sliding_window_pattern: PositiveInt = 6
+    """Gemma 3: every Nth layer has no window."""
+    rope_local_theta: PositiveFloat = 10_000.0
+    """Gemma 3: RoPE base of the windowed layers."""
+    query_pre_attn_scalar: NonNegativeInt = 0
+    """Gemma 3: attention scores are divided by the root of this. 0 for `head_dim`."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.n_heads % self.n_kv_heads:
+            raise ValueError(f"n_kv_heads ({self.n_kv_heads}) must divide n_heads ({self.n_heads})")
+        if self.head_dim % 2:
+            raise ValueError(f"head_dim ({self.head_dim}) must be even, for RoPE")
+        return self
+
+
+def _optional_sizes() -> Any:
+    fields: dict[str, Any] = {
+        name: (field.rebuild_annotation() | None, Field(None, description=field.description))
+        for name, field in Sizes.model_fields.items()
+    }
+    return create_model("SizeOverrides", __base__=Group, __module__=__name__, **fields)
+
+
+SizeOverrides: Any = _optional_sizes()
+
+NormType = Literal["compiled_rmsnorm", "rmsnorm", "layernorm", "np_layernorm"]
+
+
+class Architecture(Sizes):
+    """All that is needed to build a decoder. Every checkpoint holds one."""
+
+    model_name: str
+    norm_type: NormType = "compiled_rmsnorm"
+
+    def window(self, layer: int) -> int:
+        """The layer's sliding window, or 0 if it sees all earlier tokens."""
+        return self.sliding_window if (layer + 1) % self.sliding_window_pattern else 0
+
+    @property
+    def attention_scale(self) -> float:
+        return (self.query_pre_attn_scalar or self.head_dim) ** -0.5
+
+    @property
+    def has_rmsnorm(self) -> bool:
+        return self.norm_type.endswith("rmsnorm")

@@ -1,0 +1,42 @@
+"""Settings that only act when another one turns their feature on."""
+
+from maester.config.settings import Config
+
+
+def dormant_settings(config: Config) -> list[str]:
+    """A warning for each setting that was changed from its default and has no effect."""
+    warms_up = config.scheduler.startswith("linear_warmup")
+    cools_down = config.scheduler == "linear_warmup_constant_sqrt_decay"
+    selective = config.ac_mode == "selective"
+    profiles = config.enable_profiling or config.enable_memory_snapshot
+    needs = {
+        "warmup_steps warmup_ratio min_lr_ratio": (warms_up, "a linear_warmup_* scheduler"),
+        "cooldown_steps": (cools_down, 'scheduler = "linear_warmup_constant_sqrt_decay"'),
+        "selective_ac_option": (selective, 'ac_mode = "selective"'),
+        "per_op_sac_force_recompute_mm_shapes_by_fqns": (
+            selective and config.selective_ac_option == "op",
+            'ac_mode = "selective" and selective_ac_option = "op"',
+        ),
+        "enable_loss_parallel enable_async_tensor_parallel": (
+            config.tensor_parallel_degree > 1,
+            "tensor_parallel_degree above 1",
+        ),
+        "profile_freq": (profiles, "enable_profiling or enable_memory_snapshot"),
+    }
+    switches = {
+        "enable_cut_cross_entropy": "loss_chunk_tokens",
+        "compile": "compile_backend enable_compiled_autograd",
+        "enable_checkpoint": "checkpoint_interval",
+        "model_weights_only": "export_dtype",
+        "enable_tensorboard": "save_tb_folder",
+        "enable_wandb": "wandb_entity wandb_project wandb_mode",
+        "enable_profiling": "traces_folder",
+        "enable_memory_snapshot": "memory_snapshot_folder",
+    }
+    needs |= {names: (getattr(config, on), f"{on} = true") for on, names in switches.items()}
+    return [
+        f"{name} has no effect without {need}."
+        for names, (met, need) in needs.items()
+        for name in names.split()
+        if not met and getattr(config, name) != Config.model_fields[name].default
+    ]

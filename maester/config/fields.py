@@ -1,0 +1,100 @@
+"""The base of every settings group, and the value types that several of them use."""
+
+import json
+import os
+import re
+import tomllib
+import types
+import typing
+from pathlib import PurePath
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    StringConstraints,
+    ValidationInfo,
+    field_validator,
+)
+
+
+def parse_literal(text: str) -> Any:
+    """The value that `text` spells in JSON or TOML, or else the text itself."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        try:
+            return tomllib.loads(f"value = {text}")["value"]
+        except ValueError:
+            return {"True": True, "False": False, "None": None}.get(text, text)
+
+
+def kinds_of(annotation: Any) -> set[Any]:
+    """The plain types that an annotation admits: `list[str] | None` gives {list, NoneType}."""
+    origin = typing.get_origin(annotation)
+    if origin is Annotated:
+        return kinds_of(typing.get_args(annotation)[0])
+    if origin in (typing.Union, types.UnionType):
+        return set().union(*map(kinds_of, typing.get_args(annotation)))
+    return {origin or annotation}
+
+
+class Group(BaseModel):
+    """A frozen set of settings. A field's docstring is its description in `--help`."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        protected_namespaces=(),
+        defer_build=True,
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _from_text(cls, value: Any, info: ValidationInfo) -> Any:
+        """The command line and the environment spell lists, tables and "unset" as text."""
+        kinds = kinds_of(cls.model_fields[str(info.field_name)].annotation)
+        if isinstance(value, bool) and bool not in kinds and kinds & {int, float}:
+            raise ValueError("should be a number, not true or false")
+        if isinstance(value, PurePath):
+            return str(value)
+        if not isinstance(value, str):
+            return value
+        if type(None) in kinds and value.lower() in ("", "none", "null"):
+            return None
+        if str not in kinds and value.lstrip().startswith(("[", "{")):
+            return parse_literal(value)
+        if list in kinds:
+            return [part.strip() for part in value.split(",") if part.strip()]
+        return value
+
+
+def _expand(path: str) -> str:
+    def value_of(match: re.Match[str]) -> str:
+        if match[1] not in os.environ:
+            raise ValueError(f"uses ${{{match[1]}}}, which is not set. Export it first")
+        return os.environ[match[1]]
+
+    return os.path.expanduser(re.sub(r"\$\{(\w+)\}", value_of, path))  # noqa: PTH111
+
+
+def _inside_job(name: str) -> str:
+    path = PurePath(name)
+    if path.is_absolute() or ".." in path.parts or not path.parts:
+        raise ValueError("must be a name, or a relative path without '..'")
+    return name
+
+
+def precision_name(name: Any) -> str:
+    spelling = str(name).lower()
+    return {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}.get(spelling, spelling)
+
+
+PathText = Annotated[str, StringConstraints(min_length=1), AfterValidator(_expand)]
+FolderName = Annotated[PathText, AfterValidator(_inside_job)]
+Precision = Annotated[Literal["bfloat16", "float16", "float32"], BeforeValidator(precision_name)]
+PRECISIONS = typing.get_args(typing.get_args(Precision)[0])

@@ -1,0 +1,194 @@
+"""From a TOML file, a recipe's name or a job folder, plus overrides, to a `Config`."""
+
+import copy
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
+from pydantic_settings import SettingsError
+
+from maester.config.architecture import RopeScaling
+from maester.config.catalog import all_settings
+from maester.config.fields import PathText, parse_literal
+from maester.config.settings import Config, OptimizerGroup, OptimizerSettings
+from maester.errors import UserError, first_line, suggest
+from maester.files import pop_format_version, read_json, read_text, write_json
+
+CONFIG_FILE = "config.json"
+FORMAT_VERSION = 1
+
+Table = dict[str, Any]
+Layer = tuple[str, Table]
+"""Where some settings were written, and those settings."""
+
+# Setting the first of a pair withdraws what an earlier layer said of the second.
+_SUPERSEDES = [
+    ("warmup_steps", "warmup_ratio"),
+    ("warmup_ratio", "warmup_steps"),
+    ("global_batch_size", "gradient_accumulation_steps"),
+    ("scheduler", "scheduler_cfg"),
+]
+
+
+def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None) -> Config:
+    """Read a TOML file, a packaged recipe or a job folder.
+
+    `overrides` maps dotted names to values, or to their text as typed on a command line:
+    `{"dataset.num_data_workers": 2, "optimizer_groups.0.opt_cfg.lr": "0.01"}`.
+    """
+    layers = _read_layers(_locate(str(source), Path()), ())
+    values: Table = {}
+    for _, table in layers:
+        _merge(values, table)
+    typed = _override_layer(overrides or {}, values)
+    if "load_config" in typed:
+        raise UserError("load_config belongs in a TOML file. Pass that file as CONFIG instead.")
+    layers.append(("the command line", typed))
+    _merge(values, typed)
+    # BaseSettings takes arguments with a leading underscore as its own options.
+    for key in (key for key in values if key.startswith("_")):
+        raise UserError(f"{_origin((key,), layers)}: unknown setting {key!r}.")
+    try:
+        return Config(**values)
+    except ValidationError as error:
+        raise UserError("\n".join(_explain(each, layers) for each in error.errors())) from None
+    except (SettingsError, UnicodeError) as error:
+        raise UserError(f"Cannot read the environment or .env: {first_line(error)}") from None
+
+
+def save_config(config: Config, folder: Path) -> None:
+    write_json(folder / CONFIG_FILE, {"format_version": FORMAT_VERSION, **config.model_dump()})
+
+
+def is_job_folder(path: Path) -> bool:
+    """A Hugging Face model has a config.json too."""
+    return (path / CONFIG_FILE).is_file() and "job_name" in read_json(path / CONFIG_FILE)
+
+
+def recipes() -> dict[str, Path]:
+    """The packaged configs by name. A wheel has them inside the package, a checkout beside it."""
+    package = Path(__file__).parent.parent
+    folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+
+
+def _locate(name: str, base: Path) -> Path:
+    path = base / name
+    if path.is_file():
+        return path
+    if (path / CONFIG_FILE).is_file():
+        return path / CONFIG_FILE
+    if name in recipes():
+        return recipes()[name]
+    raise UserError(
+        f"{path} is not a config file, a job folder with a {CONFIG_FILE}, or a recipe "
+        f"({', '.join(recipes())})."
+    )
+
+
+def _read_layers(path: Path, extended_by: tuple[Path, ...]) -> list[Layer]:
+    """The file's settings, after those of the files that it extends."""
+    if path.resolve() in extended_by:
+        raise UserError(f"{path} extends itself through load_config. Remove one of those lines.")
+    table = _read_resolved(path) if path.suffix == ".json" else _read_toml(path)
+    if (parent := table.pop("load_config", None)) is None:
+        return [(str(path), table)]
+    try:
+        parent_path = _locate(TypeAdapter(PathText).validate_python(parent), path.parent)
+    except ValidationError as error:
+        raise UserError(f"{path}: load_config: {problem(error.errors()[0])}") from None
+    except UserError as error:
+        raise UserError(f"{path}: load_config: {error}") from None
+    return [*_read_layers(parent_path, (*extended_by, path.resolve())), (str(path), table)]
+
+
+def _read_toml(path: Path) -> Table:
+    text = read_text(path)
+    try:
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        last_line = f"line {len(text.splitlines())}, the end of the file"
+        reason = str(error).replace("end of document", last_line)
+        raise UserError(f"{path} is not valid TOML: {reason}.") from None
+
+
+def _read_resolved(path: Path) -> Table:
+    table = read_json(path)
+    pop_format_version(table, FORMAT_VERSION, path)
+    # The global batch is what defines the run; on other hardware the accumulation differs.
+    table.pop("gradient_accumulation_steps", None)
+    folder = path.resolve().parent
+    if path.name == CONFIG_FILE and folder != Path(table["dump_dir"], table["job_name"]):
+        table |= {"dump_dir": str(folder.parent), "job_name": folder.name}  # It has been moved.
+    return table
+
+
+def _merge(values: Table, layer: Table) -> None:
+    for key, other in _SUPERSEDES:
+        if layer.get(key) not in (None, values.get(key), "none"):
+            values.pop(other, None)
+    for key, value in layer.items():
+        if isinstance(value, dict) and isinstance(values.get(key), dict):
+            values[key] = values[key] | value
+        else:
+            values[key] = value
+
+
+def _override_layer(overrides: Mapping[str, Any], values: Table) -> Table:
+    layer: Table = {}
+    for name, value in overrides.items():
+        *parents, key = path = name.replace("-", "_").split(".")
+        if parents and parents[0] == "optimizer_groups":
+            groups = OptimizerSettings().model_dump() | values
+            layer.setdefault(parents[0], copy.deepcopy(groups[parents[0]]))
+        if isinstance(value, str) and {"opt_cfg", "scheduler_cfg"} & set(parents):
+            value = parse_literal(value)  # Free-form tables have no types to convert text by.
+        node: Any = layer
+        try:
+            for part in parents:
+                node = node[int(part)] if isinstance(node, list) else node.setdefault(part, {})
+            node[int(key) if isinstance(node, list) else key] = value
+        except (ValueError, IndexError, AttributeError, TypeError):
+            raise UserError(
+                f"The command line: there is no {'.'.join(path)}. "
+                "Entries of a list are numbered from 0, as in optimizer_groups.0.opt_cfg.lr."
+            ) from None
+    return layer
+
+
+def problem(error: ErrorDetails) -> str:
+    """What pydantic found wrong with a value, as a sentence."""
+    if error["type"] == "missing":
+        return "is required."
+    if error["type"] == "value_error":
+        return f"{error['msg'].removeprefix('Value error, ')}."
+    return f"{error['msg'].removeprefix('Input ')}, but is {error['input']!r}."
+
+
+def _explain(error: ErrorDetails, layers: list[Layer]) -> str:
+    name = ".".join(map(str, error["loc"]))
+    where = _origin(error["loc"], layers)
+    if error["type"] != "extra_forbidden":
+        return f"{where}: {name}: {problem(error)}"
+    names = [setting.name for setting in all_settings()]
+    if len(error["loc"]) > 2:
+        table = OptimizerGroup if name.startswith("optimizer_groups") else RopeScaling
+        names += [f"{name.rpartition('.')[0]}.{field}" for field in table.model_fields]
+    # A right name under the wrong [table] is the commonest mistake in TOML.
+    misplaced = [known for known in names if known.split(".")[-1] == error["loc"][-1]]
+    if misplaced and "." not in misplaced[0]:
+        return f"{where}: unknown setting {name!r}. Put {misplaced[0]!r} above the first [table]."
+    hint = suggest(misplaced[0] if misplaced else name, [*names, "dataset", "model"])
+    return f"{where}: unknown setting {name!r}.{hint or ' `maester train --help` lists them.'}"
+
+
+def _origin(location: Sequence[str | int], layers: list[Layer]) -> str:
+    for origin, table in reversed(layers):
+        if location[0] in table:
+            inner = table[str(location[0])]
+            if len(location) == 1 or not isinstance(inner, dict) or location[1] in inner:
+                return origin
+    return "the environment or .env"

@@ -1,0 +1,305 @@
+"""Every setting, in small groups. `Config` is all of them; a component takes its own group."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from maester.config.architecture import NormType, SizeOverrides
+from maester.config.fields import FolderName, Group, PathText, Precision
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+TokenId = Annotated[int, Field(ge=-1)]
+
+
+class JobSettings(Group):
+    """Job"""
+
+    dump_dir: PathText = "jobs/"
+    """Where job folders are made."""
+    job_name: FolderName = "default_job"
+    """The job's folder in `dump_dir`. A job that has checkpoints there resumes."""
+    load_config: PathText | None = None
+    """A config that this one extends: a file, relative to this one, or a recipe's name."""
+    seed: NonNegativeInt = 42
+    """Decides the initial weights and the order of the data."""
+
+
+class ModelSettings(Group):
+    """Model"""
+
+    model_name: str = "gemma3"
+    """The family: `gemma3`, `llama3`, `llama2` or `smollm2`."""
+    flavor: str = "1B"
+    """A published size, `debugmodel`, or `custom` to give all sizes in `[model]`."""
+    model: SizeOverrides = SizeOverrides()
+    """Overrides of the flavor's sizes."""
+    norm_type: NormType = "compiled_rmsnorm"
+    """The two RMSNorms differ only in speed. `layernorm` has no bias, `np_layernorm` no
+    parameters, and transformers has no model to export either to."""
+    tokenizer_name: PathText = "google/gemma-3-1b-pt"
+    """A hub name, a folder or a `tokenizer.json`."""
+    forced_load_path: PathText | None = None
+    """Starting weights: a checkpoint, a job folder, a Hugging Face folder or a hub name. Supplies
+    the architecture and tokenizer unless they are set. The job's own checkpoints win over it."""
+
+
+class TrainingSettings(Group):
+    """Training"""
+
+    train_num_steps: NonNegativeInt = 1000
+    """The last step. Raise it to extend a finished job."""
+    seq_len: PositiveInt = 8192
+    """Tokens in a sequence."""
+    document_masking: bool = False
+    """Attention and positions restart at each document."""
+    train_batch_size: PositiveInt = 2
+    """Sequences per data-parallel rank and microbatch."""
+    gradient_accumulation_steps: PositiveInt = 1
+    """Microbatches per step."""
+    global_batch_size: PositiveInt | None = None
+    """Sequences per step. Accumulation follows from it, so any number of GPUs gives one run."""
+    max_grad_norm: NonNegativeFloat = 2.0
+    """Gradients are clipped to this global norm. 0 turns clipping off."""
+    gc_freq: PositiveInt = 4
+    """Python's garbage is collected every N steps, so that all ranks pause together."""
+
+
+class LossSettings(Group):
+    """Loss"""
+
+    label_smoothing: Fraction = 0.0
+    """The share of each target that is spread over the whole vocabulary."""
+    z_loss_weight: NonNegativeFloat = 0.0
+    """Weight of the squared log-sum-exp of the logits, which keeps them from drifting."""
+    enable_cut_cross_entropy: bool = True
+    """Compute the head and the loss in chunks, so that the full logits never exist."""
+    loss_chunk_tokens: PositiveInt | None = None
+    """Tokens in such a chunk. Unset, it follows from the vocabulary and the device."""
+
+
+class OptimizerGroup(Group):
+    opt_class: str
+    """An optimizer's import path."""
+    opt_cfg: dict[str, Any] = Field(default_factory=dict)
+    """Its arguments."""
+    min_dim: NonNegativeInt = 0
+    """The group takes parameters with at least this many dimensions..."""
+    exclude_names: list[str] = Field(default_factory=list)
+    """...unless one of these is part of the parameter's name."""
+
+
+def _default_groups() -> list[OptimizerGroup]:
+    muon = {"lr": 0.02, "momentum": 0.95, "ns_steps": 5, "wd": 0.01}
+    adamw = {"lr": 3e-4, "betas": [0.9, 0.95], "weight_decay": 0.0, "eps": 1e-9, "fused": True}
+    return [
+        OptimizerGroup(
+            opt_class="maester.optimizers.Muon",
+            opt_cfg=muon,
+            min_dim=2,
+            exclude_names=["tok_embeddings", "output"],
+        ),
+        OptimizerGroup(opt_class="torch.optim.AdamW", opt_cfg=adamw),
+    ]
+
+
+class OptimizerSettings(Group):
+    """Optimizers and schedule"""
+
+    optimizer_groups: list[OptimizerGroup] = Field(default_factory=_default_groups, min_length=1)
+    """Tables of `opt_class`, `opt_cfg`, `min_dim` and `exclude_names`. A parameter joins the first
+    that takes it. The default is Muon for the blocks' matrices and AdamW for the rest."""
+    scheduler: str = "linear_warmup_cosine"
+    """`linear_warmup_cosine`, `linear_warmup_linear`, `linear_warmup_constant_sqrt_decay`,
+    `constant`, or the import path of a torch scheduler."""
+    scheduler_cfg: dict[str, Any] = Field(default_factory=dict)
+    """The arguments of a torch scheduler."""
+    warmup_steps: NonNegativeInt = 100
+    """Step s of the warmup has s / `warmup_steps` of the rate."""
+    warmup_ratio: Fraction | None = None
+    """The warmup as a share of `train_num_steps`, in place of `warmup_steps`."""
+    cooldown_steps: PositiveInt = 200
+    """The length of the decay in `linear_warmup_constant_sqrt_decay`."""
+    min_lr_ratio: Fraction = 0.1
+    """The share of the rate that is left at the last step."""
+
+
+class ParallelSettings(Group):
+    """Parallelism and speed"""
+
+    data_parallel_shard_degree: int = -1
+    """Ranks that share one copy of the model. -1 takes the ranks that are left."""
+    data_parallel_replicate_degree: PositiveInt = 1
+    """Copies of the model."""
+    tensor_parallel_degree: PositiveInt = 1
+    """Ranks that split each matrix, and each sequence between the matrices."""
+    context_parallel_degree: PositiveInt = 1
+    """Ranks that split each sequence. They share the weights as shard ranks do."""
+    enable_loss_parallel: bool = True
+    """Under tensor parallelism the vocabulary stays split in the loss. When false, each rank
+    gathers the head and takes a share of the tokens."""
+    enable_async_tensor_parallel: bool = False
+    """Overlap tensor parallelism's collectives with its products. Needs inductor and NVLink."""
+    mixed_precision_param: Precision = "bfloat16"
+    """What forward and backward compute in. Weights and optimizer state stay float32. `float16`
+    turns on dynamic loss scaling."""
+    mixed_precision_reduce: Precision = "float32"
+    """What gradients are accumulated and summed over ranks in."""
+    fsdp_reshard_after_forward: Literal["default", "never", "always"] = "default"
+    """Free gathered weights between forward and backward. `default` keeps only those that
+    backward needs first."""
+    gradient_accumulation_sync_each_step: bool = False
+    """Reduce gradients after every microbatch: less memory, more traffic."""
+    enable_cpu_offload: bool = False
+    """Keep weights, gradients and optimizer state in host memory."""
+    ac_mode: Literal["none", "full", "selective"] = "none"
+    """Activation checkpointing: recompute nothing, every block, or `selective_ac_option`."""
+    selective_ac_option: Annotated[str, BeforeValidator(str)] = "op"
+    """`op` keeps attention and every second matrix product. N recomputes every Nth block."""
+    per_op_sac_force_recompute_mm_shapes_by_fqns: list[str] = Field(default=["moe.router.gate"])
+    """With `op`, products with the shape of these linear layers are always recomputed."""
+    compile: bool = True
+    """Compile each block and the loss."""
+    compile_backend: str = "inductor"
+    """A `torch.compile` backend."""
+    enable_compiled_autograd: bool = False
+    """Compile the whole backward pass. Stays off under FSDP2, where its gradients are wrong."""
+    init_timeout_seconds: PositiveInt = 300
+    """How long a rank waits for the others at the start, and in the first step's collectives."""
+    train_timeout_seconds: PositiveInt = 100
+    """How long it waits in the collectives of later steps."""
+
+    @field_validator("data_parallel_shard_degree")
+    @classmethod
+    def _check_shard_degree(cls, degree: int) -> int:
+        if degree < 1 and degree != -1:
+            raise ValueError("should be at least 1, or -1 for the ranks that are left")
+        return degree
+
+    @field_validator("selective_ac_option")
+    @classmethod
+    def _check_ac_option(cls, option: str) -> str:
+        if option != "op" and not (option.isdecimal() and int(option) > 0):
+            raise ValueError("should be 'op', or N to recompute every Nth block")
+        return option
+
+
+class DatasetSettings(Group):
+    data_dirs: list[PathText] = Field(default=["data/toy"], min_length=1)
+    """One source of Parquet files each: a folder (searched recursively), a file or a glob."""
+    dataset_weights: list[NonNegativeFloat] | None = None
+    """Each source's share of the tokens, as `"0.7,0.3"` or a list. Unset, they are equal."""
+    text_column: str = "text"
+    """The column that holds the documents."""
+    bos_token: TokenId | None = None
+    """The id put before each document. Unset, the tokenizer's; -1 for none."""
+    eos_token: TokenId | None = None
+    """The id put after each document. Unset, the tokenizer's; -1 for none."""
+    num_lanes: PositiveInt | None = None
+    """The data is read as this many independent streams, and the job can run on any number of
+    data-parallel ranks that divides it. Unset, the job's first global batch size."""
+    cache_row_groups: bool = True
+    """Keep small Parquet row groups decoded in memory. Does not change the samples."""
+    num_data_workers: NonNegativeInt = 1
+    """Processes per rank that read and tokenize; 0 for none. Does not change the samples."""
+
+    @model_validator(mode="after")
+    def _check_weights(self) -> Self:
+        weights, sources = self.dataset_weights, len(self.data_dirs)
+        if weights is not None and len(weights) != sources:
+            raise ValueError(
+                f"dataset_weights has {len(weights)} entries and data_dirs has {sources}. "
+                "Give one weight for each source"
+            )
+        if weights is not None and not any(weights):
+            raise ValueError("dataset_weights needs a weight above 0")
+        return self
+
+
+class DataSettings(Group):
+    """Data"""
+
+    dataset: DatasetSettings = DatasetSettings()
+    """What to read, and how."""
+
+
+class CheckpointSettings(Group):
+    """Checkpoints"""
+
+    enable_checkpoint: bool = True
+    """Save every `checkpoint_interval` steps, and at the last step."""
+    checkpoint_folder: FolderName = "checkpoints"
+    """Their folder, in the job's."""
+    checkpoint_interval: PositiveInt = 1000
+    """Steps between checkpoints."""
+    model_weights_only: bool = True
+    """At the end, also write the weights alone to `export/`, as a Hugging Face model."""
+    export_dtype: Precision = "bfloat16"
+    """The precision of that export."""
+
+
+class MonitorSettings(Group):
+    """Monitoring"""
+
+    log_freq: PositiveInt = 10
+    """Steps between lines of metrics. The first and last step are logged too."""
+    log_rank0_only: bool = True
+    """When false, every rank writes its own loss, memory and data wait to `logs/`."""
+    enable_tensorboard: bool = False
+    """Write the metrics for TensorBoard."""
+    save_tb_folder: FolderName = "tb"
+    """TensorBoard's folder, in the job's."""
+    enable_wandb: bool = False
+    """Send the metrics to Weights & Biases, as one run across restarts."""
+    wandb_entity: str | None = None
+    """The W&B team or user."""
+    wandb_project: str = "default-project"
+    """The W&B project."""
+    wandb_mode: Literal["online", "offline", "disabled"] = "online"
+    """`offline` keeps the run in the job folder, for `wandb sync`."""
+    enable_profiling: bool = False
+    """Write a profiler trace of every `profile_freq`th step, for each rank."""
+    profile_freq: PositiveInt = 10
+    """Steps between traces, and between memory snapshots."""
+    traces_folder: FolderName = "traces"
+    """The traces' folder, in the job's."""
+    enable_memory_snapshot: bool = False
+    """Write the GPU allocator's history every `profile_freq` steps, and on running out."""
+    memory_snapshot_folder: FolderName = "snapshots"
+    """The snapshots' folder, in the job's."""
+
+
+# Pydantic orders fields from the last base to the first.
+class Config(
+    MonitorSettings,
+    CheckpointSettings,
+    DataSettings,
+    ParallelSettings,
+    OptimizerSettings,
+    LossSettings,
+    TrainingSettings,
+    ModelSettings,
+    JobSettings,
+    BaseSettings,
+):
+    """All settings of a job. Arguments beat `MAESTER_*` variables, which beat `.env`."""
+
+    model_config = SettingsConfigDict(
+        frozen=True,
+        extra="forbid",
+        protected_namespaces=(),
+        env_prefix="MAESTER_",
+        env_nested_delimiter="__",
+        env_file=".env",
+        env_file_encoding="utf-8-sig",
+        dotenv_filtering="match_prefix",
+        enable_decoding=False,
+    )

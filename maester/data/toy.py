@@ -1,0 +1,64 @@
+"""A corpus and a tokenizer made of text that every Python has: its manual and its library."""
+
+import json
+import re
+import shutil
+import sysconfig
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from maester.data.tokenizer import CONFIG_FILE, MAIN_FILE
+from maester.errors import UserError
+from maester.files import commit_folder, is_vacant
+
+_VOCABULARY = 2048
+_BOS, _EOS = "<bos>", "<eos>"
+
+
+def build_toy_corpus(folder: Path) -> None:
+    """Write `prose/`, `code/` and `tokenizer/` into the folder, unless they are there."""
+    if (folder / "tokenizer" / MAIN_FILE).is_file():
+        return
+    if not is_vacant(folder):
+        raise UserError(f"The demo writes its corpus to {folder}, which holds other files.")
+    partial = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    library = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    modules = [path.read_text(encoding="utf-8", errors="replace") for path in library]
+    sources = {
+        "prose": [part for name in sorted(topics) for part in _split(topics[name], r"\n\n\n")],
+        "code": [part for module in modules for part in _split(module, r"\n\n(?=def |class )")],
+    }
+    for name, texts in sources.items():
+        (partial / name).mkdir(parents=True)
+        pq.write_table(pa.table({"text": texts}), partial / name / "0.parquet", row_group_size=256)
+    _train_tokenizer([*sources["prose"], *sources["code"][::8]], partial / "tokenizer")
+    commit_folder(partial, folder)
+
+
+def _split(text: str, pattern: str) -> list[str]:
+    return [part.strip() for part in re.split(pattern, text) if part.strip()]
+
+
+def _train_tokenizer(texts: list[str], folder: Path) -> None:
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=_VOCABULARY,
+        special_tokens=[_BOS, _EOS],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    tokenizer.train_from_iterator(texts, trainer)
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single=f"{_BOS} $A", special_tokens=[(_BOS, tokenizer.token_to_id(_BOS))]
+    )
+    folder.mkdir()
+    tokenizer.save(str(folder / MAIN_FILE))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": _BOS, "eos_token": _EOS}
+    (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2))

@@ -1,0 +1,89 @@
+"""Reading users' text files, and writing ours so that a kill leaves no half of one."""
+
+import codecs
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from maester.errors import UserError, first_line
+
+
+def read_text(path: Path) -> str:
+    """The text of a UTF-8 file, or of one that Windows saved with a byte order mark."""
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = raw.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}: this is not UTF-8 text. Save it as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold a JSON object.")
+    return content
+
+
+def pop_format_version(content: dict[str, Any], newest: int, path: Path) -> None:
+    """Take the version out of a stored file's content, and refuse one from a later release."""
+    version = content.pop("format_version", None)
+    if not isinstance(version, int):
+        raise UserError(f"{path} was not written by Maester: it has no format_version.")
+    if version > newest:
+        raise UserError(
+            f"{path} has format version {version}, and this Maester reads up to {newest}. "
+            "Upgrade Maester."
+        )
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report a full disk or a missing permission as the user's to mend."""
+    try:
+        yield
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {first_line(error)}.") from None
+
+
+def write_text(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    _sync(partial)
+    partial.replace(path)
+
+
+def write_json(path: Path, content: dict[str, Any]) -> None:
+    write_text(path, json.dumps(content, indent=2) + "\n")
+
+
+def is_vacant(folder: Path) -> bool:
+    """Whether `commit_folder` can take this name without destroying anything."""
+    return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+
+
+def commit_folder(partial: Path, final: Path) -> None:
+    """Give a finished folder its name, once all of it is on disk."""
+    for path in [*partial.rglob("*"), partial]:
+        _sync(path)
+    partial.rename(final)
+    _sync(final.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,115 @@
+"""The questions whose answers depend on the kind of device. ROCm answers as `cuda`."""
+
+import ctypes
+import os
+import pickle
+import platform
+import resource
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+
+# Without AVX-512 a CPU multiplies 16-bit matrices 4 to 80 times slower than float32 ones.
+_MKLDNN = torch.backends.mkldnn.is_available()
+_CPU_MULTIPLIES = {
+    torch.bfloat16: _MKLDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported(),
+    torch.float16: _MKLDNN and torch.ops.mkldnn._is_mkldnn_fp16_supported(),
+}
+
+
+def device_type() -> str:
+    """`cuda` if there is a GPU, else `cpu`. FSDP2 has no backend for Apple's MPS."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    return "cpu" if accelerator is None or accelerator.type == "mps" else accelerator.type
+
+
+def gpu_count() -> int:
+    return 0 if device_type() == "cpu" else torch.accelerator.device_count()
+
+
+def select_device(local_rank: int) -> torch.device:
+    """Make this rank's device the current one."""
+    if device_type() == "cpu":
+        _keep_freed_memory()
+        return torch.device("cpu")
+    # With SLURM's --gpus-per-task=1 every task sees one GPU, whatever its local rank.
+    index = local_rank % gpu_count()
+    torch.accelerator.set_device_index(index)
+    return torch.device(device_type(), index)
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns each large tensor to the kernel, and faulting it in again halves the speed."""
+    if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_MAX_" not in os.environ:
+        trim_threshold, mmap_max = -1, -4  # The parameters' numbers in malloc.h.
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_max, 0)
+        mallopt(trim_threshold, -1)
+
+
+def collective_backend(device: torch.device) -> str:
+    """gloo for host tensors, which CPU offload needs too, beside the device's own backend."""
+    if device.type == "cpu":
+        return "gloo"
+    return f"cpu:gloo,{device.type}:{torch.distributed.get_default_backend_for_device(device)}"
+
+
+def device_name(device: torch.device) -> str:
+    return (
+        "CPU" if device.type == "cpu" else torch.get_device_module(device).get_device_name(device)
+    )
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether the device multiplies bfloat16 matrices in hardware."""
+    if device.type == "cpu":
+        return _CPU_MULTIPLIES[torch.bfloat16]
+    return torch.get_device_module(device).is_bf16_supported(including_emulation=False)
+
+
+def is_emulated(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's device lacks a fast matrix product for its precision."""
+    return tensor.device.type == "cpu" and not _CPU_MULTIPLIES.get(tensor.dtype, True)
+
+
+def has_host_memory_only(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
+def has_symmetric_memory(device: torch.device) -> bool:
+    """Whether GPUs can write into each other's memory, which async tensor parallelism needs."""
+    return device.type == "cuda" and torch.version.hip is None
+
+
+def lacks_compiler(device: torch.device) -> bool:
+    """Inductor builds CPU kernels with the C++ compiler that `CXX` names."""
+    default = "clang++" if sys.platform == "darwin" else "g++"
+    return device.type == "cpu" and shutil.which(os.environ.get("CXX", default)) is None
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    """The most that tensors have taken on a GPU; on a CPU, the process's peak resident size."""
+    if device.type != "cpu":
+        return torch.accelerator.max_memory_allocated(device)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy from the host without making it wait, which takes pinned memory."""
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def record_allocations(device: torch.device) -> bool:
+    """Start the allocator's history. False if the device's allocator keeps none."""
+    if device.type != "cuda":
+        return False
+    torch.cuda.memory._record_memory_history(max_entries=100_000)
+    return True
+
+
+def dump_allocations(path: Path) -> None:
+    """Write that history in the format of PyTorch's memory viewer."""
+    path.write_bytes(pickle.dumps(torch.cuda.memory._snapshot()))

@@ -1,0 +1,110 @@
+"""Causal attention whose cost follows the keys that are visible, not the square of the length.
+
+Every mask is one run of keys for each query: from `first` to `last`, both included.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+from maester.hardware.device import has_bfloat16
+from maester.kernels.product import widened
+from maester.kernels.tiled_attention import tiled_attention
+
+_FLEX_BLOCK = 128
+
+
+@dataclass(frozen=True)
+class _Spans:
+    """For the tiled kernel. Both are (batch or 1, queries)."""
+
+    first: Tensor
+    last: Tensor
+
+
+@dataclass(frozen=True)
+class _Causal:
+    """For SDPA. Only its flash kernels share key heads, and they came with bfloat16's cards."""
+
+    has_flash: bool
+
+
+Mask = _Spans | _Causal | BlockMask
+
+
+def make_mask(
+    positions: Tensor, window: int, documents: bool, places: Tensor | None = None, keys: int = 0
+) -> Mask:
+    """The mask in the form that the device's kernel takes.
+
+    positions: (batch, queries). With `documents` they restart at each document, and a query sees
+    back to its document's start. A `window` of 0 sets no other limit. If the queries are only some
+    of a sequence of `keys` tokens, `places`, (queries,), says which.
+    """
+    device, keys = positions.device, keys or positions.size(1)
+    windowed = 0 < window < keys
+    if device.type == "cuda" and not (windowed or documents or places is not None):
+        return _Causal(has_flash=has_bfloat16(device))
+    last = (torch.arange(keys, device=device) if places is None else places)[None]
+    first = last - positions if documents else torch.zeros_like(last)
+    if windowed:
+        first = torch.maximum(first, last - window + 1)
+    last = last.expand_as(first).contiguous()
+    return block_mask(first, last, keys) if device.type == "cuda" else _Spans(first, last)
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> Tensor:
+    """q and the result: (batch, queries, heads, dim). k, v: (batch, keys, kv_heads, dim)."""
+    if isinstance(mask, _Spans):
+        wide = widened(q), widened(k), widened(v)
+        return tiled_attention(*wide, mask.first, mask.last, scale).to(q.dtype)
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+    if isinstance(mask, BlockMask):
+        # Uncompiled, FlexAttention builds the whole square of scores.
+        flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
+        return flex(q, k, v, block_mask=mask, scale=scale, enable_gqa=True).transpose(1, 2)
+    if not mask.has_flash or q.dtype == torch.float32:
+        k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
+    shared = k.size(1) != q.size(1)
+    result = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=shared)
+    return result.transpose(1, 2)
+
+
+@functools.cache
+def _compiled_flex() -> Callable[..., Any]:
+    return torch.compile(flex_attention, dynamic=False)
+
+
+def block_mask(first: Tensor, last: Tensor, keys: int) -> BlockMask:
+    """FlexAttention's mask, made block by block and without waiting for the device."""
+    batch, queries = first.shape
+    padding = -queries % _FLEX_BLOCK
+    # A padded query repeats the last real one, so it changes no block's kind.
+    first, last = (torch.cat([x, x[:, -1:].expand(-1, padding)], dim=1) for x in (first, last))
+    firsts, lasts = (x.view(batch, 1, -1, _FLEX_BLOCK, 1) for x in (first, last))
+    starts = torch.arange(0, keys, _FLEX_BLOCK, device=first.device)
+    ends = starts + _FLEX_BLOCK - 1
+    touched = (firsts.amin(3) <= ends) & (starts <= lasts.amax(3))
+    full = (firsts.amax(3) <= starts) & (ends <= lasts.amin(3))
+
+    def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
+        order = blocks.int().argsort(dim=-1, descending=True, stable=True)
+        return blocks.sum(-1, dtype=torch.int32), order.int()
+
+    def visible(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        row = row % batch
+        return (first[row, query] <= key) & (key <= last[row, query])
+
+    return BlockMask.from_kv_blocks(
+        *listed(touched & ~full),
+        *listed(full),
+        BLOCK_SIZE=_FLEX_BLOCK,
+        mask_mod=visible,
+        seq_lengths=(queries, keys),
+    )

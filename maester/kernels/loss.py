@@ -1,0 +1,140 @@
+"""The head and the cross-entropy as one operation, which never holds the full logits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from maester.config.settings import LossSettings
+from maester.kernels.product import product, widened
+
+IGNORED = -100
+"""The label of a position that is not trained on."""
+
+
+@dataclass(frozen=True)
+class VocabularyPart:
+    """Says that the head's weight has only the rows from `start` on, of `total`."""
+
+    start: int
+    total: int
+    gather: Callable[[Tensor], Tensor]
+    """Joins a tensor of each part's along dimension 0."""
+
+
+class LinearCrossEntropy:
+    """`factor` times the sum of the losses of the tokens that have a label.
+
+    With a `part`, each part gets its share of the gradients, and the first alone reports the loss.
+    """
+
+    def __init__(
+        self,
+        settings: LossSettings,
+        compiled: Callable[[Any], Any] = lambda function: function,
+        part: VocabularyPart | None = None,
+    ):
+        self.settings, self.part = settings, part
+        self._loss_and_gradient = compiled(_loss_and_gradient)
+        self._plain_loss = compiled(_plain_loss)
+
+    def __call__(self, hidden: Tensor, weight: Tensor, labels: Tensor, factor: Tensor) -> Tensor:
+        """hidden: (..., dim). weight: (vocab, dim). labels: (...). factor: a float32 scalar.
+
+        The factor is applied before gradients are rounded, so float16's loss scale belongs in it.
+        """
+        hidden, labels = hidden.flatten(0, -2), labels.flatten()
+        terms = self.settings.label_smoothing, self.settings.z_loss_weight
+        if self.settings.enable_cut_cross_entropy:
+            size = self.settings.loss_chunk_tokens or _chunk_tokens(weight)
+        elif self.part:
+            size = len(hidden)
+        else:
+            return self._plain_loss(product(hidden, weight.T), labels, *terms) * factor
+
+        def per_chunk(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+            return self._loss_and_gradient(logits, labels, factor, *terms, self.part)
+
+        return _Chunked.apply(hidden, weight, labels, size, per_chunk)
+
+
+def _chunk_tokens(weight: Tensor) -> int:
+    """Each chunk costs a pass over the head's gradient, so chunks should not be small."""
+    logits = 2**25 if weight.device.type == "cpu" else 2**29
+    return max(512, logits // weight.size(0) // 512 * 512)
+
+
+class _Chunked(torch.autograd.Function):
+    """Takes each chunk's gradient while its logits exist: three products, where recomputing
+    them in backward would take four."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, size: int, per_chunk: Any
+    ) -> Tensor:
+        precision, hidden, weight = hidden.dtype, widened(hidden), widened(weight)
+        loss = hidden.new_zeros((), dtype=torch.float32)
+        grad_hidden, grad_weight = torch.empty_like(hidden), None
+        for start in range(0, len(hidden), size):
+            chunk = slice(start, start + size)
+            chunk_loss, grad_logits = per_chunk(hidden[chunk] @ weight.T, labels[chunk])
+            loss += chunk_loss
+            torch.mm(grad_logits, weight, out=grad_hidden[chunk])
+            part = grad_logits.T @ hidden[chunk]
+            # Summed in float32, so that the number of chunks does not show in the result.
+            grad_weight = part.float() if grad_weight is None else grad_weight.add_(part)
+            del grad_logits, part
+        assert grad_weight is not None
+        ctx.save_for_backward(grad_hidden.to(precision), grad_weight.to(precision))
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad_hidden, grad_weight = ctx.saved_tensors
+        return grad_hidden * grad, grad_weight * grad, None, None, None
+
+
+def _loss_and_gradient(
+    logits: Tensor,
+    labels: Tensor,
+    factor: Tensor,
+    smoothing: float,
+    z_weight: float,
+    part: VocabularyPart | None,
+) -> tuple[Tensor, Tensor]:
+    """The loss of (tokens, vocab) logits, and its gradient with respect to them."""
+    wide, width = logits.float(), logits.size(1)
+    start, vocab = (part.start, part.total) if part else (0, width)
+    share = torch.where(labels == IGNORED, 0.0, factor)[:, None]
+    columns = labels[:, None] - start
+    nearest = columns.clamp(0, width - 1)
+
+    # `target` is the mean of the logits under the smoothed label.
+    target = torch.where(columns == nearest, wide.gather(1, nearest), 0.0) * (1 - smoothing)
+    if smoothing:
+        target = target + wide.sum(1, keepdim=True) * (smoothing / vocab)
+    log_total = wide.logsumexp(1, keepdim=True)
+    if part:
+        parts = part.gather(torch.stack([log_total, target])[None])
+        log_total, target = parts[:, 0].logsumexp(0), parts[:, 1].sum(0)
+
+    loss, gradient = log_total - target, (wide - log_total).exp()
+    if z_weight:
+        loss = loss + z_weight * log_total.square()
+        gradient = gradient * (1 + 2 * z_weight * log_total)
+    if smoothing:
+        gradient = gradient - smoothing / vocab
+    is_label = torch.arange(width, device=labels.device) == columns
+    gradient = torch.where(is_label, gradient - (1 - smoothing), gradient)
+    return (loss * share).sum() * int(start == 0), (gradient * share).to(logits.dtype)
+
+
+def _plain_loss(logits: Tensor, labels: Tensor, smoothing: float, z_weight: float) -> Tensor:
+    wide = logits.float()
+    loss = F.cross_entropy(wide, labels, reduction="sum", label_smoothing=smoothing)
+    if z_weight:
+        loss = loss + z_weight * (wide.logsumexp(1).square() * (labels != IGNORED)).sum()
+    return loss

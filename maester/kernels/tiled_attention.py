@@ -1,0 +1,101 @@
+"""Attention for CPUs: a tile of queries at a time, against only the keys that the tile can see.
+
+FlexAttention has no CPU backward, and SDPA visits every key under a mask. These are custom
+operators so that the compiler takes them whole, loops and data-dependent bounds included.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_TILE = 128
+
+
+@torch.library.custom_op("maester::tiled_attention", mutates_args=())
+def tiled_attention(
+    q: Tensor, k: Tensor, v: Tensor, first: Tensor, last: Tensor, scale: float
+) -> Tensor:
+    """Query i sees keys `first[:, i]` to `last[:, i]`. The shapes are those of `attention`."""
+    result = q.new_empty(q.shape)
+    for row in range(q.size(0)):
+        values = v[row].transpose(0, 1).contiguous()
+        keys = k[row].transpose(0, 1).contiguous()
+        for tile, seen, _, weights in _tiles(q[row], keys, first, last, row, scale):
+            _scatter(weights @ values[:, seen], result[row, tile])
+    return result
+
+
+@torch.library.custom_op("maester::tiled_attention_backward", mutates_args=())
+def _backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, first: Tensor, last: Tensor, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Recomputes each tile's weights, so that forward need keep none."""
+    grad_q, grad_k, grad_v = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+    for row in range(q.size(0)):
+        values = v[row].transpose(0, 1).contiguous()
+        keys = k[row].transpose(0, 1).contiguous()
+        sum_k, sum_v = torch.zeros(2, *keys.shape, dtype=torch.float32, device=k.device)
+        for tile, seen, queries, weights in _tiles(q[row], keys, first, last, row, scale):
+            grad_tile = _gather(grad[row, tile], keys.size(0))
+            sum_v[:, seen] += weights.mT @ grad_tile
+            grad_weights = grad_tile @ values[:, seen].mT
+            grad_scores = torch._softmax_backward_data(grad_weights, weights, -1, q.dtype)
+            _scatter(_scaled_product(grad_scores, keys[:, seen], scale), grad_q[row, tile])
+            sum_k[:, seen] += _scaled_product(grad_scores.mT, queries, scale)
+        grad_k[row], grad_v[row] = sum_k.transpose(0, 1), sum_v.transpose(0, 1)
+    return grad_q, grad_k, grad_v
+
+
+def _tiles(
+    q: Tensor, keys: Tensor, first: Tensor, last: Tensor, row: int, scale: float
+) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
+    """Each tile's place, the keys that it sees, its queries, and their attention weights.
+
+    q: (queries, heads, dim). keys: (kv_heads, keys, dim). Weights: (kv_heads, tile * group, seen).
+    """
+    first, last = first[row % first.size(0), :, None], last[row % last.size(0), :, None]
+    for start in range(0, q.size(0), _TILE):
+        tile = slice(start, start + _TILE)
+        low, all_from = map(int, first[tile].aminmax())
+        all_until, high = map(int, last[tile].aminmax())
+        queries = _gather(q[tile], keys.size(0))
+        scores = _scaled_product(queries, keys[:, low : high + 1].mT, scale)
+        by_query = scores.view(keys.size(0), len(first[tile]), -1, scores.size(-1))
+        # All of the tile sees the keys in the middle; only the two edges need a mask.
+        for begin, end in ((low, all_from), (all_until + 1, high + 1)):
+            if begin < end:
+                edge = torch.arange(begin, end, device=q.device)
+                hidden = (edge < first[tile]) | (edge > last[tile])
+                bias = torch.where(hidden, -torch.inf, 0).to(q.dtype)
+                by_query[..., begin - low : end - low] += bias[:, None]
+        yield tile, slice(low, high + 1), queries, scores.softmax(-1)
+
+
+def _scaled_product(a: Tensor, b: Tensor, scale: float) -> Tensor:
+    return torch.baddbmm(a.new_empty(()), a, b, beta=0, alpha=scale)
+
+
+def _gather(x: Tensor, kv_heads: int) -> Tensor:
+    """(tile, heads, dim) to (kv_heads, tile * group, dim): one product for each key head."""
+    return x.unflatten(1, (kv_heads, -1)).transpose(0, 1).flatten(1, 2).contiguous()
+
+
+def _scatter(x: Tensor, out: Tensor) -> None:
+    """The inverse of `_gather`, written into `out`."""
+    out.unflatten(1, (x.size(0), -1)).copy_(x.unflatten(1, (out.size(0), -1)).transpose(0, 1))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, ctx.scale = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return *_backward(grad, *ctx.saved_tensors, ctx.scale), None, None, None
+
+
+tiled_attention.register_fake(lambda q, *_: q.new_empty(q.shape))
+_backward.register_fake(lambda grad, q, k, v, *_: tuple(x.new_empty(x.shape) for x in (q, k, v)))
+tiled_attention.register_autograd(_differentiate, setup_context=_save)

@@ -1,0 +1,35 @@
+"""What torchrun or srun tells a process about its place in the job."""
+
+import os
+from dataclasses import dataclass
+
+from maester.errors import UserError
+
+
+@dataclass(frozen=True)
+class Launch:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    is_one_node: bool = True
+
+    @classmethod
+    def from_environment(cls) -> "Launch":
+        env = os.environ
+        if "RANK" in env and "WORLD_SIZE" in env:
+            size = int(env["WORLD_SIZE"])
+            local_rank = int(env.get("LOCAL_RANK", env.get("SLURM_LOCALID", env["RANK"])))
+            one_node = size == 1 or env.get("LOCAL_WORLD_SIZE") == str(size)
+            launch = cls(int(env["RANK"]), size, local_rank, one_node)
+        elif "SLURM_STEP_NUM_TASKS" in env:
+            # A batch script has SLURM_PROCID and SLURM_NTASKS too, though it is one process.
+            size, nodes = int(env["SLURM_STEP_NUM_TASKS"]), env.get("SLURM_STEP_NUM_NODES")
+            launch = cls(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), nodes == "1")
+        else:
+            return cls()
+        if launch.size > 1 and not (env.get("MASTER_ADDR") and env.get("MASTER_PORT")):
+            raise UserError(
+                f"The job has {launch.size} ranks, but MASTER_ADDR and MASTER_PORT are not both "
+                "set. Export the first node's address and a free port, or start it with torchrun."
+            )
+        return launch

@@ -1,0 +1,1 @@
+"""One decoder, and the families and flavors that configure it."""

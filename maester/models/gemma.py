@@ -1,0 +1,118 @@
+"""Gemma 3's text model."""
+
+from maester.config.architecture import Architecture
+from maester.errors import UserError
+from maester.models.family import Family, Table
+
+
+def _sizes(dim: int, n_layers: int, n_heads: int, n_kv_heads: int, ffn_dim: int) -> Table:
+    return {
+        "dim": dim,
+        "n_layers": n_layers,
+        "n_heads": n_heads,
+        "n_kv_heads": n_kv_heads,
+        "ffn_dim": ffn_dim,
+        "head_dim": 256,
+        "tie_embeddings": True,
+        "norm_eps": 1e-6,
+        "rope_theta": 1_000_000,
+    }
+
+
+_SMALL = {"vocab_size": 262_144, "sliding_window": 512, "max_position_embeddings": 32_768}
+_LARGE = {
+    "vocab_size": 262_208,
+    "sliding_window": 1024,
+    "max_position_embeddings": 131_072,
+    "rope_scaling": {"rope_type": "linear", "factor": 8},
+}
+_DEBUG = {"head_dim": 32, "sliding_window": 64, "sliding_window_pattern": 2}
+
+
+def _layer_types(layers: int, pattern: int) -> list[str]:
+    return ["sliding_attention" if (i + 1) % pattern else "full_attention" for i in range(layers)]
+
+
+def _from_hf(config: Table) -> Table:
+    layers, pattern = config["num_hidden_layers"], config["sliding_window_pattern"]
+    if kinds := config.get("layer_types"):
+        fitting = [n for n in (pattern, *range(1, layers + 2)) if _layer_types(layers, n) == kinds]
+        if not fitting:
+            raise UserError("its layer_types do not have full attention in every Nth layer.")
+        pattern = fitting[0]
+    local = (config.get("rope_parameters") or {}).get("sliding_attention") or {}
+    if local.get("rope_type", "default") != "default":
+        raise UserError("it scales RoPE in its windowed layers.")
+    return {
+        "sliding_window": config["sliding_window"] or 0,
+        "sliding_window_pattern": pattern,
+        "rope_local_theta": local.get("rope_theta", config["rope_local_base_freq"]),
+        "query_pre_attn_scalar": config["query_pre_attn_scalar"],
+    }
+
+
+def _to_hf(model: Architecture) -> Table:
+    pattern = model.sliding_window_pattern if model.sliding_window else 1
+    return {
+        "sliding_window": model.sliding_window or model.max_position_embeddings,
+        "sliding_window_pattern": pattern,
+        "layer_types": _layer_types(model.n_layers, pattern),
+        "rope_local_base_freq": model.rope_local_theta,
+        "query_pre_attn_scalar": model.query_pre_attn_scalar or model.head_dim,
+    }
+
+
+GEMMA3 = Family(
+    flavors={
+        "debugmodel": _sizes(128, 4, 4, 2, 384) | _DEBUG,
+        "270M": _sizes(640, 18, 4, 1, 2048) | _SMALL,
+        "1B": _sizes(1152, 26, 4, 1, 6912) | _SMALL,
+        "4B": _sizes(2560, 34, 8, 4, 10_240) | _LARGE,
+        "12B": _sizes(3840, 48, 16, 8, 15_360) | _LARGE,
+        "27B": _sizes(5376, 62, 32, 16, 21_504)
+        | _LARGE
+        | {"head_dim": 128, "query_pre_attn_scalar": 168},
+    },
+    hf_class="Gemma3ForCausalLM",
+    hf_model_types=("gemma3_text", "gemma3"),
+    hf_defaults={
+        "vocab_size": 262_208,
+        "hidden_size": 2304,
+        "intermediate_size": 9216,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "max_position_embeddings": 131_072,
+        "rms_norm_eps": 1e-6,
+        "tie_word_embeddings": True,
+        "rope_theta": 1_000_000,
+        "rope_local_base_freq": 10_000,
+        "query_pre_attn_scalar": 256,
+        "sliding_window": 4096,
+        "sliding_window_pattern": 6,
+    },
+    hf_constants={
+        "hidden_activation": "gelu_pytorch_tanh",
+        "attention_bias": False,
+        "attn_logit_softcapping": None,
+        "final_logit_softcapping": None,
+        "use_bidirectional_attention": False,
+    },
+    hf_block_names={
+        "attention_norm": "input_layernorm",
+        "post_attention_norm": "post_attention_layernorm",
+        "ffn_norm": "pre_feedforward_layernorm",
+        "post_ffn_norm": "post_feedforward_layernorm",
+    },
+    sizes_from_hf=_from_hf,
+    sizes_to_hf=_to_hf,
+    own_sizes=frozenset(
+        {"sliding_window", "sliding_window_pattern", "rope_local_theta", "query_pre_attn_scalar"}
+    ),
+    activation="gelu_tanh",
+    qk_norm=True,
+    sandwich_norms=True,
+    zero_centered_norms=True,
+    scaled_embeddings=True,
+)

@@ -1,0 +1,95 @@
+"""The families by name, and the way from settings to an `Architecture`."""
+
+from typing import Any
+
+from pydantic import ValidationError
+
+from maester.config.architecture import Architecture, Sizes
+from maester.config.loading import problem
+from maester.config.settings import ModelSettings
+from maester.errors import UserError
+from maester.models.family import Family, Table
+from maester.models.gemma import GEMMA3
+from maester.models.llama import LLAMA2, LLAMA3, SMOLLM2
+
+FAMILIES = {"gemma3": GEMMA3, "llama3": LLAMA3, "llama2": LLAMA2, "smollm2": SMOLLM2}
+CUSTOM = "custom"
+
+
+def family_of(model_name: str) -> Family:
+    if model_name not in FAMILIES:
+        raise UserError(f"model_name {model_name!r} is unknown. Use one of {', '.join(FAMILIES)}.")
+    return FAMILIES[model_name]
+
+
+def flavor_sizes(model_name: str, flavor: str) -> Table:
+    flavors = {**family_of(model_name).flavors, CUSTOM: {}}
+    for name, sizes in flavors.items():
+        if name.lower() == flavor.lower():
+            return sizes
+    raise UserError(f"{model_name} has no flavor {flavor!r}. Use one of {', '.join(flavors)}.")
+
+
+def make_architecture(sizes: Table) -> Architecture:
+    """Fill in what follows from the other sizes, and check them."""
+    derived: Table = {"n_kv_heads": sizes.get("n_heads")}
+    if "head_dim" not in sizes and sizes.get("dim") and sizes.get("n_heads"):
+        derived["head_dim"], rest = divmod(sizes["dim"], sizes["n_heads"])
+        if rest:
+            raise UserError(
+                f"model.n_heads ({sizes['n_heads']}) does not divide model.dim ({sizes['dim']}). "
+                "Change one of them, or set model.head_dim."
+            )
+    try:
+        return Architecture(**derived | sizes)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UserError(
+            f"{'.'.join(map(str, ['model', *first['loc']]))}: {problem(first)}"
+        ) from None
+
+
+def resolve_architecture(
+    settings: ModelSettings, tokenizer_size: int, source: Architecture | None = None
+) -> Architecture:
+    """The flavor with its overrides. `source`, the starting weights', supplies what is not set."""
+    given = settings.model_fields_set
+    name = settings.model_name if source is None or "model_name" in given else source.model_name
+    sizes: Table
+    if source is None or "flavor" in given:
+        vocabulary = source.vocab_size if source else tokenizer_size
+        sizes = {"vocab_size": vocabulary, **flavor_sizes(name, settings.flavor)}
+    else:
+        sizes = source.model_dump()
+    norm_type = settings.norm_type if source is None or "norm_type" in given else source.norm_type
+    overrides = settings.model.model_dump(exclude_none=True)
+    foreign = set().union(*(f.own_sizes for f in FAMILIES.values())) - family_of(name).own_sizes
+    for key in sorted(foreign & overrides.keys()):
+        if overrides[key] != Sizes.model_fields[key].default:
+            raise UserError(f"model.{key} does not apply to {name}. Remove it.")
+    return make_architecture(sizes | overrides | {"model_name": name, "norm_type": norm_type})
+
+
+def differences(ours: Architecture, theirs: Architecture) -> dict[str, tuple[Any, Any]]:
+    """The fields in which two architectures compute different things, with both values."""
+
+    def essence(model: Architecture) -> Table:
+        return model.model_dump(exclude={"max_position_embeddings"}) | {
+            "model_name": family_of(model.model_name).hf_class,
+            "norm_type": model.has_rmsnorm or model.norm_type,
+            "query_pre_attn_scalar": model.attention_scale,
+        }
+
+    a, b = essence(ours), essence(theirs)
+    changed = [key for key in a if a[key] != b[key]]
+    if "head_dim" in changed and ours.query_pre_attn_scalar == theirs.query_pre_attn_scalar:
+        changed = [key for key in changed if key != "query_pre_attn_scalar"]
+    shown = ours.model_dump(), theirs.model_dump()
+    keys = ["model_name"] if "model_name" in changed else changed
+    return {key: (shown[0][key], shown[1][key]) for key in keys}
+
+
+def describe(changed: dict[str, tuple[Any, Any]]) -> str:
+    return "; ".join(
+        f"{key} is {ours} here and {theirs} there" for key, (ours, theirs) in changed.items()
+    )

@@ -1,0 +1,1 @@
+"""What a job tells about itself: lines, metrics, FLOP counts and profiles."""

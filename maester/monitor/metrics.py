@@ -1,0 +1,108 @@
+"""From steps to metrics. Only a logged step makes the host wait for the device."""
+
+import time
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch.distributed as dist
+from torch import Tensor
+
+from maester.config import Config
+from maester.config.architecture import Architecture
+from maester.hardware.device import device_name, peak_memory_bytes
+from maester.hardware.peaks import peak_flops
+from maester.monitor.console import Console
+from maester.monitor.flops import flops_per_token
+from maester.monitor.sinks import Metrics, open_sinks
+from maester.parallel.world import World
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: Tensor
+    """This rank's share. The ranks' shares add up to the mean over the global batch."""
+    grad_norm: Tensor
+    rates: list[float]
+    loss_scale: Tensor | None
+
+
+class Monitor:
+    def __init__(
+        self,
+        config: Config,
+        model: Architecture,
+        world: World,
+        console: Console,
+        step: int,
+        tokens: int,
+    ):
+        self._config, self._world, self._console = config, world, console
+        self._flops = flops_per_token(model, config.seq_len)
+        full_precision = config.mixed_precision_param == "float32"  # The peaks are for 16 bits.
+        self._peak = None if full_precision else peak_flops(device_name(world.device))
+        self._sinks = open_sinks(config, step, console.warn) if world.rank == 0 else []
+        self._logged_step, self._logged_tokens, self._logged_at = step, tokens, time.perf_counter()
+        self._data_wait = 0.0
+
+    def record(self, step: int, tokens: int, result: StepResult, data_wait: float) -> None:
+        self._data_wait += data_wait
+        steps = self._config.train_num_steps
+        self._console.show_progress(step, steps)
+        if step % self._config.log_freq and step not in (1, steps):
+            return
+        metrics = self._measure(step, tokens, result)
+        for sink in self._sinks:
+            sink.write(step, metrics)
+        if self._world.rank == 0:
+            self._console.say(_line(step, steps, metrics))
+
+    def close(self, failed: bool) -> None:
+        for sink in self._sinks:
+            sink.close(failed)
+
+    def _measure(self, step: int, tokens: int, result: StepResult) -> Metrics:
+        """Speeds are means since the last logged step. Memory and waiting are the worst rank's."""
+        total = result.loss.clone()
+        dist.all_reduce(total)
+        loss, now = total.item(), time.perf_counter()
+        steps, seconds = step - self._logged_step, now - self._logged_at
+        own = peak_memory_bytes(self._world.device) / 2**30, self._data_wait / steps
+        if not self._config.log_rank0_only:
+            self._console.say(
+                f"step {step}  rank {self._world.rank}  loss share {result.loss.item():.4f}  "
+                f"{own[0]:.2f} GiB  data wait {own[1]:.3f} s"
+            )
+        memory, wait = self._world.highest(*own)
+        speed = (tokens - self._logged_tokens) / seconds
+        flops = speed * self._flops / self._world.size
+        self._logged_step, self._logged_tokens, self._logged_at = step, tokens, now
+        self._data_wait = 0.0
+        return {
+            "loss": loss,
+            "grad_norm": result.grad_norm.item(),
+            "lr": result.rates[0],
+            **{f"lr_group_{n}": rate for n, rate in enumerate(result.rates) if n},
+            **({} if result.loss_scale is None else {"loss_scale": result.loss_scale.item()}),
+            "tokens": tokens,
+            "tokens_per_second": speed,
+            "tflops": flops / 1e12,
+            **({"mfu": flops / self._peak} if self._peak else {}),
+            "peak_memory_gib": memory,
+            "step_seconds": seconds / steps,
+            "data_wait_seconds": wait,
+        }
+
+
+def _line(step: int, steps: int, metrics: Metrics) -> str:
+    left = timedelta(seconds=round((steps - step) * metrics["step_seconds"]))
+    parts = [
+        f"step {step}/{steps}",
+        f"loss {metrics['loss']:.4f}",
+        f"grad {metrics['grad_norm']:.3f}",
+        f"lr {metrics['lr']:.2e}",
+        f"{metrics['tokens_per_second']:,.0f} tok/s",
+        *([f"MFU {metrics['mfu']:.1%}"] if "mfu" in metrics else []),
+        f"{metrics['peak_memory_gib']:.2f} GiB",
+        *([f"ETA {left}"] if 1 < step < steps else []),
+    ]
+    return "  ".join(parts)

@@ -1,0 +1,113 @@
+"""Where metrics go: metrics.jsonl, TensorBoard and Weights & Biases."""
+
+import json
+import math
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Protocol
+
+from maester.config import Config
+from maester.errors import first_line
+from maester.files import write_text
+from maester.job import JobFolder
+
+Metrics = dict[str, float]
+
+
+class Sink(Protocol):
+    def write(self, step: int, metrics: Metrics) -> None: ...
+    def close(self, failed: bool) -> None: ...
+
+
+def open_sinks(config: Config, steps_done: int, warn: Callable[[str], None]) -> list[Sink]:
+    """Steps after `steps_done` are about to be repeated, so their old records are dropped."""
+    job = JobFolder.of(config)
+    sinks: list[Sink] = [_JsonLines(job.metrics, steps_done)]
+    if config.enable_tensorboard:
+        sinks.append(_TensorBoard(job.tensorboard, steps_done))
+    if config.enable_wandb and config.wandb_mode != "disabled":
+        sinks.append(_WandB(config, job, warn))
+    return sinks
+
+
+class _JsonLines:
+    def __init__(self, path: Path, steps_done: int):
+        if path.exists():
+            lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+            write_text(path, "".join(f"{line}\n" for line in lines if _step_of(line) <= steps_done))
+        self._file = path.open("a", buffering=1, encoding="utf-8")
+
+    def write(self, step: int, metrics: Metrics) -> None:
+        # JSON has no NaN.
+        finite = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
+        self._file.write(json.dumps({"step": step, **finite}) + "\n")
+
+    def close(self, failed: bool) -> None:
+        self._file.close()
+
+
+def _step_of(line: str) -> float:
+    try:
+        return float(json.loads(line)["step"])
+    except (ValueError, KeyError, TypeError):
+        return math.inf  # A kill cut it short.
+
+
+class _TensorBoard:
+    def __init__(self, folder: Path, steps_done: int):
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._writer = SummaryWriter(str(folder), purge_step=steps_done + 1)
+
+    def write(self, step: int, metrics: Metrics) -> None:
+        for key, value in metrics.items():
+            self._writer.add_scalar(key, value, step)
+        self._writer.flush()
+
+    def close(self, failed: bool) -> None:
+        self._writer.close()
+
+
+class _WandB:
+    """One run across restarts. Its first failure is a warning, and ends it."""
+
+    def __init__(self, config: Config, job: JobFolder, warn: Callable[[str], None]):
+        self._warn = warn
+        self._run: Any = None
+        self._attempt(lambda: self._start(config, job))
+
+    def _start(self, config: Config, job: JobFolder) -> None:
+        import wandb
+
+        if not job.wandb_id.exists():
+            job.wandb_id.parent.mkdir(exist_ok=True)
+            write_text(job.wandb_id, uuid.uuid4().hex[:12])
+        self._run = wandb.init(
+            entity=config.wandb_entity,
+            project=config.wandb_project,
+            name=config.job_name,
+            id=job.wandb_id.read_text().strip(),
+            resume="allow" if config.wandb_mode == "online" else None,
+            mode=config.wandb_mode,
+            dir=job.root,
+            config=config.model_dump(),
+            settings=wandb.Settings(console="off", quiet=True, login_timeout=30, init_timeout=60),
+        )
+        # W&B drops what is logged for a step that it has passed, so ours is a metric of its own.
+        self._run.define_metric("*", step_metric="step")
+
+    def write(self, step: int, metrics: Metrics) -> None:
+        if self._run:
+            self._attempt(lambda: self._run.log({"step": step, **metrics}))
+
+    def close(self, failed: bool) -> None:
+        if self._run:
+            self._attempt(lambda: self._run.finish(exit_code=int(failed)))
+
+    def _attempt(self, action: Callable[[], object]) -> None:
+        try:
+            action()
+        except Exception as error:
+            self._run = None
+            self._warn(f"Training goes on without W&B, which failed: {first_line(error)}")

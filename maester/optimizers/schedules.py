@@ -1,0 +1,77 @@
+"""Learning rate schedules. They have no state to save: a resumed job replays its own."""
+
+import math
+from functools import partial
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+
+from maester.config.settings import OptimizerSettings
+from maester.errors import UserError, first_line
+from maester.optimizers.classes import import_class
+
+_COOLDOWN = "linear_warmup_constant_sqrt_decay"
+
+# What is left of the rate above its minimum, as the decay goes from 0 to 1.
+_DECAYS = {
+    "constant": lambda progress: 1.0,
+    "linear_warmup_cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    "linear_warmup_linear": lambda progress: 1 - progress,
+    _COOLDOWN: lambda progress: 1 - math.sqrt(progress),
+}
+
+
+def make_scheduler(
+    optimizer: Optimizer, group: int, settings: OptimizerSettings, steps: int
+) -> LRScheduler:
+    """The scheduler of the optimizer of that group, at step 1 of `steps`."""
+    name, warmup = settings.scheduler, _warmup(settings, steps)
+    if name not in _DECAYS:
+        return _torch_scheduler(optimizer, group, settings)
+    if settings.scheduler_cfg:
+        raise UserError(f"scheduler_cfg is for torch schedulers, not for {name!r}. Remove it.")
+    if name == _COOLDOWN and warmup + settings.cooldown_steps > steps > 0:
+        raise UserError(
+            f"The warmup ({warmup} steps) and cooldown_steps ({settings.cooldown_steps}) do not "
+            f"fit in train_num_steps ({steps}). Shorten one of them."
+        )
+    return LambdaLR(optimizer, partial(_share, settings=settings, steps=steps))
+
+
+def _warmup(settings: OptimizerSettings, steps: int) -> int:
+    if settings.scheduler == "constant":
+        return 0
+    ratio = settings.warmup_ratio
+    return settings.warmup_steps if ratio is None else round(ratio * steps)
+
+
+def _share(steps_done: int, settings: OptimizerSettings, steps: int) -> float:
+    step, warmup = steps_done + 1, _warmup(settings, steps)
+    if step <= warmup:
+        return step / warmup
+    start = steps - settings.cooldown_steps if settings.scheduler == _COOLDOWN else warmup
+    progress = min(1, max(0, step - start) / max(1, steps - start))
+    return 1 - (1 - settings.min_lr_ratio) * (1 - _DECAYS[settings.scheduler](progress))
+
+
+def _torch_scheduler(optimizer: Optimizer, group: int, settings: OptimizerSettings) -> LRScheduler:
+    name = settings.scheduler
+    if "." not in name:
+        raise UserError(
+            f"scheduler {name!r} is unknown. Use one of {', '.join(_DECAYS)}, or an import path "
+            "such as torch.optim.lr_scheduler.StepLR."
+        )
+    kind = import_class(name, LRScheduler, "scheduler")
+    if issubclass(kind, ReduceLROnPlateau):
+        raise UserError(f"scheduler: {name} needs a metric. Use one that follows the step alone.")
+    arguments = dict(settings.scheduler_cfg)
+    # torch takes these as a list with an entry for each group, and our groups are optimizers.
+    for key in arguments.keys() & {"max_lr", "base_lr", "base_momentum", "max_momentum"}:
+        if isinstance(arguments[key], list):
+            if len(arguments[key]) != len(settings.optimizer_groups):
+                raise UserError(f"scheduler_cfg.{key} needs one entry for each optimizer group.")
+            arguments[key] = arguments[key][group]
+    try:
+        return kind(optimizer, **arguments)
+    except (TypeError, ValueError) as error:
+        raise UserError(f"scheduler_cfg does not suit {name}: {first_line(error)}") from None

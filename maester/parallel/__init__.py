@@ -1,0 +1,1 @@
+"""Ranks, their mesh, and the ways in which a plain decoder is spread over it."""

@@ -1,0 +1,40 @@
+"""The order in which a plain decoder becomes a parallel one."""
+
+from functools import partial
+
+from maester.config.settings import LossSettings, ParallelSettings
+from maester.kernels.loss import LinearCrossEntropy
+from maester.models.decoder import Decoder
+from maester.parallel.context import split_context
+from maester.parallel.fsdp import shard_weights
+from maester.parallel.mesh import Mesh
+from maester.parallel.recompute import compiled, recompute_and_compile
+from maester.parallel.tensor import Loss, overlap_collectives, split_loss, split_tensors
+
+
+def parallelize(model: Decoder, mesh: Mesh, settings: ParallelSettings) -> None:
+    """Takes a model on the meta device, and leaves it there."""
+    if mesh.degrees.tensor > 1:
+        split_tensors(model, mesh.tensor)
+        if settings.enable_async_tensor_parallel:
+            overlap_collectives(mesh.tensor)
+    if mesh.degrees.context > 1:
+        split_context(model, mesh.context)
+    recompute_and_compile(model, settings)
+    shard_weights(model, mesh, settings)
+
+
+def materialize(model: Decoder, mesh: Mesh, settings: ParallelSettings) -> None:
+    """Give the rank's parts memory, but no values yet."""
+    model.to_empty(device="cpu" if settings.enable_cpu_offload else mesh.device)
+
+
+def parallel_loss(
+    model: Decoder, mesh: Mesh, settings: ParallelSettings, loss: LossSettings
+) -> Loss:
+    """The loss that fits the parallelized model. The ranks' results sum to the whole loss."""
+    compiler = partial(compiled, settings=settings)
+    if mesh.degrees.tensor == 1:
+        return LinearCrossEntropy(loss, compiler)
+    vocab = model.architecture.vocab_size
+    return split_loss(loss, compiler, vocab, mesh.tensor, settings.enable_loss_parallel)

@@ -1,0 +1,48 @@
+"""Context parallelism: a rank has some of each sequence's queries, and gathers all of its keys.
+
+A sequence is cut into two pieces for each rank. Rank r takes the rth from the front and the rth
+from the back, so that all have the same share of a causal mask.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from maester.models.decoder import Decoder, DotProduct
+from maester.parallel.collectives import gather
+
+
+def own_tokens(x: Tensor, mesh: DeviceMesh) -> Tensor:
+    """This rank's share of (..., length)."""
+    if mesh.size() == 1:
+        return x
+    pieces, rank = x.chunk(2 * mesh.size(), dim=-1), mesh.get_local_rank()
+    return torch.cat([pieces[rank], pieces[-1 - rank]], dim=-1)
+
+
+def split_context(model: Decoder, mesh: DeviceMesh) -> None:
+    """Make the model take `own_tokens` of its inputs."""
+    make_mask = model.make_mask
+
+    def make_own_mask(positions: Tensor, window: int) -> Any:
+        keys = positions.size(1) * mesh.size()
+        places = own_tokens(torch.arange(keys, device=positions.device), mesh)
+        return make_mask(positions, window, places=places, keys=keys)
+
+    model.make_mask = make_own_mask
+    hook = partial(_gather_keys, group=mesh.get_group().group_name)
+    for module in model.modules():
+        if isinstance(module, DotProduct):
+            module.register_forward_pre_hook(hook)
+
+
+def _gather_keys(module: nn.Module, args: tuple[Any, ...], group: str) -> tuple[Any, ...]:
+    q, k, v, mask = args
+    # (ranks, keys or values, batch, front or back, piece, heads, dim), in one collective.
+    pieces = gather(torch.stack([k, v]).unflatten(2, (2, -1))[None], 0, group)
+    in_order = torch.cat([pieces[:, :, :, 0], pieces[:, :, :, 1].flip(0)])
+    k, v = in_order.movedim(0, 2).flatten(2, 3)
+    return q, k, v, mask

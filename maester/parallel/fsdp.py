@@ -1,0 +1,69 @@
+"""FSDP2: sharding, replication, mixed precision and offload of the weights."""
+
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
+
+from maester.config.settings import ParallelSettings
+from maester.hardware.device import has_host_memory_only
+from maester.models.decoder import Decoder
+from maester.models.layers import Weighted
+from maester.parallel.degrees import Degrees
+from maester.parallel.mesh import Mesh
+
+
+def needs_fsdp(settings: ParallelSettings, degrees: Degrees) -> bool:
+    """With nobody to share weights with, FSDP2 only copies them, unless asked to save memory."""
+    saves_memory = settings.enable_cpu_offload or settings.fsdp_reshard_after_forward == "always"
+    return degrees.data * degrees.context > 1 or saves_memory
+
+
+def shard_weights(model: Decoder, mesh: Mesh, settings: ParallelSettings) -> None:
+    precision = getattr(torch, settings.mixed_precision_param)
+    if not needs_fsdp(settings, mesh.degrees):
+        for module in model.modules():
+            if isinstance(module, Weighted):
+                module.transforms.append(partial(_cast, precision=precision))
+        return
+
+    # RoPE's tables are inputs of the blocks, and must stay float32.
+    reduce = getattr(torch, settings.mixed_precision_reduce)
+    mixed = MixedPrecisionPolicy(precision, reduce, cast_forward_inputs=False)
+    pinned = not has_host_memory_only(mesh.device)
+    offload = CPUOffloadPolicy(pinned) if settings.enable_cpu_offload else OffloadPolicy()
+
+    # A tied embedding is used at both ends, and so stays with the root.
+    ends: list[nn.Module] = [] if model.output is None else [model.tok_embeddings, model.output]
+    needed_first = (model.layers[-1], model.output, model)
+    policy = settings.fsdp_reshard_after_forward
+    for unit in [*model.layers, *ends, model]:
+        sharded = fully_shard(
+            unit,
+            mesh=mesh.weights,
+            reshard_after_forward=policy == "always"
+            or (policy == "default" and unit not in needed_first),
+            mp_policy=mixed,
+            offload_policy=offload,
+        )
+        # The loss is already divided by the global token count, so gradients are summed. In torch
+        # 2.13 these two do not reach nested units.
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)
+
+
+def set_gradient_sync(model: nn.Module, enabled: bool) -> None:
+    """Whether the next backward pass sums its gradients over the ranks, or only collects them."""
+    if isinstance(model, FSDPModule):
+        model.set_requires_gradient_sync(enabled)
+
+
+def _cast(weight: Tensor, precision: torch.dtype) -> Tensor:
+    return weight.to(precision)

@@ -1,0 +1,55 @@
+"""The global gradient norm, clipping and float16's loss scale, all without the host waiting."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from maester.parallel.shards import local, piece_count
+
+_FIRST_SCALE = 2.0**16
+_GOOD_STEPS_TO_DOUBLE = 2000
+
+
+def gradient_norm(parameters: Iterable[Tensor]) -> Tensor:
+    """The norm of all gradients together, with one collective. The same on every rank."""
+    norms: dict[int, list[Tensor]] = {}
+    for parameter in parameters:
+        assert parameter.grad is not None
+        # Row by row: on a CPU, torch 2.13's norm of 50 million elements at once is 0.4% off.
+        rows = torch.linalg.vector_norm(local(parameter.grad), dim=-1).flatten()
+        norms.setdefault(dist.get_world_size() // piece_count(parameter), []).append(rows)
+    squares = [torch.cat(rows).square().sum() / copies for copies, rows in norms.items()]
+    total = torch.stack(squares).sum()
+    dist.all_reduce(total)
+    return total.sqrt()
+
+
+def unscale_and_clip(parameters: list[Tensor], scale: Tensor | None, max_norm: float) -> Tensor:
+    """Divide out the loss scale and clip, in one pass. Returns the norm before clipping."""
+    norm = gradient_norm(parameters)
+    factor = torch.ones_like(norm) if scale is None else 1 / scale.to(norm.device)
+    norm = norm * factor
+    if max_norm:
+        factor = factor * (max_norm / (norm + 1e-6)).clamp(max=1)
+    if max_norm or scale is not None:
+        torch._foreach_mul_([local(p.grad) for p in parameters if p.grad is not None], factor)
+    return norm
+
+
+class LossScale:
+    """Keeps float16 gradients in range: halves on an overflow, and doubles after a calm stretch."""
+
+    def __init__(self, device: torch.device, saved: dict[str, Any] | None = None):
+        saved = saved or {"value": _FIRST_SCALE, "good_steps": 0}
+        self.value = torch.tensor(saved["value"], dtype=torch.float32, device=device)
+        self.good_steps = torch.tensor(saved["good_steps"], dtype=torch.int32, device=device)
+
+    def update(self, overflowed: Tensor) -> None:
+        found = overflowed.to(self.value.device)
+        torch._amp_update_scale_(self.value, self.good_steps, found, 2, 0.5, _GOOD_STEPS_TO_DOUBLE)
+
+    def state(self) -> dict[str, Any]:
+        return {"value": self.value.item(), "good_steps": self.good_steps.item()}

@@ -1,0 +1,91 @@
+"""Activation checkpointing and compilation of each block.
+
+Both replace the block's `forward`, so parameter names stay as they are and FSDP2's hooks stay
+outside the compiled code.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
+
+from maester.config.settings import ParallelSettings
+from maester.models.decoder import Decoder
+from maester.models.layers import Linear
+from maester.parallel.shards import local
+
+Function = Callable[..., Any]
+
+# Costly to repeat. Attention operators are matched by name, as each backend has its own.
+_ALWAYS_SAVED = ("attention", "reduce_scatter")
+
+
+def compiled(function: Function, settings: ParallelSettings) -> Function:
+    if not settings.compile:
+        return function
+    return torch.compile(function, backend=settings.compile_backend, dynamic=False, fullgraph=True)
+
+
+def backward(loss: Tensor, settings: ParallelSettings) -> None:
+    if not (settings.compile and settings.enable_compiled_autograd):
+        loss.backward()
+        return
+    compiler = torch.compile(backend=settings.compile_backend, dynamic=False)
+    with torch._dynamo.compiled_autograd._enable(compiler, dynamic=False):
+        loss.backward()
+
+
+def recompute_and_compile(model: Decoder, settings: ParallelSettings) -> None:
+    selective, option = settings.ac_mode == "selective", settings.selective_ac_option
+    every = 1 if settings.ac_mode == "full" else int(option) if selective and option != "op" else 0
+    forced = _forced_shapes(model, settings.per_op_sac_force_recompute_mm_shapes_by_fqns)
+    for number, block in enumerate(model.layers, start=1):
+        forward: Function = block.forward
+        if selective and option == "op":
+            contexts = partial(_selective_contexts, forced)
+            forward = compiled(_recomputed(forward, context_fn=contexts), settings)
+        elif every and number % every == 0:
+            # Around the compiled block, so that all blocks share one graph.
+            forward = _recomputed(compiled(forward, settings))
+        else:
+            forward = compiled(forward, settings)
+        block.forward = forward  # type: ignore[method-assign]
+    if model.architecture.norm_type == "compiled_rmsnorm":
+        model.norm.forward = compiled(model.norm.forward, settings)  # type: ignore[method-assign]
+
+
+def _recomputed(forward: Function, **options: Any) -> Function:
+    def run(*args: Any) -> Any:
+        return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **options)
+
+    return run
+
+
+def linear_layers(model: Decoder, name_part: str) -> list[Linear]:
+    return [m for name, m in model.named_modules() if isinstance(m, Linear) and name_part in name]
+
+
+def _forced_shapes(model: Decoder, names: list[str]) -> tuple[tuple[int, ...], ...]:
+    """The shapes of those layers' weights as a product's second operand."""
+    layers = [layer for name in names for layer in linear_layers(model, name)]
+    return tuple({tuple(local(layer.weight).shape[::-1]) for layer in layers})
+
+
+def _selective_contexts(forced: tuple[tuple[int, ...], ...]) -> Any:
+    products = {False: 0, True: 0}  # Forward and its repetition each count their own.
+
+    def policy(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+        keep = any(name in str(operator) for name in _ALWAYS_SAVED)
+        if operator is torch.ops.aten.mm.default and tuple(args[1].shape) not in forced:
+            products[context.is_recompute] += 1
+            keep = products[context.is_recompute] % 2 == 1
+        return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return create_selective_checkpoint_contexts(policy)

@@ -1,0 +1,122 @@
+"""Tensor parallelism with sequence parallelism: one plan for every family.
+
+Between attention and feed-forward a rank has a piece of the sequence. Inside them it has the whole
+sequence and some of the heads or features. Weights are DTensors, so that FSDP2, optimizers and
+checkpoints see whole matrices; activations are plain tensors.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+
+from maester.config.settings import LossSettings
+from maester.kernels.loss import LinearCrossEntropy, VocabularyPart
+from maester.models.decoder import Attention, Decoder, FeedForward
+from maester.models.layers import Embedding, Norm, Weighted
+from maester.parallel.collectives import gather, sum_and_split, sum_gradient
+from maester.parallel.shards import chunk
+
+Loss = Callable[..., Tensor]
+"""From `hidden`, the head's `weight`, `labels` and a `factor` to this rank's share of the loss."""
+
+_SEQUENCE = 1
+
+
+def split_tensors(model: Decoder, mesh: DeviceMesh) -> None:
+    sizes, group = model.architecture, mesh.get_group().group_name
+    for name, module in model.named_modules():
+        kind = name.rpartition(".")[2]
+        if isinstance(module, Attention | FeedForward):
+            module.register_forward_pre_hook(partial(_enter, group=group))
+            module.register_forward_hook(partial(_leave, group=group))
+        elif not isinstance(module, Weighted) or module.weight is None:
+            continue
+        elif isinstance(module, Norm):
+            _distribute(module, mesh, None)
+        elif kind in ("k_proj", "v_proj") and sizes.n_kv_heads < mesh.size():
+            # Several ranks need the same head. Each keeps all heads, and computes with one.
+            head = mesh.get_local_rank() * sizes.n_kv_heads // mesh.size()
+            _distribute(module, mesh, None)
+            module.transforms.append(
+                partial(_rows, start=head * sizes.head_dim, count=sizes.head_dim)
+            )
+        else:
+            _distribute(module, mesh, 1 if kind in ("o_proj", "down_proj") else 0)
+
+    rows = chunk(sizes.vocab_size, mesh.size(), mesh.get_local_rank())
+    lookup = partial(_look_up, model.tok_embeddings, rows, group)
+    model.tok_embeddings.forward = lookup  # type: ignore[method-assign]
+
+
+def split_loss(
+    settings: LossSettings,
+    compiled: Callable[[Any], Any],
+    vocab: int,
+    mesh: DeviceMesh,
+    by_vocabulary: bool,
+) -> Loss:
+    """The loss of a rank that has a piece of the sequence and a piece of the vocabulary."""
+    group, rank, size = mesh.get_group().group_name, mesh.get_local_rank(), mesh.size()
+    if by_vocabulary:
+        part = VocabularyPart(
+            chunk(vocab, size, rank).start, vocab, partial(gather, dim=0, group=group)
+        )
+        loss = LinearCrossEntropy(settings, compiled, part)
+        return lambda hidden, *args, **kw: loss(gather(hidden, _SEQUENCE, group), *args, **kw)
+
+    loss = LinearCrossEntropy(settings, compiled)
+
+    def by_tokens(hidden: Tensor, weight: Tensor, labels: Tensor, factor: Tensor) -> Tensor:
+        padded = F.pad(weight, (0, 0, 0, chunk(vocab, size, 0).stop - len(weight)))
+        whole = gather(padded, 0, group)[:vocab]
+        return loss(hidden, whole, labels.chunk(size, _SEQUENCE)[rank], factor)
+
+    return by_tokens
+
+
+def overlap_collectives(mesh: DeviceMesh) -> None:
+    """Let inductor pipeline each gather or sum with the product beside it."""
+    from torch._inductor import config
+    from torch.distributed._symmetric_memory import enable_symm_mem_for_group
+
+    config._micro_pipeline_tp = True
+    enable_symm_mem_for_group(mesh.get_group().group_name)
+
+
+def _distribute(module: Weighted, mesh: DeviceMesh, dim: int | None) -> None:
+    placement = Replicate() if dim is None else Shard(dim)
+    weight = distribute_tensor(module.weight, mesh, [placement], src_data_rank=None)
+    module.weight = nn.Parameter(weight)
+    module.transforms.append(_own)
+    if dim is None:
+        module.transforms.append(partial(sum_gradient, group=mesh.get_group().group_name))
+
+
+def _own(weight: Tensor) -> Tensor:
+    assert isinstance(weight, DTensor)
+    return weight.to_local()
+
+
+def _rows(weight: Tensor, start: int, count: int) -> Tensor:
+    return weight[start : start + count]
+
+
+def _enter(module: nn.Module, args: tuple[Any, ...], group: str) -> tuple[Any, ...]:
+    return gather(args[0], _SEQUENCE, group), *args[1:]
+
+
+def _leave(module: nn.Module, args: tuple[Any, ...], output: Tensor, group: str) -> Tensor:
+    return sum_and_split(output, _SEQUENCE, group)
+
+
+def _look_up(embedding: Embedding, rows: slice, group: str, ids: Tensor) -> Tensor:
+    """Each token is found by one rank; the others add zeros."""
+    nearest = ids.clamp(rows.start, rows.stop - 1)
+    found = Embedding.forward(embedding, nearest - rows.start)
+    return sum_and_split(torch.where((ids == nearest)[..., None], found, 0), _SEQUENCE, group)

@@ -1,0 +1,92 @@
+"""The job's processes: joining them, and letting them agree on results and on errors."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from maester.errors import SharedError, UserError
+from maester.hardware.device import collective_backend, select_device
+from maester.launcher import Launch
+
+T = TypeVar("T")
+
+# A download or a save may keep one rank busy for long. A rank that dies closes its sockets, and
+# so ends the wait at once.
+_CONTROL_TIMEOUT = timedelta(hours=6)
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+    control: dist.ProcessGroup
+    """A group on the hosts, for all that is not part of a step."""
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.control)
+        return values
+
+    def highest(self, *values: float) -> list[float]:
+        """The maximum of each value over the ranks."""
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.control)
+        return tensor.tolist()
+
+    def barrier(self) -> None:
+        dist.barrier(group=self.control)
+
+    def from_rank0(self, work: Callable[[], T]) -> T:
+        """Rank 0 does the work. All get its result, or its `UserError`."""
+        outcome: list[Any] = [None, None]
+        if self.rank == 0:
+            try:
+                outcome[0] = work()
+            except UserError as error:
+                outcome[1] = str(error)
+        dist.broadcast_object_list(outcome, src=0, group=self.control)
+        if outcome[1] is not None:
+            raise SharedError(outcome[1])
+        return outcome[0]
+
+    @contextmanager
+    def agreeing(self) -> Iterator[None]:
+        """If any rank raises a `UserError` in the block, all raise it."""
+        message = None
+        try:
+            yield
+        except UserError as error:
+            message = str(error)
+        for each in self.gather(message):
+            if each is not None:
+                raise SharedError(each)
+
+
+@contextmanager
+def join(launch: Launch, timeout_seconds: int) -> Iterator[World]:
+    """Start the process groups. A single process has them too, so that it needs no other code."""
+    device = select_device(launch.local_rank)
+    if launch.is_one_node:
+        # Else gloo looks up the host's name, which often fails on a laptop or in a container.
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    dist.init_process_group(
+        collective_backend(device),
+        rank=launch.rank,
+        world_size=launch.size,
+        store=dist.HashStore() if launch.size == 1 else None,
+        timeout=timedelta(seconds=timeout_seconds),
+    )
+    control = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)
+    assert isinstance(control, dist.ProcessGroup)
+    yield World(launch.rank, launch.size, device, control)
+    # Not after an exception: the other ranks may be in a collective, and this would wait for them.
+    dist.destroy_process_group()

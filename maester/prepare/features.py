@@ -1,0 +1,74 @@
+"""Features that cannot apply here. Those that only affect speed are turned off, with a warning."""
+
+from typing import Any
+
+import torch
+
+from maester.config import Config
+from maester.config.architecture import Architecture
+from maester.errors import UserError, suggest
+from maester.hardware.device import (
+    has_bfloat16,
+    has_host_memory_only,
+    has_symmetric_memory,
+    lacks_compiler,
+)
+from maester.models.decoder import build_on_meta
+from maester.models.hf_format import architecture_to_hf
+from maester.parallel.degrees import Degrees
+from maester.parallel.fsdp import needs_fsdp
+from maester.parallel.recompute import linear_layers
+
+_FORCED = "per_op_sac_force_recompute_mm_shapes_by_fqns"
+
+
+def unusable_features(
+    config: Config, model: Architecture, degrees: Degrees, device: torch.device
+) -> tuple[dict[str, Any], list[str]]:
+    """The settings to turn off, and the warnings that say why."""
+    _refuse_impossible(config, model, device)
+    reasons = {}
+    inductor = config.compile and config.compile_backend == "inductor"
+    if inductor and lacks_compiler(device):
+        reasons["compile"] = "there is no C++ compiler. Install g++, or name one in CXX"
+    if not (inductor and has_symmetric_memory(device)):
+        reasons["enable_async_tensor_parallel"] = "it needs NVIDIA GPUs, and compile with inductor"
+    if needs_fsdp(config, degrees):
+        reasons["enable_compiled_autograd"] = "it gives wrong gradients under FSDP2"
+    elif "compile" in reasons:
+        reasons["enable_compiled_autograd"] = "it needs compile"
+    if has_host_memory_only(device):
+        reasons["enable_memory_snapshot"] = "only a GPU's allocator keeps a history"
+    try:
+        architecture_to_hf(model)
+    except UserError as error:
+        if config.model_weights_only and "model_weights_only" in config.model_fields_set:
+            raise UserError(f"{error} Set model_weights_only = false.") from None
+        reasons["model_weights_only"] = str(error)[0].lower() + str(error)[1:-1]
+    wanted = {name: reason for name, reason in reasons.items() if getattr(config, name)}
+    return dict.fromkeys(wanted, False), [
+        f"{name} stays off: {why}." for name, why in wanted.items()
+    ]
+
+
+def _refuse_impossible(config: Config, model: Architecture, device: torch.device) -> None:
+    precisions = (config.mixed_precision_param, config.mixed_precision_reduce)
+    if "bfloat16" in precisions and not (has_host_memory_only(device) or has_bfloat16(device)):
+        raise UserError('This GPU has no bfloat16. Set mixed_precision_param = "float16".')
+    if precisions[1] == "float16" and precisions[0] != "float16":
+        raise UserError(
+            'mixed_precision_reduce = "float16" needs the loss scaling of '
+            'mixed_precision_param = "float16". Use "bfloat16" or "float32".'
+        )
+    backends = torch.compiler.list_backends(exclude_tags=())
+    if config.compile and config.compile_backend not in backends:
+        raise UserError(
+            f"compile_backend {config.compile_backend!r} is unknown."
+            f"{suggest(config.compile_backend, backends)}"
+        )
+    for name in set(getattr(config, _FORCED)) - set(Config.model_fields[_FORCED].default):
+        if not linear_layers(build_on_meta(model), name):
+            raise UserError(
+                f"{_FORCED}: no linear layer has {name!r} in its name. They are named like "
+                "attention.q_proj and feed_forward.up_proj."
+            )

@@ -1,0 +1,89 @@
+"""Where the weights come from: the job's checkpoint, else `forced_load_path`, else the seed."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from maester.checkpoint.hf_import import (
+    INDEX_FILE,
+    HfWeights,
+    locate_hf_weights,
+    read_hf_architecture,
+)
+from maester.checkpoint.store import TOKENIZER_FOLDER, State, find_checkpoint, read_state
+from maester.config import Config
+from maester.config.architecture import Architecture
+from maester.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
+from maester.errors import UserError
+from maester.hub import fetch
+from maester.models.decoder import parameter_shapes
+from maester.models.registry import describe, differences
+
+_SETTING = "forced_load_path"
+
+
+@dataclass(frozen=True)
+class Start:
+    name: str | None = None
+    """`forced_load_path`, made absolute."""
+    architecture: Architecture | None = None
+    """What supplies the sizes that the config leaves out."""
+    checkpoint: Path | None = None
+    state: State | None = None
+    """That checkpoint's."""
+    resumes: bool = False
+    """The checkpoint is the job's own, so more than its weights count."""
+    hf_weights: HfWeights | None = None
+
+    def with_weights_for(self, model: Architecture) -> "Start":
+        """Check that the starting weights fit the model, and fetch them."""
+        if self.resumes or self.name is None or self.architecture is None:
+            return self
+        # RoPE and the window may change, to train on for a longer context.
+        changed = differences(model, self.architecture)
+        reshaped = parameter_shapes(model) != parameter_shapes(self.architecture)
+        if reshaped or changed.keys() & {"model_name", "norm_type", "n_heads", "n_kv_heads"}:
+            raise UserError(
+                f"{_SETTING}: the config's model is not that of {self.name}: {describe(changed)}. "
+                "Remove model_name, flavor and [model] to take its own."
+            )
+        if self.checkpoint:
+            return self
+        folder = fetch(self.name, ["model*.safetensors", INDEX_FILE], _SETTING)
+        return replace(self, hf_weights=locate_hf_weights(folder, model))
+
+
+def find_start(config: Config, own: Path | None, state: State | None) -> Start:
+    name = _absolute(config.forced_load_path) if config.forced_load_path else None
+    if state:  # The starting weights are not needed again, and may be gone.
+        return Start(name, state.architecture if name else None, own, state, resumes=True)
+    if name is None:
+        return Start()
+    folder = fetch(name, ["config.json"], _SETTING)
+    if checkpoint := find_checkpoint(folder):
+        state = read_state(checkpoint)
+        return Start(name, state.architecture, checkpoint, state)
+    return Start(name, read_hf_architecture(folder))
+
+
+def find_tokenizer(config: Config, start: Start) -> tuple[str, Tokenizer]:
+    """The tokenizer and its name. A checkpoint's copy is preferred: the original may change."""
+    name, settings = _absolute(config.tokenizer_name), config.dataset
+    inherited = start.name is not None and "tokenizer_name" not in config.model_fields_set
+    if start.checkpoint and start.state and (inherited or name == start.state.tokenizer_name):
+        if inherited:
+            ids = {"bos_token": start.state.bos_token, "eos_token": start.state.eos_token}
+            unset = {
+                k: -1 if i is None else i for k, i in ids.items() if getattr(settings, k) is None
+            }
+            settings = settings.model_copy(update=unset)
+        copy = str(start.checkpoint / TOKENIZER_FOLDER)
+        return start.state.tokenizer_name, load_tokenizer(copy, settings)
+    if inherited:
+        name = str(start.name)
+        if Path(name).is_dir() and not has_tokenizer(Path(name)):
+            raise UserError(f"{_SETTING}: {name} has no tokenizer. Set tokenizer_name.")
+    return name, load_tokenizer(name, settings)
+
+
+def _absolute(name: str) -> str:
+    return str(Path(name).absolute()) if Path(name).exists() else name
