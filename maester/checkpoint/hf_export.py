@@ -66,7 +66,7 @@ def _write_weights(
             shards.append([])
         shards[-1].append(name)
 
-    files = {}
+    files: dict[str, str] = {}
     for number, names in enumerate(shards, start=1):
         file = (
             f"model-{number:05}-of-{len(shards):05}.safetensors"

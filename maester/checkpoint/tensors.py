@@ -57,7 +57,7 @@ class _Part(Tensor):
     parallelism and FSDP2 both split a dimension unevenly."""
 
     part: Tensor
-    chunk: ChunkStorageMetadata
+    place: ChunkStorageMetadata
 
     def __new__(cls, whole: DTensor) -> "_Part":
         part = local(whole).detach()
@@ -65,11 +65,11 @@ class _Part(Tensor):
             cls, whole.shape, dtype=part.dtype, device=part.device
         )
         offsets = torch.Size(each.start for each in own_part(whole))
-        self.part, self.chunk = part, ChunkStorageMetadata(offsets, part.shape)
+        self.part, self.place = part, ChunkStorageMetadata(offsets, part.shape)
         return self
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
 
     def __create_write_items__(self, name: str, _: object) -> list[WriteItem]:
@@ -77,16 +77,16 @@ class _Part(Tensor):
         if not self.part.numel():
             return []
         data = TensorWriteData(
-            self.chunk, TensorProperties.create_from_tensor(self.part), self.shape
+            self.place, TensorProperties.create_from_tensor(self.part), self.shape
         )
         return [
             WriteItem(
-                MetadataIndex(name, self.chunk.offsets), WriteItemType.SHARD, tensor_data=data
+                MetadataIndex(name, self.place.offsets), WriteItemType.SHARD, tensor_data=data
             )
         ]
 
     def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
-        return [self.chunk] if self.part.numel() else []
+        return [self.place] if self.part.numel() else []
 
     def __get_tensor_shard__(self, _: MetadataIndex) -> Tensor:
         return self.part

@@ -60,8 +60,6 @@ class Group(BaseModel):
         kinds = kinds_of(cls.model_fields[str(info.field_name)].annotation)
         if isinstance(value, bool) and bool not in kinds and kinds & {int, float}:
             raise ValueError("should be a number, not true or false")
-        if isinstance(value, PurePath):
-            return str(value)
         if not isinstance(value, str):
             return value
         if type(None) in kinds and value.lower() in ("", "none", "null"):
@@ -94,7 +92,13 @@ def precision_name(name: Any) -> str:
     return {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}.get(spelling, spelling)
 
 
-PathText = Annotated[str, StringConstraints(min_length=1), AfterValidator(_expand)]
+def _path_as_text(value: Any) -> Any:
+    return str(value) if isinstance(value, PurePath) else value
+
+
+PathText = Annotated[
+    str, StringConstraints(min_length=1), BeforeValidator(_path_as_text), AfterValidator(_expand)
+]
 FolderName = Annotated[PathText, AfterValidator(_inside_job)]
 Precision = Annotated[Literal["bfloat16", "float16", "float32"], BeforeValidator(precision_name)]
 PRECISIONS = typing.get_args(typing.get_args(Precision)[0])

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from maester.data.lanes import Corpus, Cursor
+from maester.data.lanes import Corpus, Cursor, Cursors
 from maester.data.stream import Position
 from maester.errors import UserError
 
@@ -31,7 +31,7 @@ def restore_position(corpus: Corpus, saved: dict[str, Any]) -> Position:
         raise UserError(f"dataset.num_lanes is {corpus.lanes}, but was {saved['lanes']}.")
     if corpus.tokenizer.fingerprint != saved["tokenizer"]:
         raise UserError("The tokenizer, dataset.bos_token or dataset.eos_token has changed.")
-    cursors = {}
+    cursors: Cursors = {}
     for number, was in enumerate(saved["sources"]):
         if number >= len(corpus.sources):
             raise UserError(

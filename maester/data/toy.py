@@ -36,7 +36,7 @@ def build_toy_corpus(folder: Path) -> None:
     for name, texts in sources.items():
         (partial / name).mkdir(parents=True)
         pq.write_table(pa.table({"text": texts}), partial / name / "0.parquet", row_group_size=256)
-    _train_tokenizer([*sources["prose"], *sources["code"][::8]], partial / "tokenizer")
+    train_tokenizer([*sources["prose"], *sources["code"][::8]], _VOCABULARY, partial / "tokenizer")
     commit_folder(partial, folder)
 
 
@@ -44,12 +44,12 @@ def _split(text: str, pattern: str) -> list[str]:
     return [part.strip() for part in re.split(pattern, text) if part.strip()]
 
 
-def _train_tokenizer(texts: list[str], folder: Path) -> None:
+def train_tokenizer(texts: list[str], size: int, folder: Path) -> None:
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=_VOCABULARY,
+        vocab_size=size,
         special_tokens=[_BOS, _EOS],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,

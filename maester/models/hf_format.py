@@ -71,7 +71,7 @@ def architecture_from_hf(config: Table) -> Architecture:
 
     sizes = {ours: text[theirs] for ours, theirs in _SIZES.items() if text.get(theirs) is not None}
     parameters = text.get("rope_parameters") or {}
-    rope = parameters.get("full_attention", parameters) | (text.get("rope_scaling") or {})
+    rope = (parameters.get("full_attention") or parameters) | (text.get("rope_scaling") or {})
     rope.pop("sliding_attention", None)
     sizes["rope_theta"] = rope.pop("rope_theta", sizes["rope_theta"])
     rope.setdefault("rope_type", rope.pop("type", "default"))

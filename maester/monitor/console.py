@@ -30,7 +30,7 @@ class Console:
 
     def show_progress(self, step: int, steps: int) -> None:
         if self._bar is None and self._on_screen and sys.stdout.isatty():
-            columns = [
+            columns: list[str | progress.ProgressColumn] = [
                 progress.BarColumn(),
                 progress.MofNCompleteColumn(),
                 progress.TimeElapsedColumn(),

@@ -91,7 +91,7 @@ def _orthogonalize_all(matrices: list[Tensor], steps: int) -> list[Tensor]:
     by_shape = defaultdict(list)
     for index, matrix in enumerate(matrices):
         by_shape[matrix.shape].append(index)
-    results = {}
+    results: dict[int, Tensor] = {}
     for shape, indices in by_shape.items():
         size = max(1, _BATCH_ELEMENTS // shape.numel())
         for batch in (indices[i : i + size] for i in range(0, len(indices), size)):

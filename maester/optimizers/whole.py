@@ -122,7 +122,8 @@ class _Exchange:
 
     def hand_back(self, results: list[Tensor], parts: list[Tensor]) -> list[Tensor]:
         """Every matrix's result, cut as its entry in `parts` is."""
-        whole, back = dict(zip(self.owned_by[self.rank], results, strict=True)), {}
+        whole = dict(zip(self.owned_by[self.rank], results, strict=True))
+        back: dict[int, Tensor] = {}
         if any(self.split):
             outgoing = [
                 [whole[index][self._slices(index, rank)] for index in self.split[self.rank]]

@@ -56,7 +56,7 @@ def recompute_and_compile(model: Decoder, settings: ParallelSettings) -> None:
             forward = _recomputed(compiled(forward, settings))
         else:
             forward = compiled(forward, settings)
-        block.forward = forward  # type: ignore[method-assign]
+        block.forward = forward
     if model.architecture.norm_type == "compiled_rmsnorm":
         model.norm.forward = compiled(model.norm.forward, settings)  # type: ignore[method-assign]
 

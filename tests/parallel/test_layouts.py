@@ -1,0 +1,160 @@
+"""The layout does not change the run: every layout against one process."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.compare import assert_all_close, assert_all_equal
+from tests.support.jobs import FAMILIES, column, first_step, layout, run_job
+
+LAYOUTS = {
+    "shard2": layout(shard=2),
+    "replicate2": layout(replicate=2),
+    "tensor2": layout(tensor=2),
+    "context2": layout(context=2),
+    "replicate2-shard2": layout(replicate=2, shard=2),
+    "shard2-tensor2": layout(shard=2, tensor=2),
+    "context2-tensor2": layout(context=2, tensor=2),
+    "replicate2-tensor2": layout(replicate=2, tensor=2),
+    "context4": layout(context=4),
+    "tensor4": layout(tensor=4),
+    "shard2-context2-tensor2": layout(shard=2, context=2, tensor=2),
+    "replicate2-shard2-context2": layout(replicate=2, shard=2, context=2),
+    "replicate2-shard2-tensor2": layout(replicate=2, shard=2, tensor=2),
+    "shard4-tensor2": layout(shard=4, tensor=2),
+}
+every_family = pytest.mark.parametrize("family", FAMILIES)
+every_layout = pytest.mark.parametrize("name", LAYOUTS)
+
+TRACED = {"compile": True, "compile_backend": "aot_eager"}
+RECOMPUTING = {
+    "none": {},
+    "full": {"ac_mode": "full"},
+    "every2": {"ac_mode": "selective", "selective_ac_option": 2},
+    "op": {"ac_mode": "selective", "selective_ac_option": "op"},
+}
+_references = {}
+
+
+def once(key, work):
+    if key not in _references:
+        _references[key] = work()
+    return _references[key]
+
+
+def rows_of_a_rank(name):
+    degrees = LAYOUTS[name]
+    return 8 // (degrees["data_parallel_replicate_degree"] * degrees["data_parallel_shard_degree"])
+
+
+def uneven_mask():
+    """Rows from empty to full. The middle half, which is one of two context ranks', has nothing."""
+    shares = np.array([1.0, 0.0, 0.05, 0.0, 0.9, 0.0, 0.5, 0.1])[:, None]
+    mask = np.random.default_rng(0).random((8, 48)) < shares
+    mask[:, 12:36] = False
+    return mask
+
+
+def check(tiny, family, settings, masked=False, tolerance=1e-4, **shared):
+    """`settings` must change nothing, compared with the whole batch in one plain process."""
+    mask = uneven_mask() if masked else None
+    plain = tiny(family, train_batch_size=8, enable_cut_cross_entropy=False, **shared)
+    expected = once((family, masked, str(shared)), lambda: first_step(plain, mask))
+    found = first_step(tiny(family, **{"train_batch_size": 2} | settings, **shared), mask)
+
+    assert_all_equal(found["weights"], expected["weights"])
+    for name, samples in expected["samples"].items():
+        np.testing.assert_array_equal(found["samples"][name], samples)
+    assert_all_close(found["gradients"], expected["gradients"], tolerance)
+    assert found["loss"] == pytest.approx(expected["loss"], rel=tolerance)
+    norm = torch.cat([each.flatten() for each in expected["gradients"].values()]).double().norm()
+    assert found["norm"] == pytest.approx(norm.item(), rel=tolerance)
+
+
+@every_family
+@every_layout
+def test_gradients(tiny, family, name):
+    check(tiny, family, LAYOUTS[name] | {"train_batch_size": rows_of_a_rank(name)})
+
+
+@every_family
+@every_layout
+def test_uneven_labels_documents_and_loss_terms(tiny, family, name):
+    terms = {"document_masking": True, "label_smoothing": 0.1, "z_loss_weight": 0.01}
+    split = {"train_batch_size": rows_of_a_rank(name) // 2, "loss_chunk_tokens": 20}
+    check(tiny, family, LAYOUTS[name] | split, masked=True, **terms)
+
+
+@every_family
+@every_layout
+def test_twenty_steps(tiny, family, name):
+    def losses(job_name, **settings):
+        config = tiny(family, job_name=job_name, train_num_steps=20, max_grad_norm=0.5, **settings)
+        return column(run_job(config), "loss")
+
+    expected = once((family, "losses"), lambda: losses("one", train_batch_size=8))
+    assert expected[-1] < expected[0] - 0.3
+    found = losses("many", train_batch_size=rows_of_a_rank(name), **LAYOUTS[name])
+    assert found == pytest.approx(expected, rel=0.002)
+
+
+@pytest.mark.parametrize("mode", RECOMPUTING)
+@pytest.mark.parametrize(
+    ("family", "name"), [("llama3", "shard2"), ("gemma3", "shard2"), ("gemma3", "context2-tensor2")]
+)
+def test_compiled_under_each_checkpointing_mode(tiny, family, name, mode):
+    check(tiny, family, LAYOUTS[name] | TRACED | RECOMPUTING[mode], document_masking=True)
+
+
+@pytest.mark.parametrize("mode", ["full", "every2", "op"])
+@pytest.mark.parametrize("name", ["tensor2", "shard2-context2-tensor2"])
+def test_eager_under_each_checkpointing_mode(tiny, name, mode):
+    check(tiny, "llama3", LAYOUTS[name] | RECOMPUTING[mode])
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "mode"), [("llama3", "shard2", "full"), ("gemma3", "context2-tensor2", "op")]
+)
+def test_inductor(tiny, family, name, mode):
+    settings = LAYOUTS[name] | RECOMPUTING[mode] | {"compile": True}
+    check(tiny, family, settings, masked=True, document_masking=True)
+
+
+@every_family
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"train_batch_size": 1, "loss_chunk_tokens": 7},
+        {"enable_cpu_offload": True},
+        {"fsdp_reshard_after_forward": "always"},
+        layout(shard=2) | {"fsdp_reshard_after_forward": "never"},
+        layout(shard=2) | {"fsdp_reshard_after_forward": "always"},
+        layout(replicate=2, shard=2) | {"gradient_accumulation_sync_each_step": True},
+        layout(shard=2, tensor=2)
+        | {"enable_cpu_offload": True, "gradient_accumulation_sync_each_step": True},
+        layout(shard=2, context=2, tensor=2) | {"enable_cpu_offload": True, "ac_mode": "full"},
+        layout(shard=2, tensor=2) | {"enable_loss_parallel": False},
+        layout(tensor=2) | {"enable_cut_cross_entropy": False},
+        layout(tensor=2) | {"enable_cut_cross_entropy": False, "enable_loss_parallel": False},
+    ],
+    ids=lambda settings: ",".join(f"{k}={v}" for k, v in settings.items() if v != 1 or v is True),
+)
+def test_options(tiny, family, settings):
+    check(tiny, family, settings, masked=True)
+
+
+@pytest.mark.parametrize("settings", [{}, layout(tensor=2)], ids=["alone", "tensor2"])
+def test_compiled_autograd(tiny, settings):
+    check(tiny, "gemma3", settings | TRACED | {"enable_compiled_autograd": True})
+
+
+@pytest.mark.parametrize("norm_type", ["rmsnorm", "layernorm", "np_layernorm"])
+def test_norm_types(tiny, norm_type):
+    check(tiny, "gemma3", layout(shard=2, tensor=2), norm_type=norm_type)
+
+
+@every_family
+@pytest.mark.parametrize("name", ["shard2", "tensor2", "shard2-context2-tensor2"])
+def test_bfloat16_is_rounding_away_from_float32(tiny, family, name):
+    # bfloat16 has 8 bits, and a gradient goes through some tens of roundings.
+    check(tiny, family, LAYOUTS[name] | {"mixed_precision_param": "bfloat16"}, tolerance=0.03)

@@ -1,0 +1,126 @@
+"""Tiny jobs, and ways to look inside them."""
+
+import hashlib
+import json
+import math
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch.distributed.checkpoint import FileSystemReader
+
+from maester.checkpoint.tensors import read_tensors
+from maester.job import JobFolder
+from maester.kernels.loss import IGNORED
+from maester.parallel.shards import local, own_part
+from maester.prepare.plan import prepare
+from maester.trainer import Trainer, train
+from tests.support.ranks import run_ranks
+
+# No size but the heads' is even enough to hide a mistake with short or empty shards.
+SIZES = {"dim": 40, "n_layers": 2, "n_heads": 4, "head_dim": 8, "ffn_dim": 54, "vocab_size": 305}
+FAMILIES = {
+    "llama3": {"model_name": "llama3", "model": SIZES | {"n_kv_heads": 2}},
+    "gemma3": {"model_name": "gemma3", "model": SIZES | {"n_kv_heads": 1, "sliding_window": 11}},
+}
+
+
+def layout(replicate=1, shard=1, context=1, tensor=1):
+    return {
+        "data_parallel_replicate_degree": replicate,
+        "data_parallel_shard_degree": shard,
+        "context_parallel_degree": context,
+        "tensor_parallel_degree": tensor,
+    }
+
+
+def ranks_of(config):
+    return math.prod(abs(value) for name, value in config if name.endswith("_degree"))
+
+
+def plan_of(config, ranks=None):
+    return prepare(config, ranks or ranks_of(config), torch.device("cpu"))
+
+
+def run_job(config):
+    """Train to the last step, and return the lines of metrics.jsonl."""
+    run_ranks(ranks_of(config), train_on, config)
+    return metrics_of(config)
+
+
+def train_on(world, config):
+    train(prepare(config, world.size, world.device), world)
+
+
+def metrics_of(config):
+    return [json.loads(line) for line in JobFolder.of(config).metrics.read_text().splitlines()]
+
+
+def column(metrics, name):
+    return [line[name] for line in metrics]
+
+
+def loaded_trainer(world, config):
+    trainer = Trainer(prepare(config, world.size, world.device), world)
+    trainer.load()
+    return trainer
+
+
+def whole(world, tensors):
+    """The named tensors, put together from all ranks. Copies of a part must be equal."""
+    mine = {name: (own_part(t), local(t).detach().cpu().clone()) for name, t in tensors.items()}
+    result = {name: torch.full(t.shape, torch.nan, dtype=t.dtype) for name, t in tensors.items()}
+    for parts in world.gather(mine):
+        for name, (place, part) in parts.items():
+            before = result[name][place]
+            assert before.isnan().all() or torch.equal(before, part), f"Copies of {name} differ"
+            result[name][place] = part
+    return result
+
+
+def first_step(config, mask=None):
+    """The weights, samples, loss, gradients and their norm of step 1, whatever the layout."""
+    return run_ranks(ranks_of(config), _first_step, config, mask)[0]
+
+
+def _first_step(world, config, mask):
+    from maester.parallel.gradients import gradient_norm
+
+    trainer = loaded_trainer(world, config)
+    with closing(trainer.batches()) as batches:
+        batch = next(batches)
+    rows = range(trainer.mesh.data_rank, config.global_batch_size, trainer.mesh.degrees.data)
+    if mask is not None:
+        batch = replace(batch, labels=np.where(mask[rows], batch.labels, IGNORED))
+    loss = trainer.accumulate_gradients(batch).item()
+    own = {
+        name: dict(zip(rows, getattr(batch, name), strict=True))
+        for name in ("input_ids", "labels", "position_ids", "document_ids")
+    }
+    everyone = world.gather(own)
+    samples = {name: {r: x for each in everyone for r, x in each[name].items()} for name in own}
+    return {
+        "samples": {n: np.stack([x[r] for r in sorted(x)]) for n, x in samples.items()},
+        "loss": sum(world.gather(loss)),
+        "norm": gradient_norm(trainer.parameters.values()).item(),
+        "weights": whole(world, trainer.parameters),
+        "gradients": whole(world, {name: p.grad for name, p in trainer.parameters.items()}),
+    }
+
+
+def checkpoint_tensors(folder):
+    described = FileSystemReader(folder).read_metadata().state_dict_metadata
+    values = {
+        k: torch.empty(each.size, dtype=each.properties.dtype) for k, each in described.items()
+    }
+    read_tensors(values, folder, None)
+    return values
+
+
+def contents(folder):
+    """What changes if anything in the folder does."""
+    return {
+        path: (path.stat().st_mtime_ns, path.is_file() and hashlib.md5(path.read_bytes()).digest())
+        for path in [folder, *folder.rglob("*")]
+    }

@@ -1,0 +1,91 @@
+"""transformers' models, configured without the code that is under test."""
+
+import pytest
+import torch
+import transformers
+
+from maester.errors import UserError
+from maester.hub import fetch
+from maester.models.decoder import Decoder
+from maester.models.hf_format import hf_parameter_name
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
+
+_COMMON = {
+    "vocab_size": 305,
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "pad_token_id": None,
+    "bos_token_id": 0,
+    "eos_token_id": 1,
+}
+_LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+_GEMMA3_ROPE = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 50_000.0},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 700.0},
+}
+
+
+def hf_config(family):
+    if family == "llama3":
+        return transformers.LlamaConfig(**_COMMON, rope_parameters=dict(_LLAMA3_ROPE))
+    return transformers.Gemma3TextConfig(
+        **_COMMON,
+        rope_parameters={key: dict(value) for key, value in _GEMMA3_ROPE.items()},
+        sliding_window=20,
+        layer_types=["sliding_attention", "full_attention", "sliding_attention"],
+        query_pre_attn_scalar=24,
+    )
+
+
+def randomized(model):
+    """With weights large enough for attention to be sharp, and norms that are not all alike."""
+    generator = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(torch.randn(parameter.shape, generator=generator) * 0.1)
+    return model
+
+
+def hf_model(family):
+    torch.manual_seed(0)
+    config = hf_config(family)
+    return randomized(
+        transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    )
+
+
+def load_hf(folder, dtype=torch.float32):
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, attn_implementation="eager", output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model
+
+
+def by_our_names(theirs, architecture):
+    """Their parameters. None may be left over."""
+    named = dict(theirs.named_parameters())
+    with torch.device("meta"):
+        names = [name for name, _ in Decoder(architecture).named_parameters()]
+    result = {name: named.pop(hf_parameter_name(name, architecture)) for name in names}
+    assert not named
+    return result
+
+
+def downloaded(name):
+    try:
+        return fetch(name, ["*.json", "*.txt", "*.safetensors"], "the test")
+    except UserError as error:
+        pytest.skip(f"Cannot download {name}: {error}")

@@ -1,0 +1,96 @@
+"""Running a function as the ranks of a job.
+
+Ranks are forked from a server that has imported torch once, so they start in a fraction of a second
+and share no state between tests. They use NCCL where there are enough GPUs, and else gloo.
+"""
+
+import multiprocessing
+import os
+import pickle
+import socket
+import traceback
+from multiprocessing.connection import wait
+
+import torch
+
+from maester.hardware.device import gpu_count
+from maester.launcher import Launch
+from maester.parallel.world import join
+
+_TIMEOUT_SECONDS = 600
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    ["maester.trainer", "torch._dynamo", "torch._inductor.compile_fx", "pytest"]
+)
+
+
+class RankFailed(Exception):
+    pass
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def run_ranks(count, function, *args, **kwargs):
+    """The results of `function(world, *args, **kwargs)` on each of `count` ranks."""
+    environment = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    if gpu_count() < count:
+        environment |= {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+    calls = [(_as_rank, Launch(r, count, r), function, args, kwargs) for r in range(count)]
+    return _run(calls, environment)
+
+
+def run_alone(function, *args):
+    """The result of `function(*args)` in a fresh process that has joined no group."""
+    return _run([(function, *args)], dict(os.environ))[0]
+
+
+def _run(calls, environment):
+    processes, waiting, results = [], {}, {}
+    try:
+        for number, call in enumerate(calls):
+            receiver, sender = _context.Pipe(duplex=False)
+            processes.append(_context.Process(target=_child, args=(sender, environment, *call)))
+            processes[-1].start()
+            sender.close()
+            waiting[receiver] = number
+        while waiting:
+            ready = wait(waiting, _TIMEOUT_SECONDS)
+            if not ready:
+                raise RankFailed(f"Ranks {sorted(waiting.values())} hang.")
+            for receiver in ready:
+                number = waiting.pop(receiver)
+                try:
+                    result, error, trace = pickle.loads(receiver.recv_bytes())
+                except EOFError:
+                    raise RankFailed(f"Rank {number} died.") from None
+                if error:
+                    raise error from RankFailed(f"On rank {number}:\n{trace}")
+                results[number] = result
+        return [results[number] for number in range(len(calls))]
+    finally:
+        for process in processes:
+            process.kill()
+            process.join()
+
+
+def _child(sender, environment, function, *args):
+    os.environ.clear()
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    try:
+        outcome = function(*args), None, None
+    except BaseException as error:
+        portable = type(error).__module__ in ("builtins", "maester.errors")
+        outcome = None, error if portable else RankFailed(repr(error)), traceback.format_exc()
+    sender.send_bytes(pickle.dumps(outcome))
+
+
+def _as_rank(launch, function, args, kwargs):
+    with join(launch, _TIMEOUT_SECONDS) as world:
+        result = function(world, *args, **kwargs)
+        world.barrier()
+    return result
