@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support.compare import assert_all_close, assert_all_equal
+from tests.support.compare import assert_all_close, assert_all_equal, relative_error
 from tests.support.jobs import FAMILIES, column, first_step, layout, run_job
 
 LAYOUTS = {
@@ -55,7 +55,7 @@ def uneven_mask():
     return mask
 
 
-def check(tiny, family, settings, masked=False, tolerance=1e-4, **shared):
+def check(tiny, family, settings, masked=False, **shared):
     """`settings` must change nothing, compared with the whole batch in one plain process."""
     mask = uneven_mask() if masked else None
     plain = tiny(family, train_batch_size=8, enable_cut_cross_entropy=False, **shared)
@@ -65,10 +65,10 @@ def check(tiny, family, settings, masked=False, tolerance=1e-4, **shared):
     assert_all_equal(found["weights"], expected["weights"])
     for name, samples in expected["samples"].items():
         np.testing.assert_array_equal(found["samples"][name], samples)
-    assert_all_close(found["gradients"], expected["gradients"], tolerance)
-    assert found["loss"] == pytest.approx(expected["loss"], rel=tolerance)
+    assert_all_close(found["gradients"], expected["gradients"], 1e-4)
+    assert found["loss"] == pytest.approx(expected["loss"], rel=1e-4)
     norm = torch.cat([each.flatten() for each in expected["gradients"].values()]).double().norm()
-    assert found["norm"] == pytest.approx(norm.item(), rel=tolerance)
+    assert found["norm"] == pytest.approx(norm.item(), rel=1e-4)
 
 
 @every_family
@@ -155,6 +155,13 @@ def test_norm_types(tiny, norm_type):
 
 @every_family
 @pytest.mark.parametrize("name", ["shard2", "tensor2", "shard2-context2-tensor2"])
-def test_bfloat16_is_rounding_away_from_float32(tiny, family, name):
-    # bfloat16 has 8 bits, and a gradient goes through some tens of roundings.
-    check(tiny, family, LAYOUTS[name] | {"mixed_precision_param": "bfloat16"}, tolerance=0.03)
+def test_bfloat16_rounds_about_as_much_as_in_one_process(tiny, family, name):
+    def gradients(**settings):
+        return first_step(tiny(family, train_batch_size=4, **settings))["gradients"]
+
+    exact, alone = gradients(), gradients(mixed_precision_param="bfloat16")
+    # A sum over ranks rounds once more than the same sum inside a product.
+    for key, found in gradients(mixed_precision_param="bfloat16", **LAYOUTS[name]).items():
+        rounding = relative_error(alone[key], exact[key])
+        assert 1e-4 < rounding < 0.05
+        assert relative_error(found, exact[key]) < 2 * rounding, key

@@ -112,7 +112,9 @@ def _first_step(world, config, mask):
 def checkpoint_tensors(folder):
     described = FileSystemReader(folder).read_metadata().state_dict_metadata
     values = {
-        k: torch.empty(each.size, dtype=each.properties.dtype) for k, each in described.items()
+        k: torch.empty(each.size, dtype=each.properties.dtype)
+        for k, each in described.items()
+        if hasattr(each, "size")
     }
     read_tensors(values, folder, None)
     return values

@@ -1,0 +1,235 @@
+import json
+import shutil
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from maester.checkpoint import store
+from maester.checkpoint.hf_export import export_checkpoint
+from maester.config import load_config
+from maester.errors import UserError
+from maester.hardware.device import device_type
+from maester.job import JobFolder
+from maester.kernels.orthogonalize import working_dtype
+from tests.support.compare import assert_all_close, assert_all_equal
+from tests.support.jobs import (
+    checkpoint_tensors,
+    column,
+    layout,
+    loaded_trainer,
+    metrics_of,
+    ranks_of,
+    run_job,
+    train_on,
+    whole,
+)
+from tests.support.ranks import run_ranks
+
+REPEATABLE = ("step", "loss", "grad_norm", "lr", "lr_group_1", "loss_scale", "tokens")
+
+
+class Counting(torch.optim.Optimizer):
+    """Keeps plain numbers in its state and among its options, as some libraries' optimizers do."""
+
+    def __init__(self, params):
+        super().__init__(params, {"lr": 0.1, "calls": 0})
+
+    @torch.no_grad()
+    def step(self):
+        (group,) = self.param_groups
+        group["calls"] += 1
+        for p in group["params"]:
+            self.state[p]["seen"] = self.state[p].get("seen", 0) + 1
+            p.add_(p.grad, alpha=-group["lr"] / (group["calls"] + self.state[p]["seen"]))
+
+
+def repeatable(metrics):
+    return [{key: line.get(key) for key in REPEATABLE} for line in metrics]
+
+
+def killed_after(step, finished, config):
+    """Make `config`'s folder what a kill would have left of the job `finished`."""
+    job = JobFolder.of(config)
+    shutil.copytree(JobFolder.of(finished).root, job.root, ignore=shutil.ignore_patterns("export"))
+    for later in (each for each in job.saved_steps() if each > step):
+        shutil.rmtree(job.checkpoint(later))
+    with job.metrics.open("a") as file:
+        file.write('{"step": 9, "lo')
+    return job
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("llama3", {}),
+        (
+            "gemma3",
+            layout(shard=2)
+            | {"mixed_precision_param": "bfloat16", "dataset": {"num_data_workers": 1}},
+        ),
+        (
+            "llama3",
+            layout(replicate=2, tensor=2)
+            | {"mixed_precision_param": "float16", "enable_cpu_offload": True},
+        ),
+        (
+            "gemma3",
+            {
+                "scheduler": "torch.optim.lr_scheduler.OneCycleLR",
+                "scheduler_cfg": {"max_lr": [0.02, 0.001], "total_steps": 12},
+            },
+        ),
+        ("llama3", layout(shard=2) | {"optimizer_groups": [{"opt_class": f"{__name__}.Counting"}]}),
+    ],
+    ids=["alone", "bfloat16", "float16", "one-cycle", "plain-numbers"],
+)
+def test_resuming_is_an_unbroken_run_bit_for_bit(tiny, family, settings):
+    settings = settings | {"train_num_steps": 12, "checkpoint_interval": 4, "train_batch_size": 4}
+    unbroken = tiny(family, job_name="unbroken", **settings)
+    expected = run_job(unbroken)
+    config = tiny(family, **settings)
+    job = killed_after(4, unbroken, config)
+
+    assert repeatable(run_job(config)) == repeatable(expected)
+    assert column(expected, "step") == list(range(1, 13))
+    ours, theirs = job.checkpoint(12), JobFolder.of(unbroken).checkpoint(12)
+    assert_all_equal(checkpoint_tensors(ours), checkpoint_tensors(theirs))
+    assert store.read_state(ours) == store.read_state(theirs)
+
+
+def _state_and_copy(world, config, folder):
+    trainer = loaded_trainer(world, config)
+    states = trainer.optimizers.states()
+    tensors = {f"model.{name}": p for name, p in trainer.parameters.items()}
+    tensors |= {f"optimizer.{name}.{k}": v for name in states for k, v in states[name].items()}
+    trainer.save(folder)
+    return whole(world, tensors)
+
+
+@pytest.mark.parametrize(
+    ("family", "before", "after"),
+    [
+        ("gemma3", layout(shard=4, tensor=2), layout(context=2)),
+        ("llama3", layout(replicate=2), layout(shard=2, context=2, tensor=2)),
+        ("llama3", layout(), layout(shard=4, tensor=2)),
+        ("gemma3", layout(tensor=4), layout()),
+    ],
+)
+def test_another_layout_goes_on_with_the_same_run(tiny, tmp_path, family, before, after):
+    # With 17 rows, a DTensor misplaces the parts of shard 4 x tensor 2.
+    shared = {
+        "model": {"ffn_dim": 17},
+        "train_num_steps": 4,
+        "checkpoint_interval": 2,
+        "train_batch_size": 2,
+    }
+    first = tiny(family, job_name="first", **shared, **before)
+    expected = run_job(first)
+    config = tiny(family, **shared, **after)
+    job = killed_after(2, first, config)
+    saved = checkpoint_tensors(job.checkpoint(2))
+
+    assert_all_equal(
+        run_ranks(ranks_of(config), _state_and_copy, config, tmp_path / "copy")[0], saved
+    )
+    assert_all_equal(checkpoint_tensors(tmp_path / "copy"), saved)
+    assert store.read_state(tmp_path / "copy") == store.read_state(job.checkpoint(2))
+    for name, checkpoint in (("a", tmp_path / "copy"), ("b", job.checkpoint(2))):
+        export_checkpoint(checkpoint, tmp_path / name, "bfloat16")
+    assert_all_equal(*(load_file(tmp_path / name / "model.safetensors") for name in "ab"))
+
+    assert column(run_job(config), "loss") == pytest.approx(column(expected, "loss"), rel=1e-4)
+    ours, theirs = job.checkpoint(4), JobFolder.of(first).checkpoint(4)
+    assert store.read_state(ours).data == store.read_state(theirs).data
+    # Where Muon iterates in bfloat16, it turns a last bit of the gradient into a percent.
+    tolerance = 0.046 if working_dtype(torch.device(device_type())) == torch.bfloat16 else 1e-3
+    assert_all_close(checkpoint_tensors(ours), checkpoint_tensors(theirs), tolerance)
+
+
+def test_a_job_folder_resumes_on_fewer_ranks_after_it_has_moved(tiny, tmp_path):
+    settings = {
+        "global_batch_size": None,
+        "gradient_accumulation_steps": 2,
+        "scheduler": "constant",
+    }
+    expected = run_job(tiny(job_name="unbroken", **settings, **layout(shard=2)))
+    config = tiny(train_num_steps=3, **settings)
+    run_ranks(2, train_on, config)
+    JobFolder.of(config).root.rename(tmp_path / "moved")
+
+    found = run_job(load_config(tmp_path / "moved", {"train_num_steps": 6}))
+    assert column(found, "loss") == pytest.approx(column(expected, "loss"), rel=1e-4)
+    assert JobFolder.of(load_config(tmp_path / "moved")).exported() == (6, "bfloat16")
+
+
+def test_starting_weights_count_only_until_the_job_has_its_own(tiny):
+    base = tiny(job_name="base", model={"rope_theta": 77.0})
+    last = run_job(base)[-1]
+    settings = {
+        "forced_load_path": JobFolder.of(base).root,
+        "tokenizer_name": None,
+        "checkpoint_interval": 3,
+    }
+    unbroken = tiny(None, job_name="unbroken", **settings)
+    expected = run_job(unbroken)
+    assert expected[0]["step"] == 1
+    assert expected[0]["loss"] < last["loss"] + 0.05
+    assert JobFolder.of(unbroken).saved_config().model.rope_theta == 77
+
+    config = tiny(None, **settings)
+    killed_after(3, unbroken, config)
+    shutil.rmtree(JobFolder.of(base).root)
+    assert repeatable(run_job(config)) == repeatable(expected)
+
+
+def _train_with_a_full_disk(world, config):
+    with mock.patch.object(store, "commit_folder", side_effect=OSError(28, "No space left")):
+        train_on(world, config)
+
+
+def test_an_unfinished_save_is_not_a_checkpoint(tiny):
+    expected = run_job(tiny(job_name="unbroken", scheduler="constant"))
+    run_job(tiny(train_num_steps=2, scheduler="constant"))
+    config = tiny(checkpoint_interval=4, scheduler="constant")
+    with pytest.raises(UserError, match=r"step-4.*No space left"):
+        run_ranks(1, _train_with_a_full_disk, config)
+    job = JobFolder.of(config)
+    assert job.saved_steps() == [2]
+
+    assert repeatable(run_job(config)) == repeatable(expected)
+    assert sorted(path.name for path in job.checkpoints.iterdir()) == ["step-2", "step-4", "step-6"]
+
+
+def test_a_finished_job_only_makes_up_a_missing_export(tiny):
+    config = tiny()
+    job, before = JobFolder.of(config), run_job(config)
+    weights = load_file(job.export / "model.safetensors")
+    shutil.rmtree(job.export)
+    assert run_job(config) == before
+    assert_all_equal(load_file(job.export / "model.safetensors"), weights)
+
+
+def test_without_checkpoints_there_is_still_an_export(tiny):
+    config = tiny(enable_checkpoint=False)
+    run_job(config)
+    assert (JobFolder.of(config).saved_steps(), JobFolder.of(config).exported()) == (
+        [],
+        (6, "bfloat16"),
+    )
+
+
+def test_a_damaged_or_newer_checkpoint_stops_the_job_and_keeps_its_metrics(tiny):
+    before = run_job(tiny(train_num_steps=2))
+    config = tiny(**layout(shard=2))
+    checkpoint = JobFolder.of(config).checkpoint(2)
+    next(checkpoint.glob("*.distcp")).write_bytes(b"")
+    with pytest.raises(UserError, match=r"Cannot read the checkpoint .*step-2"):
+        run_job(config)
+    assert metrics_of(config) == before
+
+    state = json.loads((checkpoint / "state.json").read_text())
+    (checkpoint / "state.json").write_text(json.dumps(state | {"format_version": 99}))
+    with pytest.raises(UserError, match="Upgrade Maester"):
+        run_job(config)

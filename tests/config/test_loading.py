@@ -1,0 +1,145 @@
+import re
+from pathlib import Path
+
+import pytest
+from pydantic import ValidationError
+
+from maester.cli.arguments import Parser
+from maester.config import Config, load_config
+from maester.config.dormant import dormant_settings
+from maester.config.loading import recipes, save_config
+from maester.errors import UserError
+from maester.models.registry import resolve_architecture
+from maester.parallel.degrees import check_layout, resolve_degrees
+from tests.support.jobs import plan_of
+
+
+@pytest.fixture
+def toml(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def write(text="", name="job.toml"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        return name
+
+    return write
+
+
+def from_words(*words):
+    parser = Parser("test", "")
+    parser.add_argument("config")
+    arguments, overrides = parser.parse_with_overrides(words)
+    return load_config(arguments.config, overrides)
+
+
+def test_command_line_beats_toml_beats_environment_beats_dotenv(toml, monkeypatch):
+    names = ["seed", "seq_len", "log_freq", "gc_freq"]
+    toml("OTHER=1\n" + "".join(f"MAESTER_{name.upper()}=1\n" for name in names), ".env")
+    for name in names[1:]:
+        monkeypatch.setenv(f"MAESTER_{name.upper()}", "2")
+    monkeypatch.setenv("MAESTER_DATASET__TEXT_COLUMN", "body")
+    config = from_words(
+        toml("log_freq = 3\ngc_freq = 3\n[dataset]\nnum_lanes = 5"), "--gc-freq", "4"
+    )
+    assert [getattr(config, name) for name in names] == [1, 2, 3, 4]
+    assert (config.dataset.text_column, config.dataset.num_lanes) == ("body", 5)
+
+
+def test_spellings_on_the_command_line(toml):
+    config = from_words(
+        "--enable-wandb",
+        toml('[dataset]\ntext_column = "body"'),
+        *("--compile", "false", "--train_num_steps", "20", "--dataset.num-data-workers=2"),
+        *("--dataset.data-dirs", "a,b", "--dataset.dataset-weights", "0.7,0.3"),
+        *("--dataset.bos-token", "-1", "--mixed-precision-param", "FP16", "--job-name", "007"),
+        *("--optimizer-groups.1.opt-cfg.lr", "1e-3", "--model.tie-embeddings"),
+    )
+    assert (config.enable_wandb, config.compile, config.model.tie_embeddings) == (True, False, True)
+    assert (config.train_num_steps, config.mixed_precision_param, config.job_name) == (
+        20,
+        "float16",
+        "007",
+    )
+    data = config.dataset
+    assert (data.data_dirs, data.dataset_weights) == (["a", "b"], [0.7, 0.3])
+    assert (data.text_column, data.num_data_workers, data.bos_token) == ("body", 2, -1)
+    assert config.optimizer_groups[1].opt_cfg == Config().optimizer_groups[1].opt_cfg | {"lr": 1e-3}
+
+
+def test_a_config_extends_another_relative_to_itself(toml, monkeypatch):
+    monkeypatch.setenv("SCRATCH", "/scratch")
+    toml('seed = 1\nwarmup_ratio = 0.1\n[dataset]\ndata_dirs = ["${SCRATCH}/a"]', "in/base.toml")
+    config = load_config(
+        toml('load_config = "base.toml"\nwarmup_steps = 7\ndataset.num_lanes = 3', "in/job.toml")
+    )
+    assert (config.seed, config.warmup_steps, config.warmup_ratio) == (1, 7, None)
+    assert (config.dataset.data_dirs, config.dataset.num_lanes) == (["/scratch/a"], 3)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_saved_on_windows(toml, encoding):
+    assert load_config(toml('seed = 1\r\njob_name = "å"\r\n'.encode(encoding))).job_name == "å"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "train_num_step = 1",
+            "job.toml: unknown setting 'train_num_step'. Did you mean 'train_num_steps'?",
+        ),
+        ("[dataset]\ndata_dir = 1", "Did you mean 'dataset.data_dirs'?"),
+        ("[dataset]\nseq_len = 1", "Put 'seq_len' above the first [table]"),
+        ("n_layers = 1", "Did you mean 'model.n_layers'?"),
+        ("seed = 1\nseq_len = = 2", "line 2"),
+        ("seed = 1\nflavor = [", "line 2"),
+        (b"seed = 1\n# \xe5", "line 2"),
+        ("seq_len = 0", "seq_len: should be greater than 0"),
+        ("seq_len = true", "not true or false"),
+        ('ac_mode = "some"', "'none', 'full' or 'selective'"),
+        ('dump_dir = "${NOT_SET_ANYWHERE}/x"', "${NOT_SET_ANYWHERE}, which is not set"),
+        ('job_name = "../x"', "without '..'"),
+        ('load_config = "job.toml"', "extends itself"),
+        ('load_config = "other.toml"', "other.toml is not a config file"),
+        ("dataset.dataset_weights = [1, 2]", "one weight for each source"),
+        ("_env_file = 1", "unknown setting"),
+    ],
+)
+def test_mistakes_are_named(toml, text, message):
+    with pytest.raises(UserError, match=re.escape(message)):
+        load_config(toml(text))
+
+
+def test_a_missing_value(toml):
+    with pytest.raises(UserError, match="--seq-len needs a value"):
+        from_words(toml(), "--seq-len", "--compile")
+
+
+def test_frozen():
+    with pytest.raises(ValidationError, match="frozen"):
+        Config().seed = 1
+
+
+def test_a_setting_without_effect_is_pointed_out():
+    assert dormant_settings(Config()) == []
+    assert dormant_settings(Config(wandb_project="x")) == [
+        "wandb_project has no effect without enable_wandb = true."
+    ]
+
+
+def test_the_resolved_config_describes_the_same_job(tiny):
+    plan = plan_of(tiny("gemma3", warmup_ratio=0.5))
+    folder = Path(plan.config.dump_dir, plan.config.job_name)
+    folder.mkdir(parents=True)
+    save_config(plan.config, folder)
+    assert plan_of(load_config(folder)).config.model_dump() == plan.config.model_dump()
+
+
+@pytest.mark.parametrize("name", recipes())
+def test_recipes_are_consistent(name):
+    config = load_config(name)
+    degrees = resolve_degrees(config, 2 if name == "demo" else 32)
+    check_layout(degrees, resolve_architecture(config, 2048), config.seq_len)
+    assert config.global_batch_size % (config.train_batch_size * degrees.data) == 0
+    assert dormant_settings(config) == []

@@ -1,0 +1,106 @@
+"""Attention against its definition, written out with a full mask."""
+
+import hypothesis.strategies as st
+import pytest
+import torch
+from hypothesis import given
+from torch.nn.attention.flex_attention import flex_attention
+from torch.profiler import profile
+
+from maester.hardware.device import device_type
+from maester.kernels.attention import attention, block_mask, make_mask
+from tests.support.compare import assert_all_close, relative_error
+
+cases = st.fixed_dictionaries(
+    {
+        "lengths": st.lists(st.integers(1, 200), min_size=1, max_size=4).filter(
+            lambda x: sum(x) > 3
+        ),
+        "window": st.sampled_from([0, 2, 17, 128, 129, 10_000]),
+        "documents": st.booleans(),
+        "split": st.booleans(),
+    }
+)
+
+
+def build(lengths, window, documents, split, device):
+    """Our mask, the full one, and inputs. The second row has the documents in reverse."""
+    rows, keys = (lengths, lengths[::-1]), sum(lengths)
+    ids = torch.stack([torch.arange(len(row)).repeat_interleave(torch.tensor(row)) for row in rows])
+    positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in rows])
+    places = torch.arange(keys)
+    if split:
+        places = torch.cat([places[keys // 4 : keys // 2], places[-(keys // 4) :]])
+    distance = places[:, None] - torch.arange(keys)
+    full = ((distance >= 0) & (distance < (window or keys))).expand(2, -1, -1)
+    if documents:
+        full = full & (ids[:, places, None] == ids[:, None])
+    own = {"places": places.to(device), "keys": keys} if split else {}
+    mask = make_mask(positions[:, places].to(device), window, documents, **own)
+    torch.manual_seed(0)
+    shapes = (2, len(places), 4, 16), (2, keys, 2, 16), (2, keys, 2, 16)
+    return (
+        mask,
+        full.to(device),
+        [torch.randn(s, device=device, requires_grad=True) for s in shapes],
+    )
+
+
+def by_definition(q, k, v, full):
+    k, v = k.repeat_interleave(2, dim=2), v.repeat_interleave(2, dim=2)
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k) * 0.3
+    return torch.einsum(
+        "bhqk,bkhd->bqhd", scores.masked_fill(~full[:, None], -torch.inf).softmax(-1), v
+    )
+
+
+@given(cases)
+def test_result_and_gradients(case):
+    torch.compiler.reset()  # On a GPU each shape is compiled.
+    mask, full, inputs = build(**case, device=device_type())
+    grad = torch.randn_like(inputs[0])
+
+    def results(output):
+        return {"output": output, **dict(enumerate(torch.autograd.grad(output, inputs, grad)))}
+
+    expected = results(by_definition(*inputs, full))
+    assert_all_close(results(attention(*inputs, mask, 0.3)), expected, 1e-5)
+
+
+@given(cases)
+def test_the_gpus_block_mask_lists_the_blocks_that_the_full_mask_has(case):
+    spans, full, _ = build(**case, device="cpu")
+    mask = block_mask(spans.first, spans.last, full.size(2))
+
+    def marked(counts, indices):
+        listed = torch.arange(indices.size(-1)) < counts[..., None]
+        return torch.zeros_like(listed).scatter(-1, indices.long(), listed)[:, 0].expand(2, -1, -1)
+
+    partial = marked(mask.kv_num_blocks, mask.kv_indices)
+    complete = marked(mask.full_kv_num_blocks, mask.full_kv_indices)
+    row, query, key = torch.meshgrid(*map(torch.arange, full.shape), indexing="ij")
+    block = row, query // 128, key // 128
+    assert not (partial & complete).any()
+    assert torch.equal(complete[block] | (partial[block] & mask.mask_mod(row, 0, query, key)), full)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_takes_the_block_mask():
+    spans, full, inputs = build([150, 30, 120], 100, documents=True, split=True, device="cpu")
+    q, k, v = (each.detach().transpose(1, 2) for each in inputs)
+    mask = block_mask(spans.first, spans.last, 300)
+    found = flex_attention(q, k, v, block_mask=mask, scale=0.3, enable_gqa=True).transpose(1, 2)
+    assert relative_error(found, by_definition(*inputs, full)) < 1e-5
+
+
+@pytest.mark.parametrize("limit", ["window", "documents"])
+def test_arithmetic_follows_the_visible_keys(limit):
+    def flops_per_token(length):
+        positions = (torch.arange(length) % 128)[None]
+        mask = make_mask(positions, 128 * (limit == "window"), documents=limit == "documents")
+        x = torch.randn(1, length, 1, 8, requires_grad=True)
+        with profile(with_flops=True) as trace:
+            attention(x, x, x, mask, 1.0).sum().backward()
+        return sum(event.flops for event in trace.events() if "bmm" in event.name) / length
+
+    assert 0 < flops_per_token(8192) < 1.1 * flops_per_token(1024)

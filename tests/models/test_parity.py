@@ -1,0 +1,76 @@
+"""The decoder and its loss against transformers, on inputs longer than the window."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from maester.config.settings import LossSettings
+from maester.hardware.device import device_type
+from maester.kernels.loss import LinearCrossEntropy
+from maester.models.decoder import Decoder
+from maester.models.hf_format import architecture_from_hf
+from tests.support.compare import assert_all_close, relative_error
+from tests.support.oracle import by_our_names, hf_model
+
+pytestmark = pytest.mark.parametrize("family", ["llama3", "gemma3"])
+
+DEVICE = device_type()
+LENGTH = 150
+TOKENS = torch.randint(305, (2, LENGTH + 1), generator=torch.Generator().manual_seed(1)).to(DEVICE)
+IDS, LABELS = TOKENS[:, :-1], TOKENS[:, 1:]
+POSITIONS = torch.arange(LENGTH, device=DEVICE).expand(2, -1)
+
+
+def twin(theirs, document_masking=False):
+    architecture = architecture_from_hf(theirs.config.to_dict())
+    ours = Decoder(architecture, document_masking)
+    ours.load_state_dict(by_our_names(theirs, architecture))
+    return ours.to(DEVICE)
+
+
+def our_results(ours):
+    loss, factor = (
+        LinearCrossEntropy(LossSettings(loss_chunk_tokens=64)),
+        torch.tensor(1 / LABELS.numel()),
+    )
+    ours(IDS, POSITIONS, lambda h, w: loss(h, w, LABELS, factor.to(DEVICE))).backward()
+    gradients = {name: p.grad for name, p in ours.named_parameters()}
+    return gradients | {"logits": ours(IDS, POSITIONS, F.linear)}
+
+
+def their_results(theirs, architecture):
+    logits = theirs(IDS).logits
+    F.cross_entropy(logits.float().flatten(0, 1), LABELS.flatten()).backward()
+    gradients = {name: p.grad for name, p in by_our_names(theirs, architecture).items()}
+    return gradients | {"logits": logits}
+
+
+def test_float32_logits_and_every_gradient(family):
+    theirs = hf_model(family).to(DEVICE)
+    ours = twin(theirs)
+    assert ours.architecture.rope_scaling.factor == 8
+    assert_all_close(our_results(ours), their_results(theirs, ours.architecture), 1e-4)
+
+
+def test_bfloat16_is_as_near_to_float32_as_transformers_own(family):
+    theirs = hf_model(family).to(DEVICE)
+    ours, narrow = twin(theirs).bfloat16(), copy.deepcopy(theirs)
+    for parameter in narrow.parameters():  # Its RoPE frequencies stay float32, as when loaded.
+        parameter.data = parameter.data.bfloat16()
+    exact = their_results(theirs, ours.architecture)
+    rounded = their_results(narrow, ours.architecture)
+    for name, found in our_results(ours).items():
+        allowed = 1.5 * relative_error(rounded[name], exact[name])
+        assert relative_error(found, exact[name]) < allowed, name
+
+
+def test_packed_documents_get_the_logits_of_separate_ones(family):
+    theirs = hf_model(family).to(DEVICE)
+    rows = [[40, 1, 109], [150]]
+    positions = torch.stack([torch.cat([torch.arange(n) for n in row]) for row in rows])
+    packed = twin(theirs, document_masking=True)(IDS, positions.to(DEVICE), F.linear)
+    for ids, logits, lengths in zip(IDS, packed, rows, strict=True):
+        for document, found in zip(ids.split(lengths), logits.split(lengths), strict=True):
+            assert relative_error(found, theirs(document[None]).logits[0]) < 1e-4

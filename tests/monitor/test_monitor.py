@@ -1,0 +1,150 @@
+import json
+import math
+import shutil
+import struct
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.flop_counter import FlopCounterMode
+
+from maester.hardware.peaks import peak_flops
+from maester.job import JobFolder
+from maester.models.decoder import Decoder
+from maester.monitor import metrics as metrics_module
+from maester.monitor.flops import flops_per_token
+from maester.monitor.sinks import open_sinks
+from tests.support.jobs import column, layout, metrics_of, plan_of, run_job, train_on
+from tests.support.ranks import run_ranks
+
+
+def restarted_at_step_4(config):
+    """The metrics of a job that logged 6 steps, lost the last two, and did them again."""
+    run_job(config)
+    shutil.rmtree(JobFolder.of(config).checkpoint(6))
+    return run_job(config)
+
+
+def test_metrics_file(tiny):
+    lines = run_job(tiny(log_freq=4, train_num_steps=10, **layout(shard=2)))
+    assert column(lines, "step") == [1, 4, 8, 10]
+    assert column(lines, "tokens") == [step * 8 * 48 for step in (1, 4, 8, 10)]
+    assert lines[0]["loss"] == pytest.approx(math.log(305), rel=0.02)
+    assert (lines[0]["lr"], lines[0]["lr_group_1"]) == (0.01, 1.5e-4)
+    for line in lines:
+        assert line["tokens_per_second"] == pytest.approx(8 * 48 / line["step_seconds"])
+        assert 0 < line["data_wait_seconds"] and 0 < line["peak_memory_gib"] < 4
+        assert "mfu" not in line
+
+
+def test_what_is_not_finite_is_null(tiny):
+    config = tiny()
+    JobFolder.of(config).root.mkdir(parents=True)
+    (sink,) = open_sinks(config, 0, print)
+    sink.write(1, {"loss": math.nan})
+    sink.close(failed=False)
+    assert metrics_of(config) == [{"step": 1, "loss": None}]
+
+
+def test_tensorboards_reader_finds_each_loss_once(tiny):
+    config = tiny(enable_tensorboard=True, checkpoint_interval=4)
+    lines = restarted_at_step_4(config)
+    reader = EventAccumulator(str(JobFolder.of(config).tensorboard)).Reload()
+    assert [event.step for event in reader.Scalars("loss")] == [1, 2, 3, 4, 5, 6]
+    assert [event.value for event in reader.Scalars("loss")] == pytest.approx(column(lines, "loss"))
+
+
+def wandb_history(path):
+    """The rows in a run's transaction log: protocol buffers in LevelDB's blocks of 32 KiB."""
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    data, place, record = path.read_bytes(), 7, b""
+    while place + 7 <= len(data):
+        if -place % 32768 < 7:
+            place += -place % 32768
+        _, length, kind = struct.unpack_from("<IHB", data, place)
+        record, place = record + data[place + 7 : place + 7 + length], place + 7 + length
+        if kind in (1, 4):  # A whole record, or the last piece of one.
+            items, record = Record.FromString(record).history.item, b""
+            if items:
+                yield {
+                    item.key or item.nested_key[0]: json.loads(item.value_json) for item in items
+                }
+
+
+def test_the_wandb_client_records_one_run_across_a_restart(tiny):
+    config = tiny(enable_wandb=True, wandb_mode="offline", checkpoint_interval=4)
+    losses = column(restarted_at_step_4(config), "loss")
+    files = sorted(JobFolder.of(config).root.glob("wandb/offline-run-*/*.wandb"))
+    assert len(files) == 2 and files[0].name == files[1].name
+    rows = [row for path in files for row in wandb_history(path)]
+    assert column(rows, "step") == [1, 2, 3, 4, 5, 6, 5, 6]
+    assert column(rows, "loss") == losses + losses[4:]
+
+
+def _train_with_broken_wandb(world, config, broken):
+    failure = {broken: OSError("no route")}
+    with mock.patch("wandb.init", **failure):
+        train_on(world, config)
+
+
+@pytest.mark.parametrize(
+    "broken", ["side_effect", "return_value.log.side_effect", "return_value.finish.side_effect"]
+)
+def test_a_wandb_failure_is_one_warning(tiny, broken):
+    config = tiny(enable_wandb=True, wandb_mode="offline")
+    run_ranks(1, _train_with_broken_wandb, config, broken)
+    assert JobFolder.of(config).exported() == (6, "bfloat16")
+    assert JobFolder.of(config).log(0).read_text().count("no route") == 1
+
+
+def test_traces_and_logs_of_every_rank(tiny):
+    config = tiny(enable_profiling=True, profile_freq=3, log_rank0_only=False, **layout(shard=2))
+    run_job(config)
+    job = JobFolder.of(config)
+    assert sorted(job.traces.rglob("*.json")) == [job.trace(s, r) for s in (3, 6) for r in (0, 1)]
+    names = {event["name"] for event in json.loads(job.trace(3, 1).read_text())["traceEvents"]}
+    assert {"aten::mm", "Optimizer.step#Muon.step"} <= names
+    assert job.log(1).read_text().count("rank 1  loss share") == 6
+
+
+def test_flops_are_the_counted_products_plus_the_visible_keys(tiny):
+    model = plan_of(tiny("gemma3")).architecture
+    ids = torch.zeros(1, 48, dtype=torch.long)
+    with FlopCounterMode(display=False) as counter:
+        Decoder(model)(ids, ids, F.linear).sum().backward()
+    products = counter.get_flop_counts()["Global"][torch.ops.aten.mm]
+    pairs = sum(
+        min(place, 11) + place for place in range(1, 49)
+    )  # A windowed layer and a full one.
+    attention = pairs * 4 * 8 * 2 * 2 * 3  # Heads, their width, two products, 2 FLOP, three passes.
+    assert flops_per_token(model, 48) * 48 == pytest.approx(products + attention)
+
+
+def _train_on_a_known_card(world, config):
+    with mock.patch.object(metrics_module, "device_name", lambda device: "NVIDIA A100-SXM4-80GB"):
+        train_on(world, config)
+
+
+def test_mfu_is_per_rank_against_the_cards_peak(tiny):
+    config = tiny(mixed_precision_param="bfloat16", train_num_steps=1, **layout(shard=2))
+    run_ranks(2, _train_on_a_known_card, config)
+    (line,) = metrics_of(config)
+    flops = line["tokens_per_second"] / 2 * flops_per_token(plan_of(config).architecture, 48)
+    assert (line["tflops"], line["mfu"]) == pytest.approx((flops / 1e12, flops / 312e12))
+
+
+@pytest.mark.parametrize(
+    ("name", "teraflops"),
+    [
+        ("NVIDIA H100 80GB HBM3", 989),
+        ("NVIDIA H100 PCIe", 756),
+        ("AMD Instinct MI250X", 191.5),
+        ("NVIDIA RTX A1000", None),
+        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", None),
+    ],
+)
+def test_peaks(name, teraflops):
+    assert peak_flops(name) == (teraflops and teraflops * 1e12)

@@ -1,0 +1,52 @@
+"""The large recipes, on one rank of a fake process group and with tensors that have no memory."""
+
+import resource
+from contextlib import closing
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from maester import trainer as trainer_module
+from maester.config import load_config
+from maester.parallel.shards import local
+from maester.parallel.world import World
+from maester.prepare.plan import prepare
+from tests.support.ranks import run_alone
+
+
+def _trace_a_step(config, ranks):
+    dist.init_process_group("fake", rank=ranks // 3, world_size=ranks, store=FakeStore())
+    world = World(dist.get_rank(), ranks, torch.device("cpu"), dist.group.WORLD)
+    fake, materialize = FakeTensorMode(allow_non_fake_inputs=True), trainer_module.materialize
+
+    def materialize_fake(*args):
+        fake.__enter__()  # The mesh needs real tensors, so not earlier.
+        materialize(*args)
+
+    trainer_module.materialize = materialize_fake
+    trainer = trainer_module.Trainer(prepare(config, ranks, world.device), world)
+    with closing(trainer.batches()) as batches, CommDebugMode() as collectives:
+        trainer.train_step(next(batches))
+    return {
+        "held": sum(local(p).numel() for p in trainer.parameters.values()),
+        "total": sum(p.numel() for p in trainer.parameters.values()),
+        "stepped": all(trainer.optimizers.states().values()),
+        "collectives": {str(op): count for op, count in collectives.get_comm_counts().items()},
+        "gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
+    }
+
+
+@pytest.mark.parametrize(("recipe", "ranks"), [("llama3_8b", 256), ("llama3_70b", 1024)])
+def test_a_step_is_traced_in_little_host_memory(toy, tmp_path, recipe, ranks):
+    here = {"dump_dir": tmp_path, "tokenizer_name": toy / "tokenizer", "compile": False}
+    data = {"dataset.data_dirs": [toy / "animals"], "dataset.num_data_workers": 0}
+    found = run_alone(_trace_a_step, load_config(recipe, here | data), ranks)
+    print(found)
+    assert found["gib"] < 4
+    assert found["held"] == pytest.approx(found["total"] / ranks, rel=0.01)
+    assert found["stepped"]
+    assert 0 < found["collectives"]["c10d.alltoall_base_"] <= 4
