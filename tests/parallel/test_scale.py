@@ -2,12 +2,12 @@
 
 import resource
 from contextlib import closing
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch._subclasses import FakeTensorMode
-from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from maester import trainer as trainer_module
@@ -29,13 +29,14 @@ def _trace_a_step(config, ranks):
 
     trainer_module.materialize = materialize_fake
     trainer = trainer_module.Trainer(prepare(config, ranks, world.device), world)
-    with closing(trainer.batches()) as batches, CommDebugMode() as collectives:
+    counting = mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single)
+    with closing(trainer.batches()) as batches, counting as exchanges:
         trainer.train_step(next(batches))
     return {
         "held": sum(local(p).numel() for p in trainer.parameters.values()),
         "total": sum(p.numel() for p in trainer.parameters.values()),
         "stepped": all(trainer.optimizers.states().values()),
-        "collectives": {str(op): count for op, count in collectives.get_comm_counts().items()},
+        "exchanges": exchanges.call_count,
         "gib": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
     }
 
@@ -49,4 +50,4 @@ def test_a_step_is_traced_in_little_host_memory(toy, tmp_path, recipe, ranks):
     assert found["gib"] < 4
     assert found["held"] == pytest.approx(found["total"] / ranks, rel=0.01)
     assert found["stepped"]
-    assert 0 < found["collectives"]["c10d.alltoall_base_"] <= 4
+    assert 0 < found["exchanges"] <= 4

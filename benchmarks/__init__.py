@@ -1,0 +1,1 @@
+"""Speed measurements. They are not tests: nothing here passes or fails."""

@@ -1,0 +1,21 @@
+"""The job that every trainer in the benchmark gets."""
+
+from typing import Any
+
+SIZES = {
+    "dim": 576,
+    "n_layers": 6,
+    "n_heads": 9,
+    "n_kv_heads": 3,
+    "ffn_dim": 1536,
+    "vocab_size": 49_152,
+}
+SEQ_LEN = 1024
+SEQUENCES_PER_RANK = 2
+STEPS = 12
+FIRST_TIMED_STEP = 6
+MAX_GRAD_NORM = 1.0
+ADAMW: dict[str, Any] = {"lr": 3e-4, "betas": (0.9, 0.95), "eps": 1e-8, "weight_decay": 0.0}
+
+# glibc would otherwise map and unmap every large tensor, which nearly halves any trainer's speed.
+ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
