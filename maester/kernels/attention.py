@@ -30,50 +30,60 @@ class _Spans:
 
 @dataclass(frozen=True)
 class _Causal:
-    """For SDPA. Only its flash kernels share key heads, and they came with bfloat16's cards."""
+    """For SDPA."""
 
-    has_flash: bool
+    shares_heads: bool
+    """Whether its fast kernel takes fewer key heads than query heads."""
 
 
 Mask = _Spans | _Causal | BlockMask
 
 
 def make_mask(
-    positions: Tensor, window: int, documents: bool, places: Tensor | None = None, keys: int = 0
+    positions: Tensor,
+    window: int,
+    dtype: torch.dtype,
+    documents: bool,
+    places: Tensor | None = None,
+    keys: int = 0,
 ) -> Mask:
-    """The mask in the form that the device's kernel takes.
+    """The mask in the form that the device's kernel for `dtype` takes.
 
     positions: (batch, queries). With `documents` they restart at each document, and a query sees
     back to its document's start. A `window` of 0 sets no other limit. If the queries are only some
     of a sequence of `keys` tokens, `places`, (queries,), says which.
     """
     device, keys = positions.device, keys or positions.size(1)
-    windowed = 0 < window < keys
-    if device.type == "cuda" and not (windowed or documents or places is not None):
-        return _Causal(has_flash=has_bfloat16(device))
+    on_gpu, windowed = device.type == "cuda", 0 < window < keys
+    if not (windowed or documents or places is not None):
+        in_16_bits = widened(positions.new_empty(0, dtype=dtype)).dtype != torch.float32
+        if on_gpu:  # Only its flash kernels share heads, and they came with bfloat16's cards.
+            return _Causal(shares_heads=in_16_bits and has_bfloat16(device))
+        if not in_16_bits:  # In 16 bits, tiles are faster than a CPU's SDPA.
+            return _Causal(shares_heads=True)
     last = (torch.arange(keys, device=device) if places is None else places)[None]
     first = last - positions if documents else torch.zeros_like(last)
     if windowed:
         first = torch.maximum(first, last - window + 1)
     last = last.expand_as(first).contiguous()
-    return block_mask(first, last, keys) if device.type == "cuda" else _Spans(first, last)
+    return block_mask(first, last, keys) if on_gpu else _Spans(first, last)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> Tensor:
     """q and the result: (batch, queries, heads, dim). k, v: (batch, keys, kv_heads, dim)."""
+    precision, q, k, v = q.dtype, widened(q), widened(k), widened(v)
     if isinstance(mask, _Spans):
-        wide = widened(q), widened(k), widened(v)
-        return tiled_attention(*wide, mask.first, mask.last, scale).to(q.dtype)
+        return tiled_attention(q, k, v, mask.first, mask.last, scale).to(precision)
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if isinstance(mask, BlockMask):
         # Uncompiled, FlexAttention builds the whole square of scores.
         flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
         return flex(q, k, v, block_mask=mask, scale=scale, enable_gqa=True).transpose(1, 2)
-    if not mask.has_flash or q.dtype == torch.float32:
+    if not mask.shares_heads:
         k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
     shared = k.size(1) != q.size(1)
     result = F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=scale, enable_gqa=shared)
-    return result.transpose(1, 2)
+    return result.transpose(1, 2).to(precision)
 
 
 @functools.cache

@@ -116,12 +116,14 @@ def _loss_and_gradient(
     target = torch.where(columns == nearest, wide.gather(1, nearest), 0.0) * (1 - smoothing)
     if smoothing:
         target = target + wide.sum(1, keepdim=True) * (smoothing / vocab)
-    log_total = wide.logsumexp(1, keepdim=True)
+    highest = wide.amax(1, keepdim=True)
+    unnormalized = (wide - highest).exp()
+    log_total = highest + unnormalized.sum(1, keepdim=True).log()
     if part:
         parts = part.gather(torch.stack([log_total, target])[None])
         log_total, target = parts[:, 0].logsumexp(0), parts[:, 1].sum(0)
 
-    loss, gradient = log_total - target, (wide - log_total).exp()
+    loss, gradient = log_total - target, unnormalized * (highest - log_total).exp()
     if z_weight:
         loss = loss + z_weight * log_total.square()
         gradient = gradient * (1 + 2 * z_weight * log_total)

@@ -74,7 +74,7 @@ def _tiles(
 
 
 def _scaled_product(a: Tensor, b: Tensor, scale: float) -> Tensor:
-    return torch.baddbmm(a.new_empty(()), a, b, beta=0, alpha=scale)
+    return a.new_empty(*a.shape[:2], b.size(2)).baddbmm_(a, b, beta=0, alpha=scale)
 
 
 def _gather(x: Tensor, kv_heads: int) -> Tensor:

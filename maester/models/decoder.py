@@ -103,7 +103,7 @@ class Decoder(nn.Module):
             x = x * x.new_full((), model.dim**0.5)
 
         windows = [model.window(layer) for layer in range(model.n_layers)]
-        masks = {w: self.make_mask(position_ids, w) for w in set(windows)}
+        masks = {w: self.make_mask(position_ids, w, x.dtype) for w in set(windows)}
         tables = {w: rope_table(model, position_ids, windowed=w > 0) for w in set(windows)}
         for block, window in zip(self.layers, windows, strict=True):
             x = block(x, *tables[window], masks[window])

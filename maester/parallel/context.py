@@ -27,10 +27,10 @@ def split_context(model: Decoder, mesh: DeviceMesh) -> None:
     """Make the model take `own_tokens` of its inputs."""
     make_mask = model.make_mask
 
-    def make_own_mask(positions: Tensor, window: int) -> Any:
+    def make_own_mask(positions: Tensor, window: int, dtype: torch.dtype) -> Any:
         keys = positions.size(1) * mesh.size()
         places = own_tokens(torch.arange(keys, device=positions.device), mesh)
-        return make_mask(positions, window, places=places, keys=keys)
+        return make_mask(positions, window, dtype, places=places, keys=keys)
 
     model.make_mask = make_own_mask
     hook = partial(_gather_keys, group=mesh.get_group().group_name)

@@ -9,6 +9,7 @@ from torch.profiler import profile
 
 from maester.hardware.device import device_type
 from maester.kernels.attention import attention, block_mask, make_mask
+from maester.kernels.tiled_attention import tiled_attention
 from tests.support.compare import assert_all_close, relative_error
 
 cases = st.fixed_dictionaries(
@@ -36,7 +37,7 @@ def build(lengths, window, documents, split, device):
     if documents:
         full = full & (ids[:, places, None] == ids[:, None])
     own = {"places": places.to(device), "keys": keys} if split else {}
-    mask = make_mask(positions[:, places].to(device), window, documents, **own)
+    mask = make_mask(positions[:, places].to(device), window, torch.float32, documents, **own)
     torch.manual_seed(0)
     shapes = (2, len(places), 4, 16), (2, keys, 2, 16), (2, keys, 2, 16)
     return (
@@ -67,7 +68,17 @@ def test_result_and_gradients(case):
     assert_all_close(results(attention(*inputs, mask, 0.3)), expected, 1e-5)
 
 
-@given(cases)
+def test_tiles_in_bfloat16():
+    spans, full, inputs = build([150, 30, 120], 100, documents=True, split=False, device="cpu")
+    narrow = [each.detach().bfloat16().requires_grad_() for each in inputs]
+    found = tiled_attention(*narrow, spans.first, spans.last, 0.3)
+    expected, grad = by_definition(*inputs, full), torch.randn_like(inputs[0])
+    ours = found, *torch.autograd.grad(found, narrow, grad.bfloat16())
+    theirs = expected, *torch.autograd.grad(expected, inputs, grad)
+    assert_all_close(dict(enumerate(ours)), dict(enumerate(theirs)), 4 * 2**-8)
+
+
+@given(cases.filter(lambda case: case["documents"] or case["split"]))
 def test_the_gpus_block_mask_lists_the_blocks_that_the_full_mask_has(case):
     spans, full, _ = build(**case, device="cpu")
     mask = block_mask(spans.first, spans.last, full.size(2))
@@ -97,7 +108,9 @@ def test_flex_attention_takes_the_block_mask():
 def test_arithmetic_follows_the_visible_keys(limit):
     def flops_per_token(length):
         positions = (torch.arange(length) % 128)[None]
-        mask = make_mask(positions, 128 * (limit == "window"), documents=limit == "documents")
+        mask = make_mask(
+            positions, 128 * (limit == "window"), torch.float32, documents=limit == "documents"
+        )
         x = torch.randn(1, length, 1, 8, requires_grad=True)
         with profile(with_flops=True) as trace:
             attention(x, x, x, mask, 1.0).sum().backward()
