@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo lint test bench
+.PHONY: setup demo lint test bench docs
 
 setup: $(VENV)/.installed
 
@@ -26,3 +26,6 @@ test: lint
 bench: setup
 	$(BIN)/pip install --quiet --constraint constraints.txt accelerate
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
+
+docs: setup
+	$(BIN)/python -m maester.config.reference > docs/settings.md
