@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo lint test bench docs
+.PHONY: setup demo lint test chaos bench bench-checkpoint docs
 
 setup: $(VENV)/.installed
 
@@ -29,3 +29,9 @@ bench: setup
 
 docs: setup
 	$(BIN)/python -m maester.config.reference > docs/settings.md
+
+bench-checkpoint: setup
+	$(BIN)/python -m benchmarks.checkpoint $(ARGS)
+
+chaos: setup
+	$(BIN)/python -m tests.support.chaos $(ARGS)

@@ -1,14 +1,23 @@
 """The job folder: the one place that knows its paths."""
 
+import itertools
+import os
 import re
+import socket
+import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from maester.config import Config, load_config
-from maester.config.loading import CONFIG_FILE
-from maester.files import read_json
+from maester.config.loading import CONFIG_FILE, is_job_folder
+from maester.errors import UserError
+from maester.files import read_json, write_json, writing
 
 EXPORT_STAMP = "maester.json"
+STATE_FILE, MANIFEST_FILE = "state.json", "manifest.json"
+"""In each checkpoint."""
+_STATUS_FILE = "status.json"
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,17 @@ class JobFolder:
     def wandb_id(self) -> Path:
         return self.root / "wandb" / "run_id"
 
+    @property
+    def lock(self) -> Path:
+        return self.root / ".lock"
+
+    @property
+    def stop_file(self) -> Path:
+        return self.root / "STOP"
+
+    def stacks(self, rank: int) -> Path:
+        return self.root / "logs" / f"stacks-rank{rank}.txt"
+
     def log(self, rank: int) -> Path:
         return self.root / "logs" / f"rank{rank}.log"
 
@@ -59,6 +79,24 @@ class JobFolder:
         names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.checkpoints.glob("step-*"))
         return sorted(int(name[1]) for name in names if name)
 
+    def set_aside(self) -> list[Path]:
+        """The checkpoints that were found damaged."""
+        return sorted(self.checkpoints.glob("damaged-step-*"))
+
+    def place_aside(self, step: int) -> Path:
+        names = (f"damaged-step-{step}{f'.{n}' if n else ''}" for n in itertools.count())
+        return next(path for name in names if not (path := self.checkpoints / name).exists())
+
+    def write_status(self, state: str, reason: str | None = None, step: int | None = None) -> None:
+        where = {"host": socket.gethostname(), "pid": os.getpid(), "time": round(time.time())}
+        status = {"format_version": 1, "state": state, "reason": reason, "step": step, **where}
+        with writing(self.root / _STATUS_FILE):
+            write_json(self.root / _STATUS_FILE, status)
+
+    def read_status(self) -> dict[str, Any] | None:
+        path = self.root / _STATUS_FILE
+        return read_json(path) if path.is_file() else None
+
     def exported(self) -> tuple[int, str] | None:
         """The step and precision of the export, if there is one."""
         path = self.export / EXPORT_STAMP
@@ -70,3 +108,17 @@ class JobFolder:
     def saved_config(self) -> Config | None:
         """The resolved config of the job's latest start."""
         return load_config(self.root) if (self.root / CONFIG_FILE).is_file() else None
+
+
+def find_checkpoints(path: Path) -> list[Path]:
+    """`path` if it is a checkpoint, a job folder's from the oldest on, and else none."""
+    if (path / STATE_FILE).is_file() or (
+        (path / MANIFEST_FILE).is_file() and not (path / CONFIG_FILE).exists()
+    ):
+        return [path]
+    if not is_job_folder(path):
+        return []
+    job = JobFolder.of(load_config(path))
+    if not job.saved_steps():
+        raise UserError(f"The job {path} has no checkpoint yet.")
+    return [job.checkpoint(step) for step in job.saved_steps()]

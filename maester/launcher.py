@@ -1,9 +1,13 @@
-"""What torchrun or srun tells a process about its place in the job."""
+"""What torchrun or srun tells a process about its place in the job, and when to stop."""
 
 import os
+import signal
 from dataclasses import dataclass
 
 from maester.errors import UserError
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+"""How a launcher, SLURM or a terminal asks a job to save and stop."""
 
 
 @dataclass(frozen=True)

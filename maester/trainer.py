@@ -1,24 +1,28 @@
 """The training step, and the loop around it."""
 
 import gc
-import math
-import shutil
 import time
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from maester.checkpoint.hf_export import export_checkpoint
-from maester.checkpoint.store import State, load_checkpoint, load_weights, save_checkpoint
-from maester.config.loading import save_config
+from maester.checkpoint.saver import Saver
+from maester.checkpoint.state import (
+    State,
+    load_weights,
+    load_weights_and_optimizers,
+    training_tensors,
+)
 from maester.data.state import save_position
 from maester.data.stream import Batch, BatchStream, Position
-from maester.files import writing
-from maester.hardware.device import device_name, to_device
+from maester.guards.steps import StepGuard
+from maester.guards.stopping import StopRequests
+from maester.guards.watchdog import Watchdog
+from maester.hardware.device import to_device
 from maester.job import JobFolder
 from maester.kernels.loss import IGNORED
 from maester.models.decoder import build_on_meta
@@ -45,7 +49,10 @@ class Trainer:
     def __init__(self, plan: Plan, world: World):
         self.plan, self.world, self.config = plan, world, plan.config
         self.mesh = Mesh.build(plan.degrees, world.device)
-        self.mesh.set_timeout(self.config.init_timeout_seconds)
+        # A little longer than the watchdog waits, as it says more.
+        self.mesh.set_timeout(
+            max(self.config.init_timeout_seconds, self.config.train_timeout_seconds) + 10
+        )
         self.model = build_on_meta(plan.architecture, self.config.document_masking)
         parallelize(self.model, self.mesh, self.config)
         materialize(self.model, self.mesh, self.config)
@@ -54,16 +61,19 @@ class Trainer:
         self.optimizers = Optimizers(self.parameters, self.config, self.config.train_num_steps)
         scaled = self.config.mixed_precision_param == "float16"
         self.loss_scale = LossScale(world.device) if scaled else None
+        self.guard = StepGuard(self.config, world.device)
         self.step, self.tokens, self.position = 0, 0, plan.position
+        self.on_microbatch: Callable[[], None] = lambda: None
 
     def load(self) -> None:
         """Take the job's checkpoint, else the starting weights, else fresh ones."""
-        start = self.plan.start
-        if start.resumes and start.checkpoint and start.state:
-            load_checkpoint(start.checkpoint, self.world, start.state, self.optimizers)
-            self.step, self.tokens = start.state.step, start.state.tokens
-            if self.loss_scale:
-                self.loss_scale = LossScale(self.world.device, start.state.loss_scale)
+        start, device = self.plan.start, self.world.device
+        if state := start.state_for("scheduler"):
+            self.step, self.tokens = state.step, state.tokens
+        if start.checkpoint and (state := start.state_for("optimizer")):
+            load_weights_and_optimizers(start.checkpoint, self.world, state, self.optimizers)
+            self.guard = StepGuard(self.config, device, state.step_guard)
+            self.loss_scale = LossScale(device, state.loss_scale) if self.loss_scale else None
         elif start.checkpoint:
             load_weights(start.checkpoint, self.world, self.parameters)
         elif start.hf_weights:
@@ -77,20 +87,19 @@ class Trainer:
         # So that no random state needs saving.
         torch.manual_seed(derive_seed(self.config.seed, "step", self.step))
         rates = self.optimizers.schedule(self.step)
-        loss = self.accumulate_gradients(batch)
+        own_loss = self.accumulate_gradients(batch)
+        loss = own_loss.clone()
+        dist.all_reduce(loss)
 
         scale = self.loss_scale.value.clone() if self.loss_scale else None
         norm = unscale_and_clip(list(self.parameters.values()), scale, self.config.max_grad_norm)
+        self.optimizers.step(skip=self.guard.judge(self.step, loss, norm, scale))
         if self.loss_scale:
-            overflowed = (~norm.isfinite()).float()
-            self.optimizers.step(skip=overflowed)
-            self.loss_scale.update(overflowed)
-        else:
-            self.optimizers.step()
+            self.loss_scale.update(loss, norm)
 
         self.tokens += self.plan.global_batch_size * self.config.seq_len
         self.position = batch.after
-        return StepResult(loss, norm, rates, scale)
+        return StepResult(loss, own_loss, norm, rates, scale)
 
     def accumulate_gradients(self, batch: Batch) -> Tensor:
         """Forward and backward over the microbatches. Returns this rank's share of the loss.
@@ -116,6 +125,7 @@ class Trainer:
             loss = self.model(input_ids[rows], position_ids[rows], head)
             backward(loss, self.config)
             total += loss.detach()
+            self.on_microbatch()
         return total / scale
 
     def batches(self) -> BatchStream:
@@ -129,7 +139,8 @@ class Trainer:
             self.mesh.degrees.data,
         )
 
-    def save(self, folder: Path) -> None:
+    def snapshot(self) -> tuple[State, dict[str, Tensor]]:
+        """All that a checkpoint holds. The tensors are the live ones."""
         corpus = self.plan.corpus
         state = State(
             step=self.step,
@@ -141,95 +152,64 @@ class Trainer:
             eos_token=corpus.tokenizer.eos,
             data=save_position(corpus, Position.merged(self.world.gather(self.position))),
             optimizer_classes=self.optimizers.classes(),
-            optimizer_counters=self.optimizers.counters(),
+            optimizer_values=self.optimizers.values(),
             loss_scale=self.loss_scale.state() if self.loss_scale else None,
+            step_guard=self.guard.state(),
         )
-        save_checkpoint(folder, self.world, state, corpus.tokenizer, self.optimizers)
+        return state, training_tensors(self.optimizers)
 
 
-def train(plan: Plan, world: World) -> None:
-    """Bring the job to its last step."""
-    config, job = plan.config, JobFolder.of(plan.config)
-    world.from_rank0(partial(_open_folder, plan, job))
-    logs = world.rank == 0 or not config.log_rank0_only
-    with closing(Console(job.log(world.rank) if logs else None, world.rank == 0)) as console:
-        _introduce(plan, world, console)
-        trainer = Trainer(plan, world)
-        with closing(trainer.batches()) as batches:  # Its workers start while the weights load.
-            trainer.load()
-            _loop(trainer, batches, job, console)
-        _finish(trainer, job, console)
+def train(trainer: Trainer, saver: Saver, requests: StopRequests, console: Console) -> int:
+    """Train until the last step, too many bad ones, or a request to stop, which is returned."""
+    config, world, job = trainer.config, trainer.world, JobFolder.of(trainer.config)
+    with closing(trainer.batches()) as batches:  # Its workers start while the weights load.
+        trainer.load()
+        guard, first = trainer.guard, trainer.step + 1
+        monitor = Monitor(
+            config, trainer.plan.architecture, world, console, trainer.step, trainer.tokens
+        )
+        watchdog = Watchdog(world, job, config.init_timeout_seconds)
+        profiler = Profiler(config, job, world, slow=watchdog.paused)
+        trainer.on_microbatch = watchdog.beat
+        (request,) = world.highest(requests.pending())
+
+        with monitor, watchdog.watching(), _without_automatic_collection():
+            while trainer.step < config.train_num_steps and not (request or guard.failed_steps):
+                step, asked = trainer.step + 1, time.perf_counter()
+                batch = next(batches)
+                waited = time.perf_counter() - asked
+                with profiler.watching(step):
+                    result = trainer.train_step(batch)
+
+                # Between the hosts alone, so nobody waits for a device.
+                request, saves, save_failed = world.highest(
+                    requests.pending(), saver.is_due(step), saver.has_failed
+                )
+                logs = monitor.count(step, waited)
+                if logs or saves:
+                    guard.catch_up(console.warn)
+                if logs:
+                    monitor.log(step, trainer.tokens, result, guard.skipped)
+                if save_failed or (saves and not guard.failed_steps):
+                    with watchdog.paused():
+                        saver.wait()
+                        saver.start(*trainer.snapshot())
+
+                if step == first:
+                    gc.collect()
+                    gc.freeze()  # What compiling left is there to stay, and slow to look through.
+                    watchdog.beat()
+                    watchdog.seconds = config.train_timeout_seconds
+                elif step % config.gc_freq == 0:
+                    gc.collect()
+    return int(request)
 
 
-def _loop(trainer: Trainer, batches: BatchStream, job: JobFolder, console: Console) -> None:
-    config, world, first = trainer.config, trainer.world, trainer.step + 1
-    monitor = Monitor(
-        config, trainer.plan.architecture, world, console, trainer.step, trainer.tokens
-    )
-    profiler = Profiler(config, job, world)
-    with ExitStack() as cleanup:
-        cleanup.push(lambda error, *_: monitor.close(failed=error is not None))
-        # Left to itself, each rank collects at another time, and all wait for each.
-        gc.disable()
-        cleanup.callback(gc.enable)
-        world.barrier()
-        for step in range(first, config.train_num_steps + 1):
-            asked = time.perf_counter()
-            batch = next(batches)
-            waited = time.perf_counter() - asked
-            with profiler.watching(step):
-                result = trainer.train_step(batch)
-            monitor.record(step, trainer.tokens, result, waited)
-
-            if config.enable_checkpoint and step % config.checkpoint_interval == 0:
-                _save(trainer, job.checkpoint(step), console)
-            if step == first:
-                trainer.mesh.set_timeout(config.train_timeout_seconds)
-                gc.collect()
-                gc.freeze()  # What compiling left is there to stay, and slow to look through.
-            elif step % config.gc_freq == 0:
-                gc.collect()
-
-
-def _finish(trainer: Trainer, job: JobFolder, console: Console) -> None:
-    """The last checkpoint and the export. A restart makes up for whichever is missing."""
-    config, world, last = trainer.config, trainer.world, job.checkpoint(trainer.step)
-    saved, exported = world.from_rank0(lambda: (last.exists(), job.exported()))
-    exports = config.model_weights_only and exported != (trainer.step, config.export_dtype)
-    temporary = exports and not (saved or config.enable_checkpoint)
-    if temporary or (config.enable_checkpoint and not saved):
-        _save(trainer, last, console)
-    if exports and world.rank == 0:  # The others are done.
-        export_checkpoint(last, job.export, config.export_dtype, replace=True)
-        console.say(f"Exported step {trainer.step} to {job.export}")
-        if temporary:
-            shutil.rmtree(last)
-
-
-def _save(trainer: Trainer, folder: Path, console: Console) -> None:
-    began = time.perf_counter()
-    trainer.save(folder)
-    console.say(f"Saved {folder} in {time.perf_counter() - began:.1f} s")
-
-
-def _open_folder(plan: Plan, job: JobFolder) -> None:
-    with writing(job.root):
-        job.root.mkdir(parents=True, exist_ok=True)
-        save_config(plan.config, job.root)
-
-
-def _introduce(plan: Plan, world: World, console: Console) -> None:
-    config, start = plan.config, plan.start
-    for warning in plan.warnings:
-        console.warn(warning)
-    count = sum(math.prod(p.shape) for p in build_on_meta(plan.architecture).parameters())
-    console.say(f"{config.model_name} {config.flavor}: {count:,} parameters")
-    console.say(f"{world.size} x {device_name(world.device)} as {plan.degrees}")
-    console.say(
-        f"A step is {plan.global_batch_size} sequences of {config.seq_len} tokens, in "
-        f"{config.gradient_accumulation_steps} x {config.train_batch_size} a rank"
-    )
-    if start.resumes:
-        console.say(f"Resuming from {start.checkpoint}")
-    elif start.name:
-        console.say(f"Starting from the weights of {start.name}")
+@contextmanager
+def _without_automatic_collection() -> Iterator[None]:
+    """Left to itself, each rank collects garbage at another time, and all wait for each."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

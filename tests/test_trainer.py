@@ -1,4 +1,4 @@
-"""Whole steps: against a loop made of transformers and torch.optim, in float16, and without syncs."""
+"""Whole steps: against a loop of transformers and torch.optim, in float16, and without syncs."""
 
 from contextlib import closing
 
@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from maester.checkpoint.store import read_state
+from maester.checkpoint.state import read_state
 from maester.data.stream import BatchStream
 from maester.job import JobFolder
 from maester.kernels import attention

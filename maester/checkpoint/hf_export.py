@@ -5,11 +5,12 @@ import shutil
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
 from maester.checkpoint.hf_import import INDEX_FILE
-from maester.checkpoint.store import TOKENIZER_FOLDER, State, load_weights, read_state
+from maester.checkpoint.state import TOKENIZER_FOLDER, State, load_weights, read_state
 from maester.errors import UserError
 from maester.files import commit_folder, is_vacant, write_json, writing
 from maester.job import EXPORT_STAMP
@@ -22,7 +23,7 @@ SHARD_BYTES = 4 * 10**9
 def export_checkpoint(
     checkpoint: Path, out: Path, dtype: str, shard_bytes: int = SHARD_BYTES, replace: bool = False
 ) -> None:
-    """With `replace`, what is at `out` goes once the new folder is complete."""
+    """Takes a verified checkpoint. With `replace`, an old `out` goes once the new is complete."""
     state = read_state(checkpoint)
     model = state.architecture
     config = architecture_to_hf(model)
@@ -40,7 +41,9 @@ def export_checkpoint(
     with writing(out):
         try:
             shutil.rmtree(partial, ignore_errors=True)
-            shutil.copytree(checkpoint / TOKENIZER_FOLDER, partial)
+            partial.mkdir(parents=True)
+            for path in (checkpoint / TOKENIZER_FOLDER).iterdir():
+                shutil.copyfile(path, partial / path.name)
             write_json(partial / "config.json", config)
             write_json(partial / "generation_config.json", ids)
             stamp = {"format_version": 1, "step": state.step, "dtype": dtype}
@@ -77,7 +80,10 @@ def _write_weights(
         load_weights(checkpoint, None, weights)
         _check_finite(weights, checkpoint)
         weights = {hf_parameter_name(name, state.architecture): weights[name] for name in names}
-        save_file(weights, folder / file, metadata={"format": "pt"})
+        try:
+            save_file(weights, folder / file, metadata={"format": "pt"})
+        except SafetensorError as error:  # As for a full disk.
+            raise OSError(error) from None
         shutil.copymode(folder / "config.json", folder / file)  # safetensors ignores the umask.
         files |= dict.fromkeys(weights, file)
         del weights

@@ -1,113 +1,115 @@
-"""A checkpoint: DCP's files, `state.json` and the tokenizer. It appears whole or not at all."""
+"""A job's checkpoints: writing one whole or not at all, finding a good one, and retention."""
 
 import shutil
-from collections.abc import Mapping
+import uuid
 from pathlib import Path
-from typing import Any
 
-from pydantic import BaseModel, ValidationError
-from torch import Tensor
-
-from maester.checkpoint.tensors import read_tensors, write_tensors
-from maester.config import load_config
-from maester.config.architecture import Architecture
-from maester.config.loading import is_job_folder
+from maester.checkpoint.manifest import find_damage, summary, write_manifest
+from maester.checkpoint.state import TOKENIZER_FOLDER, State, write_state
+from maester.checkpoint.tensors import Part, write_parts
+from maester.config.settings import CheckpointSettings
 from maester.data.tokenizer import Tokenizer
-from maester.errors import UserError
-from maester.files import commit_folder, pop_format_version, read_json, write_json, writing
+from maester.errors import SharedError, UserError
+from maester.files import commit_folder, writing
 from maester.job import JobFolder
-from maester.optimizers.groups import Optimizers
 from maester.parallel.world import World
 
-FORMAT_VERSION = 1
-STATE_FILE = "state.json"
-TOKENIZER_FOLDER = "tokenizer"
 
-
-class State(BaseModel):
-    """All that a checkpoint holds besides tensors and the tokenizer's files."""
-
-    step: int
-    tokens: int
-    architecture: Architecture
-    seq_len: int
-    tokenizer_name: str
-    bos_token: int | None
-    eos_token: int | None
-    data: dict[str, Any]
-    optimizer_classes: dict[str, str]
-    optimizer_counters: list[dict[str, int | float]]
-    loss_scale: dict[str, Any] | None
-
-
-def save_checkpoint(
-    folder: Path, world: World, state: State, tokenizer: Tokenizer, optimizers: Optimizers
+def write_checkpoint(
+    folder: Path, world: World, state: State, tokenizer: Tokenizer, parts: dict[str, Part]
 ) -> None:
-    partial = folder.with_name(f".{folder.name}.partial")
+    """All ranks write under a hidden name, and rank 0 adds the manifest and renames."""
 
-    def begin() -> None:
+    def begin() -> Path:
         with writing(folder):
-            for leftover in folder.parent.glob(".step-*.partial"):
-                shutil.rmtree(leftover)
+            _sweep(folder.parent)
+            partial = _hidden(folder)
             partial.mkdir(parents=True)
+        return partial
 
     def commit() -> None:
         with writing(folder):
             tokenizer.save(partial / TOKENIZER_FOLDER)
-            write_json(
-                partial / STATE_FILE, {"format_version": FORMAT_VERSION, **state.model_dump()}
+            write_state(partial, state)
+            write_manifest(
+                partial, {name: entry for each in written for name, entry in each.items()}
             )
             commit_folder(partial, folder)
 
-    world.from_rank0(begin)
-    write_tensors(_weights(optimizers.parameters) | _moments(optimizers), partial, world.control)
-    world.from_rank0(commit)
-
-
-def load_checkpoint(folder: Path, world: World, state: State, optimizers: Optimizers) -> None:
-    """Load the weights and the optimizers' state, from whatever layout saved them."""
-    optimizers.create_state()
-    values = _weights(optimizers.parameters) | _moments(optimizers)
-    read_tensors(values, folder, world.control)
-    for name, moments in optimizers.states().items():
-        moments.update({key: values[f"optimizer.{name}.{key}"] for key in moments})
-    optimizers.restore_counters(state.optimizer_counters)
-
-
-def load_weights(folder: Path, world: World | None, weights: Mapping[str, Tensor]) -> None:
-    """Fill these parameters alone. Without a world, in this process."""
-    read_tensors(_weights(weights), folder, world.control if world else None)
-
-
-def read_state(folder: Path) -> State:
-    content = read_json(folder / STATE_FILE)
-    pop_format_version(content, FORMAT_VERSION, folder / STATE_FILE)
     try:
-        return State(**content)
-    except ValidationError as error:
-        field = error.errors()[0]["loc"][0]
-        raise UserError(f"{folder / STATE_FILE} is damaged: see its {field!r}.") from None
+        partial = world.from_rank0(begin)
+        written = world.gather(write_parts(parts, partial, world.control))
+        world.from_rank0(commit)
+    except SharedError as error:
+        world.from_rank0(lambda: _sweep(folder.parent))  # The disk may be full.
+        raise SharedError(
+            f"{folder} was not saved. {error} Earlier checkpoints are whole: make room, or mend "
+            "the cause, and start the job again."
+        ) from None
 
 
-def find_checkpoint(path: Path) -> Path | None:
-    """`path` if it is a checkpoint, its newest one if it is a job folder, and else None."""
-    if (path / STATE_FILE).is_file():
-        return path
-    if not is_job_folder(path):
-        return None
-    job = JobFolder.of(load_config(path))
-    if not job.saved_steps():
-        raise UserError(f"The job {path} has no checkpoint yet.")
-    return job.checkpoint(job.saved_steps()[-1])
+def damage_of(folder: Path, world: World | None = None) -> str | None:
+    """What is wrong with the checkpoint. A world's ranks share the reading."""
+    if world is None:
+        found = find_damage(folder)
+    else:
+        with world.agreeing():
+            own = find_damage(folder, world.rank, world.size)
+        found = [each for share in world.gather(own) for each in share]
+    return summary(found) if found else None
 
 
-def _weights(parameters: Mapping[str, Tensor]) -> dict[str, Any]:
-    return {f"model.{name}": parameter.detach() for name, parameter in parameters.items()}
+def require_whole(folder: Path, world: World | None = None) -> None:
+    if damage := damage_of(folder, world):
+        kind = SharedError if world else UserError
+        raise kind(f"The checkpoint {folder} is damaged: {damage}. Use an earlier one.")
 
 
-def _moments(optimizers: Optimizers) -> dict[str, Any]:
-    return {
-        f"optimizer.{name}.{key}": value
-        for name, moments in optimizers.states().items()
-        for key, value in moments.items()
-    }
+def damaged_newest(job: JobFolder, world: World) -> dict[int, str]:
+    """The steps after the job's newest good checkpoint, with their damage. Changes nothing."""
+    steps, aside = world.from_rank0(lambda: (job.saved_steps(), job.set_aside()))
+    damaged = {}
+    for step in reversed(steps):
+        if (damage := damage_of(job.checkpoint(step), world)) is None:
+            return damaged
+        damaged[step] = damage
+    if damaged or aside:
+        reasons = [f"step-{step}: {damage}" for step, damage in damaged.items()]
+        reasons += [f"{path.name} was set aside" for path in aside]
+        raise SharedError(
+            f"No checkpoint in {job.checkpoints} is whole ({'; '.join(reasons)}). Restore one from "
+            "a backup. To start over, use another job_name or remove that folder."
+        )
+    return damaged
+
+
+def set_aside(job: JobFolder, step: int) -> Path:
+    with writing(job.checkpoints):
+        return job.checkpoint(step).rename(job.place_aside(step))
+
+
+def prune(job: JobFolder, world: World, settings: CheckpointSettings) -> None:
+    """Remove what need not be kept, but only after reading the newest checkpoint back."""
+    if settings.checkpoint_keep_last is None:
+        return
+    steps, every = world.from_rank0(job.saved_steps), settings.checkpoint_keep_every
+    older = [step for step in steps[: -settings.checkpoint_keep_last] if not every or step % every]
+    if older:
+        require_whole(job.checkpoint(steps[-1]), world)
+        world.from_rank0(lambda: remove_checkpoints([job.checkpoint(step) for step in older]))
+
+
+def remove_checkpoints(folders: list[Path]) -> None:
+    for folder in folders:
+        with writing(folder):  # Renamed first, so that a kill leaves no half of it in sight.
+            shutil.rmtree(folder.rename(_hidden(folder)), ignore_errors=True)
+
+
+def _hidden(folder: Path) -> Path:
+    """A new name each time: a rank of a killed job may still be writing under the last one."""
+    return folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
+
+
+def _sweep(parent: Path) -> None:
+    for leftover in parent.glob(".step-*.partial"):
+        shutil.rmtree(leftover, ignore_errors=True)

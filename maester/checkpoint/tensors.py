@@ -1,7 +1,7 @@
 """Writing and reading a flat dictionary of tensors with DCP, in any layout."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,56 +16,32 @@ from torch.distributed.checkpoint.metadata import (
     TensorProperties,
 )
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
-from torch.distributed.tensor import DTensor
 
+from maester.checkpoint.manifest import Entries
+from maester.checkpoint.storage import CarefulReader, ChecksummingWriter
 from maester.errors import SharedError, first_line
+from maester.hardware.device import host_buffer, wait_for_copies
 from maester.parallel.shards import local, own_part
 
 
-def write_tensors(values: dict[str, Any], folder: Path, group: dist.ProcessGroup) -> None:
-    with _explained(f"Cannot write the checkpoint {folder}", "Earlier checkpoints are untouched."):
-        dcp.save(_located(values), checkpoint_id=folder, process_group=group)
+class Part(Tensor):
+    """A rank's part of a tensor, and its place in it.
 
+    In torch 2.13 a DTensor tells DCP a wrong place when tensor parallelism and FSDP2 both split
+    a dimension unevenly.
+    """
 
-def read_tensors(values: dict[str, Any], folder: Path, group: dist.ProcessGroup | None) -> None:
-    """Fill the tensors in `values`, and replace what is no tensor. Without a group, alone."""
-    located = _located(values)
-    fix = "If it is damaged, move it away to use the one before."
-    with _explained(f"Cannot read the checkpoint {folder}", fix), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        dcp.load(located, checkpoint_id=folder, process_group=group, no_dist=group is None)
-    values.update({key: value for key, value in located.items() if not isinstance(value, Tensor)})
-
-
-@contextmanager
-def _explained(what: str, advice: str) -> Iterator[None]:
-    try:
-        yield
-    except dcp.CheckpointException as error:  # No `Exception`. Every rank gets it.
-        cause, _ = next(iter(error.failures.values()))
-        raise SharedError(f"{what}: {first_line(cause).rstrip('.')}. {advice}") from None
-
-
-def _located(values: dict[str, Any]) -> dict[str, Any]:
-    return {
-        key: _Part(value) if isinstance(value, DTensor) else value for key, value in values.items()
-    }
-
-
-class _Part(Tensor):
-    """Tells DCP where a rank's part lies. In torch 2.13 a DTensor misplaces it when tensor
-    parallelism and FSDP2 both split a dimension unevenly."""
-
-    part: Tensor
+    held: Tensor
     place: ChunkStorageMetadata
 
-    def __new__(cls, whole: DTensor) -> "_Part":
-        part = local(whole).detach()
+    def __new__(cls, whole: Tensor, values: Tensor | None = None) -> "Part":
+        """`values` stands in for the part's own memory."""
+        values = local(whole).detach() if values is None else values
         self: Any = Tensor._make_wrapper_subclass(
-            cls, whole.shape, dtype=part.dtype, device=part.device
+            cls, whole.shape, dtype=values.dtype, device=values.device
         )
         offsets = torch.Size(each.start for each in own_part(whole))
-        self.part, self.place = part, ChunkStorageMetadata(offsets, part.shape)
+        self.held, self.place = values, ChunkStorageMetadata(offsets, values.shape)
         return self
 
     @classmethod
@@ -73,20 +49,65 @@ class _Part(Tensor):
         return NotImplemented
 
     def __create_write_items__(self, name: str, _: object) -> list[WriteItem]:
-        # An empty part shares its offsets with a real one, and could be written in its place.
-        if not self.part.numel():
-            return []
-        data = TensorWriteData(
-            self.place, TensorProperties.create_from_tensor(self.part), self.shape
-        )
+        data = TensorWriteData(self.place, TensorProperties(self.dtype), self.shape)
         return [
-            WriteItem(
-                MetadataIndex(name, self.place.offsets), WriteItemType.SHARD, tensor_data=data
-            )
+            WriteItem(MetadataIndex(name, place.offsets), WriteItemType.SHARD, tensor_data=data)
+            for place in self.__create_chunk_list__()
         ]
 
     def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
-        return [self.place] if self.part.numel() else []
+        # An empty part shares its offsets with a real one, and could be written in its place.
+        return [self.place] if self.held.numel() else []
 
     def __get_tensor_shard__(self, _: MetadataIndex) -> Tensor:
-        return self.part
+        return self.held
+
+
+def parts_of(tensors: Mapping[str, Tensor]) -> dict[str, Part]:
+    return {name: Part(tensor) for name, tensor in tensors.items()}
+
+
+class HostCopy:
+    """Copies of a rank's parts that training cannot change. Their memory is used again."""
+
+    def __init__(self, device: torch.device):
+        self._device = device
+        self._buffers: dict[str, Tensor] = {}
+
+    def take(self, tensors: Mapping[str, Tensor]) -> dict[str, Part]:
+        for name, tensor in tensors.items():
+            values = local(tensor).detach()
+            if name not in self._buffers or self._buffers[name].shape != values.shape:
+                self._buffers[name] = host_buffer(values)
+            self._buffers[name].copy_(values, non_blocking=True)
+        wait_for_copies(self._device)
+        return {name: Part(tensor, self._buffers[name]) for name, tensor in tensors.items()}
+
+
+def write_parts(parts: dict[str, Part], folder: Path, group: dist.ProcessGroup) -> Entries:
+    """Returns the checksums of the files that this rank wrote."""
+    writer = ChecksummingWriter(folder)
+    with _explained("Cannot write"):
+        dcp.save(dict(parts), storage_writer=writer, process_group=group)
+    return writer.written
+
+
+def read_tensors(
+    tensors: Mapping[str, Tensor], folder: Path, group: dist.ProcessGroup | None
+) -> None:
+    """Fill the tensors. Without a group, in this process alone."""
+    with _explained(f"Cannot read the checkpoint {folder}"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+        reader = CarefulReader(folder)
+        dcp.load(
+            dict(parts_of(tensors)), storage_reader=reader, process_group=group, no_dist=not group
+        )
+
+
+@contextmanager
+def _explained(what: str) -> Iterator[None]:
+    try:
+        yield
+    except dcp.CheckpointException as error:  # No `Exception`. Every rank gets it.
+        cause, _ = next(iter(error.failures.values()))
+        raise SharedError(f"{what}: {first_line(cause).rstrip('.')}.") from None

@@ -11,6 +11,7 @@ _COMMANDS = {
     "train": "Train a job, or resume it",
     "demo": "Train, export and sample from a small model, with no network",
     "export": "Write a checkpoint as a Hugging Face folder",
+    "verify": "Check checkpoints against their checksums",
     "data dump": "Print the samples of some steps",
 }
 

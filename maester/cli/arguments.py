@@ -4,10 +4,12 @@ import argparse
 import itertools
 import textwrap
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NoReturn
 
 from maester.config.catalog import all_settings
 from maester.errors import UserError
+from maester.job import find_checkpoints
 
 CONFIG_HELP = "a TOML file, the name of a packaged recipe, or a job folder"
 _TRUTHS = ("true", "false", "1", "0", "yes", "no", "on", "off")
@@ -46,6 +48,16 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"should be a whole number above 0, but is {text!r}")
     return int(text)
+
+
+def checkpoints_at(path: Path) -> list[Path]:
+    """Those that a JOB_OR_CHECKPOINT argument names, oldest first."""
+    if not (found := find_checkpoints(path)):
+        raise UserError(
+            f"{path} is neither a job folder, like jobs/demo, nor a checkpoint, like "
+            "jobs/demo/checkpoints/step-100."
+        )
+    return found
 
 
 def _take_value(name: str, rest: list[str]) -> str:

@@ -2,9 +2,8 @@
 
 from pathlib import Path
 
-from maester.cli.arguments import Parser
+from maester.cli.arguments import Parser, checkpoints_at
 from maester.config.fields import PRECISIONS, precision_name
-from maester.errors import UserError
 
 
 def run(words: list[str]) -> int:
@@ -21,16 +20,12 @@ def run(words: list[str]) -> int:
         help="default: bfloat16",
     )
     arguments = parser.parse_args(words)
+    checkpoint = checkpoints_at(arguments.source)[-1]
 
     from maester.checkpoint.hf_export import export_checkpoint
-    from maester.checkpoint.store import find_checkpoint
+    from maester.checkpoint.store import require_whole
 
-    checkpoint = find_checkpoint(arguments.source)
-    if checkpoint is None:
-        raise UserError(
-            f"{arguments.source} is neither a job folder, like jobs/demo, nor a checkpoint, like "
-            "jobs/demo/checkpoints/step-100."
-        )
+    require_whole(checkpoint)
     export_checkpoint(checkpoint, arguments.out, arguments.dtype)
     print(f"Exported {checkpoint} to {arguments.out}")
     return 0

@@ -1,5 +1,6 @@
 """Starting a job's ranks on this machine. Unlike torchrun, this hands on their exit status."""
 
+import math
 import os
 import signal
 import socket
@@ -7,7 +8,10 @@ import subprocess
 import sys
 import time
 
-_GRACE_SECONDS = 30
+from maester.launcher import STOP_SIGNALS
+
+_GRACE_SECONDS = 3
+"""After one rank has failed, for the others to say what they know."""
 
 
 def spawn_ranks(words: list[str], count: int) -> int:
@@ -24,27 +28,29 @@ def spawn_ranks(words: list[str], count: int) -> int:
         subprocess.Popen(command, env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
         for rank in range(count)
     ]
-    handler = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+    def hand_on(number: int, _: object) -> None:
+        for rank in ranks:
+            rank.send_signal(number)
+
+    handlers = {number: signal.signal(number, hand_on) for number in STOP_SIGNALS}
     try:
-        while True:
-            statuses = [rank.poll() for rank in ranks]
-            if failures := [status for status in statuses if status]:
-                status = 2 if 2 in failures else failures[0]
-                return status if status > 0 else 128 - status
-            if None not in statuses:
-                return 0
-            time.sleep(0.05)
+        return _wait(ranks)
     finally:
-        signal.signal(signal.SIGTERM, handler)
-        _stop(ranks)
-
-
-def _stop(ranks: list[subprocess.Popen[bytes]]) -> None:
-    for rank in ranks:
-        rank.terminate()
-    for rank in ranks:
-        try:
-            rank.wait(_GRACE_SECONDS)
-        except subprocess.TimeoutExpired:
+        for rank in ranks:
             rank.kill()
             rank.wait()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _wait(ranks: list[subprocess.Popen[bytes]]) -> int:
+    deadline = math.inf
+    while True:
+        statuses = [rank.poll() for rank in ranks]
+        if failures := [status for status in statuses if status]:
+            deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        if None not in statuses or time.monotonic() > deadline:
+            status = 2 if 2 in failures else min(failures, default=0)
+            return status if status >= 0 else 128 - status
+        time.sleep(0.05)

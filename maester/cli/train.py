@@ -1,7 +1,6 @@
 """`maester train`, which is also what `train.py` runs on every rank."""
 
 from collections.abc import Callable
-from functools import partial
 
 from maester.cli.arguments import CONFIG_HELP, Parser, positive
 from maester.cli.spawn import spawn_ranks
@@ -35,8 +34,7 @@ def _read(words: list[str], launch: Launch) -> tuple[Config, int]:
 def _train(launch: Launch, read_config: Callable[[], Config]) -> int:
     """The ranks join even if the config is bad, so that they can say so once."""
     from maester.parallel.world import join
-    from maester.prepare.plan import prepare
-    from maester.trainer import train
+    from maester.run import run_job
 
     try:
         timeout = read_config().init_timeout_seconds
@@ -44,11 +42,9 @@ def _train(launch: Launch, read_config: Callable[[], Config]) -> int:
         timeout = Config.model_fields["init_timeout_seconds"].default
     with join(launch, timeout) as world:
         try:
-            config = world.from_rank0(read_config)
-            train(world.from_rank0(partial(prepare, config, world.size, world.device)), world)
+            return run_job(world.from_rank0(read_config), world)
         except SharedError as error:
             if world.rank == 0:
                 report(error)
             world.barrier()  # A launcher kills the other ranks as soon as one has ended.
             return 2
-    return 0

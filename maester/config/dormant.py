@@ -21,12 +21,15 @@ def dormant_settings(config: Config) -> list[str]:
             config.tensor_parallel_degree > 1,
             "tensor_parallel_degree above 1",
         ),
+        "checkpoint_keep_every": (config.checkpoint_keep_last is not None, "checkpoint_keep_last"),
+        "forced_load_parts": (config.forced_load_path is not None, "forced_load_path"),
         "profile_freq": (profiles, "enable_profiling or enable_memory_snapshot"),
     }
     switches = {
         "enable_cut_cross_entropy": "loss_chunk_tokens",
         "compile": "compile_backend enable_compiled_autograd",
-        "enable_checkpoint": "checkpoint_interval",
+        "enable_checkpoint": "checkpoint_interval checkpoint_interval_seconds checkpoint_async "
+        "checkpoint_keep_last",
         "model_weights_only": "export_dtype",
         "enable_tensorboard": "save_tb_folder",
         "enable_wandb": "wandb_entity wandb_project wandb_mode",

@@ -7,6 +7,7 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
+    PositiveFloat,
     PositiveInt,
     field_validator,
     model_validator,
@@ -17,6 +18,7 @@ from maester.config.architecture import NormType, SizeOverrides
 from maester.config.fields import FolderName, Group, PathText, Precision
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
+LoadPart = Literal["model", "optimizer", "scheduler", "data"]
 TokenId = Annotated[int, Field(ge=-1)]
 
 
@@ -172,10 +174,6 @@ class ParallelSettings(Group):
     """A `torch.compile` backend."""
     enable_compiled_autograd: bool = False
     """Compile the whole backward pass. Stays off under FSDP2, where its gradients are wrong."""
-    init_timeout_seconds: PositiveInt = 300
-    """How long a rank waits for the others at the start, and in the first step's collectives."""
-    train_timeout_seconds: PositiveInt = 100
-    """How long it waits in the collectives of later steps."""
 
     @field_validator("data_parallel_shard_degree")
     @classmethod
@@ -240,10 +238,41 @@ class CheckpointSettings(Group):
     """Their folder, in the job's."""
     checkpoint_interval: PositiveInt = 1000
     """Steps between checkpoints."""
+    checkpoint_interval_seconds: PositiveFloat | None = None
+    """Also save when this long has passed since the last save."""
+    checkpoint_async: bool = True
+    """Copy the state to host memory, and write it while training goes on."""
+    checkpoint_keep_last: PositiveInt | None = None
+    """Remove all but this many of the newest checkpoints. Unset, all are kept."""
+    checkpoint_keep_every: PositiveInt | None = None
+    """But keep those whose step is a multiple of this."""
+    forced_load_parts: list[LoadPart] = Field(default=["model"])
+    """What to take from `forced_load_path`: `model`, and of a checkpoint also `optimizer`, `data`
+    (the position in it) and `scheduler` (the step)."""
     model_weights_only: bool = True
     """At the end, also write the weights alone to `export/`, as a Hugging Face model."""
     export_dtype: Precision = "bfloat16"
     """The precision of that export."""
+
+    @field_validator("forced_load_parts")
+    @classmethod
+    def _check_parts(cls, parts: list[LoadPart]) -> list[LoadPart]:
+        if "model" not in parts:
+            raise ValueError("should include 'model'")
+        return parts
+
+
+class GuardSettings(Group):
+    """Bad steps and hangs"""
+
+    max_nonfinite_steps: PositiveInt = 5
+    """A step whose loss or gradient is not finite is skipped. This many in a row stop the job."""
+    skip_grad_spike_factor: Annotated[float, Field(gt=1)] | None = None
+    """Skip a step whose gradient norm is more than this many times the recent mean."""
+    init_timeout_seconds: PositiveInt = 300
+    """How long a rank waits for the others: at the start, in the first step, or as one compiles."""
+    train_timeout_seconds: PositiveInt = 100
+    """Later, a rank that finishes no microbatch for this long ends the job."""
 
 
 class MonitorSettings(Group):
@@ -280,6 +309,7 @@ class MonitorSettings(Group):
 # Pydantic orders fields from the last base to the first.
 class Config(
     MonitorSettings,
+    GuardSettings,
     CheckpointSettings,
     DataSettings,
     ParallelSettings,

@@ -102,6 +102,16 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
+def host_buffer(like: torch.Tensor) -> torch.Tensor:
+    """Host memory into which the tensor's device copies quickly."""
+    return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=not like.is_cpu)
+
+
+def wait_for_copies(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
 def record_allocations(device: torch.device) -> bool:
     """Start the allocator's history. False if the device's allocator keeps none."""
     if device.type != "cuda":

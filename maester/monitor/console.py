@@ -2,6 +2,7 @@
 
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from rich import progress
@@ -19,11 +20,12 @@ class Console:
     def say(self, text: str) -> None:
         line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}"
         if self._log:
-            print(line, file=self._log)
+            with suppress(OSError):  # A full disk is for the next save to report.
+                self._log.write(f"{line}\n")
         if self._bar:
             self._bar.console.print(text, markup=False, highlight=False)
         elif self._on_screen:
-            print(text if sys.stdout.isatty() else line, flush=True)
+            print(f"{text if sys.stdout.isatty() else line}\n", end="", flush=True)
 
     def warn(self, text: str) -> None:
         self.say(f"Warning: {text}")
@@ -50,4 +52,5 @@ class Console:
         if self._bar:
             self._bar.stop()
         if self._log:
-            self._log.close()
+            with suppress(OSError):
+                self._log.close()

@@ -4,7 +4,6 @@ import time
 from dataclasses import dataclass
 from datetime import timedelta
 
-import torch.distributed as dist
 from torch import Tensor
 
 from maester.config import Config
@@ -20,7 +19,9 @@ from maester.parallel.world import World
 @dataclass(frozen=True)
 class StepResult:
     loss: Tensor
-    """This rank's share. The ranks' shares add up to the mean over the global batch."""
+    """The mean over the global batch."""
+    own_loss: Tensor
+    """This rank's share of it."""
     grad_norm: Tensor
     rates: list[float]
     loss_scale: Tensor | None
@@ -44,32 +45,34 @@ class Monitor:
         self._logged_step, self._logged_tokens, self._logged_at = step, tokens, time.perf_counter()
         self._data_wait = 0.0
 
-    def record(self, step: int, tokens: int, result: StepResult, data_wait: float) -> None:
+    def count(self, step: int, data_wait: float) -> bool:
+        """Note a finished step, and say whether it is one to `log`."""
         self._data_wait += data_wait
-        steps = self._config.train_num_steps
-        self._console.show_progress(step, steps)
-        if step % self._config.log_freq and step not in (1, steps):
-            return
-        metrics = self._measure(step, tokens, result)
+        self._console.show_progress(step, self._config.train_num_steps)
+        return step % self._config.log_freq == 0 or step in (1, self._config.train_num_steps)
+
+    def log(self, step: int, tokens: int, result: StepResult, skipped: int) -> None:
+        metrics = self._measure(step, tokens, result) | {"skipped_steps": skipped}
         for sink in self._sinks:
             sink.write(step, metrics)
         if self._world.rank == 0:
-            self._console.say(_line(step, steps, metrics))
+            self._console.say(_line(step, self._config.train_num_steps, metrics))
 
-    def close(self, failed: bool) -> None:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         for sink in self._sinks:
-            sink.close(failed)
+            sink.close(failed=error is not None)
 
     def _measure(self, step: int, tokens: int, result: StepResult) -> Metrics:
         """Speeds are means since the last logged step. Memory and waiting are the worst rank's."""
-        total = result.loss.clone()
-        dist.all_reduce(total)
-        loss, now = total.item(), time.perf_counter()
+        loss, now = result.loss.item(), time.perf_counter()
         steps, seconds = step - self._logged_step, now - self._logged_at
         own = peak_memory_bytes(self._world.device) / 2**30, self._data_wait / steps
         if not self._config.log_rank0_only:
             self._console.say(
-                f"step {step}  rank {self._world.rank}  loss share {result.loss.item():.4f}  "
+                f"step {step}  rank {self._world.rank}  loss share {result.own_loss.item():.4f}  "
                 f"{own[0]:.2f} GiB  data wait {own[1]:.3f} s"
             )
         memory, wait = self._world.highest(*own)

@@ -1,7 +1,7 @@
 """Profiler traces and memory snapshots."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import torch
@@ -13,24 +13,35 @@ from maester.parallel.world import World
 
 
 class Profiler:
-    def __init__(self, settings: MonitorSettings, job: JobFolder, world: World):
-        self._settings, self._job, self._rank = settings, job, world.rank
+    def __init__(
+        self,
+        settings: MonitorSettings,
+        job: JobFolder,
+        world: World,
+        slow: Callable[[], AbstractContextManager[None]],
+    ):
+        """All ranks write their files inside `slow()`."""
+        self._settings, self._job, self._rank, self._slow = settings, job, world.rank, slow
         self._snapshots = settings.enable_memory_snapshot and record_allocations(world.device)
 
     @contextmanager
     def watching(self, step: int) -> Iterator[None]:
         due = step % self._settings.profile_freq == 0
         tracing = due and self._settings.enable_profiling
+        trace = torch.profiler.profile(record_shapes=True) if tracing else None
+        if trace:
+            trace.start()
         try:
-            with torch.profiler.profile(record_shapes=True) if tracing else nullcontext() as trace:
-                yield
+            yield
         except torch.OutOfMemoryError:
             self._snapshot(step)
             raise
-        if trace:
-            trace.export_chrome_trace(str(_with_folder(self._job.trace(step, self._rank))))
-        if due:
-            self._snapshot(step)
+        if due and (trace or self._snapshots):
+            with self._slow():
+                if trace:
+                    trace.stop()
+                    trace.export_chrome_trace(str(_with_folder(self._job.trace(step, self._rank))))
+                self._snapshot(step)
 
     def _snapshot(self, step: int) -> None:
         if self._snapshots:

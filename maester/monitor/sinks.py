@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from maester.config import Config
 from maester.errors import first_line
-from maester.files import write_text
+from maester.files import write_text, writing
 from maester.job import JobFolder
 
 Metrics = dict[str, float]
@@ -33,18 +33,22 @@ def open_sinks(config: Config, steps_done: int, warn: Callable[[str], None]) -> 
 
 class _JsonLines:
     def __init__(self, path: Path, steps_done: int):
+        self._path = path
         if path.exists():
             lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-            write_text(path, "".join(f"{line}\n" for line in lines if _step_of(line) <= steps_done))
-        self._file = path.open("a", buffering=1, encoding="utf-8")
+            with writing(path):
+                write_text(
+                    path, "".join(f"{each}\n" for each in lines if _step_of(each) <= steps_done)
+                )
 
     def write(self, step: int, metrics: Metrics) -> None:
         # JSON has no NaN.
         finite = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
-        self._file.write(json.dumps({"step": step, **finite}) + "\n")
+        with writing(self._path), self._path.open("a", encoding="utf-8") as file:
+            file.write(json.dumps({"step": step, **finite}) + "\n")
 
     def close(self, failed: bool) -> None:
-        self._file.close()
+        pass
 
 
 def _step_of(line: str) -> float:

@@ -1,5 +1,6 @@
 """One optimizer and one scheduler for each group of parameters."""
 
+import json
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -27,7 +28,7 @@ class Optimizers:
             for number, optimizer in enumerate(self.optimizers)
         ]
         self._scheduled_step = 1
-        self._configured = [dict(optimizer.param_groups[0]) for optimizer in self.optimizers]
+        self._configured = [_numbers(optimizer) for optimizer in self.optimizers]
 
     def schedule(self, step: int) -> list[float]:
         """Move the schedules on to this step, and return each group's rate."""
@@ -39,13 +40,13 @@ class Optimizers:
         self._scheduled_step = step
         return [float(optimizer.param_groups[0]["lr"]) for optimizer in self.optimizers]
 
-    def step(self, skip: Tensor | None = None) -> None:
+    def step(self, skip: Tensor) -> None:
         """Update the weights and free the gradients. If `skip` is 1.0, only free them."""
         for optimizer in self.optimizers:
-            if skip is not None and getattr(optimizer, "_step_supports_amp_scaling", False):
+            if getattr(optimizer, "_step_supports_amp_scaling", False):
                 vars(optimizer)["found_inf"] = skip  # It decides on the device.
                 optimizer.step()
-            elif skip is None or not skip.item():
+            elif not skip.item():
                 optimizer.step()
             optimizer.zero_grad()
 
@@ -65,22 +66,35 @@ class Optimizers:
             name: optimizer.state[self.parameters[name]]
             for optimizer, names in zip(self.optimizers, self.names, strict=True)
             for name in names
+            if optimizer.state.get(self.parameters[name])
         }
 
-    def counters(self) -> list[dict[str, float]]:
-        """The numbers that each optimizer has changed among its options, as Prodigy does."""
-        return [
+    def values(self) -> dict[str, Any]:
+        """The state that is no tensor. Some optimizers keep it among their options."""
+        groups = [
             {
                 key: value
-                for key, value in optimizer.param_groups[0].items()
-                if key != "lr" and isinstance(value, int | float) and value != configured.get(key)
+                for key, value in _numbers(optimizer).items()
+                if value != configured.get(key)
             }
             for optimizer, configured in zip(self.optimizers, self._configured, strict=True)
         ]
+        parameters = {
+            name: {key: value for key, value in state.items() if not isinstance(value, Tensor)}
+            for name, state in self.states().items()
+        }
+        return {"groups": groups, "parameters": parameters}
 
-    def restore_counters(self, counters: list[dict[str, float]]) -> None:
-        for optimizer, saved in zip(self.optimizers, counters, strict=False):
-            optimizer.param_groups[0].update(saved)
+    def restore_values(self, saved: dict[str, Any]) -> None:
+        """After `create_state`. A parameter that had no state yet loses it again."""
+        for number, optimizer in enumerate(self.optimizers):
+            changed = saved["groups"][number] if number < len(saved["groups"]) else {}
+            optimizer.param_groups[0].update(self._configured[number] | changed)
+        for name, state in self.states().items():
+            if name in saved["parameters"]:
+                state.update(saved["parameters"][name])
+            else:
+                state.clear()
 
     def classes(self) -> dict[str, str]:
         """The name of each parameter's optimizer."""
@@ -99,12 +113,23 @@ def rehearse(
     except (TypeError, ValueError, RuntimeError) as error:
         raise UserError(f"optimizer_groups: a trial step failed: {first_line(error)}") from None
     try:
+        json.dumps(optimizers.values())
+    except TypeError as error:
+        raise UserError(
+            f"optimizer_groups: a checkpoint holds only tensors and JSON. {error}."
+        ) from None
+    try:
         optimizers.schedule(steps if "." in settings.scheduler else 1)
     except (TypeError, ValueError, ArithmeticError) as error:
         raise UserError(
             f"scheduler_cfg does not last for train_num_steps ({steps}): {first_line(error)}"
         ) from None
     return optimizers.classes()
+
+
+def _numbers(optimizer: Optimizer) -> dict[str, float]:
+    options = optimizer.param_groups[0].items()
+    return {key: value for key, value in options if key != "lr" and isinstance(value, int | float)}
 
 
 def _assign(dimensions: Mapping[str, int], groups: list[OptimizerGroup]) -> list[list[str]]:

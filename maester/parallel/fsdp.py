@@ -57,6 +57,8 @@ def shard_weights(model: Decoder, mesh: Mesh, settings: ParallelSettings) -> Non
         # 2.13 these two do not reach nested units.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
+        if unit is model.tok_embeddings:  # A lookup's gradient does not need the table.
+            sharded.set_unshard_in_backward(False)
 
 
 def set_gradient_sync(model: nn.Module, enabled: bool) -> None:

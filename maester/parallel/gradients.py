@@ -47,9 +47,11 @@ class LossScale:
         self.value = torch.tensor(saved["value"], dtype=torch.float32, device=device)
         self.good_steps = torch.tensor(saved["good_steps"], dtype=torch.int32, device=device)
 
-    def update(self, overflowed: Tensor) -> None:
-        found = overflowed.to(self.value.device)
+    def update(self, loss: Tensor, norm: Tensor) -> None:
+        """A loss that is not finite is not the scale's fault."""
+        found = (loss.isfinite() & ~norm.isfinite().to(loss.device)).float()
         torch._amp_update_scale_(self.value, self.good_steps, found, 2, 0.5, _GOOD_STEPS_TO_DOUBLE)
+        self.value.clamp_(min=1)
 
     def state(self) -> dict[str, Any]:
         return {"value": self.value.item(), "good_steps": self.good_steps.item()}

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -41,6 +41,10 @@ class World:
         tensor = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.control)
         return tensor.tolist()
+
+    def for_another_thread(self) -> "World":
+        """With its own group: two threads' collectives on one would get mixed up."""
+        return replace(self, control=_control_group())
 
     def barrier(self) -> None:
         dist.barrier(group=self.control)
@@ -85,8 +89,12 @@ def join(launch: Launch, timeout_seconds: int) -> Iterator[World]:
         store=dist.HashStore() if launch.size == 1 else None,
         timeout=timedelta(seconds=timeout_seconds),
     )
-    control = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)
-    assert isinstance(control, dist.ProcessGroup)
-    yield World(launch.rank, launch.size, device, control)
+    yield World(launch.rank, launch.size, device, _control_group())
     # Not after an exception: the other ranks may be in a collective, and this would wait for them.
     dist.destroy_process_group()
+
+
+def _control_group() -> dist.ProcessGroup:
+    group = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)
+    assert isinstance(group, dist.ProcessGroup)
+    return group

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from maester.checkpoint.store import State
+from maester.checkpoint.state import State
 from maester.config import Config
 from maester.data.lanes import Corpus
 from maester.data.source import scan_source
@@ -10,8 +10,8 @@ from maester.data.state import restore_position
 from maester.data.stream import Position
 from maester.data.tokenizer import Tokenizer
 from maester.errors import UserError
-from maester.job import JobFolder
 from maester.parallel.degrees import divisors, listed
+from maester.prepare.start import Start
 
 
 def batch_sizes(config: Config, data_ranks: int, state: State | None) -> tuple[int, int]:
@@ -56,13 +56,18 @@ def open_corpus(config: Config, tokenizer: Tokenizer, lanes: int) -> Corpus:
     return Corpus(sources, weights, tokenizer, lanes, config.seq_len, config.seed)
 
 
-def resume_position(corpus: Corpus, state: State | None, job: JobFolder) -> Position:
-    if state is None:
+def resume_position(corpus: Corpus, start: Start) -> Position:
+    if (state := start.state_for("data")) is None:
         return Position()
     try:
         return restore_position(corpus, state.data)
     except UserError as error:
+        other_way = (
+            "start a new job_name with this job as its forced_load_path"
+            if start.resumes
+            else "take 'data' out of forced_load_parts"
+        )
         raise UserError(
-            f"The job {job.root} cannot go on where it left the data. {error} Undo the change, "
-            "or start a new job_name with this job as its forced_load_path."
+            f"The job cannot go on where {start.checkpoint} left the data. {error} Undo the "
+            f"change, or {other_way}."
         ) from None

@@ -1,12 +1,11 @@
 """From a config to a plan that every rank can follow without further questions."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from maester.checkpoint.store import State, read_state
 from maester.config import Config
 from maester.config.architecture import Architecture, SizeOverrides, Sizes
 from maester.config.dormant import dormant_settings
@@ -41,16 +40,15 @@ class Plan:
         return self.config.global_batch_size
 
 
-def prepare(config: Config, world_size: int, device: torch.device) -> Plan:
-    """The cheap checks come first."""
+def prepare(
+    config: Config, world_size: int, device: torch.device, damaged: Collection[int] = ()
+) -> Plan:
+    """The cheap checks come first. The checkpoints of the `damaged` steps are passed over."""
     job = JobFolder.of(config)
     degrees = resolve_degrees(config, world_size)
-    saved_steps = job.saved_steps()
-    checkpoint: Path | None = job.checkpoint(saved_steps[-1]) if saved_steps else None
-    state: State | None = read_state(checkpoint) if checkpoint else None
-    global_batch_size, lanes = batch_sizes(config, degrees.data, state)
-
-    start = find_start(config, checkpoint, state)
+    steps = [step for step in job.saved_steps() if step not in damaged]
+    start = find_start(config, job.checkpoint(steps[-1]) if steps else None)
+    global_batch_size, lanes = batch_sizes(config, degrees.data, start.state_for("data"))
     tokenizer_name, tokenizer = find_tokenizer(config, start)
     architecture = resolve_architecture(config, tokenizer.size, start.architecture)
     if tokenizer.size_in_use > architecture.vocab_size:
@@ -61,10 +59,10 @@ def prepare(config: Config, world_size: int, device: torch.device) -> Plan:
         )
     check_layout(degrees, architecture, config.seq_len)
     optimizer_classes = rehearse(parameter_shapes(architecture), config, config.train_num_steps)
-    check_restart(config, job, state, architecture, optimizer_classes)
+    check_restart(config, job, start, architecture, optimizer_classes)
     turned_off, warnings = unusable_features(config, architecture, degrees, device)
     corpus = open_corpus(config, tokenizer, lanes)
-    position = resume_position(corpus, state, job)
+    position = resume_position(corpus, start)
     start = start.with_weights_for(architecture)
 
     dataset: dict[str, Any] = {

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from maester.checkpoint.store import read_state
 from maester.config import Config
 from maester.data.lanes import Corpus
 from maester.data.stream import Position
+from maester.errors import UserError
 from maester.job import JobFolder
 from maester.prepare.data import lane_count, open_corpus, resume_position
-from maester.prepare.start import find_start, find_tokenizer
+from maester.prepare.start import Start, find_start, find_tokenizer
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,15 @@ def replay_from(config: Config, first_step: int) -> Replay:
     assert config.global_batch_size is not None
 
     steps = job.saved_steps()
-    newest = job.checkpoint(steps[-1]) if steps else None
-    latest = read_state(newest) if newest else None
-    _, tokenizer = find_tokenizer(config, find_start(config, newest, latest))
-    corpus = open_corpus(config, tokenizer, lane_count(config, config.global_batch_size, latest))
-    step = max((each for each in steps if each < first_step), default=0)
-    state = read_state(job.checkpoint(step)) if step else None
-    return Replay(
-        corpus, config.global_batch_size, step, resume_position(corpus, state, job), warnings
-    )
+    latest = find_start(config, job.checkpoint(steps[-1]) if steps else None)
+    lanes = lane_count(config, config.global_batch_size, latest.state_for("data"))
+    corpus = open_corpus(config, find_tokenizer(config, latest)[1], lanes)
+    if earlier := [step for step in steps if step < first_step]:
+        start = find_start(config, job.checkpoint(earlier[-1]))
+    else:
+        is_branch = {"data", "scheduler"} & set(config.forced_load_parts)
+        start = find_start(config, None) if is_branch else Start()
+    step = state.step if (state := start.state_for("scheduler")) else 0
+    if step >= first_step:
+        raise UserError(f"The job's first step is {step + 1}. Give that or a later --first-step.")
+    return Replay(corpus, config.global_batch_size, step, resume_position(corpus, start), warnings)

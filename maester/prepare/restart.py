@@ -1,11 +1,11 @@
 """What a job that has run before may not change."""
 
-from maester.checkpoint.store import State
 from maester.config import Config
 from maester.config.architecture import Architecture
 from maester.errors import UserError
 from maester.job import JobFolder
 from maester.models.registry import describe, differences
+from maester.prepare.start import Start
 
 _NEW_JOB = "Undo the change, or use another job_name."
 
@@ -13,7 +13,7 @@ _NEW_JOB = "Undo the change, or use another job_name."
 def check_restart(
     config: Config,
     job: JobFolder,
-    state: State | None,
+    start: Start,
     architecture: Architecture,
     optimizer_classes: dict[str, str],
 ) -> None:
@@ -27,26 +27,27 @@ def check_restart(
             f"The job {job.root} has its checkpoints in checkpoint_folder "
             f"{before.checkpoint_folder!r}, not {config.checkpoint_folder!r}. {_NEW_JOB}"
         )
-    if state is None:
-        if job.export.exists():
-            raise UserError(
-                f"The job {job.root} has an export but no checkpoint, so it would start over and "
-                "overwrite it. Use another job_name, or remove the folder."
-            )
+    if not start.resumes and job.export.exists():
+        raise UserError(
+            f"The job {job.root} has an export but no checkpoint, so it would start over and "
+            "overwrite it. Use another job_name, or remove the folder."
+        )
+    if (state := start.state) is None:
         return
-    if changed := differences(architecture, state.architecture):
+    if start.resumes and (changed := differences(architecture, state.architecture)):
         raise UserError(
             f"The job {job.root} has checkpoints of another architecture: {describe(changed)}. "
             f"{_NEW_JOB}"
         )
-    for name, kind in optimizer_classes.items():
-        if kind != state.optimizer_classes[name]:
+    fix = _NEW_JOB if start.resumes else "Undo the change, or take less in forced_load_parts."
+    for name, kind in state.optimizer_classes.items() if "optimizer" in start.parts else ():
+        if kind != optimizer_classes.get(name, kind):
             raise UserError(
-                f"optimizer_groups gives {name} to {kind}, but the job {job.root} has its state "
-                f"for {state.optimizer_classes[name]}. {_NEW_JOB}"
+                f"optimizer_groups gives {name} to {optimizer_classes[name]}, but "
+                f"{start.checkpoint} has its state for {kind}. {fix}"
             )
-    if state.step > config.train_num_steps:
+    if "scheduler" in start.parts and state.step > config.train_num_steps:
         raise UserError(
-            f"The job {job.root} has reached step {state.step}, beyond train_num_steps "
-            f"({config.train_num_steps}). Raise it, or use another job_name."
+            f"{start.checkpoint} has reached step {state.step}, beyond train_num_steps "
+            f"({config.train_num_steps}). Raise it."
         )

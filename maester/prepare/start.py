@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import get_args
 
 from maester.checkpoint.hf_import import (
     INDEX_FILE,
@@ -9,12 +10,14 @@ from maester.checkpoint.hf_import import (
     locate_hf_weights,
     read_hf_architecture,
 )
-from maester.checkpoint.store import TOKENIZER_FOLDER, State, find_checkpoint, read_state
+from maester.checkpoint.state import TOKENIZER_FOLDER, State, read_state
 from maester.config import Config
 from maester.config.architecture import Architecture
+from maester.config.settings import LoadPart
 from maester.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from maester.errors import UserError
 from maester.hub import fetch
+from maester.job import find_checkpoints
 from maester.models.decoder import parameter_shapes
 from maester.models.registry import describe, differences
 
@@ -30,9 +33,14 @@ class Start:
     checkpoint: Path | None = None
     state: State | None = None
     """That checkpoint's."""
+    parts: tuple[LoadPart, ...] = ()
+    """What is taken from it."""
     resumes: bool = False
-    """The checkpoint is the job's own, so more than its weights count."""
+    """The checkpoint is the job's own."""
     hf_weights: HfWeights | None = None
+
+    def state_for(self, part: LoadPart) -> State | None:
+        return self.state if part in self.parts else None
 
     def with_weights_for(self, model: Architecture) -> "Start":
         """Check that the starting weights fit the model, and fetch them."""
@@ -52,17 +60,26 @@ class Start:
         return replace(self, hf_weights=locate_hf_weights(folder, model))
 
 
-def find_start(config: Config, own: Path | None, state: State | None) -> Start:
+def find_start(config: Config, own: Path | None) -> Start:
+    """`own` is the job's checkpoint to resume from, if it has one."""
     name = _absolute(config.forced_load_path) if config.forced_load_path else None
-    if state:  # The starting weights are not needed again, and may be gone.
-        return Start(name, state.architecture if name else None, own, state, resumes=True)
+    if own:  # The starting weights are not needed again, and may be gone.
+        state, everything = read_state(own), get_args(LoadPart)
+        return Start(
+            name, state.architecture if name else None, own, state, everything, resumes=True
+        )
     if name is None:
         return Start()
     folder = fetch(name, ["config.json"], _SETTING)
-    if checkpoint := find_checkpoint(folder):
-        state = read_state(checkpoint)
-        return Start(name, state.architecture, checkpoint, state)
-    return Start(name, read_hf_architecture(folder))
+    if checkpoints := find_checkpoints(folder):
+        newest, state = checkpoints[-1], read_state(checkpoints[-1])
+        return Start(
+            str(newest), state.architecture, newest, state, tuple(config.forced_load_parts)
+        )
+    architecture = read_hf_architecture(folder)
+    if set(config.forced_load_parts) != {"model"}:
+        raise UserError(f"forced_load_parts: {name} is no checkpoint, and has only a 'model'.")
+    return Start(name, architecture)
 
 
 def find_tokenizer(config: Config, start: Start) -> tuple[str, Tokenizer]:

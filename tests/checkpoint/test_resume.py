@@ -1,6 +1,4 @@
-import json
 import shutil
-from unittest import mock
 
 import pytest
 import torch
@@ -8,8 +6,10 @@ from safetensors.torch import load_file
 
 from maester.checkpoint import store
 from maester.checkpoint.hf_export import export_checkpoint
+from maester.checkpoint.state import read_state
+from maester.checkpoint.tensors import parts_of
+from maester.cli import main
 from maester.config import load_config
-from maester.errors import UserError
 from maester.hardware.device import device_type
 from maester.job import JobFolder
 from maester.kernels.orthogonalize import working_dtype
@@ -19,15 +19,13 @@ from tests.support.jobs import (
     column,
     layout,
     loaded_trainer,
-    metrics_of,
     ranks_of,
+    repeatable,
     run_job,
     train_on,
     whole,
 )
 from tests.support.ranks import run_ranks
-
-REPEATABLE = ("step", "loss", "grad_norm", "lr", "lr_group_1", "loss_scale", "tokens")
 
 
 class Counting(torch.optim.Optimizer):
@@ -43,10 +41,6 @@ class Counting(torch.optim.Optimizer):
         for p in group["params"]:
             self.state[p]["seen"] = self.state[p].get("seen", 0) + 1
             p.add_(p.grad, alpha=-group["lr"] / (group["calls"] + self.state[p]["seen"]))
-
-
-def repeatable(metrics):
-    return [{key: line.get(key) for key in REPEATABLE} for line in metrics]
 
 
 def killed_after(step, finished, config):
@@ -96,7 +90,7 @@ def test_resuming_is_an_unbroken_run_bit_for_bit(tiny, family, settings):
     assert column(expected, "step") == list(range(1, 13))
     ours, theirs = job.checkpoint(12), JobFolder.of(unbroken).checkpoint(12)
     assert_all_equal(checkpoint_tensors(ours), checkpoint_tensors(theirs))
-    assert store.read_state(ours) == store.read_state(theirs)
+    assert read_state(ours) == read_state(theirs)
 
 
 def _state_and_copy(world, config, folder):
@@ -104,7 +98,8 @@ def _state_and_copy(world, config, folder):
     states = trainer.optimizers.states()
     tensors = {f"model.{name}": p for name, p in trainer.parameters.items()}
     tensors |= {f"optimizer.{name}.{k}": v for name in states for k, v in states[name].items()}
-    trainer.save(folder)
+    state, live = trainer.snapshot()
+    store.write_checkpoint(folder, world, state, trainer.plan.corpus.tokenizer, parts_of(live))
     return whole(world, tensors)
 
 
@@ -135,14 +130,14 @@ def test_another_layout_goes_on_with_the_same_run(tiny, tmp_path, family, before
         run_ranks(ranks_of(config), _state_and_copy, config, tmp_path / "copy")[0], saved
     )
     assert_all_equal(checkpoint_tensors(tmp_path / "copy"), saved)
-    assert store.read_state(tmp_path / "copy") == store.read_state(job.checkpoint(2))
+    assert read_state(tmp_path / "copy") == read_state(job.checkpoint(2))
     for name, checkpoint in (("a", tmp_path / "copy"), ("b", job.checkpoint(2))):
         export_checkpoint(checkpoint, tmp_path / name, "bfloat16")
     assert_all_equal(*(load_file(tmp_path / name / "model.safetensors") for name in "ab"))
 
     assert column(run_job(config), "loss") == pytest.approx(column(expected, "loss"), rel=1e-4)
     ours, theirs = job.checkpoint(4), JobFolder.of(first).checkpoint(4)
-    assert store.read_state(ours).data == store.read_state(theirs).data
+    assert read_state(ours).data == read_state(theirs).data
     # Where Muon iterates in bfloat16, it turns a last bit of the gradient into a percent.
     tolerance = 0.046 if working_dtype(torch.device(device_type())) == torch.bfloat16 else 1e-3
     assert_all_close(checkpoint_tensors(ours), checkpoint_tensors(theirs), tolerance)
@@ -184,24 +179,6 @@ def test_starting_weights_count_only_until_the_job_has_its_own(tiny):
     assert repeatable(run_job(config)) == repeatable(expected)
 
 
-def _train_with_a_full_disk(world, config):
-    with mock.patch.object(store, "commit_folder", side_effect=OSError(28, "No space left")):
-        train_on(world, config)
-
-
-def test_an_unfinished_save_is_not_a_checkpoint(tiny):
-    expected = run_job(tiny(job_name="unbroken", scheduler="constant"))
-    run_job(tiny(train_num_steps=2, scheduler="constant"))
-    config = tiny(checkpoint_interval=4, scheduler="constant")
-    with pytest.raises(UserError, match=r"step-4.*No space left"):
-        run_ranks(1, _train_with_a_full_disk, config)
-    job = JobFolder.of(config)
-    assert job.saved_steps() == [2]
-
-    assert repeatable(run_job(config)) == repeatable(expected)
-    assert sorted(path.name for path in job.checkpoints.iterdir()) == ["step-2", "step-4", "step-6"]
-
-
 def test_a_finished_job_only_makes_up_a_missing_export(tiny):
     config = tiny()
     job, before = JobFolder.of(config), run_job(config)
@@ -220,16 +197,45 @@ def test_without_checkpoints_there_is_still_an_export(tiny):
     )
 
 
-def test_a_damaged_or_newer_checkpoint_stops_the_job_and_keeps_its_metrics(tiny):
-    before = run_job(tiny(train_num_steps=2))
-    config = tiny(**layout(shard=2))
-    checkpoint = JobFolder.of(config).checkpoint(2)
-    next(checkpoint.glob("*.distcp")).write_bytes(b"")
-    with pytest.raises(UserError, match=r"Cannot read the checkpoint .*step-2"):
-        run_job(config)
-    assert metrics_of(config) == before
+def test_a_job_of_no_steps_can_be_extended(tiny):
+    expected = run_job(tiny(job_name="unbroken"))
+    run_job(tiny(train_num_steps=0))
+    assert repeatable(run_job(tiny())) == repeatable(expected)
 
-    state = json.loads((checkpoint / "state.json").read_text())
-    (checkpoint / "state.json").write_text(json.dumps(state | {"format_version": 99}))
-    with pytest.raises(UserError, match="Upgrade Maester"):
-        run_job(config)
+
+def test_a_cooldown_branches_from_an_earlier_checkpoint(tiny, capsys):
+    flat = {"scheduler": "linear_warmup_constant_sqrt_decay", "checkpoint_interval": 4}
+    trunk = tiny(job_name="trunk", train_num_steps=12, cooldown_steps=1, **flat)
+    run_job(trunk)
+    cooling = flat | {"train_num_steps": 8, "cooldown_steps": 3}
+    expected = run_job(tiny(job_name="unbroken", **cooling))
+    parts = ["model", "optimizer", "scheduler", "data"]
+    start = {"forced_load_path": JobFolder.of(trunk).checkpoint(4), "forced_load_parts": parts}
+    assert repeatable(run_job(branch := tiny(**cooling, **start))) == repeatable(expected[4:])
+
+    def dump(config):
+        capsys.readouterr()
+        assert main(["data", "dump", str(JobFolder.of(config).root), "--first-step", "6"]) == 0
+        return capsys.readouterr().out
+
+    assert dump(branch) == dump(trunk)
+
+
+def _what_was_loaded(world, config):
+    trainer = loaded_trainer(world, config)
+    moved = any(
+        each["momentum_buffer"].any() for each in trainer.optimizers.optimizers[0].state.values()
+    )
+    return {
+        "optimizer": moved,
+        "scheduler": trainer.step == 6,
+        "data": trainer.position.samples == 48,
+    }
+
+
+def test_each_part_is_taken_only_when_asked_for(tiny):
+    run_job(base := tiny(job_name="base"))
+    for part in ("model", "optimizer", "scheduler", "data"):
+        config = tiny(forced_load_path=JobFolder.of(base).root, forced_load_parts=["model", part])
+        (loaded,) = run_ranks(1, _what_was_loaded, config)
+        assert loaded == {name: name == part for name in loaded}

@@ -35,7 +35,7 @@ def test_metrics_file(tiny):
     assert (lines[0]["lr"], lines[0]["lr_group_1"]) == (0.01, 1.5e-4)
     for line in lines:
         assert line["tokens_per_second"] == pytest.approx(8 * 48 / line["step_seconds"])
-        assert 0 < line["data_wait_seconds"] and 0 < line["peak_memory_gib"] < 4
+        assert line["data_wait_seconds"] > 0 and 0 < line["peak_memory_gib"] < 4
         assert "mfu" not in line
 
 

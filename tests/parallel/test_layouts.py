@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from tests.support.compare import assert_all_close, assert_all_equal, relative_error
-from tests.support.jobs import FAMILIES, column, first_step, layout, run_job
+from tests.support.jobs import column, first_step, layout, run_job
+from tests.support.tiny import FAMILIES
 
 LAYOUTS = {
     "shard2": layout(shard=2),

@@ -10,20 +10,14 @@ import numpy as np
 import torch
 from torch.distributed.checkpoint import FileSystemReader
 
+from maester import run
 from maester.checkpoint.tensors import read_tensors
 from maester.job import JobFolder
 from maester.kernels.loss import IGNORED
 from maester.parallel.shards import local, own_part
 from maester.prepare.plan import prepare
-from maester.trainer import Trainer, train
+from maester.trainer import Trainer
 from tests.support.ranks import run_ranks
-
-# No size but the heads' is even enough to hide a mistake with short or empty shards.
-SIZES = {"dim": 40, "n_layers": 2, "n_heads": 4, "head_dim": 8, "ffn_dim": 54, "vocab_size": 305}
-FAMILIES = {
-    "llama3": {"model_name": "llama3", "model": SIZES | {"n_kv_heads": 2}},
-    "gemma3": {"model_name": "gemma3", "model": SIZES | {"n_kv_heads": 1, "sliding_window": 11}},
-}
 
 
 def layout(replicate=1, shard=1, context=1, tensor=1):
@@ -45,12 +39,12 @@ def plan_of(config, ranks=None):
 
 def run_job(config):
     """Train to the last step, and return the lines of metrics.jsonl."""
-    run_ranks(ranks_of(config), train_on, config)
+    assert not any(run_ranks(ranks_of(config), train_on, config))
     return metrics_of(config)
 
 
 def train_on(world, config):
-    train(prepare(config, world.size, world.device), world)
+    return run.run_job(config, world)
 
 
 def metrics_of(config):
@@ -59,6 +53,21 @@ def metrics_of(config):
 
 def column(metrics, name):
     return [line[name] for line in metrics]
+
+
+def repeatable(metrics):
+    """Without what depends on the machine."""
+    names = (
+        "step",
+        "loss",
+        "grad_norm",
+        "lr",
+        "lr_group_1",
+        "loss_scale",
+        "tokens",
+        "skipped_steps",
+    )
+    return [{name: line.get(name) for name in names} for line in metrics]
 
 
 def loaded_trainer(world, config):

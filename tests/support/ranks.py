@@ -18,9 +18,9 @@ from maester.launcher import Launch
 from maester.parallel.world import join
 
 _TIMEOUT_SECONDS = 600
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["maester.trainer", "torch._dynamo", "torch._inductor.compile_fx", "pytest"]
+context = multiprocessing.getcontext("forkserver")
+context.set_forkserver_preload(
+    ["maester.run", "torch._dynamo", "torch._inductor.compile_fx", "pytest"]
 )
 
 
@@ -34,13 +34,17 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def run_ranks(count, function, *args, **kwargs):
-    """The results of `function(world, *args, **kwargs)` on each of `count` ranks."""
+def environment_of(count):
     environment = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     if gpu_count() < count:
         environment |= {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
+    return environment
+
+
+def run_ranks(count, function, *args, **kwargs):
+    """The results of `function(world, *args, **kwargs)` on each of `count` ranks."""
     calls = [(_as_rank, Launch(r, count, r), function, args, kwargs) for r in range(count)]
-    return _run(calls, environment)
+    return _run(calls, environment_of(count))
 
 
 def run_alone(function, *args):
@@ -52,8 +56,8 @@ def _run(calls, environment):
     processes, waiting, results = [], {}, {}
     try:
         for number, call in enumerate(calls):
-            receiver, sender = _context.Pipe(duplex=False)
-            processes.append(_context.Process(target=_child, args=(sender, environment, *call)))
+            receiver, sender = context.Pipe(duplex=False)
+            processes.append(context.Process(target=_child, args=(sender, environment, *call)))
             processes[-1].start()
             sender.close()
             waiting[receiver] = number
@@ -77,10 +81,15 @@ def _run(calls, environment):
             process.join()
 
 
-def _child(sender, environment, function, *args):
+def move_into(environment):
+    """A forked process has the server's environment, and not the test's."""
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(1)
+
+
+def _child(sender, environment, function, *args):
+    move_into(environment)
     try:
         outcome = function(*args), None, None
     except BaseException as error:

@@ -1,0 +1,87 @@
+"""How long a save holds training up, and what its checksums cost."""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from unittest import mock
+
+from benchmarks import workload
+from maester.checkpoint.manifest import Checksum, find_damage
+from maester.checkpoint.saver import Saver
+from maester.checkpoint.store import remove_checkpoints
+from maester.config import load_config
+from maester.data.toy import build_toy_corpus
+from maester.job import JobFolder
+from maester.launcher import Launch
+from maester.parallel.world import World, join
+from maester.prepare.plan import prepare
+from maester.trainer import Trainer
+
+
+def stepped_trainer(folder: Path, world: World) -> Trainer:
+    """The throughput benchmark's model after one short step, which gives it optimizer state."""
+    build_toy_corpus(folder / "toy")
+    settings = {
+        "model": workload.SIZES,
+        "seq_len": 64,
+        "compile": False,
+        "tokenizer_name": folder / "toy" / "tokenizer",
+        "dataset.data_dirs": [folder / "toy" / "code"],
+        "dump_dir": folder,
+    }
+    config = load_config(Path(__file__).with_name("maester.toml"), settings)
+    trainer = Trainer(prepare(config, world.size, world.device), world)
+    trainer.load()
+    with closing(trainer.batches()) as batches:
+        trainer.train_step(next(batches))
+    trainer.guard.catch_up(print)
+    return trainer
+
+
+def measure(trainer: Trainer, runs: int) -> None:
+    job = JobFolder.of(trainer.config)
+    saver = Saver(trainer.config, job, trainer.world, trainer.plan.corpus.tokenizer, lambda _: None)
+    checkpoint = job.checkpoint(trainer.step)
+    seconds: dict[str, list[float]] = {}
+
+    def timed(name: str, work: Callable[[], object]) -> None:
+        began = time.perf_counter()
+        work()
+        seconds.setdefault(name, []).append(time.perf_counter() - began)
+
+    for _ in range(runs):
+        timed("synchronous save", lambda: saver.save(*trainer.snapshot()))
+        timed("verifying, from the page cache", lambda: find_damage(checkpoint))
+        size = sum(path.stat().st_size for path in checkpoint.rglob("*"))
+        remove_checkpoints([checkpoint])
+        with mock.patch.object(Checksum, "add", lambda *_: None):
+            timed("the same without checksums", lambda: saver.save(*trainer.snapshot()))
+        remove_checkpoints([checkpoint])
+        timed("stall of an async save", lambda: saver.start(*trainer.snapshot()))
+        saver.wait()
+        remove_checkpoints([checkpoint])
+
+    print(f"A checkpoint of {size / 1e9:.2f} GB. Seconds, as the median of {runs} and their range:")
+    median = {name: statistics.median(each) for name, each in seconds.items()}
+    for name, each in seconds.items():
+        print(f"  {name:<32}{median[name]:7.3f}   {min(each):.3f} to {max(each):.3f}")
+    save = median["synchronous save"]
+    print(f"An async save stalls for {median['stall of an async save'] / save:.0%} of a save.")
+    print(f"Checksums add {save / median['the same without checksums'] - 1:.0%} to a save.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=9)
+    parser.add_argument("--folder", help="where to write; default: the temporary folder")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=options.folder) as folder, join(Launch(), 300) as world:
+        measure(stepped_trainer(Path(folder), world), options.runs)
+
+
+if __name__ == "__main__":
+    main()

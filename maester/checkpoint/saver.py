@@ -1,0 +1,87 @@
+"""When a job saves, and saving while it trains on."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping
+
+from torch import Tensor
+
+from maester.checkpoint.state import State
+from maester.checkpoint.store import prune, write_checkpoint
+from maester.checkpoint.tensors import HostCopy, Part, parts_of
+from maester.config.settings import CheckpointSettings
+from maester.data.tokenizer import Tokenizer
+from maester.job import JobFolder
+from maester.parallel.world import World
+
+
+class Saver:
+    """One save runs at a time. All ranks must call `save` and `wait` together."""
+
+    def __init__(
+        self,
+        settings: CheckpointSettings,
+        job: JobFolder,
+        world: World,
+        tokenizer: Tokenizer,
+        say: Callable[[str], None],
+    ):
+        self._settings, self._job, self._tokenizer, self._say = settings, job, tokenizer, say
+        self._world = world.for_another_thread()
+        self._copy = HostCopy(world.device)
+        self._thread: threading.Thread | None = None
+        self._error: BaseException | None = None
+        self._saved_at = time.monotonic()
+
+    def is_due(self, step: int) -> bool:
+        """By this rank's clock, so the ranks have yet to agree."""
+        seconds = self._settings.checkpoint_interval_seconds
+        by_clock = seconds is not None and time.monotonic() - self._saved_at >= seconds
+        by_step = step % self._settings.checkpoint_interval == 0
+        return self._settings.enable_checkpoint and (by_step or by_clock)
+
+    @property
+    def has_failed(self) -> bool:
+        return self._error is not None
+
+    def save(self, state: State, tensors: Mapping[str, Tensor], keep_older: bool = False) -> None:
+        """Return when the checkpoint is written, and let go of older ones."""
+        self.wait()
+        self._write(state, parts_of(tensors), keep_older)
+        self._saved_at = time.monotonic()
+
+    def start(self, state: State, tensors: Mapping[str, Tensor]) -> None:
+        """The same, but with `checkpoint_async` return as soon as the tensors may change."""
+        if not self._settings.checkpoint_async:
+            return self.save(state, tensors)
+        self.wait()
+        parts = self._copy.take(tensors)
+
+        def write() -> None:
+            try:
+                self._write(state, parts, keep_older=False)
+            except BaseException as error:
+                self._error = error
+
+        # A daemon, so that a rank that crashes does not wait for the others for ever.
+        self._thread = threading.Thread(target=write, name="checkpoint", daemon=True)
+        self._thread.start()
+        self._saved_at = time.monotonic()
+
+    def wait(self) -> None:
+        """For the save that is under way. Raises its error."""
+        self.linger(None)
+        if self._error:
+            raise self._error
+
+    def linger(self, seconds: float | None) -> None:
+        """Give a save that is under way this long to finish."""
+        if self._thread:
+            self._thread.join(seconds)
+
+    def _write(self, state: State, parts: dict[str, Part], keep_older: bool) -> None:
+        began, folder = time.perf_counter(), self._job.checkpoint(state.step)
+        write_checkpoint(folder, self._world, state, self._tokenizer, parts)
+        self._say(f"Saved {folder} in {time.perf_counter() - began:.1f} s")
+        if not keep_older:
+            prune(self._job, self._world, self._settings)

@@ -1,0 +1,77 @@
+"""What a checkpoint holds: `state.json`, and the tensors' names."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from torch import Tensor
+
+from maester.checkpoint.tensors import read_tensors
+from maester.config.architecture import Architecture
+from maester.errors import UserError
+from maester.files import pop_format_version, read_json, write_json
+from maester.job import STATE_FILE
+from maester.optimizers.groups import Optimizers
+from maester.parallel.world import World
+
+FORMAT_VERSION = 1
+TOKENIZER_FOLDER = "tokenizer"
+
+
+class State(BaseModel):
+    """All that a checkpoint holds besides tensors and the tokenizer's files."""
+
+    step: int
+    tokens: int
+    architecture: Architecture
+    seq_len: int
+    tokenizer_name: str
+    bos_token: int | None
+    eos_token: int | None
+    data: dict[str, Any]
+    optimizer_classes: dict[str, str]
+    optimizer_values: dict[str, Any]
+    loss_scale: dict[str, Any] | None
+    step_guard: dict[str, Any]
+
+
+def write_state(folder: Path, state: State) -> None:
+    write_json(folder / STATE_FILE, {"format_version": FORMAT_VERSION, **state.model_dump()})
+
+
+def read_state(folder: Path) -> State:
+    content = read_json(folder / STATE_FILE)
+    pop_format_version(content, FORMAT_VERSION, folder / STATE_FILE)
+    try:
+        return State(**content)
+    except ValidationError as error:
+        field = error.errors()[0]["loc"][0]
+        raise UserError(f"{folder / STATE_FILE} is damaged: see its {field!r}.") from None
+
+
+def training_tensors(optimizers: Optimizers) -> dict[str, Tensor]:
+    moments = {
+        f"optimizer.{name}.{key}": value
+        for name, state in optimizers.states().items()
+        for key, value in state.items()
+        if isinstance(value, Tensor)
+    }
+    return _named(optimizers.parameters) | moments
+
+
+def load_weights(folder: Path, world: World | None, weights: Mapping[str, Tensor]) -> None:
+    """Fill these parameters, from whatever layout saved them. Without a world, in this process."""
+    read_tensors(_named(weights), folder, world.control if world else None)
+
+
+def load_weights_and_optimizers(
+    folder: Path, world: World, state: State, optimizers: Optimizers
+) -> None:
+    optimizers.create_state()
+    optimizers.restore_values(state.optimizer_values)
+    read_tensors(training_tensors(optimizers), folder, world.control)
+
+
+def _named(parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {f"model.{name}": parameter for name, parameter in parameters.items()}

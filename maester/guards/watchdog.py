@@ -1,0 +1,112 @@
+"""Ends a rank that makes no progress, after writing where each of its threads is.
+
+When one rank hangs, all others soon wait for it, so every rank that can still run reports.
+"""
+
+import faulthandler
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import torch._dynamo
+import torch.distributed as dist
+
+from maester.job import JobFolder
+from maester.parallel.world import World
+
+_POLL_SECONDS = 0.2
+_ANSWER_SECONDS = 3
+_LAST_WORDS_SECONDS = 2
+"""For the other ranks to write their stacks, before a launcher kills them."""
+
+
+class Watchdog:
+    def __init__(self, world: World, job: JobFolder, seconds: int):
+        self.seconds, self._world, self._job = seconds, world, job
+        self._store = dist.PrefixStore("watchdog", dist.distributed_c10d._get_default_store())
+        self._last_beat: float | None = None
+
+    def beat(self) -> None:
+        self._last_beat = time.monotonic()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        done, compiler = threading.Event(), torch._dynamo.callback_handler
+        thread = threading.Thread(target=self._watch, args=(done,), name="watchdog", daemon=True)
+        compiler.register_start_callback(self._compiling)
+        compiler.register_end_callback(self._compiled)
+        self.beat()
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+            with suppress(ValueError):  # `torch.compiler.reset()` has removed them.
+                compiler.remove_start_callback(self._compiling)
+                compiler.remove_end_callback(self._compiled)
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """For what may be slow on any rank. All enter it, and all leave it together."""
+        self._last_beat = None
+        yield
+        self._world.barrier()
+        self.beat()
+
+    # One rank's compiling keeps all waiting, so it is announced to all.
+    def _compiling(self, _: object) -> None:
+        self._store.add("compiling", 1)
+
+    def _compiled(self, _: object) -> None:
+        self._store.set("compiled_at", str(time.time()))
+        self._store.add("compiling", -1)
+
+    def _watch(self, done: threading.Event) -> None:
+        while not done.wait(_POLL_SECONDS):
+            beat = self._last_beat
+            if (
+                beat is not None
+                and time.monotonic() - beat > self.seconds
+                and not self._is_excused()
+            ):
+                self._end()
+
+    def _is_excused(self) -> bool:
+        answers = []
+
+        def ask() -> None:
+            with suppress(dist.DistError):
+                answers.append(self._store.add("compiling", 0) > 0)
+                if self._store.check(["compiled_at"]):
+                    answers.append(
+                        time.time() - float(self._store.get("compiled_at")) < self.seconds
+                    )
+
+        # In a thread, as the store may live in the very process that is frozen.
+        question = threading.Thread(target=ask, daemon=True)
+        question.start()
+        question.join(_ANSWER_SECONDS)
+        return any(answers)
+
+    def _end(self) -> None:
+        reason = f"rank {self._world.rank} made no progress for {self.seconds} s"
+        stacks = self._job.stacks(self._world.rank)
+        try:
+            stacks.parent.mkdir(exist_ok=True)
+            with stacks.open("w") as file:
+                faulthandler.dump_traceback(file)
+            if self._world.rank == 0:
+                self._job.write_status("failed", reason)
+            advice = "If steps are just slow, raise train_timeout_seconds."
+            print(
+                f"Error: {reason}. Its stacks are in {stacks}. {advice}",
+                file=sys.stderr,
+                flush=True,
+            )
+            time.sleep(_LAST_WORDS_SECONDS)
+        finally:
+            os._exit(1)

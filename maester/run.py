@@ -1,0 +1,145 @@
+"""A job from its start to its exit: all that surrounds the trainer's loop."""
+
+import math
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+
+from maester.checkpoint.hf_export import export_checkpoint
+from maester.checkpoint.saver import Saver
+from maester.checkpoint.store import (
+    damaged_newest,
+    prune,
+    remove_checkpoints,
+    require_whole,
+    set_aside,
+)
+from maester.config import Config
+from maester.config.loading import save_config
+from maester.errors import UserError, first_line
+from maester.files import writing
+from maester.guards.lock import JobLock
+from maester.guards.stopping import StopRequests, describe_request
+from maester.hardware.device import device_name
+from maester.job import JobFolder
+from maester.models.decoder import parameter_shapes
+from maester.monitor.console import Console
+from maester.parallel.world import World
+from maester.prepare.plan import Plan, prepare
+from maester.trainer import Trainer, train
+
+
+def run_job(config: Config, world: World) -> int:
+    """Returns the exit status: 0 at the last step or when asked to stop, 1 after bad steps."""
+    job, leads = JobFolder.of(config), world.rank == 0
+    with ExitStack() as cleanup:
+        lock = cleanup.enter_context(closing(JobLock(job)))
+        world.from_rank0(lock.take_if_started)
+        damaged = damaged_newest(job, world)
+        plan = world.from_rank0(partial(prepare, config, world.size, world.device, damaged.keys()))
+        if plan.start.checkpoint and not plan.start.resumes:
+            require_whole(plan.start.checkpoint, world)
+
+        # The job is accepted. From here on its folder changes.
+        requests = StopRequests(job.stop_file if leads else None)
+        cleanup.enter_context(requests.listening())
+        world.from_rank0(partial(_open_folder, plan, job, lock))
+        log = job.log(world.rank) if leads or not config.log_rank0_only else None
+        console = cleanup.enter_context(closing(Console(log, on_screen=leads)))
+        lock.warn_if_unsupported(console.warn)
+        world.from_rank0(partial(_set_damaged_aside, job, damaged, console))
+        _introduce(plan, world, console)
+        try:
+            return _train_and_finish(Trainer(plan, world), job, requests, console)
+        except BaseException as error:
+            if leads:
+                with suppress(UserError):  # The disk may be the cause.
+                    job.write_status("failed", first_line(error))
+            raise
+
+
+def _train_and_finish(
+    trainer: Trainer, job: JobFolder, requests: StopRequests, console: Console
+) -> int:
+    config, world = trainer.config, trainer.world
+    saver = Saver(config, job, world, trainer.plan.corpus.tokenizer, console.say)
+    try:
+        request = train(trainer, saver, requests, console)
+    except BaseException:
+        saver.linger(config.train_timeout_seconds)
+        raise
+    saver.wait()
+    trainer.guard.catch_up(console.warn)
+    bad, step = trainer.guard.failed_steps, trainer.step
+    finished = step == config.train_num_steps and not bad
+    last = job.checkpoint(step)
+    saved, exported = world.from_rank0(lambda: (last.exists(), job.exported()))
+    exports = finished and config.model_weights_only and exported != (step, config.export_dtype)
+
+    # A restart makes up for whatever of the following a kill prevents.
+    worth_saving = config.enable_checkpoint and (step > 0 or finished)
+    if not saved and (worth_saving or exports):
+        # After bad steps, an earlier checkpoint may be the one to go back to.
+        saver.save(*trainer.snapshot(), keep_older=bool(bad) or not worth_saving)
+    elif finished:
+        prune(job, world, config)
+    if exports:
+        require_whole(last, world)
+    if world.rank == 0:  # The others are done, and need not wait for the export.
+        if exports:
+            export_checkpoint(last, job.export, config.export_dtype, replace=True)
+            console.say(f"Exported step {step} to {job.export}")
+        if exports and not (saved or worth_saving):
+            remove_checkpoints([last])
+        _record_the_end(trainer, job, request, console)
+        requests.fulfil()
+    if bad:
+        world.barrier()  # A launcher kills the other ranks as soon as one has failed.
+    return 1 if bad else 0
+
+
+def _record_the_end(trainer: Trainer, job: JobFolder, request: int, console: Console) -> None:
+    step = trainer.step
+    if bad := trainer.guard.failed_steps:
+        reason = f"the loss or gradient was not finite in steps {bad[0]} to {bad[-1]}"
+        job.write_status("failed", reason, step)
+        console.say(
+            f"Error: {reason}, which changed no weight. To see their samples, run: maester data "
+            f"dump {job.root} --first-step {bad[0]} --last-step {bad[-1]} --text"
+        )
+    elif step < trainer.config.train_num_steps:
+        job.write_status("stopped", describe_request(request), step)
+        console.say(f"Stopped after step {step}, for {describe_request(request)}")
+    else:
+        job.write_status("finished", None, step)
+
+
+def _open_folder(plan: Plan, job: JobFolder, lock: JobLock) -> None:
+    lock.take()
+    with writing(job.root):
+        save_config(plan.config, job.root)
+    job.write_status("running")
+
+
+def _set_damaged_aside(job: JobFolder, damaged: dict[int, str], console: Console) -> None:
+    for step, damage in damaged.items():
+        console.warn(
+            f"THE CHECKPOINT OF STEP {step} IS DAMAGED: {damage}. It is now "
+            f"{set_aside(job, step)}, and the job goes on from an earlier one."
+        )
+
+
+def _introduce(plan: Plan, world: World, console: Console) -> None:
+    config, start = plan.config, plan.start
+    for warning in plan.warnings:
+        console.warn(warning)
+    count = sum(map(math.prod, parameter_shapes(plan.architecture).values()))
+    console.say(f"{config.model_name} {config.flavor}: {count:,} parameters")
+    console.say(f"{world.size} x {device_name(world.device)} as {plan.degrees}")
+    console.say(
+        f"A step is {plan.global_batch_size} sequences of {config.seq_len} tokens, in "
+        f"{config.gradient_accumulation_steps} x {config.train_batch_size} a rank"
+    )
+    if start.resumes:
+        console.say(f"Resuming from {start.checkpoint}")
+    elif start.name:
+        console.say(f"Starting from {start.name}: its {', '.join(config.forced_load_parts)}")

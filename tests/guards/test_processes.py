@@ -1,0 +1,137 @@
+"""Signals, the stop file, the lock, and ranks that die or hang."""
+
+import errno
+import multiprocessing
+import os
+import signal
+import time
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+
+from maester.errors import UserError
+from maester.job import JobFolder
+from tests.support.jobs import column, layout, metrics_of, repeatable, run_job, train_on
+from tests.support.live import LiveJob, before_call
+from tests.support.ranks import run_ranks
+
+SETTINGS = layout(shard=2) | {"train_batch_size": 4}
+ENDLESS = SETTINGS | {"train_num_steps": 10**6}
+IN_A_STEP = "maester.trainer:unscale_and_clip"
+
+
+def _signal_twice(number, children, victims, rank, pids):
+    def send():
+        workers = [child.pid for child in multiprocessing.active_children()]
+        assert workers
+        for pid in [os.getpid(), *(workers if children else [])]:
+            os.kill(pid, number)
+
+    if rank in victims:
+        before_call(IN_A_STEP, 3, send)
+        before_call("maester.checkpoint.store:write_parts", 1, lambda: os.kill(os.getpid(), number))
+
+
+@pytest.mark.parametrize(
+    ("number", "children", "victims"),
+    [(signal.SIGTERM, True, [0, 1]), (signal.SIGUSR1, True, [1]), (signal.SIGINT, False, [0])],
+)
+def test_a_signal_finishes_the_step_saves_and_stops_all(tiny, number, children, victims):
+    config = tiny(dataset={"num_data_workers": 1}, **SETTINGS)
+    with LiveJob(config, partial(_signal_twice, number, children, victims)) as live:
+        assert live.statuses() == [0, 0], live.output()
+    status = live.folder.read_status()
+    assert (status["state"], status["reason"], status["step"]) == ("stopped", number.name, 3)
+    assert (live.folder.saved_steps(), live.folder.exported()) == ([3], None)
+
+    expected = run_job(tiny(job_name="unbroken", **SETTINGS))
+    assert repeatable(run_job(tiny(**SETTINGS))) == repeatable(expected)
+    assert live.folder.read_status()["state"] == "finished"
+
+
+def test_a_second_job_is_refused_and_the_stop_file_ends_the_first(tiny):
+    config = tiny(**ENDLESS)
+    with LiveJob(config) as live:
+        live.wait_for_step(2)
+        written = (live.folder.root / "config.json").read_text()
+        with pytest.raises(UserError, match=rf"running already \(process {live.pids[0]} on"):
+            run_job(tiny())
+        assert (live.folder.root / "config.json").read_text() == written
+
+        live.folder.stop_file.touch()
+        assert live.statuses() == [0, 0]
+    steps = column(metrics_of(config), "step")
+    assert steps == list(range(1, len(steps) + 1))
+    assert live.folder.saved_steps() == steps[-1:]
+    assert live.folder.read_status()["reason"] == "the stop file"
+    assert not live.folder.stop_file.exists()
+
+
+def _train_without_locks(world, config):
+    with mock.patch("fcntl.flock", side_effect=OSError(errno.ENOSYS, "Not implemented")):
+        return train_on(world, config)
+
+
+def test_a_file_system_without_locks_gives_a_warning(tiny):
+    assert run_ranks(1, _train_without_locks, tiny()) == [0]
+    assert "has no locks" in JobFolder.of(tiny()).log(0).read_text()
+
+
+def test_a_dead_rank_ends_the_job_and_leaves_no_lock(tiny):
+    with LiveJob(tiny(**ENDLESS)) as live:
+        live.wait_for_step(2)
+        live.ranks[1].kill()
+        assert live.statuses() == [1, -signal.SIGKILL]
+        assert live.folder.read_status()["state"] == "failed"
+    assert len(run_job(tiny())) == 6
+
+
+def stuck_here():
+    time.sleep(3600)
+
+
+def _hang(victim, frozen, rank, pids):
+    if rank == victim:
+        before_call(
+            IN_A_STEP, 3, partial(os.kill, os.getpid(), signal.SIGSTOP) if frozen else stuck_here
+        )
+
+
+def test_a_hung_rank_ends_the_job_with_everyones_stacks(tiny):
+    with LiveJob(tiny(train_timeout_seconds=2, **ENDLESS), partial(_hang, 1, False)) as live:
+        assert live.statuses() == [1, 1]
+        assert "made no progress for 2 s" in live.output()
+    assert "stuck_here" in live.folder.stacks(1).read_text()
+    assert "all_reduce" in live.folder.stacks(0).read_text()
+    assert "no progress" in live.folder.read_status()["reason"]
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_frozen_rank_ends_the_others(tiny, victim):
+    with LiveJob(tiny(train_timeout_seconds=2, **ENDLESS), partial(_hang, victim, True)) as live:
+        assert live.statuses([1 - victim]) == [1]
+    assert "all_reduce" in live.folder.stacks(1 - victim).read_text()
+
+
+def _be_slow(rank, pids):
+    def slow_backend(graph, inputs):
+        time.sleep(4)
+        return graph
+
+    if rank == 1:
+        before_call("maester.checkpoint.store:write_parts", 1, partial(time.sleep, 4))
+        before_call(
+            IN_A_STEP,
+            4,
+            lambda: torch.compile(lambda x: x + 1, backend=slow_backend)(torch.ones(1)),
+        )
+
+
+def test_one_ranks_slow_save_or_compilation_is_no_hang(tiny):
+    config = tiny(
+        train_timeout_seconds=3, checkpoint_interval=2, checkpoint_async=False, **SETTINGS
+    )
+    with LiveJob(config, _be_slow) as live:
+        assert live.statuses() == [0, 0], live.output()

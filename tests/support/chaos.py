@@ -1,0 +1,132 @@
+"""`make chaos`: SIGKILL a job again and again, and compare where it ends with an unbroken run."""
+
+import argparse
+import contextlib
+import itertools
+import os
+import random
+import signal
+import tempfile
+import threading
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+from maester.checkpoint.manifest import find_damage
+from maester.job import JobFolder
+from tests.support.compare import assert_all_equal
+from tests.support.jobs import checkpoint_tensors, layout, metrics_of, repeatable
+from tests.support.live import LiveJob, before_call
+from tests.support.tiny import tiny_config, write_toy
+
+STEPS = 16
+
+# The function before which a rank dies, the latest call for that, and the ranks that call it.
+PHASES = {
+    "a random moment": ("maester.run:damaged_newest", 1, [0, 1]),
+    "loading": ("maester.checkpoint.state:read_tensors", 1, [0, 1]),
+    "a step": ("maester.trainer:unscale_and_clip", 4, [0, 1]),
+    "gathering the state": ("maester.trainer:training_tensors", 2, [0, 1]),
+    "copying to the host": ("maester.checkpoint.tensors:wait_for_copies", 2, [0, 1]),
+    "writing a shard": ("maester.checkpoint.storage:_Stream.write", 1500, [0, 1]),
+    "before the manifest": ("maester.checkpoint.store:write_manifest", 2, [0]),
+    "before the rename": ("maester.checkpoint.store:commit_folder", 2, [0]),
+    "after the rename": ("maester.checkpoint.saver:prune", 2, [0, 1]),
+    "removing an old one": ("shutil:rmtree", 2, [0]),
+    "exporting": ("maester.checkpoint.hf_export:commit_folder", 1, [0]),
+}
+
+
+def _plant(target, call, victim, everyone, delay, rank, pids):
+    def kill():
+        for pid in [
+            *(each for each in pids if everyone and each and each != os.getpid()),
+            os.getpid(),
+        ]:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+
+    def kill_later():
+        timer = threading.Timer(delay, kill)
+        timer.daemon = True
+        timer.start()
+
+    if rank == victim:
+        before_call(target, call, kill_later if delay else kill)
+
+
+def campaign(make_config, kills, seed=0):
+    """Returns the kills by phase and kind of save, and how many jobs they took."""
+    chance, done = random.Random(seed), Counter()
+    shared = layout(shard=2) | {"train_num_steps": STEPS, "train_batch_size": 4}
+    with LiveJob(unbroken := make_config(job_name="unbroken", **shared)) as live:
+        assert live.statuses() == [0, 0], live.output()
+    shared |= {"checkpoint_interval": 2, "checkpoint_keep_last": 1}
+    phases = {
+        True: itertools.cycle(PHASES),
+        False: itertools.cycle(p for p in PHASES if "host" not in p),
+    }
+    for jobs in itertools.count(1):
+        is_async = jobs % 2 == 1
+        config = make_config(job_name=f"job{jobs}", checkpoint_async=is_async, **shared)
+        while True:
+            phase = next(phases[is_async]) if done.total() < kills else None
+            if not _was_killed(config, phase, chance):
+                break
+            done[phase, "async" if is_async else "sync"] += 1
+        _assert_same_end(config, unbroken)
+        if done.total() >= kills:
+            return done, jobs
+
+
+def _was_killed(config, phase, chance):
+    job, setup = JobFolder.of(config), None
+    if phase:
+        target, calls, ranks = PHASES[phase]
+        delay = chance.uniform(0.001, 1.0) if phase == "a random moment" else 0
+        setup = partial(
+            _plant,
+            target,
+            chance.randint(1, calls),
+            chance.choice(ranks),
+            chance.random() < 0.5,
+            delay,
+        )
+    before = job.saved_steps()
+    with LiveJob(config, setup) as live:
+        statuses = live.statuses()  # A survivor must end by itself.
+        killed = -signal.SIGKILL in statuses
+        assert killed or statuses == [0, 0], live.output()
+    assert max(job.saved_steps(), default=0) >= max(before, default=0)
+    assert not [
+        damage for step in job.saved_steps() for damage in find_damage(job.checkpoint(step))
+    ]
+    return killed
+
+
+def _assert_same_end(config, unbroken):
+    ours, theirs = JobFolder.of(config), JobFolder.of(unbroken)
+    assert repeatable(metrics_of(config)) == repeatable(metrics_of(unbroken))
+    assert_all_equal(*(checkpoint_tensors(job.checkpoint(STEPS)) for job in (ours, theirs)))
+    assert_all_equal(*(load_file(job.export / "model.safetensors") for job in (ours, theirs)))
+    assert [path.name for path in ours.checkpoints.iterdir()] == [f"step-{STEPS}"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=120)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        make_config = partial(tiny_config, write_toy(Path(folder)), Path(folder, "jobs"))
+        done, jobs = campaign(make_config, options.kills, options.seed)
+    print(f"{'killed during':<22}{'async':>6}{'sync':>6}")
+    for phase in PHASES:
+        print(f"{phase:<22}{done[phase, 'async']:>6}{done[phase, 'sync']:>6}")
+    print(f"{done.total()} kills of {jobs} jobs. Each ended as the unbroken run, bit for bit.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""Jobs as real processes that run the command line, to be signalled, frozen and killed."""
+
+import json
+import os
+import pkgutil
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from maester.cli import main
+from maester.job import JobFolder
+from tests.support.jobs import ranks_of
+from tests.support.ranks import context, environment_of, move_into
+
+PATIENCE_SECONDS = 120
+
+
+class LiveJob:
+    """`setup(rank, pids)` runs first in each rank, to plant a fault."""
+
+    def __init__(self, config, setup=None):
+        self.folder, count = JobFolder.of(config), ranks_of(config)
+        self._scratch = tempfile.TemporaryDirectory()
+        path = Path(self._scratch.name, "job.json")
+        path.write_text(json.dumps({"format_version": 1, **config.model_dump(exclude_unset=True)}))
+        environment = environment_of(count) | {
+            "WORLD_SIZE": str(count),
+            "LOCAL_WORLD_SIZE": str(count),
+        }
+        self.pids = context.Array("i", count, lock=False)
+        self.ranks = [
+            context.Process(target=_rank, args=(environment, rank, path, setup, self.pids))
+            for rank in range(count)
+        ]
+        for process in self.ranks:
+            process.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in self.ranks:
+            process.kill()
+            process.join()
+        self._scratch.cleanup()
+
+    def statuses(self, ranks=None):
+        """Wait for the ranks to end by themselves."""
+        processes = self.ranks if ranks is None else [self.ranks[rank] for rank in ranks]
+        wait_until(lambda: not any(process.is_alive() for process in processes))
+        return [process.exitcode for process in processes]
+
+    def output(self):
+        return "".join(path.read_text() for path in sorted(Path(self._scratch.name).glob("*.out")))
+
+    def wait_for_step(self, step):
+        wait_until(lambda: f"step {step}/" in self.output())
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not condition():
+        assert time.monotonic() < deadline, "It never happened."
+        time.sleep(0.01)
+
+
+def before_call(target, number, action):
+    """Run `action` before the `number`th call of `module:function`, or for 0 before each."""
+    module, _, path = target.partition(":")
+    holder, _, name = path.rpartition(".")
+    owner = pkgutil.resolve_name(f"{module}:{holder}")
+    original, calls = getattr(owner, name), [0]
+
+    def patched(*args, **kwargs):
+        calls[0] += 1
+        if number in (0, calls[0]):
+            action()
+        return original(*args, **kwargs)
+
+    setattr(owner, name, patched)
+
+
+def _rank(environment, rank, path, setup, pids):
+    pids[rank] = os.getpid()
+    move_into(environment | {"RANK": str(rank)})
+    output = os.open(path.with_name(f"{rank}.out"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    if setup:
+        setup(rank, pids)
+    sys.exit(main(["train", str(path)]))
