@@ -68,7 +68,7 @@ def require_whole(folder: Path, world: World | None = None) -> None:
 def damaged_newest(job: JobFolder, world: World) -> dict[int, str]:
     """The steps after the job's newest good checkpoint, with their damage. Changes nothing."""
     steps, aside = world.from_rank0(lambda: (job.saved_steps(), job.set_aside()))
-    damaged = {}
+    damaged: dict[int, str] = {}
     for step in reversed(steps):
         if (damage := damage_of(job.checkpoint(step), world)) is None:
             return damaged

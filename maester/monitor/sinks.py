@@ -34,12 +34,10 @@ def open_sinks(config: Config, steps_done: int, warn: Callable[[str], None]) -> 
 class _JsonLines:
     def __init__(self, path: Path, steps_done: int):
         self._path = path
-        if path.exists():
-            lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
-            with writing(path):
-                write_text(
-                    path, "".join(f"{each}\n" for each in lines if _step_of(each) <= steps_done)
-                )
+        with writing(path):
+            old = path.read_text(encoding="utf-8-sig", errors="replace") if path.exists() else ""
+            kept = (line for line in old.splitlines() if _step_of(line) <= steps_done)
+            write_text(path, "".join(f"{line}\n" for line in kept))
 
     def write(self, step: int, metrics: Metrics) -> None:
         # JSON has no NaN.

@@ -18,7 +18,7 @@ from maester.launcher import Launch
 from maester.parallel.world import join
 
 _TIMEOUT_SECONDS = 600
-context = multiprocessing.getcontext("forkserver")
+context = multiprocessing.get_context("forkserver")
 context.set_forkserver_preload(
     ["maester.run", "torch._dynamo", "torch._inductor.compile_fx", "pytest"]
 )

@@ -1,0 +1,36 @@
+"""A job folder from each stored format must open in every later release. Never rewrite one.
+
+Each fixture has a job that two ranks took to step 3, its data, and in `unbroken.json` the losses
+and the position in the data of the same job when it ran on without a stop.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+from safetensors.torch import load_file
+
+from maester.checkpoint.state import read_state
+from maester.cli import main
+from maester.config import load_config
+from tests.support.compare import assert_all_equal
+from tests.support.jobs import column, run_job
+from tests.support.oracle import load_hf
+
+
+@pytest.mark.parametrize("name", ["format-1"])
+def test_an_old_job_verifies_exports_and_resumes(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(
+        shutil.copytree(Path(__file__).parents[1] / "fixtures" / name, tmp_path / name)
+    )
+    assert main(["verify", "job"]) == 0
+    assert main(["export", "job", "out"]) == 0
+    assert_all_equal(load_file("out/model.safetensors"), load_file("job/export/model.safetensors"))
+    assert load_hf("out").config.hidden_size == 8
+
+    unbroken = json.loads(Path("unbroken.json").read_text())
+    metrics = run_job(load_config("job", {"train_num_steps": 30}))
+    assert column(metrics, "loss")[:6] == pytest.approx(unbroken["losses"], rel=1e-4)
+    sources = read_state(Path("job/checkpoints/step-30")).data["sources"]
+    assert column(sources, "cursors") == unbroken["data_at_step_30"]
