@@ -38,6 +38,7 @@ from maester.parallel.gradients import LossScale, unscale_and_clip
 from maester.parallel.mesh import Mesh
 from maester.parallel.recompute import backward
 from maester.parallel.shards import fill
+from maester.parallel.tensor import align_gradients
 from maester.parallel.world import World
 from maester.prepare.plan import Plan
 from maester.seeds import derive_seed
@@ -126,6 +127,7 @@ class Trainer:
             backward(loss, self.config)
             total += loss.detach()
             self.on_microbatch()
+        align_gradients(self.parameters.values())
         return total / scale
 
     def batches(self) -> BatchStream:

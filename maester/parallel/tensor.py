@@ -5,7 +5,7 @@ sequence and some of the heads or features. Weights are DTensors, so that FSDP2,
 checkpoints see whole matrices; activations are plain tensors.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -78,6 +78,14 @@ def split_loss(
         return loss(hidden, whole, labels.chunk(size, _SEQUENCE)[rank], factor)
 
     return by_tokens
+
+
+def align_gradients(parameters: Iterable[Tensor]) -> None:
+    """Without FSDP2, torch 2.10 replicates the gradient of a matrix with unevenly split columns."""
+    for weight in parameters:
+        gradient: Any = weight.grad
+        if isinstance(weight, DTensor) and gradient.placements != weight.placements:
+            weight.grad = gradient.redistribute(placements=weight.placements)
 
 
 def overlap_collectives(mesh: DeviceMesh) -> None:

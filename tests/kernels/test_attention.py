@@ -1,5 +1,8 @@
 """Attention against its definition, written out with a full mask."""
 
+import copy
+from functools import partial
+
 import hypothesis.strategies as st
 import pytest
 import torch
@@ -7,9 +10,15 @@ from hypothesis import given
 from torch.nn.attention.flex_attention import flex_attention
 from torch.profiler import profile
 
+from maester.config.settings import ModelSettings, ParallelSettings
 from maester.hardware.device import device_type
 from maester.kernels.attention import attention, block_mask, make_mask
 from maester.kernels.tiled_attention import tiled_attention
+from maester.models.decoder import Decoder
+from maester.models.initialization import initial_weights
+from maester.models.registry import resolve_architecture
+from maester.parallel.recompute import recompute_and_compile
+from maester.parallel.shards import fill
 from tests.support.compare import assert_all_close, relative_error
 
 cases = st.fixed_dictionaries(
@@ -87,12 +96,12 @@ def test_the_gpus_block_mask_lists_the_blocks_that_the_full_mask_has(case):
         listed = torch.arange(indices.size(-1)) < counts[..., None]
         return torch.zeros_like(listed).scatter(-1, indices.long(), listed)[:, 0].expand(2, -1, -1)
 
-    partial = marked(mask.kv_num_blocks, mask.kv_indices)
+    mixed = marked(mask.kv_num_blocks, mask.kv_indices)
     complete = marked(mask.full_kv_num_blocks, mask.full_kv_indices)
     row, query, key = torch.meshgrid(*map(torch.arange, full.shape), indexing="ij")
     block = row, query // 128, key // 128
-    assert not (partial & complete).any()
-    assert torch.equal(complete[block] | (partial[block] & mask.mask_mod(row, 0, query, key)), full)
+    assert not (mixed & complete).any()
+    assert torch.equal(complete[block] | (mixed[block] & mask.mask_mod(row, 0, query, key)), full)
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -117,3 +126,29 @@ def test_arithmetic_follows_the_visible_keys(limit):
         return sum(event.flops for event in trace.events() if "bmm" in event.name) / length
 
     assert 0 < flops_per_token(8192) < 1.1 * flops_per_token(1024)
+
+
+@pytest.mark.parametrize("ac_mode", ["full", "selective"])
+def test_a_traced_model_takes_new_block_masks_without_recompiling(ac_mode, monkeypatch):
+    """The GPU's path, with PyTorch's reference implementation in place of its kernel."""
+    monkeypatch.setattr("torch.nn.attention.flex_attention._validate_device", lambda *_: None)
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    settings = ModelSettings(model_name="gemma3", flavor="debugmodel", model={"n_layers": 2})
+    tiled = Decoder(resolve_architecture(settings, 300), document_masking=True)
+    fill(tiled, partial(initial_weights, tiled.architecture, 0))
+    flex = copy.deepcopy(tiled)
+
+    def as_blocks(positions, *args):
+        spans = tiled.make_mask(positions, *args)
+        return block_mask(spans.first, spans.last, positions.size(1))
+
+    flex.make_mask = as_blocks
+    recompute_and_compile(flex, ParallelSettings(compile_backend="aot_eager", ac_mode=ac_mode))
+    for document in (70, 170):
+        ids, positions = torch.randint(300, (2, 300)), (torch.arange(300) % document).repeat(2, 1)
+        for model in (flex, tiled):
+            model(ids, positions).sin().sum().backward()
+    gradients = ({name: p.grad for name, p in each.named_parameters()} for each in (flex, tiled))
+    assert_all_close(*gradients, 1e-4)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2  # Block and last norm.
