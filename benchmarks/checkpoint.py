@@ -69,9 +69,14 @@ def measure(trainer: Trainer, runs: int) -> None:
     median = {name: statistics.median(each) for name, each in seconds.items()}
     for name, each in seconds.items():
         print(f"  {name:<32}{median[name]:7.3f}   {min(each):.3f} to {max(each):.3f}")
-    save = median["synchronous save"]
-    print(f"An async save stalls for {median['stall of an async save'] / save:.0%} of a save.")
-    print(f"Checksums add {save / median['the same without checksums'] - 1:.0%} to a save.")
+    stall = median["stall of an async save"] / median["synchronous save"]
+    added = median["synchronous save"] / median["the same without checksums"] - 1
+    print(f"An async save stalls for {stall:.0%} of a save.", _verdict(stall, 0.25))
+    print(f"Checksums add {added:.0%} to a save.", _verdict(added, 0.15))
+
+
+def _verdict(share: float, target: float) -> str:
+    return f"The target of at most {target:.0%} is {'met' if share <= target else 'MISSED'}."
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import codecs
 import json
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -60,7 +61,7 @@ def writing(path: Path) -> Iterator[None]:
 def write_text(path: Path, text: str) -> None:
     partial = path.with_name(f".{path.name}.partial")
     partial.write_text(text, encoding="utf-8")
-    _sync(partial)
+    sync(partial)
     partial.replace(path)
 
 
@@ -73,15 +74,26 @@ def is_vacant(folder: Path) -> bool:
     return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
 
 
-def commit_folder(partial: Path, final: Path) -> None:
-    """Give a finished folder its name, once all of it is on disk."""
+def commit_folder(partial: Path, final: Path, replace: bool = False) -> None:
+    """Give a finished folder its name, once all of it is on disk. Only then does an old one go."""
     for path in [*partial.rglob("*"), partial]:
-        _sync(path)
-    partial.rename(final)
-    _sync(final.parent)
+        sync(path)
+    old = final.with_name(f".{final.name}.old")
+    if replace and final.exists():
+        shutil.rmtree(old, ignore_errors=True)
+        final.rename(old)
+    try:
+        partial.rename(final)
+    except OSError:
+        if replace and old.exists():
+            old.rename(final)
+        raise
+    sync(final.parent)
+    if replace:
+        shutil.rmtree(old, ignore_errors=True)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

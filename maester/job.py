@@ -56,6 +56,11 @@ class JobFolder:
         return self.root / ".lock"
 
     @property
+    def has_saved(self) -> Path:
+        """Exists once the job has had a checkpoint, and outside their folder."""
+        return self.root / ".has-saved"
+
+    @property
     def stop_file(self) -> Path:
         return self.root / "STOP"
 
@@ -76,7 +81,12 @@ class JobFolder:
 
     def saved_steps(self) -> list[int]:
         """The steps that have a finished checkpoint, oldest first."""
-        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self.checkpoints.glob("step-*"))
+        try:
+            names = [re.fullmatch(r"step-(\d+)", path.name) for path in self.checkpoints.iterdir()]
+        except FileNotFoundError:
+            return []
+        except OSError as error:
+            raise UserError(f"Cannot list {self.checkpoints}: {error.strerror}.") from None
         return sorted(int(name[1]) for name in names if name)
 
     def set_aside(self) -> list[Path]:
@@ -97,20 +107,12 @@ class JobFolder:
         path = self.root / _STATUS_FILE
         return read_json(path) if path.is_file() else None
 
-    def exported(self) -> tuple[int, str] | None:
-        """The step and precision of the export, if there is one."""
-        path = self.export / EXPORT_STAMP
-        if not path.is_file():
-            return None
-        stamp = read_json(path)
-        return stamp["step"], stamp["dtype"]
-
     def saved_config(self) -> Config | None:
         """The resolved config of the job's latest start."""
         return load_config(self.root) if (self.root / CONFIG_FILE).is_file() else None
 
 
-def find_checkpoints(path: Path) -> list[Path]:
+def find_checkpoints(path: Path, damaged_too: bool = False) -> list[Path]:
     """`path` if it is a checkpoint, a job folder's from the oldest on, and else none."""
     if (path / STATE_FILE).is_file() or (
         (path / MANIFEST_FILE).is_file() and not (path / CONFIG_FILE).exists()
@@ -119,6 +121,7 @@ def find_checkpoints(path: Path) -> list[Path]:
     if not is_job_folder(path):
         return []
     job = JobFolder.of(load_config(path))
-    if not job.saved_steps():
-        raise UserError(f"The job {path} has no checkpoint yet.")
-    return [job.checkpoint(step) for step in job.saved_steps()]
+    found = [*(job.set_aside() if damaged_too else []), *map(job.checkpoint, job.saved_steps())]
+    if not found:
+        raise UserError(f"The job {path} has no checkpoint.")
+    return found

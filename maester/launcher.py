@@ -6,8 +6,19 @@ from dataclasses import dataclass
 
 from maester.errors import UserError
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
-"""How a launcher, SLURM or a terminal asks a job to save and stop."""
+SPAWNED = "SPAWNED_BY_MAESTER"
+"""In the environment of the ranks that `--nproc` starts."""
+
+
+def stop_signals() -> list[signal.Signals]:
+    """How a launcher, SLURM or a terminal asks a job to save and stop."""
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, *[signal.SIGHUP] * (not under_nohup)]
+
+
+def launcher_pid() -> int | None:
+    """The parent process, if it is a launcher that should outlive this rank."""
+    return os.getppid() if {SPAWNED, "TORCHELASTIC_RUN_ID"} & os.environ.keys() else None
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 
-from maester.checkpoint.hf_export import export_checkpoint
+from maester.checkpoint.hf_export import export_checkpoint, is_export_of
 from maester.checkpoint.saver import Saver
 from maester.checkpoint.store import (
     damaged_newest,
@@ -19,10 +19,12 @@ from maester.errors import UserError, first_line
 from maester.files import writing
 from maester.guards.lock import JobLock
 from maester.guards.stopping import StopRequests, describe_request
+from maester.guards.watchdog import Watchdog
 from maester.hardware.device import device_name
 from maester.job import JobFolder
 from maester.models.decoder import parameter_shapes
 from maester.monitor.console import Console
+from maester.monitor.metrics import Monitor
 from maester.parallel.world import World
 from maester.prepare.plan import Plan, prepare
 from maester.trainer import Trainer, train
@@ -49,34 +51,58 @@ def run_job(config: Config, world: World) -> int:
         world.from_rank0(partial(_set_damaged_aside, job, damaged, console))
         _introduce(plan, world, console)
         try:
-            return _train_and_finish(Trainer(plan, world), job, requests, console)
+            status = _train_and_finish(plan, world, requests, console)
         except BaseException as error:
             if leads:
                 with suppress(UserError):  # The disk may be the cause.
                     job.write_status("failed", first_line(error))
             raise
+        if status:
+            world.barrier()  # A launcher kills the other ranks as soon as one has failed.
+        return status
 
 
-def _train_and_finish(
-    trainer: Trainer, job: JobFolder, requests: StopRequests, console: Console
-) -> int:
-    config, world = trainer.config, trainer.world
-    saver = Saver(config, job, world, trainer.plan.corpus.tokenizer, console.say)
-    try:
-        request = train(trainer, saver, requests, console)
-    except BaseException:
-        saver.linger(config.train_timeout_seconds)
-        raise
+def _train_and_finish(plan: Plan, world: World, requests: StopRequests, console: Console) -> int:
+    config, job = plan.config, JobFolder.of(plan.config)
+    watchdog = Watchdog(world, job, config)
+    with ExitStack() as cleanup:  # What is slow to close, such as W&B, waits until all is saved.
+        with watchdog.watching():
+            trainer = Trainer(plan, world)
+            batches = cleanup.enter_context(closing(trainer.batches()))
+            trainer.load()  # Meanwhile the data's workers start.
+            monitor = cleanup.enter_context(
+                Monitor(config, plan.architecture, world, console, trainer.step, trainer.tokens)
+            )
+            saver = Saver(config, job, world, plan.corpus.tokenizer, console.say)
+            try:
+                request = train(trainer, batches, saver, monitor, watchdog, requests)
+            except BaseException:
+                saver.linger(config.train_timeout_seconds)
+                raise
+            trainer.guard.catch_up(console.warn)
+            exports = _save_the_end(trainer, saver, job)
+
+        if world.rank == 0:  # The others are done, and need not wait for the export.
+            if exports:
+                _export(trainer, job, console)
+            _record_the_end(trainer, job, request, console)
+            requests.fulfil()
+    return 1 if trainer.guard.failed_steps else 0
+
+
+def _save_the_end(trainer: Trainer, saver: Saver, job: JobFolder) -> bool:
+    """Says whether an export is due. A restart makes up for whatever a kill here prevents."""
+    config, world, bad = trainer.config, trainer.world, trainer.guard.failed_steps
+    last, finished = (
+        job.checkpoint(trainer.step),
+        trainer.step == config.train_num_steps and not bad,
+    )
     saver.wait()
-    trainer.guard.catch_up(console.warn)
-    bad, step = trainer.guard.failed_steps, trainer.step
-    finished = step == config.train_num_steps and not bad
-    last = job.checkpoint(step)
-    saved, exported = world.from_rank0(lambda: (last.exists(), job.exported()))
-    exports = finished and config.model_weights_only and exported != (step, config.export_dtype)
-
-    # A restart makes up for whatever of the following a kill prevents.
-    worth_saving = config.enable_checkpoint and (step > 0 or finished)
+    saved, exported = world.from_rank0(
+        lambda: (last.exists(), is_export_of(last, job.export, config.export_dtype))
+    )
+    exports = finished and config.model_weights_only and not exported
+    worth_saving = config.enable_checkpoint and (trainer.step > 0 or finished)
     if not saved and (worth_saving or exports):
         # After bad steps, an earlier checkpoint may be the one to go back to.
         saver.save(*trainer.snapshot(), keep_older=bool(bad) or not worth_saving)
@@ -84,17 +110,15 @@ def _train_and_finish(
         prune(job, world, config)
     if exports:
         require_whole(last, world)
-    if world.rank == 0:  # The others are done, and need not wait for the export.
-        if exports:
-            export_checkpoint(last, job.export, config.export_dtype, replace=True)
-            console.say(f"Exported step {step} to {job.export}")
-        if exports and not (saved or worth_saving):
-            remove_checkpoints([last])
-        _record_the_end(trainer, job, request, console)
-        requests.fulfil()
-    if bad:
-        world.barrier()  # A launcher kills the other ranks as soon as one has failed.
-    return 1 if bad else 0
+    return exports
+
+
+def _export(trainer: Trainer, job: JobFolder, console: Console) -> None:
+    last = job.checkpoint(trainer.step)
+    export_checkpoint(last, job.export, trainer.config.export_dtype, replace=True)
+    console.say(f"Exported step {trainer.step} to {job.export}")
+    if not trainer.config.enable_checkpoint and last != trainer.plan.start.checkpoint:
+        remove_checkpoints([last])  # It was only written to be exported.
 
 
 def _record_the_end(trainer: Trainer, job: JobFolder, request: int, console: Console) -> None:
@@ -108,7 +132,10 @@ def _record_the_end(trainer: Trainer, job: JobFolder, request: int, console: Con
         )
     elif step < trainer.config.train_num_steps:
         job.write_status("stopped", describe_request(request), step)
-        console.say(f"Stopped after step {step}, for {describe_request(request)}")
+        unsaved = (
+            "" if trainer.config.enable_checkpoint else ", unsaved: enable_checkpoint is false"
+        )
+        console.say(f"Stopped after step {step}, for {describe_request(request)}{unsaved}")
     else:
         job.write_status("finished", None, step)
 

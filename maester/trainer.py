@@ -3,7 +3,7 @@
 import gc
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -21,13 +21,12 @@ from maester.data.state import save_position
 from maester.data.stream import Batch, BatchStream, Position
 from maester.guards.steps import StepGuard
 from maester.guards.stopping import StopRequests
-from maester.guards.watchdog import Watchdog
+from maester.guards.watchdog import Watchdog, longest_wait
 from maester.hardware.device import to_device
 from maester.job import JobFolder
 from maester.kernels.loss import IGNORED
 from maester.models.decoder import build_on_meta
 from maester.models.initialization import initial_weights
-from maester.monitor.console import Console
 from maester.monitor.metrics import Monitor, StepResult
 from maester.monitor.profiling import Profiler
 from maester.optimizers.groups import Optimizers
@@ -50,10 +49,7 @@ class Trainer:
     def __init__(self, plan: Plan, world: World):
         self.plan, self.world, self.config = plan, world, plan.config
         self.mesh = Mesh.build(plan.degrees, world.device)
-        # A little longer than the watchdog waits, as it says more.
-        self.mesh.set_timeout(
-            max(self.config.init_timeout_seconds, self.config.train_timeout_seconds) + 10
-        )
+        self.mesh.set_timeout(longest_wait(self.config) + 10)  # The watchdog says more.
         self.model = build_on_meta(plan.architecture, self.config.document_masking)
         parallelize(self.model, self.mesh, self.config)
         materialize(self.model, self.mesh, self.config)
@@ -161,49 +157,50 @@ class Trainer:
         return state, training_tensors(self.optimizers)
 
 
-def train(trainer: Trainer, saver: Saver, requests: StopRequests, console: Console) -> int:
+def train(
+    trainer: Trainer,
+    batches: Iterator[Batch],
+    saver: Saver,
+    monitor: Monitor,
+    watchdog: Watchdog,
+    requests: StopRequests,
+) -> int:
     """Train until the last step, too many bad ones, or a request to stop, which is returned."""
-    config, world, job = trainer.config, trainer.world, JobFolder.of(trainer.config)
-    with closing(trainer.batches()) as batches:  # Its workers start while the weights load.
-        trainer.load()
-        guard, first = trainer.guard, trainer.step + 1
-        monitor = Monitor(
-            config, trainer.plan.architecture, world, console, trainer.step, trainer.tokens
-        )
-        watchdog = Watchdog(world, job, config.init_timeout_seconds)
-        profiler = Profiler(config, job, world, slow=watchdog.paused)
-        trainer.on_microbatch = watchdog.beat
-        (request,) = world.highest(requests.pending())
+    config, world, guard, first = trainer.config, trainer.world, trainer.guard, trainer.step + 1
+    profiler = Profiler(config, JobFolder.of(config), world, slow=watchdog.patient)
+    trainer.on_microbatch = watchdog.beat
+    (request,) = world.highest(requests.pending())
+    watchdog.allow("init_timeout_seconds")
 
-        with monitor, watchdog.watching(), _without_automatic_collection():
-            while trainer.step < config.train_num_steps and not (request or guard.failed_steps):
-                step, asked = trainer.step + 1, time.perf_counter()
-                batch = next(batches)
-                waited = time.perf_counter() - asked
-                with profiler.watching(step):
-                    result = trainer.train_step(batch)
+    with _without_automatic_collection():
+        while trainer.step < config.train_num_steps and not (request or guard.failed_steps):
+            step, asked = trainer.step + 1, time.perf_counter()
+            batch = next(batches)
+            waited = time.perf_counter() - asked
+            with profiler.watching(step):
+                result = trainer.train_step(batch)
 
-                # Between the hosts alone, so nobody waits for a device.
-                request, saves, save_failed = world.highest(
-                    requests.pending(), saver.is_due(step), saver.has_failed
-                )
-                logs = monitor.count(step, waited)
-                if logs or saves:
-                    guard.catch_up(console.warn)
-                if logs:
-                    monitor.log(step, trainer.tokens, result, guard.skipped)
-                if save_failed or (saves and not guard.failed_steps):
-                    with watchdog.paused():
-                        saver.wait()
-                        saver.start(*trainer.snapshot())
+            # Between the hosts alone, so nobody waits for a device.
+            request, saves, save_failed = world.highest(
+                requests.pending(), saver.is_due(step), saver.has_failed
+            )
+            logs = monitor.count(step, waited)
+            if logs or saves:
+                guard.catch_up(monitor.console.warn)
+            if logs:
+                monitor.log(step, trainer.tokens, result, guard.skipped)
+            if save_failed or (saves and not guard.failed_steps):
+                with watchdog.patient():
+                    saver.wait()
+                    saver.start(*trainer.snapshot())
 
-                if step == first:
-                    gc.collect()
-                    gc.freeze()  # What compiling left is there to stay, and slow to look through.
-                    watchdog.beat()
-                    watchdog.seconds = config.train_timeout_seconds
-                elif step % config.gc_freq == 0:
-                    gc.collect()
+            if step == first:
+                gc.collect()
+                gc.freeze()  # What compiling left is there to stay, and slow to look through.
+                watchdog.allow("train_timeout_seconds")
+            elif step % config.gc_freq == 0:
+                gc.collect()
+    watchdog.allow("slow_timeout_seconds")
     return int(request)
 
 

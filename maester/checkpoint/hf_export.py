@@ -10,9 +10,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from maester.checkpoint.hf_import import INDEX_FILE
+from maester.checkpoint.manifest import identity
 from maester.checkpoint.state import TOKENIZER_FOLDER, State, load_weights, read_state
 from maester.errors import UserError
-from maester.files import commit_folder, is_vacant, write_json, writing
+from maester.files import commit_folder, is_vacant, read_json, write_json, writing
 from maester.job import EXPORT_STAMP
 from maester.models.decoder import parameter_shapes
 from maester.models.hf_format import architecture_to_hf, hf_parameter_name
@@ -30,7 +31,7 @@ def export_checkpoint(
     if not (replace or is_vacant(out)):
         raise UserError(f"{out} exists and is not an empty folder. Give a new one.")
     out = out.resolve()
-    partial, old = (out.with_name(f".{out.name}.{suffix}") for suffix in ("partial", "old"))
+    partial = out.with_name(f".{out.name}.partial")
     ids = {"bos_token_id": state.bos_token, "eos_token_id": state.eos_token}
     config |= ids | {
         "max_position_embeddings": max(model.max_position_embeddings, state.seq_len),
@@ -46,16 +47,20 @@ def export_checkpoint(
                 shutil.copyfile(path, partial / path.name)
             write_json(partial / "config.json", config)
             write_json(partial / "generation_config.json", ids)
-            stamp = {"format_version": 1, "step": state.step, "dtype": dtype}
-            write_json(partial / EXPORT_STAMP, stamp)
+            stamp = {"step": state.step, "dtype": dtype, "checkpoint": identity(checkpoint)}
+            write_json(partial / EXPORT_STAMP, {"format_version": 1, **stamp})
             _write_weights(checkpoint, state, partial, getattr(torch, dtype), shard_bytes)
-            shutil.rmtree(old, ignore_errors=True)
-            if replace and out.exists():
-                out.rename(old)
-            commit_folder(partial, out)
-            shutil.rmtree(old, ignore_errors=True)
+            commit_folder(partial, out, replace)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
+
+
+def is_export_of(checkpoint: Path, out: Path, dtype: str) -> bool:
+    """The step alone does not say so: a job may have gone back and taken another way to it."""
+    if not (checkpoint.exists() and (out / EXPORT_STAMP).is_file()):
+        return False
+    stamp = read_json(out / EXPORT_STAMP)
+    return (stamp.get("checkpoint"), stamp.get("dtype")) == (identity(checkpoint), dtype)
 
 
 def _write_weights(

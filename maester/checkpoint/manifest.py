@@ -1,5 +1,6 @@
 """The sizes and checksums of a checkpoint's files."""
 
+import json
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
@@ -8,7 +9,7 @@ from typing import Any
 import xxhash
 
 from maester.errors import UserError, first_line
-from maester.files import pop_format_version, read_json, write_json
+from maester.files import pop_format_version, write_json
 from maester.job import MANIFEST_FILE
 
 FORMAT_VERSION = 1
@@ -33,25 +34,35 @@ class Checksum:
 
 def write_manifest(folder: Path, known: Entries) -> None:
     """List every file in the folder. Those that are not `known` are read."""
+    for name, entry in known.items():
+        if damage := _damage(folder, name, entry, reads=False):
+            raise UserError(f"Rank 0 finds that {damage}. All nodes must share dump_dir.")
     names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     files = known | {name: _entry(folder / name) for name in names if name not in known}
     content = {"format_version": FORMAT_VERSION, "files": dict(sorted(files.items()))}
     write_json(folder / MANIFEST_FILE, content)
 
 
-def find_damage(folder: Path, share: int = 0, shares: int = 1) -> list[str]:
+def identity(folder: Path) -> str:
+    """Differs between any two checkpoints that do."""
+    return _entry(folder / MANIFEST_FILE)["xxh128"]
+
+
+def find_damage(folder: Path, share: int = 0, shares: int = 1, tensors: bool = True) -> list[str]:
     """What is wrong with the checkpoint, or with one of `shares` shares of its files.
 
+    Without `tensors`, their files are only measured, which takes no time.
     A file that is there but cannot be read now is no damage, but a `UserError`.
     """
     try:
         files = _read_manifest(folder / MANIFEST_FILE)
         if files is None:
-            return [f"{MANIFEST_FILE} is missing or unreadable"] if share == 0 else []
+            return [f"{MANIFEST_FILE} is missing or unreadable"]
         by_size = sorted(files, key=lambda name: (files[name]["bytes"], name))
         with ThreadPoolExecutor(4) as pool:
             found = pool.map(
-                lambda name: _damage(folder, name, files[name]), by_size[share::shares]
+                lambda name: _damage(folder, name, files[name], tensors or ".distcp" not in name),
+                by_size[share::shares],
             )
             return [each for each in found if each]
     except OSError as error:
@@ -65,13 +76,12 @@ def summary(damage: Iterable[str]) -> str:
 
 def _read_manifest(path: Path) -> Entries | None:
     try:
-        path.open("rb").close()
-        content = read_json(path)
-    except (FileNotFoundError, UserError):
+        content = json.loads(path.read_bytes())
+    except (FileNotFoundError, ValueError):
+        return None
+    if not (isinstance(content, dict) and isinstance(content.get("format_version"), int)):
         return None
     files = content.get("files")
-    if not isinstance(content.get("format_version"), int):
-        return None
     pop_format_version(content, FORMAT_VERSION, path)
     return (
         files if isinstance(files, dict) and files and all(map(_is_entry, files.items())) else None
@@ -84,14 +94,14 @@ def _is_entry(item: tuple[str, Any]) -> bool:
     return inside and isinstance(entry, dict) and isinstance(entry.get("bytes"), int)
 
 
-def _damage(folder: Path, name: str, expected: dict[str, Any]) -> str | None:
+def _damage(folder: Path, name: str, expected: dict[str, Any], reads: bool) -> str | None:
     try:
         size = (folder / name).stat().st_size
     except (FileNotFoundError, NotADirectoryError):
         return f"{name} is missing"
     if size != expected["bytes"]:
         return f"{name} has {size:,} bytes, not {expected['bytes']:,}"
-    return None if _entry(folder / name) == expected else f"{name} has a wrong checksum"
+    return f"{name} has a wrong checksum" if reads and _entry(folder / name) != expected else None
 
 
 def _entry(path: Path) -> dict[str, Any]:

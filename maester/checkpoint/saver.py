@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from torch import Tensor
 
@@ -11,6 +12,7 @@ from maester.checkpoint.store import prune, write_checkpoint
 from maester.checkpoint.tensors import HostCopy, Part, parts_of
 from maester.config.settings import CheckpointSettings
 from maester.data.tokenizer import Tokenizer
+from maester.files import sync
 from maester.job import JobFolder
 from maester.parallel.world import World
 
@@ -81,7 +83,13 @@ class Saver:
 
     def _write(self, state: State, parts: dict[str, Part], keep_older: bool) -> None:
         began, folder = time.perf_counter(), self._job.checkpoint(state.step)
+        if self._world.rank == 0:
+            with suppress(OSError):  # A restart will not repeat these steps' lines.
+                sync(self._job.metrics)
         write_checkpoint(folder, self._world, state, self._tokenizer, parts)
+        if self._world.rank == 0 and self._settings.enable_checkpoint:
+            with suppress(OSError):
+                self._job.has_saved.touch()
         self._say(f"Saved {folder} in {time.perf_counter() - began:.1f} s")
         if not keep_older:
             prune(self._job, self._world, self._settings)

@@ -48,19 +48,19 @@ def write_checkpoint(
         ) from None
 
 
-def damage_of(folder: Path, world: World | None = None) -> str | None:
+def damage_of(folder: Path, world: World | None = None, tensors: bool = True) -> str | None:
     """What is wrong with the checkpoint. A world's ranks share the reading."""
     if world is None:
-        found = find_damage(folder)
+        found = find_damage(folder, tensors=tensors)
     else:
         with world.agreeing():
-            own = find_damage(folder, world.rank, world.size)
-        found = [each for share in world.gather(own) for each in share]
+            own = find_damage(folder, world.rank, world.size, tensors)
+        found = list(dict.fromkeys(each for share in world.gather(own) for each in share))
     return summary(found) if found else None
 
 
-def require_whole(folder: Path, world: World | None = None) -> None:
-    if damage := damage_of(folder, world):
+def require_whole(folder: Path, world: World | None = None, tensors: bool = True) -> None:
+    if damage := damage_of(folder, world, tensors):
         kind = SharedError if world else UserError
         raise kind(f"The checkpoint {folder} is damaged: {damage}. Use an earlier one.")
 

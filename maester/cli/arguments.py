@@ -50,9 +50,9 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def checkpoints_at(path: Path) -> list[Path]:
+def checkpoints_at(path: Path, damaged_too: bool = False) -> list[Path]:
     """Those that a JOB_OR_CHECKPOINT argument names, oldest first."""
-    if not (found := find_checkpoints(path)):
+    if not (found := find_checkpoints(path, damaged_too)):
         raise UserError(
             f"{path} is neither a job folder, like jobs/demo, nor a checkpoint, like "
             "jobs/demo/checkpoints/step-100."

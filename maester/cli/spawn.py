@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 
-from maester.launcher import STOP_SIGNALS
+from maester.launcher import SPAWNED, stop_signals
 
 _GRACE_SECONDS = 3
 """After one rank has failed, for the others to say what they know."""
@@ -22,7 +22,7 @@ def spawn_ranks(words: list[str], count: int) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     shared = {"OMP_NUM_THREADS": str(max(1, (cores or 1) // count)), **os.environ}
     shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+    shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), SPAWNED: "1"}
     command = [sys.executable, "-m", "maester", *words]
     ranks = [
         subprocess.Popen(command, env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
@@ -33,7 +33,7 @@ def spawn_ranks(words: list[str], count: int) -> int:
         for rank in ranks:
             rank.send_signal(number)
 
-    handlers = {number: signal.signal(number, hand_on) for number in STOP_SIGNALS}
+    handlers = {number: signal.signal(number, hand_on) for number in stop_signals()}
     try:
         return _wait(ranks)
     finally:

@@ -10,7 +10,7 @@ def run(words: list[str]) -> int:
     parser.add_argument(
         "source", type=Path, metavar="JOB_OR_CHECKPOINT", help="of a job, all of them"
     )
-    checkpoints = checkpoints_at(parser.parse_args(words).source)
+    checkpoints = checkpoints_at(parser.parse_args(words).source, damaged_too=True)
 
     from maester.checkpoint.manifest import find_damage
 

@@ -270,9 +270,11 @@ class GuardSettings(Group):
     skip_grad_spike_factor: Annotated[float, Field(gt=1)] | None = None
     """Skip a step whose gradient norm is more than this many times the recent mean."""
     init_timeout_seconds: PositiveInt = 300
-    """How long a rank waits for the others: at the start, in the first step, or as one compiles."""
+    """How long a rank waits for the others at the start, and for a first step's microbatch."""
     train_timeout_seconds: PositiveInt = 100
     """Later, a rank that finishes no microbatch for this long ends the job."""
+    slow_timeout_seconds: PositiveInt = 1800
+    """The limit in place of those two for compiling, and for loading or saving a checkpoint."""
 
 
 class MonitorSettings(Group):

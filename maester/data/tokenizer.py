@@ -141,7 +141,7 @@ def _convert(folder: Path) -> bytes:
 
     try:
         with tempfile.TemporaryDirectory() as scratch:
-            AutoTokenizer.from_pretrained(folder).save_pretrained(scratch)
+            AutoTokenizer.from_pretrained(folder, trust_remote_code=False).save_pretrained(scratch)
             return Path(scratch, MAIN_FILE).read_bytes()
     except Exception as error:
         raise UserError(

@@ -3,35 +3,56 @@
 import multiprocessing
 import os
 import signal
-import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
+from multiprocessing import resource_tracker
+from multiprocessing.connection import Connection
+from typing import Any
 
 from maester.data.lanes import Corpus, Cursors, Sample, Sampler
-from maester.launcher import STOP_SIGNALS
+from maester.errors import UserError
+from maester.launcher import stop_signals
 
 Pending = Callable[[], list[Sample]]
 """Waits for the samples. Call them in the order in which they were ordered."""
-
-_sampler: Sampler
 
 
 class Worker:
     def __init__(self, corpus: Corpus, cursors: Cursors, cache: bool):
         # Spawned, because a fork would inherit the GPU's context and the collectives' threads.
-        with _deaf_to_stop_signals():
-            self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        with _deaf_to_stop_signals():  # Again, as starting the pool's helper unblocks some.
-            self._started = self._pool.submit(_start, corpus, cursors, cache)
+        context = multiprocessing.get_context("spawn")
+        self._connection, other_end = context.Pipe()
+        self._process = context.Process(target=_serve, args=(other_end,), daemon=True)
+        # It never gets the stop signals, so it lives until the trainer has saved.
+        resource_tracker.ensure_running()  # Starting that would unblock them.
+        before = signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
+        try:
+            self._process.start()
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        other_end.close()
+        self._courier = ThreadPoolExecutor(1)
+        self._courier.submit(self._connection.send, (corpus, cursors, cache))
 
     def order(self, numbers: list[int]) -> Pending:
-        future = self._pool.submit(_make, numbers)
-        return lambda: self._started.result() or future.result()
+        return self._courier.submit(self._ask, numbers).result
 
     def close(self) -> None:
-        self._pool.shutdown(cancel_futures=True)
+        """Does not wait for it: it may be stuck in a file system."""
+        self._process.kill()
+        self._courier.shutdown(wait=False, cancel_futures=True)
+
+    def _ask(self, numbers: list[int]) -> list[Sample]:
+        try:
+            self._connection.send(numbers)
+            answer = self._connection.recv()
+        except (EOFError, OSError):
+            raise RuntimeError("A data worker has died, perhaps for lack of memory.") from None
+        if isinstance(answer, UserError):
+            raise answer
+        return answer
 
 
 class NoWorker:
@@ -47,33 +68,16 @@ class NoWorker:
         pass
 
 
-@contextmanager
-def _deaf_to_stop_signals() -> Iterator[None]:
-    """A process that starts here never gets them, so it lives until the trainer has saved."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
 def _samples(sampler: Sampler, numbers: list[int]) -> list[Sample]:
     return [sampler.sample(number) for number in numbers]
 
 
-def _start(corpus: Corpus, cursors: Cursors, cache: bool) -> None:
-    global _sampler
+def _serve(trainer: "Connection[Any, Any]") -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    _sampler = Sampler(corpus, cursors, cache)
-
-
-def _make(numbers: list[int]) -> list[Sample]:
-    return _samples(_sampler, numbers)
-
-
-def _end_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
+    with suppress(EOFError, ConnectionError):  # The trainer has ended.
+        sampler = Sampler(*trainer.recv())
+        while True:
+            try:
+                trainer.send(_samples(sampler, trainer.recv()))
+            except UserError as error:
+                trainer.send(error)

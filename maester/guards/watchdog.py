@@ -10,12 +10,16 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Literal, get_args
 
 import torch._dynamo
 import torch.distributed as dist
 
+from maester.config.settings import GuardSettings
 from maester.job import JobFolder
 from maester.parallel.world import World
+
+Limit = Literal["init_timeout_seconds", "train_timeout_seconds", "slow_timeout_seconds"]
 
 _POLL_SECONDS = 0.2
 _ANSWER_SECONDS = 3
@@ -24,10 +28,16 @@ _LAST_WORDS_SECONDS = 2
 
 
 class Watchdog:
-    def __init__(self, world: World, job: JobFolder, seconds: int):
-        self.seconds, self._world, self._job = seconds, world, job
+    def __init__(self, world: World, job: JobFolder, settings: GuardSettings):
+        self._world, self._job, self._settings = world, job, settings
         self._store = dist.PrefixStore("watchdog", dist.distributed_c10d._get_default_store())
-        self._last_beat: float | None = None
+        self._last_beat = time.monotonic()
+        self._limit: Limit = "slow_timeout_seconds"
+
+    def allow(self, limit: Limit) -> None:
+        """From now on, this setting says how long there may be no beat."""
+        self.beat()
+        self._limit = limit
 
     def beat(self) -> None:
         self._last_beat = time.monotonic()
@@ -50,41 +60,41 @@ class Watchdog:
                 compiler.remove_end_callback(self._compiled)
 
     @contextmanager
-    def paused(self) -> Iterator[None]:
+    def patient(self) -> Iterator[None]:
         """For what may be slow on any rank. All enter it, and all leave it together."""
-        self._last_beat = None
+        before = self._limit
+        self.allow("slow_timeout_seconds")
         yield
         self._world.barrier()
-        self.beat()
+        self.allow(before)
 
     # One rank's compiling keeps all waiting, so it is announced to all.
     def _compiling(self, _: object) -> None:
-        self._store.add("compiling", 1)
+        with suppress(dist.DistError):  # torchrun holds the store, and may have died.
+            self._store.add("compiling", 1)
 
     def _compiled(self, _: object) -> None:
-        self._store.set("compiled_at", str(time.time()))
-        self._store.add("compiling", -1)
+        with suppress(dist.DistError):
+            self._store.set("compiled_at", str(time.time()))
+            self._store.add("compiling", -1)
 
     def _watch(self, done: threading.Event) -> None:
         while not done.wait(_POLL_SECONDS):
-            beat = self._last_beat
-            if (
-                beat is not None
-                and time.monotonic() - beat > self.seconds
-                and not self._is_excused()
-            ):
-                self._end()
+            limit = self._limit
+            seconds, silence = getattr(self._settings, limit), time.monotonic() - self._last_beat
+            if silence > seconds and not self._is_excused(seconds):
+                self._end(limit)
+            elif silence > max(seconds, self._settings.slow_timeout_seconds):
+                self._end("slow_timeout_seconds")
 
-    def _is_excused(self) -> bool:
+    def _is_excused(self, seconds: int) -> bool:
         answers = []
 
         def ask() -> None:
             with suppress(dist.DistError):
                 answers.append(self._store.add("compiling", 0) > 0)
                 if self._store.check(["compiled_at"]):
-                    answers.append(
-                        time.time() - float(self._store.get("compiled_at")) < self.seconds
-                    )
+                    answers.append(time.time() - float(self._store.get("compiled_at")) < seconds)
 
         # In a thread, as the store may live in the very process that is frozen.
         question = threading.Thread(target=ask, daemon=True)
@@ -92,21 +102,24 @@ class Watchdog:
         question.join(_ANSWER_SECONDS)
         return any(answers)
 
-    def _end(self) -> None:
-        reason = f"rank {self._world.rank} made no progress for {self.seconds} s"
+    def _end(self, limit: Limit) -> None:
+        reason = f"the job made no progress for {getattr(self._settings, limit)} s"
         stacks = self._job.stacks(self._world.rank)
         try:
-            stacks.parent.mkdir(exist_ok=True)
+            stacks.parent.mkdir(parents=True, exist_ok=True)
             with stacks.open("w") as file:
                 faulthandler.dump_traceback(file)
             if self._world.rank == 0:
                 self._job.write_status("failed", reason)
-            advice = "If steps are just slow, raise train_timeout_seconds."
             print(
-                f"Error: {reason}. Its stacks are in {stacks}. {advice}",
+                f"Error: {reason}. See {stacks}. If it is just slow, raise {limit}.",
                 file=sys.stderr,
                 flush=True,
             )
             time.sleep(_LAST_WORDS_SECONDS)
         finally:
             os._exit(1)
+
+
+def longest_wait(settings: GuardSettings) -> int:
+    return max(getattr(settings, limit) for limit in get_args(Limit))

@@ -1,8 +1,10 @@
 """Lines for people: on the screen and in `logs/`. On a terminal, above a progress bar."""
 
+import os
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rich import progress
@@ -22,10 +24,11 @@ class Console:
         if self._log:
             with suppress(OSError):  # A full disk is for the next save to report.
                 self._log.write(f"{line}\n")
-        if self._bar:
-            self._bar.console.print(text, markup=False, highlight=False)
-        elif self._on_screen:
-            print(f"{text if sys.stdout.isatty() else line}\n", end="", flush=True)
+        with _even_if_nobody_reads():
+            if self._bar:
+                self._bar.console.print(text, markup=False, highlight=False)
+            elif self._on_screen:
+                print(f"{text if sys.stdout.isatty() else line}\n", end="", flush=True)
 
     def warn(self, text: str) -> None:
         self.say(f"Warning: {text}")
@@ -50,7 +53,17 @@ class Console:
 
     def close(self) -> None:
         if self._bar:
-            self._bar.stop()
+            with _even_if_nobody_reads():
+                self._bar.stop()
         if self._log:
             with suppress(OSError):
                 self._log.close()
+
+
+@contextmanager
+def _even_if_nobody_reads() -> Iterator[None]:
+    """Ctrl-C ends a `| tee` at once, and the job has yet to save."""
+    try:
+        yield
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -3,11 +3,13 @@
 import time
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Self
 
 from torch import Tensor
 
 from maester.config import Config
 from maester.config.architecture import Architecture
+from maester.errors import UserError, first_line
 from maester.hardware.device import device_name, peak_memory_bytes
 from maester.hardware.peaks import peak_flops
 from maester.monitor.console import Console
@@ -37,7 +39,7 @@ class Monitor:
         step: int,
         tokens: int,
     ):
-        self._config, self._world, self._console = config, world, console
+        self._config, self._world, self.console = config, world, console
         self._flops = flops_per_token(model, config.seq_len)
         full_precision = config.mixed_precision_param == "float32"  # The peaks are for 16 bits.
         self._peak = None if full_precision else peak_flops(device_name(world.device))
@@ -48,18 +50,21 @@ class Monitor:
     def count(self, step: int, data_wait: float) -> bool:
         """Note a finished step, and say whether it is one to `log`."""
         self._data_wait += data_wait
-        self._console.show_progress(step, self._config.train_num_steps)
+        self.console.show_progress(step, self._config.train_num_steps)
         return step % self._config.log_freq == 0 or step in (1, self._config.train_num_steps)
 
     def log(self, step: int, tokens: int, result: StepResult, skipped: int) -> None:
         metrics = self._measure(step, tokens, result) | {"skipped_steps": skipped}
         for sink in self._sinks:
-            sink.write(step, metrics)
+            try:
+                sink.write(step, metrics)
+            except (OSError, UserError) as error:  # The disk may have room again by the next save.
+                self.console.warn(f"Step {step} is missing from the metrics. {first_line(error)}")
         if self._world.rank == 0:
-            self._console.say(_line(step, self._config.train_num_steps, metrics))
+            self.console.say(_line(step, self._config.train_num_steps, metrics))
 
-    def __enter__(self) -> None:
-        pass
+    def __enter__(self) -> Self:
+        return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         for sink in self._sinks:
@@ -71,7 +76,7 @@ class Monitor:
         steps, seconds = step - self._logged_step, now - self._logged_at
         own = peak_memory_bytes(self._world.device) / 2**30, self._data_wait / steps
         if not self._config.log_rank0_only:
-            self._console.say(
+            self.console.say(
                 f"step {step}  rank {self._world.rank}  loss share {result.own_loss.item():.4f}  "
                 f"{own[0]:.2f} GiB  data wait {own[1]:.3f} s"
             )

@@ -32,6 +32,11 @@ def check_restart(
             f"The job {job.root} has an export but no checkpoint, so it would start over and "
             "overwrite it. Use another job_name, or remove the folder."
         )
+    if not start.resumes and job.has_saved.exists():
+        raise UserError(
+            f"The job {job.root} has had checkpoints, but {job.checkpoints} has none now. Restore "
+            "them. To start over, use another job_name or remove the job's folder."
+        )
     if (state := start.state) is None:
         return
     if start.resumes and (changed := differences(architecture, state.architecture)):

@@ -11,6 +11,7 @@ from maester.checkpoint.hf_import import (
     read_hf_architecture,
 )
 from maester.checkpoint.state import TOKENIZER_FOLDER, State, read_state
+from maester.checkpoint.store import require_whole
 from maester.config import Config
 from maester.config.architecture import Architecture
 from maester.config.settings import LoadPart
@@ -72,7 +73,8 @@ def find_start(config: Config, own: Path | None) -> Start:
         return Start()
     folder = fetch(name, ["config.json"], _SETTING)
     if checkpoints := find_checkpoints(folder):
-        newest, state = checkpoints[-1], read_state(checkpoints[-1])
+        require_whole(newest := checkpoints[-1], tensors=False)  # All ranks check those later.
+        state = read_state(newest)
         return Start(
             str(newest), state.architecture, newest, state, tuple(config.forced_load_parts)
         )

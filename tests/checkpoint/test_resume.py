@@ -17,6 +17,7 @@ from tests.support.compare import assert_all_close, assert_all_equal
 from tests.support.jobs import (
     checkpoint_tensors,
     column,
+    exported,
     layout,
     loaded_trainer,
     ranks_of,
@@ -156,7 +157,7 @@ def test_a_job_folder_resumes_on_fewer_ranks_after_it_has_moved(tiny, tmp_path):
 
     found = run_job(load_config(tmp_path / "moved", {"train_num_steps": 6}))
     assert column(found, "loss") == pytest.approx(column(expected, "loss"), rel=1e-4)
-    assert JobFolder.of(load_config(tmp_path / "moved")).exported() == (6, "bfloat16")
+    assert exported(JobFolder.of(load_config(tmp_path / "moved"))) == (6, "bfloat16")
 
 
 def test_starting_weights_count_only_until_the_job_has_its_own(tiny):
@@ -191,9 +192,18 @@ def test_a_finished_job_only_makes_up_a_missing_export(tiny):
 def test_without_checkpoints_there_is_still_an_export(tiny):
     config = tiny(enable_checkpoint=False)
     run_job(config)
-    assert (JobFolder.of(config).saved_steps(), JobFolder.of(config).exported()) == (
-        [],
-        (6, "bfloat16"),
+    assert JobFolder.of(config).saved_steps() == []
+    assert exported(JobFolder.of(config)) == (6, "bfloat16")
+
+
+def test_another_way_to_the_same_step_replaces_the_export(tiny):
+    run_job(tiny(checkpoint_interval=3, export_dtype="float32"))
+    job = JobFolder.of(tiny())
+    shutil.rmtree(job.checkpoint(6))
+    run_job(tiny(scheduler="constant", warmup_steps=None, export_dtype="float32"))
+    assert torch.equal(
+        load_file(job.export / "model.safetensors")["model.norm.weight"],
+        checkpoint_tensors(job.checkpoint(6))["model.norm.weight"],
     )
 
 

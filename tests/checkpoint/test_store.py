@@ -1,5 +1,6 @@
 """Damage, full disks, retention, slow writers, and checkpoints from someone else."""
 
+import errno
 import json
 import pickle
 import resource
@@ -17,6 +18,7 @@ from safetensors.torch import load_file
 from torch.distributed.checkpoint.metadata import BytesStorageMetadata
 
 from maester.checkpoint import saver, store
+from maester.checkpoint.hf_export import export_checkpoint
 from maester.checkpoint.manifest import find_damage, write_manifest
 from maester.checkpoint.state import read_state
 from maester.cli import main
@@ -29,6 +31,7 @@ from tests.support.jobs import (
     contents,
     layout,
     metrics_of,
+    plan_of,
     repeatable,
     run_job,
     train_on,
@@ -100,7 +103,7 @@ def test_damage_is_caught_and_the_job_goes_on_from_the_checkpoint_before(
     ] == [1, 1, 0]
     assert message in capsys.readouterr().out
     assert main(["export", str(job.root), str(tmp_path / "out")]) == 2
-    with pytest.raises(UserError, match=r"step-6.* (damaged|not valid JSON)"):
+    with pytest.raises(UserError, match="step-6 is damaged"):
         run_job(tiny(job_name="child", forced_load_path=job.checkpoint(6)))
 
     assert repeatable(run_job(tiny(**SETTINGS))) == repeatable(metrics_of(finished))
@@ -135,6 +138,31 @@ def test_without_a_whole_checkpoint_the_job_never_starts_over(job, tiny):
         store.set_aside(job, step)
     with pytest.raises(UserError, match="was set aside"):
         run_job(tiny())
+    assert main(["verify", str(job.root)]) == 1
+
+    shutil.rmtree(job.checkpoints)  # As a cluster's clean-up of old files does.
+    before = contents(job.root)
+    with pytest.raises(UserError, match="has had checkpoints"):
+        run_job(tiny())
+    assert contents(job.root) == before
+
+
+def test_a_shard_that_rank_0_cannot_see_is_not_committed(tmp_path):
+    with pytest.raises(UserError, match=r"__1_0\.distcp is missing.*share dump_dir"):
+        write_manifest(tmp_path, {"__1_0.distcp": {"bytes": 1, "xxh128": ""}})
+
+
+def test_the_old_export_stays_if_the_new_one_cannot_take_its_name(job, monkeypatch):
+    def rename(path, target):
+        if path.name.endswith(".partial"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return original(path, target)
+
+    original, before = Path.rename, load_file(job.export / "model.safetensors")
+    monkeypatch.setattr(Path, "rename", rename)
+    with pytest.raises(UserError, match="No space left"):
+        export_checkpoint(job.checkpoint(2), job.export, "bfloat16", replace=True)
+    assert_all_equal(load_file(job.export / "model.safetensors"), before)
 
 
 def test_a_checkpoint_of_a_later_release_is_refused_and_stays(job, tiny):
@@ -168,6 +196,21 @@ def test_loading_runs_no_code_from_a_checkpoint(job, tiny, tmp_path, where):
     with pytest.raises(UserError, match=r"not allowed|not tensors"):
         run_job(tiny(job_name="child", forced_load_path=folder))
     assert main(["export", str(folder), str(tmp_path / "out")]) == 2
+    assert not marker.exists()
+
+
+def test_nor_from_its_tokenizer(job, tiny, tmp_path, monkeypatch):
+    folder, marker = job.checkpoint(6), tmp_path / "ran"
+    (folder / "tokenizer" / "tokenizer.json").rename(folder / "tokenizer" / "vocab.json")
+    (folder / "tokenizer" / "own.py").write_text(f"open({str(marker)!r}, 'w')")
+    names = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    (folder / "tokenizer" / "tokenizer_config.json").write_text(json.dumps(names))
+    (folder / "manifest.json").unlink()
+    write_manifest(folder, {})
+    monkeypatch.setattr("builtins.input", lambda _: "y")  # transformers would ask.
+
+    with pytest.raises(UserError, match="could not make one"):
+        plan_of(tiny(job_name="child", forced_load_path=folder))
     assert not marker.exists()
 
 

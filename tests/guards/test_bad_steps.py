@@ -57,11 +57,8 @@ def test_several_in_a_row_stop_the_job_and_name_the_steps(tiny, precision):
     assert run_ranks(2, _train_with_faults, config, faults) == [1, 1]
     job = JobFolder.of(config)
     assert f"maester data dump {job.root} --first-step 3 --last-step 5" in job.log(0).read_text()
-    assert (job.read_status()["state"], job.saved_steps(), job.exported()) == (
-        "failed",
-        [4, 6],
-        None,
-    )
+    assert (job.read_status()["state"], job.saved_steps()) == ("failed", [4, 6])
+    assert not job.export.exists()
 
     assert run_job(config)[-1]["skipped_steps"] == 3  # A restart goes on after them.
     if precision == "float16":

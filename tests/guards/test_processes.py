@@ -1,9 +1,12 @@
 """Signals, the stop file, the lock, and ranks that die or hang."""
 
+import contextlib
 import errno
 import multiprocessing
 import os
 import signal
+import subprocess
+import sys
 import time
 from functools import partial
 from unittest import mock
@@ -14,8 +17,8 @@ import torch
 from maester.errors import UserError
 from maester.job import JobFolder
 from tests.support.jobs import column, layout, metrics_of, repeatable, run_job, train_on
-from tests.support.live import LiveJob, before_call
-from tests.support.ranks import run_ranks
+from tests.support.live import LiveJob, before_call, wait_until, write_config
+from tests.support.ranks import environment_of, run_ranks
 
 SETTINGS = layout(shard=2) | {"train_batch_size": 4}
 ENDLESS = SETTINGS | {"train_num_steps": 10**6}
@@ -44,11 +47,52 @@ def test_a_signal_finishes_the_step_saves_and_stops_all(tiny, number, children, 
         assert live.statuses() == [0, 0], live.output()
     status = live.folder.read_status()
     assert (status["state"], status["reason"], status["step"]) == ("stopped", number.name, 3)
-    assert (live.folder.saved_steps(), live.folder.exported()) == ([3], None)
+    assert live.folder.saved_steps() == [3] and not live.folder.export.exists()
 
     expected = run_job(tiny(job_name="unbroken", **SETTINGS))
     assert repeatable(run_job(tiny(**SETTINGS))) == repeatable(expected)
     assert live.folder.read_status()["state"] == "finished"
+
+
+@pytest.mark.parametrize("how", ["ctrl-c in a pipe", "launcher killed"])
+def test_the_ranks_of_a_real_launcher_save(tiny, tmp_path, how):
+    config = tiny(dataset={"num_data_workers": 1}, **ENDLESS)
+    job, path = JobFolder.of(config), write_config(config, tmp_path)
+    command = [sys.executable, "-m", "maester", "train", path, "--nproc", "2"]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, env=environment_of(2), start_new_session=True
+    ) as launcher:
+        try:
+            assert any(b"step 2/" in line for line in launcher.stdout)
+            launcher.stdout.close()
+            if how == "launcher killed":
+                launcher.kill()
+            else:
+                os.killpg(launcher.pid, signal.SIGINT)
+                assert launcher.wait(120) == 0
+            wait_until(lambda: job.read_status()["state"] != "running")
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(launcher.pid, signal.SIGKILL)
+    status = job.read_status()
+    assert status["reason"] == ("SIGINT" if "ctrl" in how else "the end of its launcher")
+    assert job.saved_steps() == [status["step"]]
+
+
+def _freeze_the_worker(rank, pids):
+    def freeze():
+        (worker,) = multiprocessing.active_children()
+        os.kill(worker.pid, signal.SIGSTOP)
+        os.kill(os.getpid(), signal.SIGHUP)
+
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    before_call(IN_A_STEP, 2, freeze)
+
+
+def test_a_stuck_data_worker_does_not_keep_the_job_from_saving(tiny):
+    with LiveJob(tiny(dataset={"num_data_workers": 1}), _freeze_the_worker) as live:
+        assert live.statuses() == [0], live.output()
+    assert live.folder.saved_steps() == [2]
 
 
 def test_a_second_job_is_refused_and_the_stop_file_ends_the_first(tiny):
@@ -113,6 +157,25 @@ def test_a_frozen_rank_ends_the_others(tiny, victim):
     with LiveJob(tiny(train_timeout_seconds=2, **ENDLESS), partial(_hang, victim, True)) as live:
         assert live.statuses([1 - victim]) == [1]
     assert "all_reduce" in live.folder.stacks(1 - victim).read_text()
+
+
+def _hang_in(what, rank, pids):
+    def compile_for_ever():
+        torch.compile(lambda x: x + 1, backend=lambda *_: stuck_here())(torch.ones(1))
+
+    if rank == 1 and what == "the last save":
+        before_call("maester.checkpoint.store:write_parts", 1, stuck_here)
+    elif rank == 1:
+        before_call(IN_A_STEP, 3, compile_for_ever)
+
+
+@pytest.mark.parametrize("what", ["the last save", "compiling"])
+def test_what_may_be_slow_has_a_limit_too(tiny, what):
+    config = tiny(train_timeout_seconds=2, slow_timeout_seconds=4, **SETTINGS)
+    with LiveJob(config, partial(_hang_in, what)) as live:
+        assert live.statuses() == [1, 1]
+        assert "raise slow_timeout_seconds" in live.output()
+    assert "stuck_here" in live.folder.stacks(1).read_text()
 
 
 def _be_slow(rank, pids):

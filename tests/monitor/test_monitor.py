@@ -16,7 +16,7 @@ from maester.models.decoder import Decoder
 from maester.monitor import metrics as metrics_module
 from maester.monitor.flops import flops_per_token
 from maester.monitor.sinks import open_sinks
-from tests.support.jobs import column, layout, metrics_of, plan_of, run_job, train_on
+from tests.support.jobs import column, exported, layout, metrics_of, plan_of, run_job, train_on
 from tests.support.ranks import run_ranks
 
 
@@ -96,7 +96,7 @@ def _train_with_broken_wandb(world, config, broken):
 def test_a_wandb_failure_is_one_warning(tiny, broken):
     config = tiny(enable_wandb=True, wandb_mode="offline")
     run_ranks(1, _train_with_broken_wandb, config, broken)
-    assert JobFolder.of(config).exported() == (6, "bfloat16")
+    assert exported(JobFolder.of(config)) == (6, "bfloat16")
     assert JobFolder.of(config).log(0).read_text().count("no route") == 1
 
 

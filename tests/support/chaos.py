@@ -70,7 +70,12 @@ def campaign(make_config, kills, seed=0):
     }
     for jobs in itertools.count(1):
         is_async = jobs % 2 == 1
-        config = make_config(job_name=f"job{jobs}", checkpoint_async=is_async, **shared)
+        dataset = {"num_data_workers": int(jobs % 3 == 0)}
+        config = make_config(
+            job_name=f"job{jobs}", checkpoint_async=is_async, dataset=dataset, **shared
+        )
+        if jobs % 4 > 1:  # So that it has an export to replace. The step is within the warmup.
+            assert not _was_killed(config.model_copy(update={"train_num_steps": 1}), None, chance)
         while True:
             phase = next(phases[is_async]) if done.total() < kills else None
             if not _was_killed(config, phase, chance):

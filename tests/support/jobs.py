@@ -135,3 +135,10 @@ def contents(folder):
         path: (path.stat().st_mtime_ns, path.is_file() and hashlib.md5(path.read_bytes()).digest())
         for path in [folder, *folder.rglob("*")]
     }
+
+
+def exported(job):
+    """The step and precision of the job's export, if it has one."""
+    if job.export.exists():
+        stamp = json.loads((job.export / "maester.json").read_text())
+        return stamp["step"], stamp["dtype"]

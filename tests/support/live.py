@@ -22,8 +22,7 @@ class LiveJob:
     def __init__(self, config, setup=None):
         self.folder, count = JobFolder.of(config), ranks_of(config)
         self._scratch = tempfile.TemporaryDirectory()
-        path = Path(self._scratch.name, "job.json")
-        path.write_text(json.dumps({"format_version": 1, **config.model_dump(exclude_unset=True)}))
+        path = write_config(config, self._scratch.name)
         environment = environment_of(count) | {
             "WORLD_SIZE": str(count),
             "LOCAL_WORLD_SIZE": str(count),
@@ -56,6 +55,12 @@ class LiveJob:
 
     def wait_for_step(self, step):
         wait_until(lambda: f"step {step}/" in self.output())
+
+
+def write_config(config, folder):
+    path = Path(folder, "job.json")
+    path.write_text(json.dumps({"format_version": 1, **config.model_dump(exclude_unset=True)}))
+    return path
 
 
 def wait_until(condition):
