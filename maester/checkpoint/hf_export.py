@@ -44,7 +44,10 @@ def export_checkpoint(
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
             for path in (checkpoint / TOKENIZER_FOLDER).iterdir():
-                shutil.copyfile(path, partial / path.name)
+                content = path.read_bytes()
+                if path.name == "tokenizer_config.json":  # Version 4 knows only the older name.
+                    content = content.replace(b'"TokenizersBackend"', b'"PreTrainedTokenizerFast"')
+                (partial / path.name).write_bytes(content)
             write_json(partial / "config.json", config)
             write_json(partial / "generation_config.json", ids)
             stamp = {"step": state.step, "dtype": dtype, "checkpoint": identity(checkpoint)}

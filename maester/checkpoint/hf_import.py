@@ -65,7 +65,14 @@ def locate_hf_weights(folder: Path, model: Architecture) -> HfWeights:
                 f"forced_load_path: {key} in {path} has the shape {found}, not {shape}."
             )
         places[name] = path, key
-    stored.pop("lm_head.weight", None)  # A copy of the embedding that it is tied to.
+    if head := stored.pop("lm_head.weight", None):  # It should be a copy of the embedding.
+        both = HfWeights(places | {"head": head[:2]})
+        some = (slice(0, head[2][0], max(1, head[2][0] // 64)),)
+        if not both.read("head", (), some).equal(both.read("tok_embeddings.weight", (), some)):
+            raise UserError(
+                f"forced_load_path: {folder} has a head that differs from its embedding, and "
+                "tying them would lose it. Set model.tie_embeddings = false."
+            )
     if left := [key for key in stored if not any(part in key for part in _UNUSED)]:
         raise UserError(f"forced_load_path: the model has no place for {left[0]} in {folder}.")
     return HfWeights(places)

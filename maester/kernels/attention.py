@@ -17,7 +17,7 @@ from maester.hardware.device import has_bfloat16
 from maester.kernels.product import widened
 from maester.kernels.tiled_attention import tiled_attention
 
-_FLEX_BLOCK = 128
+_FLEX_BLOCK, _FLEX_NARROWEST_HEAD = 128, 16
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,10 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> Tens
     if isinstance(mask, BlockMask):
         # Uncompiled, FlexAttention builds the whole square of scores.
         flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
-        return flex(q, k, v, block_mask=mask, scale=scale, enable_gqa=True).transpose(1, 2)
+        if (width := q.size(-1)) < _FLEX_NARROWEST_HEAD:
+            q, k, v = (F.pad(x, (0, _FLEX_NARROWEST_HEAD - width)) for x in (q, k, v))
+        result = flex(q, k, v, block_mask=mask, scale=scale, enable_gqa=True)
+        return result[..., :width].transpose(1, 2)
     if not mask.shares_heads:
         k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
     shared = k.size(1) != q.size(1)

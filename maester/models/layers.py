@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maester.config.architecture import Architecture
+from maester.kernels.embedding import look_up
 from maester.kernels.norm import normalize
 from maester.kernels.product import product
 from maester.models.registry import family_of
@@ -41,7 +41,7 @@ class Linear(Weighted):
 
 class Embedding(Weighted):
     def forward(self, ids: Tensor) -> Tensor:
-        return F.embedding(ids, self.value())
+        return look_up(ids, self.value())
 
 
 class Head(Weighted):

@@ -14,6 +14,7 @@ from maester.models.llama import LLAMA2, LLAMA3, SMOLLM2
 
 FAMILIES = {"gemma3": GEMMA3, "llama3": LLAMA3, "llama2": LLAMA2, "smollm2": SMOLLM2}
 CUSTOM = "custom"
+_SHAPES = {"dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "ffn_dim"}
 
 
 def family_of(model_name: str) -> Family:
@@ -55,12 +56,12 @@ def resolve_architecture(
     """The flavor with its overrides. `source`, the starting weights', supplies what is not set."""
     given = settings.model_fields_set
     name = settings.model_name if source is None or "model_name" in given else source.model_name
-    sizes: Table
+    sizes: Table = source.model_dump() if source else {"vocab_size": tokenizer_size}
     if source is None or "flavor" in given:
-        vocabulary = source.vocab_size if source else tokenizer_size
-        sizes = {"vocab_size": vocabulary, **flavor_sizes(name, settings.flavor)}
-    else:
-        sizes = source.model_dump()
+        # Models of one size differ in RoPE, and a flavor must not change what weights compute.
+        fits = source and family_of(source.model_name).hf_class == family_of(name).hf_class
+        kept = {key: sizes[key] for key in sizes.keys() - _SHAPES} if fits else {}
+        sizes = {"vocab_size": sizes["vocab_size"], **flavor_sizes(name, settings.flavor), **kept}
     norm_type = settings.norm_type if source is None or "norm_type" in given else source.norm_type
     overrides = settings.model.model_dump(exclude_none=True)
     foreign = set().union(*(f.own_sizes for f in FAMILIES.values())) - family_of(name).own_sizes

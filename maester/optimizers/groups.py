@@ -43,7 +43,9 @@ class Optimizers:
     def step(self, skip: Tensor) -> None:
         """Update the weights and free the gradients. If `skip` is 1.0, only free them."""
         for optimizer in self.optimizers:
-            if getattr(optimizer, "_step_supports_amp_scaling", False):
+            # If fused SGD skips its first step itself, its momentum stays uninitialized.
+            is_new_sgd = isinstance(optimizer, torch.optim.SGD) and not optimizer.state
+            if getattr(optimizer, "_step_supports_amp_scaling", False) and not is_new_sgd:
                 vars(optimizer)["found_inf"] = skip  # It decides on the device.
                 optimizer.step()
             elif not skip.item():

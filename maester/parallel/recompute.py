@@ -44,7 +44,7 @@ def backward(loss: Tensor, settings: ParallelSettings) -> None:
 
 def recompute_and_compile(model: Decoder, settings: ParallelSettings) -> None:
     selective, option = settings.ac_mode == "selective", settings.selective_ac_option
-    every = 1 if settings.ac_mode == "full" else int(option) if selective and option != "op" else 0
+    every = recompute_interval(settings)
     forced = _forced_shapes(model, settings.per_op_sac_force_recompute_mm_shapes_by_fqns)
     for number, block in enumerate(model.layers, start=1):
         forward: Function = block.forward
@@ -59,6 +59,13 @@ def recompute_and_compile(model: Decoder, settings: ParallelSettings) -> None:
         block.forward = forward
     if model.architecture.norm_type == "compiled_rmsnorm":
         model.norm.forward = compiled(model.norm.forward, settings)  # type: ignore[method-assign]
+
+
+def recompute_interval(settings: ParallelSettings) -> int:
+    """N if every Nth block is recomputed whole, and else 0."""
+    if settings.ac_mode == "selective" and settings.selective_ac_option != "op":
+        return int(settings.selective_ac_option)
+    return int(settings.ac_mode == "full")
 
 
 def _recomputed(forward: Function, **options: Any) -> Function:

@@ -17,7 +17,7 @@ from maester.models.decoder import build_on_meta
 from maester.models.hf_format import architecture_to_hf
 from maester.parallel.degrees import Degrees
 from maester.parallel.fsdp import needs_fsdp
-from maester.parallel.recompute import linear_layers
+from maester.parallel.recompute import linear_layers, recompute_interval
 
 _FORCED = "per_op_sac_force_recompute_mm_shapes_by_fqns"
 
@@ -37,6 +37,10 @@ def unusable_features(
         reasons["enable_compiled_autograd"] = "it gives wrong gradients under FSDP2"
     elif "compile" in reasons:
         reasons["enable_compiled_autograd"] = "it needs compile"
+    elif recompute_interval(config):
+        reasons["enable_compiled_autograd"] = "it cannot trace the recomputation of whole blocks"
+    elif not has_host_memory_only(device) and (model.sliding_window or config.document_masking):
+        reasons["enable_compiled_autograd"] = "it fails on FlexAttention"
     if has_host_memory_only(device):
         reasons["enable_memory_snapshot"] = "only a GPU's allocator keeps a history"
     try:

@@ -99,3 +99,14 @@ def test_a_torch_scheduler_takes_a_rate_for_each_group():
 def test_mistakes_show_before_training(settings, message):
     with pytest.raises(UserError, match=message):
         rehearse(SHAPES, OptimizerSettings(**settings), 50)
+
+
+def test_fused_sgd_can_skip_its_first_step():
+    options = {"lr": 0.1, "momentum": 0.9, "fused": True}
+    group = optimizers(5, optimizer_groups=[{"opt_class": "torch.optim.SGD", "opt_cfg": options}])
+    for skip, gradient in ((1.0, math.inf), (0.0, 0.0)):
+        for weight in group.parameters.values():
+            weight.grad = torch.full_like(weight, gradient)
+        group.step(torch.tensor(skip))
+        assert bool(group.states()) != skip
+    assert not any(weight.any() for weight in group.parameters.values())
