@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo lint test chaos bench bench-checkpoint docs
+.PHONY: setup demo lint test chaos bench bench-checkpoint bench-data docs
 
 setup: $(VENV)/.installed
 
@@ -32,6 +32,9 @@ docs: setup
 
 bench-checkpoint: setup
 	$(BIN)/python -m benchmarks.checkpoint $(ARGS)
+
+bench-data: setup
+	$(BIN)/python -m benchmarks.data $(ARGS)
 
 chaos: setup
 	$(BIN)/python -m tests.support.chaos $(ARGS)

@@ -9,8 +9,8 @@ from maester.errors import UserError, first_line
 def fetch(name: str, patterns: list[str], setting: str) -> Path:
     """The folder `name`, or else a copy of the matching files of the hub repository `name`."""
     if Path(name).exists():
-        return Path(name).resolve()
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or name.endswith(".json"):
+        return Path(name).absolute() if Path(name).is_file() else Path(name).resolve()
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or name.endswith((".json", ".model")):
         raise UserError(f"{setting}: {name} does not exist.")
 
     from huggingface_hub import snapshot_download

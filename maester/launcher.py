@@ -21,6 +21,10 @@ def launcher_pid() -> int | None:
     return os.getppid() if {SPAWNED, "TORCHELASTIC_RUN_ID"} & os.environ.keys() else None
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 @dataclass(frozen=True)
 class Launch:
     rank: int = 0

@@ -15,6 +15,7 @@ from maester.checkpoint.store import (
 )
 from maester.config import Config
 from maester.config.loading import save_config
+from maester.data.stream import Feed
 from maester.errors import UserError, first_line
 from maester.files import writing
 from maester.guards.lock import JobLock
@@ -68,19 +69,22 @@ def _train_and_finish(plan: Plan, world: World, requests: StopRequests, console:
     with ExitStack() as cleanup:  # What is slow to close, such as W&B, waits until all is saved.
         with watchdog.watching():
             trainer = Trainer(plan, world)
-            batches = cleanup.enter_context(closing(trainer.batches()))
+            feed = Feed(cleanup.enter_context(closing(trainer.batches())))
             trainer.load()  # Meanwhile the data's workers start.
             monitor = cleanup.enter_context(
                 Monitor(config, plan.architecture, world, console, trainer.step, trainer.tokens)
             )
             saver = Saver(config, job, world, plan.corpus.tokenizer, console.say)
             try:
-                request = train(trainer, batches, saver, monitor, watchdog, requests)
+                request = train(trainer, feed, saver, monitor, watchdog, requests)
             except BaseException:
                 saver.linger(config.train_timeout_seconds)
                 raise
             trainer.guard.catch_up(console.warn)
             exports = _save_the_end(trainer, saver, job)
+            with world.agreeing():
+                if feed.error:
+                    raise UserError(f"The data for step {trainer.step + 1} is bad. {feed.error}")
 
         if world.rank == 0:  # The others are done, and need not wait for the export.
             if exports:

@@ -4,6 +4,9 @@ Checkpoints store positions in these shuffles, so their results are part of the 
 """
 
 import hashlib
+from typing import Any
+
+import numpy as np
 
 _MASK = (1 << 64) - 1
 
@@ -30,7 +33,12 @@ def shuffled(index: int, size: int, seed: int) -> int:
             return index
 
 
-def _mix(value: int) -> int:
+def permutation(size: int, seed: int) -> list[int]:
+    """All of a random permutation of `range(size)`."""
+    return _mix(np.arange(size, dtype=np.uint64) + np.uint64(seed)).argsort(kind="stable").tolist()
+
+
+def _mix(value: Any) -> Any:
     """SplitMix64's output function."""
     value = ((value ^ (value >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
     value = ((value ^ (value >> 27)) * 0x94D049BB133111EB) & _MASK

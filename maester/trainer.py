@@ -1,7 +1,6 @@
 """The training step, and the loop around it."""
 
 import gc
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,25 +12,23 @@ from torch import Tensor
 from maester.checkpoint.saver import Saver
 from maester.checkpoint.state import (
     State,
-    load_weights,
     load_weights_and_optimizers,
     training_tensors,
 )
-from maester.data.state import save_position
-from maester.data.stream import Batch, BatchStream, Position
+from maester.data.state import data_metrics, lane_totals, save_position
+from maester.data.stream import Batch, BatchStream, Feed, Position
 from maester.guards.steps import StepGuard
 from maester.guards.stopping import StopRequests
 from maester.guards.watchdog import Watchdog, longest_wait
-from maester.hardware.device import to_device
 from maester.job import JobFolder
 from maester.kernels.loss import IGNORED
-from maester.models.decoder import build_on_meta
 from maester.models.initialization import initial_weights
 from maester.monitor.metrics import Monitor, StepResult
 from maester.monitor.profiling import Profiler
+from maester.monitor.sinks import Metrics
 from maester.optimizers.groups import Optimizers
-from maester.parallel.assemble import materialize, parallel_loss, parallelize
-from maester.parallel.context import own_tokens
+from maester.parallel.assemble import build_model, parallel_loss
+from maester.parallel.context import own_inputs
 from maester.parallel.fsdp import set_gradient_sync
 from maester.parallel.gradients import LossScale, unscale_and_clip
 from maester.parallel.mesh import Mesh
@@ -41,6 +38,7 @@ from maester.parallel.tensor import align_gradients
 from maester.parallel.world import World
 from maester.prepare.plan import Plan
 from maester.seeds import derive_seed
+from maester.validation import Validator
 
 
 class Trainer:
@@ -50,10 +48,9 @@ class Trainer:
         self.plan, self.world, self.config = plan, world, plan.config
         self.mesh = Mesh.build(plan.degrees, world.device)
         self.mesh.set_timeout(longest_wait(self.config) + 10)  # The watchdog says more.
-        self.model = build_on_meta(plan.architecture, self.config.document_masking)
-        parallelize(self.model, self.mesh, self.config)
-        materialize(self.model, self.mesh, self.config)
+        self.model = build_model(plan.architecture, self.mesh, self.config)
         self.loss = parallel_loss(self.model, self.mesh, self.config, self.config)
+        self.validator = Validator(self.model, self.mesh, self.config, plan.held_out)
         self.parameters = dict(self.model.named_parameters())
         self.optimizers = Optimizers(self.parameters, self.config, self.config.train_num_steps)
         scaled = self.config.mixed_precision_param == "float16"
@@ -71,11 +68,8 @@ class Trainer:
             load_weights_and_optimizers(start.checkpoint, self.world, state, self.optimizers)
             self.guard = StepGuard(self.config, device, state.step_guard)
             self.loss_scale = LossScale(device, state.loss_scale) if self.loss_scale else None
-        elif start.checkpoint:
-            load_weights(start.checkpoint, self.world, self.parameters)
-        elif start.hf_weights:
-            with self.world.agreeing():
-                fill(self.model, start.hf_weights.read)
+        elif start.checkpoint or start.hf_weights:
+            start.load_weights_into(self.model, self.world)
         else:
             fill(self.model, partial(initial_weights, self.plan.architecture, self.config.seed))
 
@@ -105,8 +99,7 @@ class Trainer:
         that follows is a sum, and it cannot matter how the batch is split.
         """
         arrays = (batch.input_ids, batch.position_ids, batch.labels)
-        own = (own_tokens(torch.from_numpy(array), self.mesh.context) for array in arrays)
-        input_ids, position_ids, labels = (to_device(each, self.world.device) for each in own)
+        input_ids, position_ids, labels = own_inputs(arrays, self.mesh)
         count = (labels != IGNORED).sum()
         dist.all_reduce(count)
         scale = self.loss_scale.value if self.loss_scale else 1.0
@@ -129,13 +122,19 @@ class Trainer:
     def batches(self) -> BatchStream:
         return BatchStream(
             self.plan.corpus,
-            self.config.dataset,
             self.position,
             self.plan.global_batch_size,
             self.config.document_masking,
             self.mesh.data_rank,
             self.mesh.degrees.data,
         )
+
+    def counts(self) -> Metrics:
+        """What the job has used and skipped so far."""
+        own = lane_totals(self.plan.corpus, self.position)
+        copies = self.world.size // self.mesh.degrees.data
+        totals = [[each / copies for each in source] for source in self.world.total(own)]
+        return {"skipped_steps": self.guard.skipped} | data_metrics(self.plan.corpus, totals)
 
     def snapshot(self) -> tuple[State, dict[str, Tensor]]:
         """All that a checkpoint holds. The tensors are the live ones."""
@@ -159,36 +158,45 @@ class Trainer:
 
 def train(
     trainer: Trainer,
-    batches: Iterator[Batch],
+    feed: Feed,
     saver: Saver,
     monitor: Monitor,
     watchdog: Watchdog,
     requests: StopRequests,
 ) -> int:
-    """Train until the last step, too many bad ones, or a request to stop, which is returned."""
+    """Train until the last step, bad steps, bad data, or a request to stop, which is returned."""
     config, world, guard, first = trainer.config, trainer.world, trainer.guard, trainer.step + 1
     profiler = Profiler(config, JobFolder.of(config), world, slow=watchdog.patient)
     trainer.on_microbatch = watchdog.beat
-    (request,) = world.highest(requests.pending())
     watchdog.allow("init_timeout_seconds")
 
-    with _without_automatic_collection():
-        while trainer.step < config.train_num_steps and not (request or guard.failed_steps):
-            step, asked = trainer.step + 1, time.perf_counter()
-            batch = next(batches)
-            waited = time.perf_counter() - asked
-            with profiler.watching(step):
-                result = trainer.train_step(batch)
+    def agree(is_due: bool) -> list[float]:
+        """Take the next batch, and share what may interrupt. Nobody waits for a device here."""
+        request = requests.pending()
+        if trainer.step < config.train_num_steps and not request:
+            feed.advance()
+        return world.highest(request, feed.error is not None, is_due, saver.has_failed)
 
-            # Between the hosts alone, so nobody waits for a device.
-            request, saves, save_failed = world.highest(
-                requests.pending(), saver.is_due(step), saver.has_failed
-            )
-            logs = monitor.count(step, waited)
+    request, data_failed, *_ = agree(False)
+    with _without_automatic_collection():
+        while trainer.step < config.train_num_steps:
+            if request or data_failed or guard.failed_steps:
+                break
+            step, waited = trainer.step + 1, feed.waited
+            with profiler.watching(step):
+                result = trainer.train_step(feed.batch)
+
+            request, data_failed, saves, save_failed = agree(saver.is_due(step))
+            validates = trainer.validator.is_due(step)
+            logs = monitor.count(step, waited) or validates
             if logs or saves:
                 guard.catch_up(monitor.console.warn)
             if logs:
-                monitor.log(step, trainer.tokens, result, guard.skipped)
+                metrics = monitor.measure(step, trainer.tokens, result) | trainer.counts()
+                if validates:
+                    with watchdog.patient():
+                        metrics |= trainer.validator.run(watchdog.beat)
+                monitor.log(step, metrics)
             if save_failed or (saves and not guard.failed_steps):
                 with watchdog.patient():
                     saver.wait()

@@ -11,8 +11,11 @@ _COMMANDS = {
     "train": "Train a job, or resume it",
     "demo": "Train, export and sample from a small model, with no network",
     "export": "Write a checkpoint as a Hugging Face folder",
+    "eval": "Print the validation loss of a job's newest checkpoint",
     "verify": "Check checkpoints against their checksums",
+    "data inspect": "Check the sources, and say what they hold",
     "data dump": "Print the samples of some steps",
+    "data tokenize": "Write the sources as files of token ids",
 }
 
 
@@ -27,7 +30,7 @@ def main(argv: list[str] | None = None) -> int:
         if words and not {"-h", "--help"} & set(words):
             hint = suggest(" ".join(words[:2]), _COMMANDS) or " `maester --help` lists them."
             raise UserError(f"There is no command {words[0]!r}.{hint}")
-        lines = (f"  {name:<12}{summary}" for name, summary in _COMMANDS.items())
+        lines = (f"  {name:<15}{summary}" for name, summary in _COMMANDS.items())
         print("usage: maester COMMAND [--help] ...\n\ncommands:", *lines, sep="\n")
         return 0 if words else 2
     except UserError as error:

@@ -22,25 +22,23 @@ def run(words: list[str]) -> int:
     config = load_config(arguments.config, overrides)
 
     from maester.data.stream import BatchStream
-    from maester.prepare.replay import replay_from
+    from maester.prepare.replay import replay_from, view_data
 
-    replay = replay_from(config, first)
-    for warning in replay.warnings:
+    view = view_data(config)
+    for warning in view.warnings:
         print(f"Warning: {warning}", file=sys.stderr)
+    done, position = replay_from(view, first)
+    assert view.config.global_batch_size
     stream = BatchStream(
-        replay.corpus,
-        config.dataset,
-        replay.position,
-        replay.global_batch_size,
-        config.document_masking,
+        view.corpus, position, view.config.global_batch_size, config.document_masking
     )
     with closing(stream):
-        for step, batch in zip(range(replay.step + 1, last + 1), stream, strict=False):
+        for step, batch in zip(range(done + 1, last + 1), stream, strict=False):
             for row in range(len(batch.labels) if step >= first else 0):
                 names = ("input_ids", "labels", "document_ids")
                 line = {name: getattr(batch, name)[row].tolist() for name in names}
                 text = (
-                    {"text": replay.corpus.tokenizer.decode(line["input_ids"])}
+                    {"text": view.corpus.tokenizer.decode(line["input_ids"])}
                     if arguments.text
                     else {}
                 )

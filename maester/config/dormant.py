@@ -22,6 +22,7 @@ def dormant_settings(config: Config) -> list[str]:
             "tensor_parallel_degree above 1",
         ),
         "checkpoint_keep_every": (config.checkpoint_keep_last is not None, "checkpoint_keep_last"),
+        "eval_interval eval_num_batches": (bool(config.dataset.eval_dirs), "dataset.eval_dirs"),
         "forced_load_parts": (config.forced_load_path is not None, "forced_load_path"),
         "profile_freq": (profiles, "enable_profiling or enable_memory_snapshot"),
     }

@@ -28,6 +28,8 @@ Layer = tuple[str, Table]
 _SUPERSEDES = [
     ("warmup_steps", "warmup_ratio"),
     ("warmup_ratio", "warmup_steps"),
+    ("train_num_steps", "num_epochs"),
+    ("num_epochs", "train_num_steps"),
     ("global_batch_size", "gradient_accumulation_steps"),
     ("scheduler", "scheduler_cfg"),
 ]
@@ -120,6 +122,8 @@ def _read_resolved(path: Path) -> Table:
     pop_format_version(table, FORMAT_VERSION, path)
     # The global batch is what defines the run; on other hardware the accumulation differs.
     table.pop("gradient_accumulation_steps", None)
+    if table.get("num_epochs"):
+        table.pop("train_num_steps", None)
     folder = path.resolve().parent
     if path.name == CONFIG_FILE and folder != Path(table["dump_dir"], table["job_name"]):
         table |= {"dump_dir": str(folder.parent), "job_name": folder.name}  # It has been moved.

@@ -48,7 +48,7 @@ class ModelSettings(Group):
     """The two RMSNorms differ only in speed. `layernorm` has no bias, `np_layernorm` no
     parameters, and transformers has no model to export either to."""
     tokenizer_name: PathText = "google/gemma-3-1b-pt"
-    """A hub name, a folder or a `tokenizer.json`."""
+    """A hub name, a folder, a `tokenizer.json` or a SentencePiece `.model`."""
     forced_load_path: PathText | None = None
     """Starting weights: a checkpoint, a job folder, a Hugging Face folder or a hub name. Supplies
     the architecture and tokenizer unless they are set. The job's own checkpoints win over it."""
@@ -59,6 +59,8 @@ class TrainingSettings(Group):
 
     train_num_steps: NonNegativeInt = 1000
     """The last step. Raise it to extend a finished job."""
+    num_epochs: PositiveFloat | None = None
+    """In place of `train_num_steps`: train on this many times the tokens that the sources have."""
     seq_len: PositiveInt = 8192
     """Tokens in a sequence."""
     document_masking: bool = False
@@ -73,6 +75,15 @@ class TrainingSettings(Group):
     """Gradients are clipped to this global norm. 0 turns clipping off."""
     gc_freq: PositiveInt = 4
     """Python's garbage is collected every N steps, so that all ranks pause together."""
+
+
+class ValidationSettings(Group):
+    """Validation"""
+
+    eval_interval: PositiveInt | None = None
+    """Steps between validations on `dataset.eval_dirs`. The last step always has one."""
+    eval_num_batches: PositiveInt | None = None
+    """Global batches of each source. Unset, all of it, up to 16.8 million tokens."""
 
 
 class LossSettings(Group):
@@ -192,15 +203,27 @@ class ParallelSettings(Group):
 
 class DatasetSettings(Group):
     data_dirs: list[PathText] = Field(default=["data/toy"], min_length=1)
-    """One source of Parquet files each: a folder (searched recursively), a file or a glob."""
+    """One source each: a folder (searched recursively), a file or a glob."""
     dataset_weights: list[NonNegativeFloat] | None = None
     """Each source's share of the tokens, as `"0.7,0.3"` or a list. Unset, they are equal."""
+    eval_dirs: list[PathText] = Field(default=[])
+    """Sources to validate on, each named after its folder."""
     text_column: str = "text"
-    """The column that holds the documents."""
+    """The column or JSON key with the text or token ids. `a.b` reaches into nested records."""
+    text_documents: Literal["file", "paragraph", "line"] = "file"
+    """What makes a document in a `.txt` file. Paragraphs end at blank lines."""
+    skip_bad_records: bool = False
+    """Skip and count a record that cannot be read, where the job would stop."""
+    max_record_mib: PositiveFloat = 32
+    """A larger record is a bad one. A long book has about 3 MiB."""
+    restart_changed_sources: bool = False
+    """If a source's files have changed at a resume, read it from its start, and do not refuse."""
     bos_token: TokenId | None = None
     """The id put before each document. Unset, the tokenizer's; -1 for none."""
     eos_token: TokenId | None = None
     """The id put after each document. Unset, the tokenizer's; -1 for none."""
+    drop_tokens: list[NonNegativeInt] = Field(default=[])
+    """Ids to strip from a document's two ends, as `"0,2"` or a list. BOS and EOS always are."""
     num_lanes: PositiveInt | None = None
     """The data is read as this many independent streams, and the job can run on any number of
     data-parallel ranks that divides it. Unset, the job's first global batch size."""
@@ -274,7 +297,7 @@ class GuardSettings(Group):
     train_timeout_seconds: PositiveInt = 100
     """Later, a rank that finishes no microbatch for this long ends the job."""
     slow_timeout_seconds: PositiveInt = 1800
-    """The limit in place of those two for compiling, and for loading or saving a checkpoint."""
+    """The limit in place of those two for compiling, loading, saving and validating."""
 
 
 class MonitorSettings(Group):
@@ -317,6 +340,7 @@ class Config(
     ParallelSettings,
     OptimizerSettings,
     LossSettings,
+    ValidationSettings,
     TrainingSettings,
     ModelSettings,
     JobSettings,

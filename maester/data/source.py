@@ -1,114 +1,214 @@
-"""A source: Parquet files, cut into slices of bounded size that can be read in any order."""
+"""A source: data files, cut into slices of bounded size that can be read in any order.
 
-import glob
+The constants here decide the order of the data, and so are part of the stored format.
+"""
+
 import hashlib
-from collections import OrderedDict
+import os
+import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
-from maester.data.parquet import read_rows, summarize
-from maester.errors import UserError
+from maester.data.formats.base import (
+    BLOCK_BYTES,
+    Access,
+    Block,
+    Document,
+    Piece,
+    Reader,
+    Rules,
+    Segment,
+)
+from maester.data.formats.megatron import MegatronReader
+from maester.data.formats.tables import ArrowReader, ParquetReader
+from maester.data.formats.text import JsonLinesReader, TextReader
+from maester.data.listing import format_of, list_files
+from maester.errors import UserError, first_line
 
-# These two decide the order of the data, and so are part of the stored format.
-_SLICE_BYTES = 2**20
-_SLICES_PER_LANE = 16
-
-_CACHE_BYTES = 2**28
-_CACHED_GROUP_BYTES = 2**25
+SMALL_BYTES = 2**24
+"""A source of up to this size is read whole at the start."""
+_SLICES_PER_LANE, _SMALL_SLICES_PER_LANE = 16, 64
+# Each piece of a row group or stream costs a pass over it, so they get few, and larger ones.
+_FEW_PIECES, _LARGEST_PIECE = 8, 2**22
 
 
 @dataclass(frozen=True)
 class Source:
     name: str
-    column: str
     fingerprint: str
-    files: list[Path]
-    row_groups: NDArray[np.int64]
-    """A line for each: its file, its number in the file, its rows and its bytes."""
+    files: list[str]
+    sizes: list[int]
+    segments: NDArray[np.int64]
+    """A line for each: its file, its number in the file, and the fields of its `Segment`."""
     first_slices: NDArray[np.int64]
-    """The number of each row group's first slice, and then the number of slices."""
+    """The number of each segment's first slice, and then the number of slices."""
+    warnings: list[str] = field(default_factory=list)
+    whole: Block | None = None
+    """All of a small source. Its slices then depend on its documents alone, and not on their
+    files: slice k of n has every nth document from the kth on."""
+    whole_slices: int = 0
 
     @property
     def slice_count(self) -> int:
-        return int(self.first_slices[-1])
+        return self.whole_slices or int(self.first_slices[-1])
 
+    def segment_of(self, index: int) -> int:
+        return int(self.first_slices.searchsorted(index, side="right")) - 1
 
-def scan_source(name: str, column: str, lanes: int) -> Source:
-    """Read the files' descriptions, and check that there is text."""
-    files = _find_files(name)
-    with ThreadPoolExecutor(16) as pool:  # A cluster's file system is slow to open files.
-        summaries = list(pool.map(lambda path: summarize(path, column), files))
-    lines = [
-        (file, number, rows, size)
-        for file, summary in enumerate(summaries)
-        for number, (rows, size) in enumerate(summary.row_groups)
-        if rows
-    ]
-    groups = np.array(lines, dtype=np.int64).reshape(-1, 4)
-    rows, sizes = groups[:, 2], groups[:, 3]
-    # A small source gets small slices, so that every lane has a fair part of each epoch.
-    target = np.clip(sizes.sum() // (lanes * _SLICES_PER_LANE), 1, _SLICE_BYTES)
-    first_slices = np.concatenate([[0], np.clip(-(-sizes // target), 1, rows).cumsum()])
-    digest = hashlib.sha256(b"".join([column.encode(), *(each.digest for each in summaries)]))
-    source = Source(name, column, digest.hexdigest()[:16], files, groups, first_slices)
-
-    reader = SliceReader(cache=True)
-    slices = (reader.read(source, index) for index in range(source.slice_count))
-    if not any(text for texts in slices for text in texts.to_pylist()):
-        raise UserError(f"dataset.data_dirs: {name} has no text in its column {column!r}.")
-    return source
-
-
-def _find_files(name: str) -> list[Path]:
-    matches = [name] if Path(name).exists() else glob.glob(name, recursive=True)  # noqa: PTH207
-    if not matches:
-        raise UserError(
-            f"dataset.data_dirs: {name} does not exist. Give a Parquet folder, file or glob."
-        )
-    files: set[Path] = set()
-    for match in matches:
-        if Path(match).is_dir():
-            # Unlike Path.rglob, this follows links and leaves out hidden files.
-            found = glob.glob(f"{glob.escape(match)}/**/*", recursive=True)  # noqa: PTH207
-            files.update(path for path in map(Path, found) if _is_parquet(path))
-        elif match == name or _is_parquet(Path(match)):
-            files.add(Path(match))
-    if not files:
-        raise UserError(f"dataset.data_dirs: {name} has no .parquet files.")
-    return sorted(files)
-
-
-def _is_parquet(path: Path) -> bool:
-    return path.suffix.lower() in (".parquet", ".pq") and not path.is_dir()
+    def slice_bytes(self, index: int) -> float:
+        segment = self.segment_of(index)
+        return self.segments[segment, 2] / np.diff(self.first_slices[segment : segment + 2])[0]
 
 
 class SliceReader:
-    """Parquet decodes a row group from its start, so with `cache` small ones are kept."""
+    def __init__(self, rules: Rules):
+        self._rules = rules
+        self._readers: dict[str | None, Reader] = {
+            "parquet": ParquetReader(rules),
+            "arrow": ArrowReader(rules),
+            "megatron": MegatronReader(rules),
+            "jsonl": JsonLinesReader(rules),
+            "text": TextReader(rules),
+        }
 
-    def __init__(self, cache: bool):
-        self._cache: OrderedDict[tuple[Path, int], Any] | None = OrderedDict() if cache else None
-        self._cached_bytes = 0
+    def read(self, source: Source, index: int, block: int = 0) -> Block:
+        if source.whole:
+            return Block(self._rules, source.whole.documents[index :: source.whole_slices])
+        return self._read(source, self._piece(source, index)._replace(block=block), index)
 
-    def read(self, source: Source, index: int) -> Any:
-        """The documents of a slice, as an Arrow array."""
-        group = int(np.searchsorted(source.first_slices, index, side="right")) - 1
-        file, number, rows, size = map(int, source.row_groups[group])
-        first, end = map(int, source.first_slices[group : group + 2])
-        start, stop = (rows * (i - first) // (end - first) for i in (index, index + 1))
-        path = source.files[file]
-        if self._cache is None or size > _CACHED_GROUP_BYTES:
-            return read_rows(path, source.column, number, start, stop)
+    def in_order(self, source: Source, slices: range) -> Iterator[Block]:
+        """The files' records as they stand. A stream comes whole, with its first slice."""
+        for index in slices:
+            piece = self._piece(source, index)
+            if source.segments[source.segment_of(index), 4] == Access.STREAM:
+                if piece.number:
+                    continue
+                piece = piece._replace(parts=1)
+            while not (block := self._read(source, piece, index)).is_last:
+                yield block
+                piece = piece._replace(block=piece.block + 1)
+            yield block
 
-        texts = self._cache.pop((path, number), None)
-        if texts is None:
-            texts = read_rows(path, source.column, number, 0, rows)
-            self._cached_bytes += texts.nbytes
-        self._cache[path, number] = texts
-        while self._cached_bytes > _CACHE_BYTES:
-            self._cached_bytes -= self._cache.popitem(last=False)[1].nbytes
-        return texts.take(np.arange(start, stop))  # A copy, which does not keep the group alive.
+    def describe(self, path: str) -> tuple[int, bytes, list[Segment]]:
+        """The file's size, a digest of that and of its start, middle and end, and its segments."""
+        with _reading(path):
+            with open(path, "rb", buffering=0) as file:  # noqa: PTH123
+                size = os.fstat(file.fileno()).st_size
+                places = (0, size // 2, max(0, size - 2**12))
+                samples = [os.pread(file.fileno(), 2**12, place) for place in places]
+            if samples[0].startswith(b"version https://git-lfs"):
+                raise UserError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
+            digest = hashlib.sha256(b"".join([b"%d " % size, *samples])).digest()
+            return size, digest, self._readers[format_of(path)].describe(path, size)
+
+    def _piece(self, source: Source, index: int) -> Piece:
+        segment = source.segment_of(index)
+        file, number = source.segments[segment, :2].tolist()
+        first, end = source.first_slices[segment : segment + 2].tolist()
+        return Piece(source.files[file], number, index - first, end - first)
+
+    def _read(self, source: Source, piece: Piece, index: int) -> Block:
+        with _reading(piece.path):
+            size = source.sizes[source.segments[source.segment_of(index), 0]]
+            if os.stat(piece.path).st_size != size:  # noqa: PTH116
+                raise UserError(f"{piece.path} has changed while it was being read. Restore it.")
+            return self._readers[format_of(piece.path)].read(piece)
+
+
+@contextmanager
+def _reading(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, pa.ArrowException) as error:
+        raise UserError(
+            f"Cannot read {path}: {first_line(error).rstrip('.')}. If it is damaged or was cut "
+            "short, copy it again."
+        ) from None
+
+
+def scan_source(name: str, rules: Rules, lanes: int, setting: str = "dataset.data_dirs") -> Source:
+    """Check the files' descriptions, without reading a large source's records."""
+    files, others = list_files(name, setting)
+    reader = SliceReader(rules)
+    sizes, digests, parts = zip(*_described(files, reader), strict=True)
+    lines = [
+        (file, number, *segment)
+        for file, each in enumerate(parts)
+        for number, segment in enumerate(each)
+        if segment.size and segment.most_pieces
+    ]
+    segments = np.array(lines, dtype=np.int64).reshape(-1, 5)
+    size = int(segments[:, 2].sum())
+    pieces = _pieces(segments, lanes if size > SMALL_BYTES else 0)
+    warnings = [
+        f"{name} has {len(others)} file(s) that are not read, such as {x}." for x in others[:1]
+    ]
+    if (pieces[segments[:, 4] == Access.STREAM] > 2 * _FEW_PIECES).any():
+        warnings.append(
+            f"{name} has too few compressed files for {lanes} lanes, so each is decompressed many "
+            "times. If that is too slow, split or unpack them, or run `maester data tokenize`."
+        )
+    # Of the settings, only the one that the files need counts.
+    how = {"megatron": "", "text": rules.settings.text_documents}
+    needed = {
+        how.get(kind or "", rules.settings.text_column) for kind in set(map(format_of, files))
+    }
+    digest = hashlib.sha256(b"".join([repr(sorted(needed)).encode(), *digests])).hexdigest()[:16]
+    first_slices = np.concatenate([[0], pieces.cumsum()])
+    source = Source(name, digest, files, list(sizes), segments, first_slices, warnings)
+    return source if size > SMALL_BYTES else _read_whole(source, reader, rules, lanes)
+
+
+def _described(files: list[str], reader: SliceReader) -> Iterator[tuple[int, bytes, list[Segment]]]:
+    """Threads help where files are slow to open, as on a cluster. Else they take twice as long."""
+    with ThreadPoolExecutor(16) as pool:
+        for start in range(0, len(files), 1024):
+            began, worked = time.perf_counter(), time.thread_time()
+            yield from map(reader.describe, files[start : start + 16])
+            waits = time.perf_counter() - began > 3 * (time.thread_time() - worked)
+            yield from (pool.map if waits else map)(
+                reader.describe, files[start + 16 : start + 1024]
+            )
+
+
+def _pieces(segments: NDArray[np.int64], lanes: int) -> NDArray[np.int64]:
+    """How many slices each segment gives. Every lane should have a fair part of each epoch."""
+    sizes, most, access = segments[:, 2:].T
+    usual = np.where(
+        access == Access.DECODE,
+        (sizes // _FEW_PIECES).clip(BLOCK_BYTES, _LARGEST_PIECE),
+        BLOCK_BYTES,
+    )
+    shares = sizes / max(1, sizes.sum()) * lanes
+    wanted = np.where(
+        access == Access.STREAM,
+        np.maximum(shares, _FEW_PIECES),
+        np.maximum(shares * _SLICES_PER_LANE, sizes / usual),
+    )
+    return np.ceil(wanted).astype(np.int64).clip(1, most)
+
+
+def _read_whole(source: Source, reader: SliceReader, rules: Rules, lanes: int) -> Source:
+    whole, digest, size = Block(rules), hashlib.sha256(), 0
+    for block in reader.in_order(source, range(source.slice_count)):
+        whole.documents += block.documents
+        whole.empty, whole.bad = whole.empty + block.empty, whole.bad + block.bad
+        for content in map(_content, block.documents):
+            digest.update(b"%d %b" % (len(content), content))
+            size += len(content)
+        if size > 4 * SMALL_BYTES:  # It was far more compressed than most.
+            return replace(source, first_slices=np.r_[0, _pieces(source.segments, lanes).cumsum()])
+    count = min(len(whole.documents), lanes * _SMALL_SLICES_PER_LANE) or 1
+    if whole.bad:
+        source.warnings.append(f"{source.name} has {whole.bad:,} bad record(s), which are skipped.")
+    return replace(source, fingerprint=digest.hexdigest()[:16], whole=whole, whole_slices=count)
+
+
+def _content(document: Document) -> bytes:
+    return document.encode() if isinstance(document, str) else document.astype("<i4").tobytes()

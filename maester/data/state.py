@@ -2,7 +2,10 @@
 
 from typing import Any
 
+import numpy as np
+
 from maester.data.lanes import Corpus, Cursor, Cursors
+from maester.data.listing import short_names
 from maester.data.stream import Position
 from maester.errors import UserError
 
@@ -11,36 +14,71 @@ def save_position(corpus: Corpus, position: Position) -> dict[str, Any]:
     def cursors(source: int) -> list[Cursor]:
         return [position.cursors.get((source, lane), Cursor()) for lane in range(corpus.lanes)]
 
+    sources = [
+        {"name": source.name, "fingerprint": source.fingerprint, "cursors": cursors(number)}
+        for number, source in enumerate(corpus.sources)
+    ]
     return {
         "samples": position.samples,
         "lanes": corpus.lanes,
         "seed": corpus.seed,
         "tokenizer": corpus.tokenizer.fingerprint,
-        "sources": [
-            {"name": source.name, "fingerprint": source.fingerprint, "cursors": cursors(number)}
-            for number, source in enumerate(corpus.sources)
-        ],
+        "sources": [*sources, *position.retired],
     }
 
 
-def restore_position(corpus: Corpus, saved: dict[str, Any]) -> Position:
-    """Refuses a corpus in which the saved cursors would mean something else."""
+def restore_position(corpus: Corpus, saved: dict[str, Any]) -> tuple[Position, list[str]]:
+    """Also returns warnings. Refuses a corpus in which the cursors would mean something else."""
     if corpus.seed != saved["seed"]:
         raise UserError(f"seed is {corpus.seed}, but was {saved['seed']}.")
     if corpus.lanes != saved["lanes"]:
         raise UserError(f"dataset.num_lanes is {corpus.lanes}, but was {saved['lanes']}.")
     if corpus.tokenizer.fingerprint != saved["tokenizer"]:
-        raise UserError("The tokenizer, dataset.bos_token or dataset.eos_token has changed.")
+        raise UserError(
+            "The tokenizer, or the dataset's bos_token, eos_token or drop_tokens has changed."
+        )
     cursors: Cursors = {}
-    for number, was in enumerate(saved["sources"]):
-        if number >= len(corpus.sources):
+    unclaimed, new, warnings = list(saved["sources"]), [], []
+    for number, source in enumerate(corpus.sources):
+        if was := next((x for x in unclaimed if x["fingerprint"] == source.fingerprint), None):
+            unclaimed.remove(was)
+            cursors |= {(number, lane): Cursor(*each) for lane, each in enumerate(was["cursors"])}
+        else:
+            new.append(source.name)
+
+    in_use = [was["name"] for was in unclaimed if not was.get("retired")]
+    for name in new:
+        if name in in_use and not corpus.rules.settings.restart_changed_sources:
             raise UserError(
-                f"dataset.data_dirs no longer has {was['name']}. A weight of 0 retires a source."
+                f"{name} does not have the files, or the text_column, that the job was reading. "
+                "New files can join as a source of their own, and "
+                "dataset.restart_changed_sources = true reads this one again from its start."
             )
-        if corpus.sources[number].fingerprint != was["fingerprint"]:
-            raise UserError(
-                f"dataset.data_dirs: {corpus.sources[number].name} does not have the files and "
-                f"column that were read from {was['name']}. New data can join at the list's end."
-            )
-        cursors |= {(number, lane): Cursor(*each) for lane, each in enumerate(was["cursors"])}
-    return Position(saved["samples"], cursors)
+        warnings.append(f"{name} is new or has changed, and is read from its start.")
+    warnings += [f"{name} is no longer read." for name in in_use if name not in new]
+    retired = [was | {"retired": True} for was in unclaimed]
+    return Position(saved["samples"], cursors, retired), warnings
+
+
+def lane_totals(corpus: Corpus, position: Position) -> list[list[float]]:
+    """For each source, what the position's lanes have passed. Sum them over the ranks."""
+    totals = np.zeros((len(corpus.sources), 4))
+    for (source, _), at in position.cursors.items():
+        totals[source] += at.tokens, at.progress, at.empty, at.bad
+    return totals.tolist()
+
+
+def data_metrics(corpus: Corpus, totals: list[list[float]]) -> dict[str, float]:
+    metrics: dict[str, float] = {}
+    names = short_names([source.name for source in corpus.sources])
+    for name, source, (tokens, slices, empty, bad) in zip(
+        names, corpus.sources, totals, strict=True
+    ):
+        metrics |= {
+            f"data/{name}/tokens": round(tokens),
+            f"data/{name}/epochs": round(slices / source.slice_count, 6),
+            f"data/{name}/empty_records": round(empty)
+            + (source.whole.empty if source.whole else 0),
+            f"data/{name}/bad_records": round(bad) + (source.whole.bad if source.whole else 0),
+        }
+    return metrics

@@ -1,15 +1,18 @@
 """A rank's batches, each with the position in the data after it."""
 
+import time
 from collections import deque
-from dataclasses import dataclass, field
-from typing import Self
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from maester.config.settings import DatasetSettings
+from maester.data.formats.base import Ids
 from maester.data.lanes import Corpus, Cursors
 from maester.data.workers import NoWorker, Pending, Worker
+from maester.errors import UserError
 
 _STEPS_AHEAD = 4
 
@@ -19,12 +22,14 @@ class Position:
     samples: int = 0
     """How many all ranks together have taken."""
     cursors: Cursors = field(default_factory=dict)
+    retired: list[dict[str, Any]] = field(default_factory=list)
+    """The saved positions in sources that have left the config, in case they come back."""
 
     @classmethod
     def merged(cls, positions: list["Position"]) -> "Position":
         """The job's position, from each rank's."""
         cursors = {key: cursor for each in positions for key, cursor in each.cursors.items()}
-        return cls(positions[0].samples, cursors)
+        return replace(positions[0], cursors=cursors)
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,6 @@ class BatchStream:
     def __init__(
         self,
         corpus: Corpus,
-        settings: DatasetSettings,
         start: Position,
         global_batch_size: int,
         document_masking: bool,
@@ -56,30 +60,30 @@ class BatchStream:
         self._lanes, self._size, self._masking = corpus.lanes, global_batch_size, document_masking
         self._rank, self._ranks = rank, ranks
         own = {key: cursor for key, cursor in start.cursors.items() if key[1] % ranks == rank}
-        self._position, self._ordered = Position(start.samples, own), start.samples
-        count = min(settings.num_data_workers, corpus.lanes // ranks)
+        self._position, self._ordered = replace(start, cursors=own), start.samples
+        count = min(corpus.rules.settings.num_data_workers, corpus.lanes // ranks)
         kind = Worker if count else NoWorker
-        self._workers = [kind(corpus, own, settings.cache_row_groups) for _ in range(count or 1)]
+        self._workers = [kind(corpus, own, corpus.lanes // ranks) for _ in range(count or 1)]
         self._pending = deque(self._order_step() for _ in range(_STEPS_AHEAD))
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Batch:
-        samples = [sample for wait in self._pending.popleft() for sample in wait()]
-        samples.sort(key=lambda sample: sample.number)
+        parts = [wait() for wait in self._pending.popleft()]
         self._pending.append(self._order_step())
-        moved = {(each.source, each.number % self._lanes): each.cursor for each in samples}
-        self._position = Position(
-            self._position.samples + self._size, self._position.cursors | moved
-        )
+        moved = {key: cursor for part in parts for key, cursor in part.cursors.items()}
+        at = self._position
+        self._position = Position(at.samples + self._size, at.cursors | moved, at.retired)
 
-        tokens = np.stack([sample.tokens for sample in samples])
-        documents = np.stack([sample.documents[:-1] for sample in samples])
-        positions = _positions(documents if self._masking else np.zeros_like(documents))
-        return Batch(
-            tokens[:, :-1].copy(), tokens[:, 1:].copy(), positions, documents, self._position
-        )
+        tokens = np.concatenate([part.tokens for part in parts])
+        rows = [row for part in parts for row in part.lengths]
+        numbering = np.array([number for row in rows for number in range(len(row))])
+        documents = numbering.repeat([each for row in rows for each in row]).reshape(tokens.shape)
+        if len(parts) > 1:
+            order = np.argsort([number for part in parts for number in part.numbers])
+            tokens, documents = tokens[order], documents[order]
+        return make_batch(tokens, documents, self._masking, self._position)
 
     def close(self) -> None:
         for worker in self._workers:
@@ -94,8 +98,31 @@ class BatchStream:
         return [worker.order(share) for worker, share in zip(self._workers, shares, strict=True)]
 
 
-def _positions(documents: NDArray[np.int64]) -> NDArray[np.int64]:
-    """Each token's distance from the start of its document."""
-    places = np.arange(documents.shape[1])
-    starts = np.where(np.diff(documents, prepend=-1) != 0, places, 0)
-    return places - np.maximum.accumulate(starts, axis=1)
+def make_batch(tokens: Ids, documents: Ids, document_masking: bool, after: Position) -> Batch:
+    """tokens and documents: (sequences, seq_len + 1)."""
+    documents, places = documents[:, :-1], np.arange(tokens.shape[1] - 1)
+    if document_masking:  # Each token's distance from the start of its document.
+        starts = np.where(np.diff(documents, prepend=-1) != 0, places, 0)
+        positions = places - np.maximum.accumulate(starts, axis=1)
+    else:
+        positions = np.tile(places, (len(tokens), 1))
+    inputs, labels = tokens[:, :-1].astype(np.int64), tokens[:, 1:].astype(np.int64)
+    return Batch(inputs, labels, positions, documents.astype(np.int64, copy=False), after)
+
+
+class Feed:
+    """A rank's next batch. Bad data is kept as `error`, until all ranks can stop together."""
+
+    batch: Batch
+
+    def __init__(self, batches: Iterator[Batch]):
+        self._batches, self.waited = batches, 0.0
+        self.error: UserError | None = None
+
+    def advance(self) -> None:
+        asked = time.perf_counter()
+        try:
+            self.batch = next(self._batches)
+        except UserError as error:
+            self.error = error
+        self.waited = time.perf_counter() - asked

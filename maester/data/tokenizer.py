@@ -2,15 +2,20 @@
 
 import hashlib
 import json
+import re
 import tempfile
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tokenizers
+from numpy.typing import NDArray
 
 from maester.config.settings import DatasetSettings
+from maester.data.formats.base import Document, Ids
+from maester.data.sentencepiece import convert_sentencepiece
 from maester.errors import UserError, first_line
 from maester.files import read_json, read_text
 from maester.hub import fetch
@@ -34,19 +39,32 @@ class Tokenizer:
     bos: int | None
     eos: int | None
     """The ids around each document."""
+    dropped: tuple[int, ...] = ()
+    """Ids to strip from a document's ends."""
 
     @cached_property
     def backend(self) -> Any:
         return _backend(self.files[MAIN_FILE].decode())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tokenizer, (self.files, self.bos, self.eos)  # The backend would lose its options.
+        """Without the backend, which would lose its options."""
+        return Tokenizer, (self.files, self.bos, self.eos, self.dropped)
 
-    def document(self, text: str) -> list[int]:
-        """The ids of a document between its delimiters, or nothing for an empty one."""
-        ids = self.backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        before, after = ([] if each is None else [each] for each in (self.bos, self.eos))
-        return [*before, *ids, *after] if ids else []
+    def encode(self, documents: list[Document]) -> list[Ids]:
+        """Each one's ids between one of each delimiter, or no ids if it has none of its own."""
+        found = iter(self._ids_of([each for each in documents if isinstance(each, str)]))
+        texts_as_ids = (
+            self._as_text(x, next(found)) if isinstance(x, str) else x for x in documents
+        )
+        return list(map(self._delimited, texts_as_ids))
+
+    @property
+    def delimiter_count(self) -> int:
+        return (self.bos is not None) + (self.eos is not None)
+
+    def text_of(self, ids: Ids) -> str:
+        """A document's, without its delimiters."""
+        return self.decode(ids[slice(*self._inside(ids))].tolist())
 
     def decode(self, ids: list[int]) -> str:
         return self.backend.decode(ids, skip_special_tokens=False)
@@ -65,9 +83,58 @@ class Tokenizer:
     @cached_property
     def fingerprint(self) -> str:
         content = json.dumps(
-            [json.loads(self.files[MAIN_FILE]), self.bos, self.eos], sort_keys=True
+            [json.loads(self.files[MAIN_FILE]), self.bos, self.eos, self.dropped], sort_keys=True
         )
         return hashlib.sha256(content.encode()).hexdigest()[:16]
+
+    @cached_property
+    def vocabulary_digest(self) -> str:
+        """The same for tokenizers that give ids the same meaning."""
+        vocabulary = sorted(self.backend.get_vocab(with_added_tokens=False).items())
+        return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()[:16]
+
+    @cached_property
+    def _ends(self) -> tuple[Ids, Ids, set[int | None]]:
+        before, after = (np.array([] if i is None else [i], np.int32) for i in (self.bos, self.eos))
+        return before, after, {self.bos, self.eos, *self.dropped}
+
+    @cached_property
+    def _special(self) -> tuple[NDArray[np.bool_], re.Pattern[str]]:
+        """Whether each id is special, and the places just inside their spellings in a text."""
+        added = self.backend.get_added_tokens_decoder().items()
+        names = {i: token.content for i, token in added if token.special and token.content[1:]}
+        is_special = np.zeros(self.size, dtype=bool)
+        is_special[list(names)] = True
+        inside = (f"(?<={re.escape(x[0])})(?={re.escape(x[1:])})" for x in names.values())
+        return is_special, re.compile("|".join(inside))
+
+    def _ids_of(self, texts: list[str]) -> list[Ids]:
+        found = self.backend.encode_batch_fast(texts, add_special_tokens=False) if texts else []
+        return [np.array(encoding.ids, np.int32) for encoding in found]
+
+    def _as_text(self, text: str, ids: Ids) -> Ids:
+        """Some vocabularies can spell a special token, so that a text could end a document."""
+        is_special, inside = self._special
+        if is_special[ids].any() and len(parts := inside.split(text)) > 1:
+            return np.concatenate(self._ids_of(parts))
+        return ids
+
+    def _delimited(self, ids: Ids) -> Ids:
+        (before, after, _), (start, stop) = self._ends, self._inside(ids)
+        if start == stop:
+            return ids[:0]
+        if (start, ids.item(0), len(ids) - stop, ids.item(-1)) == (1, self.bos, 1, self.eos):
+            return ids  # As in most files of tokens, and much quicker.
+        return np.concatenate((before, ids[start:stop], after), dtype=np.int32, casting="unsafe")
+
+    def _inside(self, ids: Ids) -> tuple[int, int]:
+        """Where a document is without its delimiters and `dropped`."""
+        start, stop, unwanted = 0, len(ids), self._ends[2]
+        while start < stop and ids.item(start) in unwanted:
+            start += 1
+        while start < stop and ids.item(stop - 1) in unwanted:
+            stop -= 1
+        return start, stop
 
     def save(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
@@ -80,23 +147,15 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def load_tokenizer(name: str, settings: DatasetSettings) -> Tokenizer:
-    """`name` is a hub name, a folder or a `tokenizer.json`."""
+    """`name` is a hub name, a folder, a `tokenizer.json` or a SentencePiece model."""
     path = fetch(name, _FILES, "tokenizer_name")
-    folder, main = (path, path / MAIN_FILE) if path.is_dir() else (path.parent, path)
-    if main.suffix != ".json" or not (main.is_file() or has_tokenizer(folder)):
-        raise UserError(f"tokenizer_name: {name} is not a {MAIN_FILE}, or a folder with one.")
-    beside = [each for each in _FILES if main.name == MAIN_FILE and (folder / each).is_file()]
-    files = {each: (folder / each).read_bytes() for each in beside}
-    files[MAIN_FILE] = read_text(main).encode() if main.is_file() else _convert(folder)
+    files, named = _read_files(path, name)
     try:
         backend = _backend(files[MAIN_FILE].decode())
     except Exception as error:  # tokenizers raises nothing narrower.
+        main = path / MAIN_FILE if path.is_dir() else path
         raise UserError(f"tokenizer_name: cannot read {main}: {first_line(error)}") from None
 
-    named: dict[str, Any] = {}
-    for each in ("special_tokens_map.json", CONFIG_FILE):
-        if each in files:
-            named |= {key: value for key, value in read_json(folder / each).items() if value}
     bos = _delimiter("bos_token", settings.bos_token, named, backend, name)
     eos = _delimiter("eos_token", settings.eos_token, named, backend, name)
     if eos is None and settings.eos_token is None:
@@ -109,7 +168,30 @@ def load_tokenizer(name: str, settings: DatasetSettings) -> Tokenizer:
         config = {key: backend.id_to_token(i) for key, i in ids.items() if i is not None}
         config["tokenizer_class"] = "PreTrainedTokenizerFast"
         files[CONFIG_FILE] = json.dumps(config, indent=2).encode()
-    return Tokenizer(files, bos, eos)
+    return Tokenizer(files, bos, eos, tuple(sorted(set(settings.drop_tokens))))
+
+
+def _read_files(path: Path, name: str) -> tuple[dict[str, bytes], dict[str, Any]]:
+    """The files to keep, and the special tokens by their roles."""
+    folder, main = (path, path / MAIN_FILE) if path.is_dir() else (path.parent, path)
+    if not (main.is_file() or (folder / CONFIG_FILE).is_file()):
+        main = next(folder.glob("*.model"), main)
+    if main.suffix.lower() == ".model":
+        content, roles = convert_sentencepiece(main)
+        return {MAIN_FILE: content}, roles
+    if main.suffix.lower() != ".json" or not (main.is_file() or has_tokenizer(folder)):
+        raise UserError(
+            f"tokenizer_name: {name} is not a {MAIN_FILE}, a SentencePiece .model, or a folder "
+            "with one."
+        )
+    beside = [each for each in _FILES if main.name == MAIN_FILE and (folder / each).is_file()]
+    files = {each: (folder / each).read_bytes() for each in beside}
+    files[MAIN_FILE] = read_text(main).encode() if main.is_file() else _convert(folder)
+    named: dict[str, Any] = {}
+    for each in ("special_tokens_map.json", CONFIG_FILE):
+        if each in files:
+            named |= {key: value for key, value in read_json(folder / each).items() if value}
+    return files, named
 
 
 def _backend(text: str) -> Any:

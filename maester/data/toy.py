@@ -20,7 +20,7 @@ _BOS, _EOS = "<bos>", "<eos>"
 
 
 def build_toy_corpus(folder: Path) -> None:
-    """Write `prose/`, `code/` and `tokenizer/` into the folder, unless they are there."""
+    """Write `prose/`, `code/`, `held-out/` and `tokenizer/` there, unless that is done."""
     if (folder / "tokenizer" / MAIN_FILE).is_file():
         return
     if not is_vacant(folder):
@@ -33,7 +33,10 @@ def build_toy_corpus(folder: Path) -> None:
         "prose": [part for name in sorted(topics) for part in _split(topics[name], r"\n\n\n")],
         "code": [part for module in modules for part in _split(module, r"\n\n(?=def |class )")],
     }
-    for name, texts in sources.items():
+    held_out = [text for texts in sources.values() for text in texts[::50]]
+    unseen = set(held_out)
+    sources = {name: [x for x in texts if x not in unseen] for name, texts in sources.items()}
+    for name, texts in (sources | {"held-out": held_out}).items():
         (partial / name).mkdir(parents=True)
         pq.write_table(pa.table({"text": texts}), partial / name / "0.parquet", row_group_size=256)
     train_tokenizer([*sources["prose"], *sources["code"][::8]], _VOCABULARY, partial / "tokenizer")

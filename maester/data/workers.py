@@ -11,16 +11,16 @@ from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from typing import Any
 
-from maester.data.lanes import Corpus, Cursors, Sample, Sampler
+from maester.data.lanes import Corpus, Cursors, Sampler, Samples
 from maester.errors import UserError
 from maester.launcher import stop_signals
 
-Pending = Callable[[], list[Sample]]
+Pending = Callable[[], Samples]
 """Waits for the samples. Call them in the order in which they were ordered."""
 
 
 class Worker:
-    def __init__(self, corpus: Corpus, cursors: Cursors, cache: bool):
+    def __init__(self, corpus: Corpus, cursors: Cursors, lanes_of_rank: int):
         # Spawned, because a fork would inherit the GPU's context and the collectives' threads.
         context = multiprocessing.get_context("spawn")
         self._connection, other_end = context.Pipe()
@@ -33,20 +33,21 @@ class Worker:
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, before)
         other_end.close()
-        self._courier = ThreadPoolExecutor(1)
-        self._courier.submit(self._connection.send, (corpus, cursors, cache))
+        self._sender, self._receiver = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._sender.submit(self._connection.send, (corpus, cursors, lanes_of_rank))
 
     def order(self, numbers: list[int]) -> Pending:
-        return self._courier.submit(self._ask, numbers).result
+        self._sender.submit(self._connection.send, numbers)
+        return self._receiver.submit(self._receive).result
 
     def close(self) -> None:
         """Does not wait for it: it may be stuck in a file system."""
         self._process.kill()
-        self._courier.shutdown(wait=False, cancel_futures=True)
+        for thread in (self._sender, self._receiver):
+            thread.shutdown(wait=False, cancel_futures=True)
 
-    def _ask(self, numbers: list[int]) -> list[Sample]:
+    def _receive(self) -> Samples:
         try:
-            self._connection.send(numbers)
             answer = self._connection.recv()
         except (EOFError, OSError):
             raise RuntimeError("A data worker has died, perhaps for lack of memory.") from None
@@ -58,26 +59,22 @@ class Worker:
 class NoWorker:
     """Makes the samples in this process, when they are needed."""
 
-    def __init__(self, corpus: Corpus, cursors: Cursors, cache: bool):
-        self._sampler = Sampler(corpus, cursors, cache)
+    def __init__(self, corpus: Corpus, cursors: Cursors, lanes_of_rank: int):
+        self._sampler = Sampler(corpus, cursors, lanes_of_rank)
 
     def order(self, numbers: list[int]) -> Pending:
-        return partial(_samples, self._sampler, numbers)
+        return partial(self._sampler.make, numbers)
 
     def close(self) -> None:
         pass
-
-
-def _samples(sampler: Sampler, numbers: list[int]) -> list[Sample]:
-    return [sampler.sample(number) for number in numbers]
 
 
 def _serve(trainer: "Connection[Any, Any]") -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     with suppress(EOFError, ConnectionError):  # The trainer has ended.
         sampler = Sampler(*trainer.recv())
-        while True:
-            try:
-                trainer.send(_samples(sampler, trainer.recv()))
-            except UserError as error:
-                trainer.send(error)
+        try:
+            while True:
+                trainer.send(sampler.make(trainer.recv()))
+        except UserError as error:
+            trainer.send(error)

@@ -6,6 +6,7 @@ import pickle
 import platform
 import resource
 import shutil
+import socket
 import sys
 from pathlib import Path
 
@@ -60,6 +61,18 @@ def device_name(device: torch.device) -> str:
     return (
         "CPU" if device.type == "cpu" else torch.get_device_module(device).get_device_name(device)
     )
+
+
+def device_identity(device: torch.device) -> str | None:
+    """Equal for two ranks that use the same GPU. None for a CPU, which ranks can share."""
+    if device.type == "cpu":
+        return None
+    # Not the card's UUID, which the two halves of an AMD MI250X may share.
+    kinds = ("CUDA", "HIP", "ROCR")
+    visible = [os.environ.get(f"{kind}_VISIBLE_DEVICES") for kind in kinds]
+    properties = torch.get_device_module(device).get_device_properties(device)
+    bus = [getattr(properties, f"pci_{part}_id", None) for part in ("domain", "bus", "device")]
+    return None if None in bus else repr((socket.gethostname(), visible, device.index, bus))
 
 
 def has_bfloat16(device: torch.device) -> bool:

@@ -58,6 +58,12 @@ class LinearCrossEntropy:
         def per_chunk(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
             return self._loss_and_gradient(logits, labels, factor, *terms, self.part)
 
+        if not torch.is_grad_enabled():
+            weight, chunks = (
+                widened(weight),
+                zip(hidden.split(size), labels.split(size), strict=True),
+            )
+            return torch.stack([per_chunk(widened(x) @ weight.T, y)[0] for x, y in chunks]).sum()
         return _Chunked.apply(hidden, weight, labels, size, per_chunk)
 
 

@@ -53,8 +53,7 @@ class Monitor:
         self.console.show_progress(step, self._config.train_num_steps)
         return step % self._config.log_freq == 0 or step in (1, self._config.train_num_steps)
 
-    def log(self, step: int, tokens: int, result: StepResult, skipped: int) -> None:
-        metrics = self._measure(step, tokens, result) | {"skipped_steps": skipped}
+    def log(self, step: int, metrics: Metrics) -> None:
         for sink in self._sinks:
             try:
                 sink.write(step, metrics)
@@ -62,6 +61,10 @@ class Monitor:
                 self.console.warn(f"Step {step} is missing from the metrics. {first_line(error)}")
         if self._world.rank == 0:
             self.console.say(_line(step, self._config.train_num_steps, metrics))
+            for line in _validation_lines(metrics):
+                self.console.say(line)
+        if any(key.startswith("eval/") for key in metrics):  # Its time is not training's.
+            self._logged_at = time.perf_counter()
 
     def __enter__(self) -> Self:
         return self
@@ -70,7 +73,7 @@ class Monitor:
         for sink in self._sinks:
             sink.close(failed=error is not None)
 
-    def _measure(self, step: int, tokens: int, result: StepResult) -> Metrics:
+    def measure(self, step: int, tokens: int, result: StepResult) -> Metrics:
         """Speeds are means since the last logged step. Memory and waiting are the worst rank's."""
         loss, now = result.loss.item(), time.perf_counter()
         steps, seconds = step - self._logged_step, now - self._logged_at
@@ -114,3 +117,11 @@ def _line(step: int, steps: int, metrics: Metrics) -> str:
         *([f"ETA {left}"] if 1 < step < steps else []),
     ]
     return "  ".join(parts)
+
+
+def _validation_lines(metrics: Metrics) -> list[str]:
+    lines: dict[str, str] = {}
+    for key in (key for key in metrics if key.startswith("eval/")):
+        source, _, name = key.rpartition("/")
+        lines[source] = f"{lines.get(source, source)}  {name} {metrics[key]:.4f}"
+    return list(lines.values())

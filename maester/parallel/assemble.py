@@ -2,14 +2,24 @@
 
 from functools import partial
 
+from maester.config import Config
+from maester.config.architecture import Architecture
 from maester.config.settings import LossSettings, ParallelSettings
 from maester.kernels.loss import LinearCrossEntropy
-from maester.models.decoder import Decoder
+from maester.models.decoder import Decoder, build_on_meta
 from maester.parallel.context import split_context
 from maester.parallel.fsdp import shard_weights
 from maester.parallel.mesh import Mesh
 from maester.parallel.recompute import compiled, recompute_and_compile
 from maester.parallel.tensor import Loss, overlap_collectives, split_loss, split_tensors
+
+
+def build_model(architecture: Architecture, mesh: Mesh, config: Config) -> Decoder:
+    """This rank's part of the model, with memory but no values yet."""
+    model = build_on_meta(architecture, config.document_masking)
+    parallelize(model, mesh, config)
+    model.to_empty(device="cpu" if config.enable_cpu_offload else mesh.device)
+    return model
 
 
 def parallelize(model: Decoder, mesh: Mesh, settings: ParallelSettings) -> None:
@@ -22,11 +32,6 @@ def parallelize(model: Decoder, mesh: Mesh, settings: ParallelSettings) -> None:
         split_context(model, mesh.context)
     recompute_and_compile(model, settings)
     shard_weights(model, mesh, settings)
-
-
-def materialize(model: Decoder, mesh: Mesh, settings: ParallelSettings) -> None:
-    """Give the rank's parts memory, but no values yet."""
-    model.to_empty(device="cpu" if settings.enable_cpu_offload else mesh.device)
 
 
 def parallel_loss(

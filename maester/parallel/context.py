@@ -4,15 +4,19 @@ A sequence is cut into two pieces for each rank. Rank r takes the rth from the f
 from the back, so that all have the same share of a causal mask.
 """
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from maester.hardware.device import to_device
 from maester.models.decoder import Decoder, DotProduct
 from maester.parallel.collectives import gather
+from maester.parallel.mesh import Mesh
 
 
 def own_tokens(x: Tensor, mesh: DeviceMesh) -> Tensor:
@@ -21,6 +25,12 @@ def own_tokens(x: Tensor, mesh: DeviceMesh) -> Tensor:
         return x
     pieces, rank = x.chunk(2 * mesh.size(), dim=-1), mesh.get_local_rank()
     return torch.cat([pieces[rank], pieces[-1 - rank]], dim=-1)
+
+
+def own_inputs(arrays: Iterable[NDArray[Any]], mesh: Mesh) -> list[Tensor]:
+    """This rank's share of each, on its device."""
+    shares = (own_tokens(torch.from_numpy(array), mesh.context) for array in arrays)
+    return [to_device(share, mesh.device) for share in shares]
 
 
 def split_context(model: Decoder, mesh: DeviceMesh) -> None:

@@ -67,5 +67,12 @@ def set_gradient_sync(model: nn.Module, enabled: bool) -> None:
         model.set_requires_gradient_sync(enabled)
 
 
+def free_gathered_weights(model: nn.Module) -> None:
+    """After a forward pass with no backward pass, which would have done so."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
 def _cast(weight: Tensor, precision: torch.dtype) -> Tensor:
     return weight.to(precision)

@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from maester.errors import SharedError, UserError
-from maester.hardware.device import collective_backend, select_device
+from maester.hardware.device import collective_backend, device_identity, select_device
 from maester.launcher import Launch
 
 T = TypeVar("T")
@@ -41,6 +41,22 @@ class World:
         tensor = torch.tensor(values, dtype=torch.float64)
         dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.control)
         return tensor.tolist()
+
+    def total(self, values: list[list[float]]) -> list[list[float]]:
+        """The sum of each value over the ranks."""
+        tensor = torch.tensor(values, dtype=torch.float64)
+        dist.all_reduce(tensor, group=self.control)
+        return tensor.tolist()
+
+    def require_a_device_each(self) -> None:
+        """NCCL would abort, later and less clearly."""
+        devices = self.gather(device_identity(self.device))
+        for rank, device in enumerate(devices):
+            if device is not None and device in devices[:rank]:
+                raise SharedError(
+                    f"Ranks {devices.index(device)} and {rank} would share a GPU. Start one rank "
+                    "for each, or set CUDA_VISIBLE_DEVICES= to run on the CPU."
+                )
 
     def for_another_thread(self) -> "World":
         """With its own group: two threads' collectives on one would get mixed up."""

@@ -1,17 +1,29 @@
-"""The batch's size and the corpus that a config describes."""
+"""The batch's size, the corpus and the validation sets that a config describes."""
 
+import math
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from maester.checkpoint.state import State
 from maester.config import Config
+from maester.data.formats.base import Rules
+from maester.data.held_out import HeldOut, hold_out
 from maester.data.lanes import Corpus
-from maester.data.source import scan_source
+from maester.data.listing import short_names
+from maester.data.pretokenize import check_tokenized
+from maester.data.source import Source, scan_source
 from maester.data.state import restore_position
 from maester.data.stream import Position
+from maester.data.survey import require_tokens, survey
 from maester.data.tokenizer import Tokenizer
 from maester.errors import UserError
+from maester.job import JobFolder
 from maester.parallel.degrees import divisors, listed
 from maester.prepare.start import Start
+
+_MOST_HELD_OUT = 2**24
+"""Tokens of a validation source, unless more are asked for. Every rank holds them."""
 
 
 def batch_sizes(config: Config, data_ranks: int, state: State | None) -> tuple[int, int]:
@@ -48,17 +60,91 @@ def lane_count(config: Config, global_batch_size: int, state: State | None) -> i
     return config.dataset.num_lanes or (state.data["lanes"] if state else global_batch_size)
 
 
-def open_corpus(config: Config, tokenizer: Tokenizer, lanes: int) -> Corpus:
-    settings = config.dataset
-    names = [str(Path(name).absolute()) for name in settings.data_dirs]
-    sources = [scan_source(name, settings.text_column, lanes) for name in names]
-    weights = settings.dataset_weights or [1.0] * len(sources)
-    return Corpus(sources, weights, tokenizer, lanes, config.seq_len, config.seed)
+def with_global_batch(config: Config) -> tuple[Config, list[str]]:
+    """For commands that do not know the job's ranks. Also returns a warning if it had to guess."""
+    if config.global_batch_size:
+        return config, []
+    if ran := JobFolder.of(config).saved_config():
+        return config.model_copy(update={"global_batch_size": ran.global_batch_size}), []
+    ranks = config.data_parallel_replicate_degree * max(1, config.data_parallel_shard_degree)
+    size = ranks * config.train_batch_size * config.gradient_accumulation_steps
+    return config.model_copy(update={"global_batch_size": size}), [
+        f"global_batch_size is not set and the job has not run, so a step is taken to be that of "
+        f"{ranks} data-parallel rank(s)."
+    ]
 
 
-def resume_position(corpus: Corpus, start: Start) -> Position:
+def open_sources(
+    setting: Literal["data_dirs", "eval_dirs"], rules: Rules, tokenizer: Tokenizer, lanes: int
+) -> list[Source]:
+    sources = []
+    for name in getattr(rules.settings, setting):
+        source = scan_source(str(Path(name).absolute()), rules, lanes, f"dataset.{setting}")
+        check_tokenized(source, tokenizer)
+        require_tokens(source, rules, tokenizer, f"dataset.{setting}")
+        sources.append(source)
+    return sources
+
+
+def open_corpus(config: Config, tokenizer: Tokenizer, vocab_size: int, lanes: int) -> Corpus:
+    rules = Rules(config.dataset, vocab_size)
+    sources = open_sources("data_dirs", rules, tokenizer, lanes)
+    weights = config.dataset.dataset_weights or [1.0] * len(sources)
+    return Corpus(sources, weights, tokenizer, rules, lanes, config.seq_len, config.seed)
+
+
+def corpus_warnings(corpus: Corpus) -> list[str]:
+    warnings = [warning for source in corpus.sources for warning in source.warnings]
+    for source in corpus.sources:
+        if source.slice_count < corpus.lanes:
+            warnings.append(
+                f"{source.name} can only be read in {source.slice_count} part(s), fewer than the "
+                f"{corpus.lanes} lanes, so a step repeats samples. Give it more documents; "
+                "dataset.text_documents can split text files."
+            )
+    return warnings
+
+
+def open_held_out(
+    config: Config, tokenizer: Tokenizer, rules: Rules, trained: Sequence[Source] = ()
+) -> tuple[list[HeldOut], list[str]]:
+    """The validation sets, and warnings."""
+    assert config.global_batch_size
+    batches, sources = config.eval_num_batches, open_sources("eval_dirs", rules, tokenizer, 1)
+    most = batches * config.global_batch_size * config.seq_len if batches else _MOST_HELD_OUT
+    found, warnings = [], [warning for source in sources for warning in source.warnings]
+    for name, source in zip(short_names([each.name for each in sources]), sources, strict=True):
+        found.append(hold_out(name, source, rules, tokenizer, most))
+        if not found[-1].labels:
+            raise UserError(f"dataset.eval_dirs: {source.name} has only one token.")
+        if not (batches or found[-1].is_whole):
+            warnings.append(
+                f"Validation uses {most:,} tokens of {source.name}. Set eval_num_batches for "
+                "another number."
+            )
+        for other in trained:
+            if shared := set(source.files) & set(other.files):
+                warnings.append(f"{min(shared)} is both trained and validated on.")
+    return found, warnings
+
+
+def with_steps(config: Config, corpus: Corpus, start: Start) -> Config:
+    """Turn `num_epochs` into `train_num_steps`."""
+    if config.num_epochs is None:
+        return config
+    if "train_num_steps" in config.model_fields_set:
+        raise UserError("num_epochs and train_num_steps are both set. Remove one of them.")
+    assert config.global_batch_size
+    read = (each for each, weight in zip(corpus.sources, corpus.weights, strict=True) if weight)
+    size = sum(survey(each, corpus.rules, corpus.tokenizer).tokens for each in read)
+    step, done = (x.step, x.tokens) if (x := start.state_for("scheduler")) else (0, 0)
+    left = (config.num_epochs * size - done) / (config.global_batch_size * config.seq_len)
+    return config.model_copy(update={"train_num_steps": step + max(0, math.ceil(left))})
+
+
+def resume_position(corpus: Corpus, start: Start) -> tuple[Position, list[str]]:
     if (state := start.state_for("data")) is None:
-        return Position()
+        return Position(), []
     try:
         return restore_position(corpus, state.data)
     except UserError as error:
@@ -68,6 +154,6 @@ def resume_position(corpus: Corpus, start: Start) -> Position:
             else "take 'data' out of forced_load_parts"
         )
         raise UserError(
-            f"The job cannot go on where {start.checkpoint} left the data. {error} Undo the "
-            f"change, or {other_way}."
+            f"The job cannot go on where {start.checkpoint} left the data. {error} Otherwise "
+            f"undo the change, or {other_way}."
         ) from None

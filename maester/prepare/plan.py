@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,18 +10,25 @@ import torch
 from maester.config import Config
 from maester.config.architecture import Architecture, SizeOverrides, Sizes
 from maester.config.dormant import dormant_settings
+from maester.data.held_out import HeldOut
 from maester.data.lanes import Corpus
 from maester.data.stream import Position
-from maester.errors import UserError
 from maester.job import JobFolder
 from maester.models.decoder import parameter_shapes
-from maester.models.registry import CUSTOM, resolve_architecture
+from maester.models.registry import CUSTOM
 from maester.optimizers.groups import rehearse
 from maester.parallel.degrees import Degrees, check_layout, resolve_degrees
-from maester.prepare.data import batch_sizes, open_corpus, resume_position
+from maester.prepare.data import (
+    batch_sizes,
+    corpus_warnings,
+    open_corpus,
+    open_held_out,
+    resume_position,
+    with_steps,
+)
 from maester.prepare.features import unusable_features
 from maester.prepare.restart import check_restart
-from maester.prepare.start import Start, find_start, find_tokenizer
+from maester.prepare.start import Start, find_model, newest_start
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,7 @@ class Plan:
     architecture: Architecture
     corpus: Corpus
     position: Position
+    held_out: list[HeldOut]
     start: Start
     warnings: list[str]
 
@@ -46,27 +55,23 @@ def prepare(
     """The cheap checks come first. The checkpoints of the `damaged` steps are passed over."""
     job = JobFolder.of(config)
     degrees = resolve_degrees(config, world_size)
-    steps = [step for step in job.saved_steps() if step not in damaged]
-    start = find_start(config, job.checkpoint(steps[-1]) if steps else None)
+    start = newest_start(config, damaged)
     global_batch_size, lanes = batch_sizes(config, degrees.data, start.state_for("data"))
-    tokenizer_name, tokenizer = find_tokenizer(config, start)
-    architecture = resolve_architecture(config, tokenizer.size, start.architecture)
-    if tokenizer.size_in_use > architecture.vocab_size:
-        raise UserError(
-            f"The tokenizer {tokenizer_name} has {tokenizer.size_in_use:,} tokens, and the model's "
-            f"vocabulary only {architecture.vocab_size:,}. Set tokenizer_name to the model's own, "
-            f"or model.vocab_size to {tokenizer.size}."
-        )
+    config = config.model_copy(update={"global_batch_size": global_batch_size})
+    tokenizer_name, tokenizer, architecture = find_model(config, start)
     check_layout(degrees, architecture, config.seq_len)
+    turned_off, warnings = unusable_features(config, architecture, degrees, device)
+    corpus = open_corpus(config, tokenizer, architecture.vocab_size, lanes)
+    config = with_steps(config, corpus, start)
     optimizer_classes = rehearse(parameter_shapes(architecture), config, config.train_num_steps)
     check_restart(config, job, start, architecture, optimizer_classes)
-    turned_off, warnings = unusable_features(config, architecture, degrees, device)
-    corpus = open_corpus(config, tokenizer, lanes)
-    position = resume_position(corpus, start)
+    position, changes = resume_position(corpus, start)
+    held_out, notes = open_held_out(config, tokenizer, corpus.rules, corpus.sources)
     start = start.with_weights_for(architecture)
 
     dataset: dict[str, Any] = {
         "data_dirs": [each.name for each in corpus.sources],
+        "eval_dirs": [str(Path(name).absolute()) for name in config.dataset.eval_dirs],
         "num_lanes": lanes,
     }
     resolved: dict[str, Any] = {
@@ -80,11 +85,10 @@ def prepare(
         "norm_type": architecture.norm_type,
         "tokenizer_name": tokenizer_name,
         "forced_load_path": start.name,
-        "global_batch_size": global_batch_size,
         "gradient_accumulation_steps": global_batch_size
         // (degrees.data * config.train_batch_size),
         "dataset": config.dataset.model_copy(update=dataset),
     }
-    warnings = [*dormant_settings(config), *warnings]
+    warnings = [*dormant_settings(config), *warnings, *corpus_warnings(corpus), *changes, *notes]
     config = config.model_copy(update=resolved | turned_off)
-    return Plan(config, degrees, architecture, corpus, position, start, warnings)
+    return Plan(config, degrees, architecture, corpus, position, held_out, start, warnings)

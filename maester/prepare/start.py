@@ -1,5 +1,6 @@
 """Where the weights come from: the job's checkpoint, else `forced_load_path`, else the seed."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import get_args
@@ -10,7 +11,7 @@ from maester.checkpoint.hf_import import (
     locate_hf_weights,
     read_hf_architecture,
 )
-from maester.checkpoint.state import TOKENIZER_FOLDER, State, read_state
+from maester.checkpoint.state import TOKENIZER_FOLDER, State, load_weights, read_state
 from maester.checkpoint.store import require_whole
 from maester.config import Config
 from maester.config.architecture import Architecture
@@ -18,9 +19,11 @@ from maester.config.settings import LoadPart
 from maester.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from maester.errors import UserError
 from maester.hub import fetch
-from maester.job import find_checkpoints
-from maester.models.decoder import parameter_shapes
-from maester.models.registry import describe, differences
+from maester.job import JobFolder, find_checkpoints
+from maester.models.decoder import Decoder, parameter_shapes
+from maester.models.registry import describe, differences, resolve_architecture
+from maester.parallel.shards import fill
+from maester.parallel.world import World
 
 _SETTING = "forced_load_path"
 
@@ -43,13 +46,24 @@ class Start:
     def state_for(self, part: LoadPart) -> State | None:
         return self.state if part in self.parts else None
 
+    def load_weights_into(self, model: Decoder, world: World) -> None:
+        if self.checkpoint:
+            load_weights(self.checkpoint, world, dict(model.named_parameters()))
+        elif self.hf_weights:
+            with world.agreeing():
+                fill(model, self.hf_weights.read)
+
     def with_weights_for(self, model: Architecture) -> "Start":
         """Check that the starting weights fit the model, and fetch them."""
         if self.resumes or self.name is None or self.architecture is None:
             return self
         # RoPE and the window may change, to train on for a longer context.
         changed = differences(model, self.architecture)
-        reshaped = parameter_shapes(model) != parameter_shapes(self.architecture)
+        tying = (
+            {} if self.checkpoint else {"tie_embeddings": model.tie_embeddings}
+        )  # Checked below.
+        theirs = self.architecture.model_copy(update=tying)
+        reshaped = parameter_shapes(model) != parameter_shapes(theirs)
         if reshaped or changed.keys() & {"model_name", "norm_type", "n_heads", "n_kv_heads"}:
             raise UserError(
                 f"{_SETTING}: the config's model is not that of {self.name}: {describe(changed)}. "
@@ -84,7 +98,27 @@ def find_start(config: Config, own: Path | None) -> Start:
     return Start(name, architecture)
 
 
-def find_tokenizer(config: Config, start: Start) -> tuple[str, Tokenizer]:
+def newest_start(config: Config, damaged: Collection[int] = ()) -> Start:
+    """The checkpoints of the `damaged` steps are passed over."""
+    job = JobFolder.of(config)
+    steps = [step for step in job.saved_steps() if step not in damaged]
+    return find_start(config, job.checkpoint(steps[-1]) if steps else None)
+
+
+def find_model(config: Config, start: Start) -> tuple[str, Tokenizer, Architecture]:
+    """The tokenizer with its name, and the architecture, which must fit it."""
+    name, tokenizer = _find_tokenizer(config, start)
+    architecture = resolve_architecture(config, tokenizer.size, start.architecture)
+    if tokenizer.size_in_use > architecture.vocab_size:
+        raise UserError(
+            f"The tokenizer {name} has {tokenizer.size_in_use:,} tokens, and the model's "
+            f"vocabulary only {architecture.vocab_size:,}. Set tokenizer_name to the model's own, "
+            f"or model.vocab_size to {tokenizer.size}."
+        )
+    return name, tokenizer, architecture
+
+
+def _find_tokenizer(config: Config, start: Start) -> tuple[str, Tokenizer]:
     """The tokenizer and its name. A checkpoint's copy is preferred: the original may change."""
     name, settings = _absolute(config.tokenizer_name), config.dataset
     inherited = start.name is not None and "tokenizer_name" not in config.model_fields_set

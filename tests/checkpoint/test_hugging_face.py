@@ -39,6 +39,7 @@ from tests.support.oracle import (
     randomized,
 )
 from tests.support.ranks import run_ranks
+from tests.support.tiny import SIZES
 
 every_family = pytest.mark.parametrize("family", ["llama3", "gemma3"])
 IDS = torch.randint(300, (2, 90), generator=torch.Generator().manual_seed(0))
@@ -85,8 +86,27 @@ def test_transformers_gets_the_trained_models_logits_and_tokens(tiny, family):
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(export)
     generation = transformers.GenerationConfig.from_pretrained(export)
-    expected = plan_of(config).corpus.tokenizer.document("the cat sees")
+    expected = plan_of(config).corpus.tokenizer.encode(["the cat sees"])[0].tolist()
     assert [*tokenizer("the cat sees").input_ids, generation.eos_token_id] == expected
+
+
+def test_a_flavor_does_not_change_what_the_starting_weights_compute(tiny, tmp_path):
+    (theirs := hf_model("llama3")).save_pretrained(tmp_path / "in")
+    alone = plan_of(tiny(None, forced_load_path=tmp_path / "in")).architecture
+    shapes = alone.model_dump(include=set(SIZES) | {"n_kv_heads"})
+    config = tiny("llama3", model=shapes, forced_load_path=tmp_path / "in")
+    assert plan_of(tiny("llama3")).architecture.rope_scaling != alone.rope_scaling
+    assert relative_error(run_ranks(1, _logits, config)[0], theirs(IDS).logits) < 1e-4
+
+
+def test_a_trained_head_is_not_lost_to_a_config_that_ties_it(tiny, tmp_path):
+    (theirs := hf_model("llama3")).save_pretrained(tmp_path / "in")
+    path = tmp_path / "in" / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"tie_word_embeddings": True}))
+    with pytest.raises(UserError, match="tie_embeddings = false"):
+        plan_of(tiny(None, forced_load_path=tmp_path / "in"))
+    config = tiny(None, model={"tie_embeddings": False}, forced_load_path=tmp_path / "in")
+    assert relative_error(run_ranks(1, _logits, config)[0], theirs(IDS).logits) < 1e-4
 
 
 def _weights_and_elements_read(world, config):
@@ -199,7 +219,7 @@ def test_smollm2_by_name(tmp_path):
 
     config = Config(job_name="trained", train_num_steps=3, **settings)
     plan = plan_of(config)
-    with closing(BatchStream(plan.corpus, config.dataset, plan.position, 2, False)) as stream:
+    with closing(BatchStream(plan.corpus, plan.position, 2, False)) as stream:
         batch = next(stream)
 
     def their_loss(folder):
@@ -215,4 +235,4 @@ def test_smollm2_by_name(tmp_path):
 
     text = topics["assert"]
     theirs = transformers.AutoTokenizer.from_pretrained(JobFolder.of(config).export)
-    assert plan.corpus.tokenizer.document(text) == [0, *theirs(text).input_ids, 0]
+    assert plan.corpus.tokenizer.encode([text])[0].tolist() == [0, *theirs(text).input_ids, 0]

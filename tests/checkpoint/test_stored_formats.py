@@ -4,6 +4,7 @@ Each fixture has a job that two ranks took to step 3, its data, and in `unbroken
 and the position in the data of the same job when it ran on without a stop.
 """
 
+import hashlib
 import json
 import shutil
 from pathlib import Path
@@ -14,16 +15,19 @@ from safetensors.torch import load_file
 from maester.checkpoint.state import read_state
 from maester.cli import main
 from maester.config import load_config
+from maester.config.settings import DatasetSettings
+from maester.data.tokenizer import load_tokenizer
 from tests.support.compare import assert_all_equal
+from tests.support.corpora import corpus_of, read, rows, write
 from tests.support.jobs import column, run_job
 from tests.support.oracle import load_hf
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 @pytest.mark.parametrize("name", ["format-1"])
 def test_an_old_job_verifies_exports_and_resumes(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(
-        shutil.copytree(Path(__file__).parents[1] / "fixtures" / name, tmp_path / name)
-    )
+    monkeypatch.chdir(shutil.copytree(FIXTURES / name, tmp_path / name))
     assert main(["verify", "job"]) == 0
     assert main(["export", "job", "out"]) == 0
     assert_all_equal(load_file("out/model.safetensors"), load_file("job/export/model.safetensors"))
@@ -34,3 +38,18 @@ def test_an_old_job_verifies_exports_and_resumes(name, tmp_path, monkeypatch):
     assert column(metrics, "loss")[:6] == pytest.approx(unbroken["losses"], rel=1e-4)
     sources = read_state(Path("job/checkpoints/step-30")).data["sources"]
     assert column(sources, "cursors") == unbroken["data_at_step_30"]
+
+
+def order_of_large_sources(folder):
+    """Cursors in large sources mean something only while they are cut and shuffled as before."""
+    documents = [[2 + n % 299, 2 + n // 299] * (1 + n % 400) for n in range(22_000)]
+    paths = [write(folder / "a.bin", documents), write(folder / "b.jsonl", documents)]
+    tokenizer = load_tokenizer(str(FIXTURES / "format-1/job/export"), DatasetSettings())
+    corpus = corpus_of(paths, tokenizer, lanes=3, seq_len=4096)
+    assert not any(source.whole for source in corpus.sources)
+    return hashlib.sha256(rows(read(corpus, 200)).astype("<i4").tobytes()).hexdigest()
+
+
+def test_large_sources_keep_their_order(tmp_path):
+    unbroken = json.loads((FIXTURES / "format-1" / "unbroken.json").read_text())
+    assert order_of_large_sources(tmp_path) == unbroken["order_of_large_sources"]

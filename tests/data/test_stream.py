@@ -1,95 +1,141 @@
+"""The order of the samples."""
+
 import json
 from collections import Counter
-from contextlib import closing
+from contextlib import nullcontext
 from dataclasses import replace
-from itertools import islice
 
 import hypothesis.strategies as st
 import numpy as np
-import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 
-from maester.config.settings import DatasetSettings
-from maester.data.lanes import Corpus
-from maester.data.source import scan_source
-from maester.data.state import restore_position, save_position
-from maester.data.stream import BatchStream, Position
-from maester.data.tokenizer import load_tokenizer
-from maester.seeds import shuffled
+from maester.data.state import data_metrics, lane_totals, restore_position, save_position
+from maester.data.stream import Position
+from maester.errors import UserError
+from maester.seeds import permutation, shuffled
+from tests.support.corpora import as_if_large, corpus_of, read, rows, rules_of, write
 
 LANES = 12
 
+sources = st.fixed_dictionaries(
+    {
+        "suffix": st.sampled_from(["parquet", "arrow", "jsonl", "jsonl.gz", "jsonl.zst", "bin"]),
+        "files": st.lists(
+            st.lists(st.integers(1, 60), min_size=1, max_size=30), min_size=1, max_size=4
+        ),
+    }
+)
+sizes = st.sampled_from([nullcontext, as_if_large, lambda: as_if_large(30)])
+
+
+def write_source(folder, suffix, files):
+    """Documents of those lengths. Each is one id repeated, and no two have the same."""
+    documents = []
+    for number, lengths in enumerate(files):
+        own = [[2 + len(documents) + n] * length for n, length in enumerate(lengths)]
+        write(folder / f"{number}.{suffix}", own)
+        documents += own
+    return documents
+
+
+def through_json(corpus, position, into=None):
+    saved = json.loads(json.dumps(save_position(corpus, position)))
+    return restore_position(into or corpus, saved)
+
 
 @pytest.fixture(scope="module")
-def corpus(toy):
-    sources = [scan_source(str(toy / name), "text", LANES) for name in ("animals", "numbers")]
-    tokenizer = load_tokenizer(str(toy / "tokenizer"), DatasetSettings())
-    return Corpus(sources, [0.7, 0.3], tokenizer, LANES, seq_len=40, seed=3)
-
-
-def read(corpus, steps, start=None, size=LANES, rank=0, ranks=1, masking=False, **settings):
-    settings = DatasetSettings(**{"num_data_workers": 0} | settings)
-    stream = BatchStream(corpus, settings, start or Position(), size, masking, rank, ranks)
-    with closing(stream):
-        return list(islice(stream, steps))
-
-
-def rows(batches):
-    return np.concatenate([batch.input_ids for batch in batches])
+def corpus(toy, tokenizer):
+    return corpus_of([toy / "animals", toy / "numbers"], tokenizer, LANES, 40, [0.7, 0.3])
 
 
 @given(st.integers(1, 500), st.integers(0, 2**63))
-def test_shuffled_is_a_permutation(size, seed):
+def test_the_shuffles_are_permutations(size, seed):
     assert sorted(shuffled(index, size, seed) for index in range(size)) == list(range(size))
+    assert sorted(permutation(size, seed)) == list(range(size))
 
 
 @given(
-    before=st.sampled_from([1, 2, 3, 6]),
-    after=st.sampled_from([1, 2, 3, 6]),
-    stop=st.integers(1, 14),
-    size=st.sampled_from([6, 12, 18]),
+    corpora=st.lists(sources, min_size=1, max_size=2),
+    size=sizes,
+    batch=st.sampled_from([6, 12, 18]),
+    legs=st.lists(
+        st.tuples(st.sampled_from([1, 2, 3, 6]), st.integers(1, 6)), min_size=2, max_size=4
+    ),
 )
-def test_any_ranks_before_and_after_any_stop_read_the_same_samples(
-    corpus, before, after, stop, size
+def test_any_ranks_and_any_stops_read_the_same_samples(
+    tmp_path_factory, tokenizer, corpora, size, batch, legs
 ):
-    expected = rows(read(corpus, 15, size=size))
-    first = [read(corpus, stop, None, size, rank, before) for rank in range(before)]
-    saved = json.dumps(save_position(corpus, Position.merged([each[-1].after for each in first])))
-    start = restore_position(corpus, json.loads(saved))
-    second = [read(corpus, 15 - stop, start, size, rank, after) for rank in range(after)]
-    for rank, batches in enumerate(first):
-        np.testing.assert_array_equal(rows(batches), expected[: stop * size][rank::before])
-    for rank, batches in enumerate(second):
-        np.testing.assert_array_equal(rows(batches), expected[stop * size :][rank::after])
+    folders = [tmp_path_factory.mktemp("source") for _ in corpora]
+    for folder, source in zip(folders, corpora, strict=True):
+        write_source(folder, **source)
+    with size():
+        corpus, position = corpus_of(folders, tokenizer, 6), Position()
+        unbroken = read(corpus, sum(steps for _, steps in legs), size=batch)
+        for ranks, steps in legs:
+            expected, unbroken = unbroken[:steps], unbroken[steps:]
+            found = [read(corpus, steps, position, batch, rank, ranks) for rank in range(ranks)]
+            for rank, batches in enumerate(found):
+                np.testing.assert_array_equal(rows(batches), rows(expected)[rank::ranks])
+            position = through_json(corpus, Position.merged([x[-1].after for x in found]))[0]
+            assert position == through_json(corpus, expected[-1].after)[0]
+
+
+@given(source=sources, size=sizes, lanes=st.sampled_from([1, 3, 8]))
+def test_in_an_epoch_each_token_is_a_target_once(tmp_path_factory, tokenizer, source, size, lanes):
+    documents = write_source(folder := tmp_path_factory.mktemp("source"), **source)
+    with size():
+        # With one token a sample, each target comes with the slice that it is from.
+        corpus = corpus_of([folder], tokenizer, lanes, seq_len=1)
+        count, position = corpus.sources[0].slice_count, Position()
+        epochs = [Counter(), Counter()]
+        while True:
+            batches = read(corpus, 200, position)
+            for batch in batches:
+                places = [batch.after.cursors[0, n].slice * lanes + n for n in range(lanes)]
+                for place, label in zip(places, batch.labels[:, 0], strict=True):
+                    if place < 2 * count:
+                        epochs[place // count][label] += 1
+            if min(places) >= 2 * count:
+                break
+            position = batches[-1].after
+    expected = Counter(token for document in documents for token in [*document, 1])
+    for epoch in epochs:
+        # A lane's very first token, a BOS, has nothing before it.
+        assert len(documents) - lanes <= epoch.pop(0, 0) <= len(documents)
+        assert epoch == expected
+
+
+@pytest.mark.parametrize("workers", [2, 5])
+def test_workers_change_nothing(tmp_path, tokenizer, workers):
+    write(tmp_path / "a.jsonl", [f"the cat {n} " * 50 for n in range(30_000)])
+    corpus = corpus_of([tmp_path], tokenizer, 4)
+    assert not corpus.sources[0].whole
+    expected = read(corpus, 9, size=6)
+    found = read(replace(corpus, rules=rules_of(num_data_workers=workers)), 6, expected[2].after, 6)
+    np.testing.assert_array_equal(rows(found), rows(expected[3:]))
+    assert [batch.after for batch in found] == [batch.after for batch in expected[3:]]
+
+
+def test_each_epoch_and_each_seed_has_its_own_order(tmp_path, tokenizer, either_size):
+    write(tmp_path / "a.bin", [[n] for n in range(2, 102)])
+    corpus = corpus_of([tmp_path], tokenizer, 1, seq_len=300)
+    orders = [row for seed in (1, 2) for row in rows(read(replace(corpus, seed=seed), 2))[:, 1::3]]
+    assert all(sorted(order) == list(range(2, 102)) for order in orders)
+    assert len({tuple(order) for order in orders}) == 4
 
 
 @pytest.mark.parametrize(
-    "settings", [{"num_data_workers": 3}, {"cache_row_groups": False}], ids=str
+    ("suffix", "files"), [("parquet", 1), ("jsonl", 1), ("bin", 1), ("parquet", 8), ("jsonl.gz", 8)]
 )
-def test_workers_and_cache_change_nothing(corpus, settings):
-    expected, found = read(corpus, 9, size=8), read(corpus, 9, size=8, **settings)
-    np.testing.assert_array_equal(rows(found), rows(expected))
-    assert [batch.after for batch in found] == [batch.after for batch in expected]
-
-
-def test_an_epoch_has_every_document_once_and_whole_in_a_new_order(corpus, toy):
-    texts = pq.read_table(toy / "animals")["text"].to_pylist()
-    one_lane = replace(corpus, sources=corpus.sources[:1], weights=[1], lanes=1)
-    text = corpus.tokenizer.decode(rows(read(one_lane, 200, size=1)).flatten().tolist())
-    documents = text.removeprefix("<bos>").split("<eos><bos>")
-    first, second = documents[:90], documents[90:180]
-    assert Counter(first) == Counter(second) == Counter(texts)
-    assert texts != first != second
-
-
-def test_lanes_share_out_an_epoch(corpus, toy):
-    source = corpus.sources[0]
-    assert source.slice_count == 90  # One document each, so an epoch is 15 for each of 6 lanes.
-    samples = rows(read(replace(corpus, sources=[source], weights=[1], lanes=6), 20, size=6))
-    lanes = [corpus.tokenizer.decode(samples[lane::6].flatten().tolist()) for lane in range(6)]
-    seen = [text for lane in lanes for text in lane.removeprefix("<bos>").split("<eos><bos>")[:15]]
-    assert Counter(seen) == Counter(pq.read_table(toy / "animals")["text"].to_pylist())
+def test_files_sorted_by_topic_are_mixed(tmp_path, tokenizer, either_size, suffix, files):
+    documents = [[10 + n // 500] * 20 for n in range(4000)]
+    for n in range(files):
+        write(tmp_path / f"{n}.{suffix}", documents[n * 4000 // files :][: 4000 // files], 4000)
+    with as_if_large(2000) if either_size == "large" else nullcontext():
+        topics = rows(read(corpus_of([tmp_path], tokenizer, 64, seq_len=44), 4))
+    shares = np.bincount(topics[topics > 1])[10:] / (topics > 1).sum()  # In an eighth of an epoch.
+    assert len(shares) == 8 and shares.min() > 0.03 and shares.max() < 0.25
 
 
 def test_labels_are_the_next_tokens_and_none_is_lost_between_samples(corpus):
@@ -111,15 +157,53 @@ def test_documents_and_positions(corpus, masking):
     assert not batch.position_ids[:, 0].any()
 
 
-def test_sources_get_their_shares_in_every_step_and_lane(corpus):
-    texts = [corpus.tokenizer.decode(row.tolist()) for row in rows(read(corpus, 100))]
-    numbers = np.array(
-        [any(w in t for w in ("two", "plus", "one", "seven")) for t in texts]
-    ).reshape(100, LANES)
-    assert numbers.mean() == pytest.approx(0.3, abs=0.005)
-    assert set(numbers.sum(1)) <= {3, 4}
-    assert numbers.mean(0) == pytest.approx(0.3, abs=0.02)
+def test_shares_are_of_tokens_in_every_step_and_lane(tmp_path, tokenizer):
+    write(tmp_path / "long.bin", [[5] * 1998] * 20)
+    write(tmp_path / "short.bin", [[6] * 18] * 500)
+    paths = [tmp_path / "long.bin", tmp_path / "short.bin"]
+    corpus = corpus_of(paths, tokenizer, LANES, 50, [0.7, 0.3])
+    batches = read(corpus, 100)
+    short = (rows(batches) == 6).any(1).reshape(100, LANES)
+    assert short.mean() == pytest.approx(0.3, rel=0.01)
+    assert set(short.sum(1)) <= {3, 4}
+    assert short.mean(0) == pytest.approx(0.3, abs=0.02)
+
+    metrics = data_metrics(corpus, lane_totals(corpus, batches[-1].after))
+    assert metrics["data/short/tokens"] == short.sum() * 50
+    assert metrics["data/short/epochs"] == pytest.approx(short.sum() * 50 / 10_000, rel=0.01)
+    assert metrics["data/long/epochs"] == pytest.approx((~short).sum() * 50 / 40_000, rel=0.01)
 
 
-def test_the_seed_decides_the_order(corpus):
-    assert not np.array_equal(rows(read(corpus, 1)), rows(read(replace(corpus, seed=4), 1)))
+def test_each_source_goes_on_where_it_was_whatever_else_changes(tmp_path, tokenizer, either_size):
+    a, b, c = (
+        write(tmp_path / f"{n}.bin", [[n + k] * 3 for k in range(50)]) for n in (10, 100, 200)
+    )
+    expected = rows(read(corpus_of([a], tokenizer, 1), 60))
+    before, position, found, warned = None, Position(), [], []
+    for paths, weights, batch in [
+        ([a, b], [1, 1], 2),
+        ([c, b, a], [1, 1, 5], 3),
+        ([b], [1], 1),
+        ([a, b], [3, 1], 5),
+    ]:
+        corpus = corpus_of(paths, tokenizer, 1, weights=weights)
+        position, warnings = through_json(before or corpus, position, corpus)
+        batches = read(corpus, 5, position, batch)
+        found += [row for row in rows(batches) if row.max() < 100]
+        before, position, warned = corpus, batches[-1].after, [*warned, len(warnings)]
+    assert len(found) > 25 and warned == [0, 1, 2, 0]
+    np.testing.assert_array_equal(found, expected[: len(found)])
+
+
+def test_files_that_changed_are_refused_unless_the_source_may_restart(
+    tmp_path, tokenizer, either_size
+):
+    write(tmp_path / "a.jsonl", ["the cat"] * 9)
+    before = corpus_of([tmp_path], tokenizer, 2)
+    position = read(before, 3)[-1].after
+    write(tmp_path / "b.jsonl", ["a dog"])
+    with pytest.raises(UserError, match=f"{tmp_path} does not have the files.*restart_changed"):
+        through_json(before, position, corpus_of([tmp_path], tokenizer, 2))
+    after = corpus_of([tmp_path], tokenizer, 2, restart_changed_sources=True)
+    position, (warning,) = through_json(before, position, after)
+    assert (position.samples, position.cursors) == (6, {}) and "from its start" in warning

@@ -15,19 +15,19 @@ from maester.config import load_config
 from maester.parallel.shards import local
 from maester.parallel.world import World
 from maester.prepare.plan import prepare
+from tests.support.live import before_call
 from tests.support.ranks import run_alone
 
 
 def _trace_a_step(config, ranks):
     dist.init_process_group("fake", rank=ranks // 3, world_size=ranks, store=FakeStore())
     world = World(dist.get_rank(), ranks, torch.device("cpu"), dist.group.WORLD)
-    fake, materialize = FakeTensorMode(allow_non_fake_inputs=True), trainer_module.materialize
-
-    def materialize_fake(*args):
-        fake.__enter__()  # The mesh needs real tensors, so not earlier.
-        materialize(*args)
-
-    trainer_module.materialize = materialize_fake
+    # The mesh needs real tensors, so not earlier.
+    before_call(
+        "maester.models.decoder:Decoder.to_empty",
+        1,
+        FakeTensorMode(allow_non_fake_inputs=True).__enter__,
+    )
     trainer = trainer_module.Trainer(prepare(config, ranks, world.device), world)
     counting = mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single)
     with closing(trainer.batches()) as batches, counting as exchanges:

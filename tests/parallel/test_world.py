@@ -57,6 +57,17 @@ def test_ranks_share_results_and_errors():
     assert run_ranks(3, _agree) == [(0, [2, 0])] * 3
 
 
+def _claim_a_gpu(world):
+    with mock.patch("maester.parallel.world.device_identity", return_value=world.rank % 2):
+        world.require_a_device_each()
+
+
+def test_two_ranks_on_one_gpu_are_refused():
+    run_ranks(2, _claim_a_gpu)
+    with pytest.raises(SharedError, match="Ranks 0 and 2 would share a GPU"):
+        run_ranks(3, _claim_a_gpu)
+
+
 def _causal_work(world):
     mesh = Mesh.build(Degrees(context=4), world.device)
     return own_tokens(torch.arange(64), mesh.context).tolist()

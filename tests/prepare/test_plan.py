@@ -56,6 +56,7 @@ def test_refusals(tiny, tmp_path, settings, ranks, message):
     ("name", "settings", "reason"),
     [
         ("enable_compiled_autograd", layout(shard=2), "wrong gradients under FSDP2"),
+        ("enable_compiled_autograd", {"ac_mode": "full"}, "whole blocks"),
         ("enable_async_tensor_parallel", layout(tensor=2), "NVIDIA"),
         ("enable_memory_snapshot", {}, "GPU"),
     ],
@@ -86,8 +87,7 @@ def test_a_restart_that_would_be_another_run_is_refused(tiny, toy):
         ({"seed": 1}, "seed is 1, but was 42"),
         ({"dataset": {"num_lanes": 16}}, "num_lanes is 16, but was 8"),
         ({"dataset": {"bos_token": -1}}, "bos_token"),
-        ({"dataset": {"data_dirs": [toy / "animals"]}}, "A weight of 0"),
-        ({"dataset": {"data_dirs": [toy / "numbers", toy / "animals"]}}, "does not have the files"),
+        ({"dataset": {"drop_tokens": "7,8"}}, "drop_tokens"),
         ({"optimizer_groups": [{"opt_class": "torch.optim.AdamW"}]}, "has its state for Muon"),
         ({"train_num_steps": 3}, "has reached step 6"),
         ({"checkpoint_folder": "other"}, "has its checkpoints in"),
@@ -96,7 +96,7 @@ def test_a_restart_that_would_be_another_run_is_refused(tiny, toy):
             run_job(tiny(**settings))
     assert contents(job.root) == before
 
-    more = {"data_dirs": [toy / "animals", toy / "numbers", toy], "dataset_weights": [0, 1, 1]}
+    more = {"data_dirs": [toy / "numbers", toy / "animals"], "dataset_weights": [0, 1]}
     allowed = tiny(
         dataset=more, norm_type="rmsnorm", seq_len=64, global_batch_size=4, train_num_steps=8
     )

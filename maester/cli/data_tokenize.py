@@ -1,0 +1,57 @@
+"""`maester data tokenize`"""
+
+import json
+from contextlib import closing
+from pathlib import Path
+
+from maester.cli.arguments import CONFIG_HELP, Parser, positive
+from maester.config import load_config
+from maester.errors import UserError
+from maester.launcher import usable_cores
+
+
+def run(words: list[str]) -> int:
+    about = "Write each source as Megatron .bin and .idx files. Run it again to go on after a stop."
+    parser = Parser("data tokenize", about, takes_settings=True)
+    parser.add_argument("config", metavar="CONFIG", help=CONFIG_HELP)
+    parser.add_argument("out", type=Path, metavar="OUT", help="gets a folder for each source")
+    parser.add_argument("--workers", type=positive, metavar="N", help="default: the cores")
+    arguments, overrides = parser.parse_with_overrides(words)
+    config, out = load_config(arguments.config, overrides), arguments.out.resolve()
+    for name in [*config.dataset.data_dirs, *config.dataset.eval_dirs]:
+        if out.is_relative_to(Path(name).resolve()):
+            raise UserError(f"{out} is inside the source {name}. Give a folder outside the data.")
+
+    from maester.data.formats.base import Rules
+    from maester.data.listing import short_names
+    from maester.data.pretokenize import Tokenization
+    from maester.monitor.console import Console
+    from maester.prepare.data import open_sources
+    from maester.prepare.start import find_model, newest_start
+
+    _, tokenizer, architecture = find_model(config, newest_start(config))
+    rules = Rules(config.dataset, architecture.vocab_size)
+    trained = open_sources("data_dirs", rules, tokenizer, 1)
+    sources = [*trained, *open_sources("eval_dirs", rules, tokenizer, 1)]
+    folders = [out / name for name in short_names([source.name for source in sources])]
+    jobs = [Tokenization(s, rules, tokenizer, f) for s, f in zip(sources, folders, strict=True)]
+
+    total = sum(len(job.parts) for job in jobs)
+    done = total - sum(len(job.missing()) for job in jobs)
+    with closing(Console(None, on_screen=True)) as console:
+        for warning in (warning for source in sources for warning in source.warnings):
+            console.warn(warning)
+        console.say(f"{done} of {total} parts are done already")
+        console.show_progress(done, total)
+        for job in jobs:
+            for counts in job.run(arguments.workers or usable_cores()):
+                console.show_progress(done := done + 1, total)
+                console.say(
+                    f"{done}/{total} {job.folder.name}: {counts.documents:,} documents, "
+                    f"{counts.tokens:,} tokens, {counts.skipped:,} records skipped"
+                )
+    names = list(map(str, folders))
+    print(f"\nTo train on them:\n\n[dataset]\ndata_dirs = {json.dumps(names[: len(trained)])}")
+    if names[len(trained) :]:
+        print(f"eval_dirs = {json.dumps(names[len(trained) :])}")
+    return 0

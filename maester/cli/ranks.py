@@ -1,0 +1,54 @@
+"""Commands that run as the ranks of a job: under a launcher, alone, or starting them."""
+
+import pkgutil
+from collections.abc import Callable
+
+from maester.cli.arguments import CONFIG_HELP, Parser, positive
+from maester.cli.spawn import spawn_ranks
+from maester.config import Config, load_config
+from maester.errors import SharedError, UserError, report
+from maester.launcher import Launch
+
+
+def run_on_ranks(command: str, about: str, words: list[str], work: str) -> int:
+    """`work` names a function of the config and the world. It is imported late, with torch."""
+    launch = Launch.from_environment()
+    parser = Parser(command, about, takes_settings=True)
+    parser.add_argument("config", metavar="CONFIG", help=CONFIG_HELP)
+    parser.add_argument("--nproc", type=positive, metavar="N", help="start N ranks on this machine")
+
+    def read() -> tuple[Config, int]:
+        arguments, overrides = parser.parse_with_overrides(words)
+        if launch.size > 1 and arguments.nproc not in (None, launch.size):
+            raise UserError(
+                f"--nproc is {arguments.nproc}, but {launch.size} ranks are running already."
+            )
+        return load_config(arguments.config, overrides), arguments.nproc or 1
+
+    if launch.size > 1:
+        return _as_rank(launch, lambda: read()[0], work)
+    config, ranks = read()
+    if ranks > 1:
+        return spawn_ranks([command, *words], ranks)
+    return _as_rank(launch, lambda: config, work)
+
+
+def _as_rank(launch: Launch, read_config: Callable[[], Config], work: str) -> int:
+    """The ranks join even if the config is bad, so that they can say so once."""
+    from maester.parallel.world import join
+
+    function = pkgutil.resolve_name(work)
+    try:
+        timeout = read_config().init_timeout_seconds
+    except UserError:
+        timeout = Config.model_fields["init_timeout_seconds"].default
+    with join(launch, timeout) as world:
+        try:
+            config = world.from_rank0(read_config)
+            world.require_a_device_each()
+            return function(config, world)
+        except SharedError as error:
+            if world.rank == 0:
+                report(error)
+            world.barrier()  # A launcher kills the other ranks as soon as one has ended.
+            return 2

@@ -1,0 +1,164 @@
+"""What the readers of all formats share."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from enum import IntEnum
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from maester.config.settings import DatasetSettings
+from maester.errors import UserError
+
+Ids = NDArray[np.integer[Any]]
+Document = str | Ids
+T = TypeVar("T")
+
+BLOCK_BYTES = 2**18
+"""About how much is read at a time. It decides the order, and so is part of the stored format."""
+
+
+class Access(IntEnum):
+    """What it costs to start reading in the middle."""
+
+    FREE = 0
+    DECODE = 1
+    """Decoding what comes before, which is of moderate size."""
+    STREAM = 2
+    """The same for a whole file, whose decoded size is not known."""
+
+
+class Segment(NamedTuple):
+    """A file, or a row group of one."""
+
+    size: int
+    """Its bytes once decoded. Of a stream, a guess."""
+    most_pieces: int
+    access: Access = Access.FREE
+
+
+class Piece(NamedTuple):
+    """One of `parts` parts of a segment. Each record is in exactly one."""
+
+    path: str
+    segment: int
+    number: int
+    parts: int
+    block: int = 0
+    """Only a stream's pieces have more than one."""
+
+    def share_of(self, total: int) -> tuple[int, int]:
+        return total * self.number // self.parts, total * (self.number + 1) // self.parts
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How records become documents."""
+
+    settings: DatasetSettings
+    vocab_size: int
+
+    @property
+    def most_bytes(self) -> int:
+        return int(self.settings.max_record_mib * 2**20)
+
+
+class BadRecord(Exception):
+    """Says what is wrong, and any fix other than mending or skipping the record."""
+
+
+@dataclass
+class Block:
+    """Documents that were read together, and a count of the records that gave none."""
+
+    rules: Rules
+    documents: list[Document] = field(default_factory=list)
+    empty: int = 0
+    bad: int = 0
+    is_last: bool = True
+    span: float = 1.0
+    """The share of its piece that it is."""
+
+    def take(
+        self,
+        records: Iterable[tuple[int, T]],
+        place: Callable[[int], str],
+        parse: Callable[[T], Any] = lambda record: record,
+    ) -> None:
+        """Each record comes with a number, from which `place` names it if it is bad."""
+        for number, record in records:
+            try:
+                document = self._checked(parse(record))
+            except BadRecord as problem:
+                if not self.rules.settings.skip_bad_records:
+                    raise UserError(
+                        f"{place(number)}: {problem}. To go on without such records, set "
+                        "dataset.skip_bad_records = true."
+                    ) from None
+                self.bad += 1
+            else:
+                self._add([document])
+
+    def take_ids(self, ids: Ids, bounds: list[int], place: Callable[[int], str]) -> None:
+        """Documents that lie between neighbouring `bounds`. Most often one check does for all."""
+        documents = [ids[start:stop] for start, stop in pairwise(bounds)]
+        try:
+            self._checked(ids)
+        except BadRecord:
+            self.take(enumerate(documents), place)
+        else:
+            self._add(documents)
+
+    def refuse_above_limit(self, size: int, advice: str = "") -> None:
+        if size > self.rules.most_bytes:
+            raise BadRecord(
+                f"the record is larger than dataset.max_record_mib "
+                f"({self.rules.settings.max_record_mib:g} MiB){advice}"
+            )
+
+    def _add(self, documents: list[Any]) -> None:
+        kept = [document for document in documents if len(document)]
+        self.documents += kept
+        self.empty += len(documents) - len(kept)
+
+    def _checked(self, value: Any) -> Document:
+        if value is None:
+            return ""
+        if isinstance(value, bytes):
+            self.refuse_above_limit(len(value))
+            return decoded(value)
+        if isinstance(value, str):
+            try:
+                self.refuse_above_limit(len(value if value.isascii() else value.encode()))
+            except UnicodeEncodeError:
+                raise BadRecord("the text has half of a surrogate pair") from None
+            return value
+        if isinstance(value, list) and all(type(each) is int for each in value):
+            value = np.array(value, dtype=None if value else np.int32)
+        if not isinstance(value, np.ndarray):
+            shown = repr(value)
+            raise BadRecord(f"{shown[:40]}{shown[40:] and '...'} is neither text nor token ids")
+        self.refuse_above_limit(4 * len(value))
+        vocab = self.rules.vocab_size
+        if len(value) and not (value.min() >= 0 and value.max() < vocab):
+            raise BadRecord(
+                f"the token id {value[(value < 0) | (value >= vocab)][0]} is not in the model's "
+                f"vocabulary of {vocab:,}. The data may be for another tokenizer"
+            )
+        return value
+
+
+def decoded(raw: bytes) -> str:
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        raise BadRecord("this is not UTF-8 text") from None
+
+
+class Reader(Protocol):
+    def describe(self, path: str, size: int) -> list[Segment]:
+        """Check what can be checked at once. `size` is the file's."""
+
+    def read(self, piece: Piece) -> Block: ...

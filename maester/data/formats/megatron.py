@@ -1,0 +1,101 @@
+"""Megatron's pairs: token ids in a `.bin` file, and their documents' bounds in an `.idx` file."""
+
+import bisect
+import mmap
+import struct
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from maester.data.formats.base import Block, Ids, Piece, Rules, Segment
+from maester.errors import UserError
+
+# The mark, version, type of the ids, number of sequences and number of document bounds.
+_HEADER, _MARK = struct.Struct("<9sQBQQ"), b"MMIDIDX\0\0"
+_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+
+
+def index_of(path: str) -> Path:
+    upper = Path(path).with_suffix(".IDX")
+    return upper if upper.exists() else Path(path).with_suffix(".idx")
+
+
+class _Index:
+    """A document is one or more sequences. The arrays are mapped, not read."""
+
+    def __init__(self, path: Path):
+        if not path.exists():
+            raise UserError(f"{path} is missing. A .bin file of token ids needs it.")
+        mapped = _mapped(path)
+        header = _HEADER.unpack_from(mapped) if len(mapped) >= _HEADER.size else (b"", 0, 0, 0, 0)
+        mark, version, code, sequences, bounds = header
+        if (mark, version) != (_MARK, 1) or code not in _TYPES:
+            raise UserError(f"{path} is not Megatron's index of a file of token ids.")
+        if len(mapped) < _HEADER.size + 12 * sequences + 8 * bounds:
+            raise UserError(f"{path} has been cut short, at {len(mapped):,} bytes. Copy it again.")
+        self.dtype = np.dtype(_TYPES[code])
+        lengths = np.frombuffer(mapped, "<i4", sequences, _HEADER.size)
+        self._offsets = np.frombuffer(mapped, "<i8", sequences, _HEADER.size + 4 * sequences)
+        self._firsts = np.frombuffer(mapped, "<i8", bounds, _HEADER.size + 12 * sequences)
+        self.size = (
+            int(self._offsets[-1]) + int(lengths[-1]) * self.dtype.itemsize if sequences else 0
+        )
+
+    def documents(self, start: int, stop: int) -> tuple[int, Ids]:
+        """Of those that begin between these bytes: the first one's number, and their bounds."""
+        # Not numpy's search, which would copy these arrays as they are not aligned.
+        first, end = (
+            bisect.bisect_left(self._firsts, bisect.bisect_left(self._offsets, byte))
+            for byte in (start, stop)
+        )
+        count = len(self._offsets)
+        sequences = self._firsts[first : end + 1]
+        if first < end == len(self._firsts):  # The last document was left open.
+            sequences = np.append(sequences, count)
+        inside = self._offsets[sequences.clip(max=count - 1)]
+        return first, np.where(sequences < count, inside, self.size) // self.dtype.itemsize
+
+
+class MegatronReader:
+    def __init__(self, rules: Rules):
+        self._rules = rules
+
+    def describe(self, path: str, size: int) -> list[Segment]:
+        index = _Index(index_of(path))
+        if size != index.size:
+            raise UserError(
+                f"{path} has {size:,} bytes, but its index describes {index.size:,}. It may have "
+                "been cut short: copy both again."
+            )
+        return [Segment(size, size)]
+
+    def read(self, piece: Piece) -> Block:
+        block, index = Block(self._rules), _Index(index_of(piece.path))
+        first, bounds = index.documents(*piece.share_of(index.size))
+        if len(bounds) > 1:
+            ids = np.frombuffer(_mapped(Path(piece.path)), index.dtype)[bounds[0] : bounds[-1]]
+            block.take_ids(
+                ids.copy() if ids.nbytes <= self._rules.most_bytes else ids,  # To unmap the file.
+                (bounds - bounds[0]).tolist(),
+                lambda number: f"{piece.path}, document {first + number + 1}",
+            )
+        return block
+
+
+def _mapped(path: Path) -> Any:
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if file.read(1) else b""
+
+
+def id_type(vocab_size: int) -> np.dtype[Any]:
+    return np.dtype("<u2" if vocab_size <= 2**16 else "<i4")
+
+
+def index_bytes(lengths: Ids, dtype: np.dtype[Any]) -> bytes:
+    """The `.idx` of documents that are one sequence each."""
+    code = next(code for code, name in _TYPES.items() if np.dtype(name) == dtype)
+    offsets = (lengths.cumsum(dtype=np.int64) - lengths) * dtype.itemsize
+    arrays = lengths.astype("<i4"), offsets.astype("<i8"), np.arange(len(lengths) + 1, dtype="<i8")
+    header = _HEADER.pack(_MARK, 1, code, len(lengths), len(lengths) + 1)
+    return b"".join([header, *(array.tobytes() for array in arrays)])

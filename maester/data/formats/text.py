@@ -1,0 +1,169 @@
+"""JSON Lines and plain text, each plain or compressed."""
+
+import codecs
+import json
+import math
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from maester.data.formats.base import (
+    BLOCK_BYTES,
+    Access,
+    BadRecord,
+    Block,
+    Piece,
+    Rules,
+    Segment,
+    decoded,
+)
+from maester.data.formats.lines import Lines, OpenFiles, codec_of, decompressed_size, place_of
+from maester.errors import UserError, suggest
+
+Records = Iterator[tuple[int, bytes]]
+"""Each with its offset in the file."""
+
+_USUAL_COMPRESSION = 3
+_CHECKED_COMPRESSED_FILES = 1000
+"""Decompressing the start of each would slow the start of a job. Others show faults when read."""
+_JSON = json.JSONDecoder(strict=False)  # It lets a text hold a raw tab.
+
+
+class _LineReader:
+    def __init__(self, rules: Rules):
+        self._rules, self._files, self._described = rules, OpenFiles(), 0
+
+    def describe(self, path: str, size: int) -> list[Segment]:
+        self._described += 1
+        if not codec_of(path) or self._described <= _CHECKED_COMPRESSED_FILES:
+            with closing(Lines(path)) as lines:
+                head = lines.file.read(2**13)
+            if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                raise UserError(f"{path} is UTF-16 text. Save it as UTF-8.")
+            self._check(path, size, head)
+        if not codec_of(path):
+            return [Segment(size, size)]
+        size *= _USUAL_COMPRESSION
+        return [Segment(size, size // BLOCK_BYTES or 1, Access.STREAM)]
+
+    def read(self, piece: Piece) -> Block:
+        """A stream's pieces take turns at its blocks. Those of a plain file are one range each."""
+        block, is_stream = Block(self._rules), codec_of(piece.path)
+        if is_stream:
+            start = (piece.block * piece.parts + piece.number) * BLOCK_BYTES
+            stop = start + BLOCK_BYTES
+        else:
+            start, stop = piece.share_of(Path(piece.path).stat().st_size)
+        with self._files.at(piece.path, start, stop) as lines:
+            records = self._records(lines, start, stop)
+            block.take(records, partial(place_of, piece.path), partial(self._parse, block))
+        if is_stream:
+            size = decompressed_size(piece.path) if start or not lines.has_ended else 1
+            block.is_last, block.span = lines.has_ended, min(1, BLOCK_BYTES * piece.parts / size)
+        return block
+
+    def _check(self, path: str, size: int, head: bytes) -> None:
+        """Refuse a file that is wrong as a whole."""
+
+    def _records(self, lines: Lines, start: int, stop: int) -> Records:
+        for at, line in lines.between(start, stop, self._rules.most_bytes):
+            if (line := line.removeprefix(codecs.BOM_UTF8)).strip():
+                yield at, line
+
+    def _parse(self, block: Block, record: bytes) -> Any:
+        raise NotImplementedError
+
+
+class JsonLinesReader(_LineReader):
+    def _check(self, path: str, size: int, head: bytes) -> None:
+        """Most faults show in the first line, or in a last one that was cut short."""
+        head = head.removeprefix(codecs.BOM_UTF8)
+        if head.lstrip().startswith(b"["):
+            raise UserError(f"{path} holds a JSON list. Write one object on each line instead.")
+        first, newline, _ = head.partition(b"\n")
+        records = [(0, first)] if newline else []
+        if not codec_of(path):
+            with Path(path).open("rb") as file:
+                file.seek(max(0, size - 1))
+                if file.read() not in b"\n":
+                    file.seek(max(0, size - 2**20))
+                    _, newline, last = file.read().rpartition(b"\n")
+                    records += [(size - len(last), last)] if newline else []
+        block = Block(self._rules)
+        filled = ((at, line) for at, line in records if line.strip())
+        block.take(filled, partial(place_of, path), partial(self._parse, block))
+
+    def _parse(self, block: Block, record: bytes) -> Any:
+        block.refuse_above_limit(len(record))
+        try:
+            value = _JSON.decode(decoded(record).removeprefix("\ufeff"))
+        except (ValueError, RecursionError) as error:
+            reason = getattr(error, "msg", "too deep or too long").removesuffix(" starting at")
+            cut = "" if record.endswith(b"\n") else ". The file may have been cut short"
+            raise BadRecord(f"this is not a whole JSON object ({reason}){cut}") from None
+        if not isinstance(value, dict):
+            raise BadRecord("this is not a JSON object")
+        column, whole = self._rules.settings.text_column, value
+        for key in [column] if column in value else column.split("."):
+            if not (isinstance(value, dict) and key in value):
+                if value is None:
+                    return None
+                names = list(_leaves(whole))
+                raise BadRecord(
+                    f"the record has no {column!r}.{suggest(column, names)} Set "
+                    f"dataset.text_column to one of {', '.join(names[:30])}"
+                )
+            value = value[key]
+        return None if value != value else value  # Some programs write a missing text as NaN.
+
+
+def _leaves(record: dict[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in record.items():
+        yield from _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [prefix + key]
+
+
+class TextReader(_LineReader):
+    def describe(self, path: str, size: int) -> list[Segment]:
+        segments = super().describe(path, size)
+        if self._rules.settings.text_documents != "file":
+            return segments
+        if not codec_of(path) and size > self._rules.most_bytes:
+            self.read(Piece(path, 0, 0, 1))
+        return [Segment(segments[0].size, 1)]
+
+    def read(self, piece: Piece) -> Block:
+        if self._rules.settings.text_documents != "file":
+            return super().read(piece)
+        with closing(Lines(piece.path)) as lines:
+            text = lines.file.read(self._rules.most_bytes + 1)
+        block = Block(self._rules)
+        block.take([(0, text)], lambda _: piece.path, partial(self._parse, block))
+        return block
+
+    def _records(self, lines: Lines, start: int, stop: int) -> Records:
+        if self._rules.settings.text_documents == "line":
+            return super()._records(lines, start, stop)
+        return ((at, text) for at, text in self._paragraphs(lines, start, stop) if text)
+
+    def _paragraphs(self, lines: Lines, start: int, stop: int) -> Records:
+        """A paragraph belongs to the range in which the blank line before it begins."""
+        limit, began, text = self._rules.most_bytes, None if start else 0, bytearray()
+        for at, line in lines.between(start, stop, limit):
+            if not line.removeprefix(codecs.BOM_UTF8).strip():
+                yield began or 0, bytes(text)
+                began, text = at + len(line), bytearray()
+            elif began is not None and len(text) <= limit:
+                text += line
+        if began is not None:
+            for _, line in lines.between(stop, math.inf, limit):
+                if not line.strip() or len(text) > limit:
+                    break
+                text += line
+            yield began, bytes(text)
+
+    def _parse(self, block: Block, record: bytes) -> str:
+        block.refuse_above_limit(len(record), ". dataset.text_documents can split text files")
+        text = decoded(record).removeprefix("\ufeff")
+        return text.replace("\r\n", "\n").replace("\r", "\n").strip("\n")

@@ -1,0 +1,58 @@
+"""A validation source as samples. They do not depend on the seed, the batch or the layout."""
+
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+
+from maester.data.formats.base import Document, Ids, Rules
+from maester.data.source import Source
+from maester.data.stream import Batch, Position, make_batch
+from maester.data.survey import draw
+from maester.data.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """Documents joined end to end. Every token but the first is a label once."""
+
+    name: str
+    tokens: Ids
+    starts: Ids
+    """Where each document begins."""
+    text_bytes: int
+    """Of the documents as UTF-8, without their delimiters."""
+    is_whole: bool
+
+    @property
+    def labels(self) -> int:
+        return len(self.tokens) - 1
+
+    def batch(self, rows: range, seq_len: int, document_masking: bool) -> Batch:
+        """Those sequences. Beyond the end they have no labels."""
+        places = np.array(rows)[:, None] * seq_len + np.arange(seq_len + 1)
+        documents = self.starts.searchsorted(places, side="right")
+        tokens = self.tokens[places.clip(max=self.labels)]
+        batch = make_batch(tokens, documents - documents[:, :1], document_masking, Position())
+        batch.labels[places[:, 1:] > self.labels] = -100
+        return batch
+
+
+def hold_out(name: str, source: Source, rules: Rules, tokenizer: Tokenizer, most: int) -> HeldOut:
+    """All documents, or a fair draw that has `most` labels."""
+    found: list[tuple[int, Document, Ids]] = []
+    drawn = ((index, each) for index, block in draw(source, rules) for each in block.documents)
+    count = 0
+    while count <= most and (run := list(islice(drawn, 64))):
+        for (index, document), ids in zip(run, tokenizer.encode([x for _, x in run]), strict=True):
+            if len(ids) and count <= most:
+                kept = ids[: most + 1 - count]
+                found.append((index, document if len(kept) == len(ids) else kept, kept))
+            count += len(ids)
+    is_whole = count <= most + 1 and next(drawn, None) is None
+    found.sort(key=lambda each: each[0])
+    texts = (x if isinstance(x, str) else tokenizer.text_of(ids) for _, x, ids in found)
+    lengths = np.array([len(ids) for *_, ids in found])
+    tokens = np.concatenate([ids for *_, ids in found], dtype=np.int32)
+    size = sum(len(text.encode()) for text in texts)
+    return HeldOut(name, tokens, lengths.cumsum() - lengths, size, is_whole)

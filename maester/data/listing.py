@@ -1,0 +1,94 @@
+"""Which files a source has, and in which formats."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path, PurePath
+
+from maester.data.formats.lines import codec_of
+from maester.errors import UserError
+from maester.files import read_json
+
+TOKENIZED_FILE = "maester-tokens.json"
+"""In each folder that `maester data tokenize` writes."""
+
+_BINARY = {"parquet": "parquet", "pq": "parquet", "arrow": "arrow", "bin": "megatron"}
+_TEXT = {"jsonl": "jsonl", "ndjson": "jsonl", "json": "jsonl", "txt": "text"}
+_KNOWN = ".parquet, .arrow, .bin with .idx, or .jsonl or .txt (also as .gz or .zst)"
+# What people and their tools leave beside data. `datasets` caches copies of it as cache-*.arrow.
+_STRAY = re.compile(
+    r"(readme|licen[cs]e|notice|changelog|citation)(\.\w+)?|_\w+|cache-\w+\.arrow|.*\.(crc|md)"
+    rf"|(dataset_infos?|dataset_dict|state)\.json|{re.escape(TOKENIZED_FILE)}|.*\.idx",
+    re.IGNORECASE,
+)
+
+
+def format_of(path: str) -> str | None:
+    name = path.lower()
+    if codec_of(name):
+        return _TEXT.get(name.rpartition(".")[0].rpartition(".")[2])
+    return (_BINARY | _TEXT).get(name.rpartition(".")[2])
+
+
+def list_files(name: str, setting: str) -> tuple[list[str], list[str]]:
+    """The data files of a folder, file or glob, and the others that one might take for data."""
+    for path in (name, f"{name.removesuffix('.idx')}.bin"):  # Megatron names a pair by its stem.
+        if Path(path).is_file() and format_of(path):
+            return [path], []
+    matches = [name] if Path(name).exists() else glob.glob(name, recursive=True)  # noqa: PTH207
+    if not matches:
+        raise UserError(f"{setting}: {name} does not exist. Give a folder, a file or a glob.")
+    found = {path for match in matches for path in _walk(match, setting, ())}
+    data = {path for path in found if format_of(path)}
+    # Beside other data, a plain .json file most often describes it.
+    data = {path for path in data if not path.lower().endswith(".json")} or data
+    if not data:
+        raise UserError(f"{setting}: {name} has no data files. They are {_KNOWN}.")
+    formats = set(map(format_of, data))
+    if "megatron" in formats and len(formats) > 1:
+        raise UserError(
+            f"{setting}: {name} has .bin files beside other data, which they may be a copy of. "
+            f"Choose with a glob, such as {PurePath(name, '**', '*.bin')}."
+        )
+    return sorted(data), sorted(found - data)
+
+
+def _walk(path: str, setting: str, above: tuple[str, ...]) -> Iterator[str]:
+    """Follows links, and leaves out what is hidden."""
+    if not os.path.isdir(path):  # noqa: PTH112
+        yield from [] if _STRAY.fullmatch(path.rpartition(os.sep)[2]) else [path]
+    elif (real := os.path.realpath(path)) not in above:
+        try:
+            names = os.listdir(path)  # noqa: PTH208
+        except OSError as error:
+            raise UserError(f"{setting}: cannot list {path}: {error.strerror}.") from None
+        if "dataset_dict.json" in names:
+            splits = read_json(Path(path, "dataset_dict.json")).get("splits", [])
+            if len(splits) > 1:
+                raise UserError(
+                    f"{setting}: {path} has the splits {', '.join(splits)}. Give one's folder."
+                )
+        for each in names:
+            if not each.startswith("."):
+                yield from _walk(f"{path.rstrip(os.sep)}{os.sep}{each}", setting, (*above, real))
+
+
+def short_names(names: list[str]) -> list[str]:
+    """A name for each source in metrics: its folder's, with the ones above if that is shared."""
+    paths = [[part for part in PurePath(name).parts[1:] if not _is_pattern(part)] for name in names]
+    shown: list[str] = []
+    for parts in paths:
+        others = [other for other in paths if other != parts]
+        depth = 1
+        while depth < len(parts) and any(other[-depth:] == parts[-depth:] for other in others):
+            depth += 1
+        name = "-".join(parts[-depth:]) or "data"
+        if format_of(name):
+            name = re.sub(r"(\.\w+)?\.\w+$" if codec_of(name) else r"\.\w+$", "", name)
+        shown.append(f"{name}-{len(shown) + 1}" if name in shown else name)
+    return shown
+
+
+def _is_pattern(part: str) -> bool:
+    return "*" in part or "?" in part

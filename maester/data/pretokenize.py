@@ -1,0 +1,127 @@
+"""Tokenizing a source ahead of time, into Megatron's pairs of files."""
+
+import multiprocessing
+import os
+import signal
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from maester.data.formats.base import Rules
+from maester.data.formats.megatron import id_type, index_bytes
+from maester.data.listing import TOKENIZED_FILE, format_of
+from maester.data.source import SliceReader, Source
+from maester.data.tokenizer import Tokenizer
+from maester.errors import UserError
+from maester.files import is_vacant, pop_format_version, read_json, sync, write_json, writing
+
+FORMAT_VERSION = 1
+_SMALLEST_PART, _LARGEST_PART, _PARTS = 2**22, 2**28, 256
+
+
+@dataclass(frozen=True)
+class Counts:
+    documents: int = 0
+    tokens: int = 0
+    skipped: int = 0
+
+
+class Tokenization:
+    """Each part is a pair of files. Its `.bin` is named last, and so says that it is done."""
+
+    def __init__(self, source: Source, rules: Rules, tokenizer: Tokenizer, folder: Path):
+        self.source, self.folder, self._rules, self._tokenizer = source, folder, rules, tokenizer
+        self.parts = _parts(source)
+        self._stamp = {
+            "format_version": FORMAT_VERSION,
+            "source": source.fingerprint,
+            "tokenizer": tokenizer.fingerprint,
+            "vocabulary": tokenizer.vocabulary_digest,
+            "parts": [part.stop for part in self.parts],
+        }
+        if is_vacant(folder):
+            return
+        found = read_json(folder / TOKENIZED_FILE) if (folder / TOKENIZED_FILE).exists() else {}
+        if found != self._stamp:
+            raise UserError(
+                f"{folder} holds other files, or the tokens of other data or another tokenizer. "
+                "Remove it, or give another OUT."
+            )
+
+    def missing(self) -> list[int]:
+        return [n for n in range(len(self.parts)) if not _part(self.folder, n).exists()]
+
+    def run(self, workers: int) -> Iterator[Counts]:
+        """Write the missing parts, and yield what each holds."""
+        with writing(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            write_json(self.folder / TOKENIZED_FILE, self._stamp)
+        if missing := self.missing():
+            context = multiprocessing.get_context("spawn")
+            with context.Pool(min(workers, len(missing)), _start, (self,)) as pool:
+                yield from pool.imap_unordered(_write_part, missing)
+
+    def write_part(self, number: int) -> Counts:
+        path, skipped = _part(self.folder, number), 0
+        lengths: list[int] = []
+        dtype = id_type(max(self._rules.vocab_size, self._tokenizer.size))
+        partial = path.with_name(f".{path.stem}.partial")
+        with writing(path):
+            with partial.open("wb") as file:
+                for block in SliceReader(self._rules).in_order(self.source, self.parts[number]):
+                    found = [ids for ids in self._tokenizer.encode(block.documents) if len(ids)]
+                    file.writelines(ids.astype(dtype).tobytes() for ids in found)
+                    lengths += map(len, found)
+                    skipped += block.empty + block.bad + len(block.documents) - len(found)
+            index = path.with_suffix(".idx")
+            index.write_bytes(index_bytes(np.array(lengths, dtype=np.int64), dtype))
+            sync(index)
+            sync(partial)
+            partial.replace(path)
+        return Counts(len(lengths), sum(lengths), skipped)
+
+
+def check_tokenized(source: Source, tokenizer: Tokenizer) -> None:
+    """Token files that were written here say whether they are whole, and by which tokenizer."""
+    files = source.files if format_of(source.files[0]) == "megatron" else []
+    for folder in sorted({Path(path).parent for path in files}):
+        if not (path := folder / TOKENIZED_FILE).exists():
+            continue
+        pop_format_version(stamp := read_json(path), FORMAT_VERSION, path)
+        if stamp["vocabulary"] != tokenizer.vocabulary_digest:
+            raise UserError(
+                f"{folder} was made with another tokenizer. Set tokenizer_name to that one, or "
+                "tokenize the text again."
+            )
+        if not all(_part(folder, n).exists() for n in range(len(stamp["parts"]))):
+            raise UserError(f"{folder} is not complete. Run its `maester data tokenize` again.")
+
+
+def _parts(source: Source) -> list[range]:
+    """Runs of slices. They do not depend on the workers, so a restart finds the same ones."""
+    pieces, sizes = np.diff(source.first_slices), source.segments[:, 2]
+    ends = (sizes / pieces).repeat(pieces).cumsum()
+    target = np.clip(sizes.sum() / _PARTS, _SMALLEST_PART, _LARGEST_PART)
+    firsts = np.flatnonzero(np.diff(ends // target, prepend=-1)).tolist()
+    return [range(*each) for each in zip(firsts, [*firsts[1:], len(ends)], strict=True)]
+
+
+def _part(folder: Path, number: int) -> Path:
+    return folder / f"part-{number:06}.bin"
+
+
+_own: Any = None
+
+
+def _start(tokenization: Tokenization) -> None:
+    global _own
+    _own = tokenization
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The pool's owner ends it.
+
+
+def _write_part(number: int) -> Counts:
+    return _own.write_part(number)

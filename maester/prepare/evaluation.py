@@ -1,0 +1,48 @@
+"""What `maester eval` needs. That is neither the training data nor an optimizer."""
+
+from dataclasses import dataclass
+
+import torch
+
+from maester.config import Config
+from maester.config.architecture import Architecture
+from maester.data.formats.base import Rules
+from maester.data.held_out import HeldOut
+from maester.errors import UserError
+from maester.job import JobFolder
+from maester.parallel.degrees import Degrees, check_layout, resolve_degrees
+from maester.prepare.data import open_held_out, with_global_batch
+from maester.prepare.features import unusable_features
+from maester.prepare.start import Start, find_model, newest_start
+
+
+@dataclass(frozen=True)
+class EvaluationPlan:
+    config: Config
+    degrees: Degrees
+    architecture: Architecture
+    start: Start
+    held_out: list[HeldOut]
+    warnings: list[str]
+
+
+def prepare_evaluation(config: Config, world_size: int, device: torch.device) -> EvaluationPlan:
+    if not config.dataset.eval_dirs:
+        raise UserError("There is nothing to validate on. Set dataset.eval_dirs.")
+    degrees, start = resolve_degrees(config, world_size), newest_start(config)
+    if not (start.checkpoint or start.name):
+        raise UserError(
+            f"The job {JobFolder.of(config).root} has no checkpoint. Train it first, or set "
+            "forced_load_path."
+        )
+    _, tokenizer, architecture = find_model(config, start)
+    if start.resumes and start.state:
+        architecture = start.state.architecture
+    check_layout(degrees, architecture, config.seq_len)
+    config, guessed = with_global_batch(config)
+    config = config.model_copy(update=unusable_features(config, architecture, degrees, device)[0])
+    rules = Rules(config.dataset, architecture.vocab_size)
+    held_out, warnings = open_held_out(config, tokenizer, rules)
+    warnings += guessed if config.eval_num_batches else []
+    start = start.with_weights_for(architecture)
+    return EvaluationPlan(config, degrees, architecture, start, held_out, warnings)

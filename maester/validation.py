@@ -1,0 +1,85 @@
+"""The loss on held-out data, during training and for `maester eval`."""
+
+import json
+import math
+import sys
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from maester.checkpoint.store import require_whole
+from maester.config import Config
+from maester.config.settings import LossSettings
+from maester.data.held_out import HeldOut
+from maester.models.decoder import Decoder
+from maester.monitor.sinks import Metrics
+from maester.parallel.assemble import build_model, parallel_loss
+from maester.parallel.context import own_inputs
+from maester.parallel.fsdp import free_gathered_weights
+from maester.parallel.mesh import Mesh
+from maester.parallel.world import World
+from maester.prepare.evaluation import prepare_evaluation
+
+
+class Validator:
+    def __init__(self, model: Decoder, mesh: Mesh, config: Config, sets: list[HeldOut]):
+        self._model, self._mesh, self._config, self._sets = model, mesh, config, sets
+        plain = LossSettings(loss_chunk_tokens=config.loss_chunk_tokens)  # No smoothing or z-loss.
+        self._loss = parallel_loss(model, mesh, config, plain)
+
+    def is_due(self, step: int) -> bool:
+        interval, last = self._config.eval_interval, self._config.train_num_steps
+        return bool(self._sets) and (step == last or bool(interval and step % interval == 0))
+
+    def run(self, on_microbatch: Callable[[], None] = lambda: None) -> Metrics:
+        """All ranks must call it together."""
+        metrics: Metrics = {}
+        for each in self._sets:
+            nats = self._summed_loss(each, on_microbatch)
+            metrics |= {
+                f"eval/{each.name}/loss": (loss := nats / each.labels),
+                f"eval/{each.name}/perplexity": math.exp(loss) if not loss > 700 else math.inf,
+                f"eval/{each.name}/bits_per_byte": nats / math.log(2) / (each.text_bytes or 1),
+            }
+        free_gathered_weights(self._model)
+        return metrics
+
+    @torch.no_grad()
+    def _summed_loss(self, held_out: HeldOut, on_microbatch: Callable[[], None]) -> float:
+        config, mesh, size = self._config, self._mesh, self._config.train_batch_size
+        one, losses = torch.ones((), device=mesh.device), []
+        # Every rank makes as many passes, as each needs the others. Spare rows have no labels.
+        for first in range(
+            0, math.ceil(held_out.labels / config.seq_len), size * mesh.degrees.data
+        ):
+            rows = range(own := first + mesh.data_rank * size, own + size)
+            batch = held_out.batch(rows, config.seq_len, config.document_masking)
+            arrays = batch.input_ids, batch.position_ids, batch.labels
+            input_ids, position_ids, labels = own_inputs(arrays, mesh)
+            head = partial(self._loss, labels=labels, factor=one)
+            losses.append(self._model(input_ids, position_ids, head))
+            on_microbatch()
+        total = torch.stack(losses).sum()
+        dist.all_reduce(total)
+        return total.item()
+
+
+def evaluate_job(config: Config, world: World) -> int:
+    """Print the metrics of the job's newest checkpoint as JSON. Changes nothing in its folder."""
+    plan = world.from_rank0(partial(prepare_evaluation, config, world.size, world.device))
+    start = plan.start
+    if start.checkpoint:
+        require_whole(start.checkpoint, world)
+    for warning in plan.warnings if world.rank == 0 else []:
+        print(f"Warning: {warning}", file=sys.stderr)
+    mesh = Mesh.build(plan.degrees, world.device)
+    mesh.set_timeout(config.slow_timeout_seconds)
+    model = build_model(plan.architecture, mesh, plan.config)
+    start.load_weights_into(model, world)
+    metrics = Validator(model, mesh, plan.config, plan.held_out).run()
+    if world.rank == 0:
+        which = {"step": start.state.step} if start.state else {}
+        print(json.dumps({"weights": str(start.checkpoint or start.name), **which, **metrics}))
+    return 0
