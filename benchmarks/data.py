@@ -24,8 +24,8 @@ import pyarrow.parquet as pq
 from maester.config.settings import DatasetSettings
 from maester.data.formats.base import Rules
 from maester.data.formats.megatron import index_bytes
-from maester.data.lanes import Corpus
-from maester.data.source import scan_source
+from maester.data.lanes import Corpus, Cursor
+from maester.data.source import SliceReader, scan_source
 from maester.data.stream import BatchStream, Position
 from maester.data.tokenizer import Tokenizer, load_tokenizer
 from maester.data.toy import build_toy_corpus
@@ -71,12 +71,20 @@ def run_loader(
     source = scan_source(str(folder), rules, lanes)
     corpus = Corpus([source], [1], tokenizer, rules, lanes, SEQ_LEN, seed=0)
     with closing(BatchStream(corpus, start, lanes, document_masking=False)) as stream:
-        batch, first = next(stream), time.perf_counter()
+        _, first = next(stream), time.perf_counter()
         for _ in range(steps):
-            batch = next(stream)
+            next(stream)
         rate = steps * lanes * SEQ_LEN / (time.perf_counter() - first)
     gib = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    return {"first": first - began, "rate": rate, "gib": gib, "after": batch.after}
+    return {"first": first - began, "rate": rate, "gib": gib}
+
+
+def late_position(folder: Path, tokenizer: Tokenizer, lanes: int) -> Position:
+    """Every lane is in the middle of a slice. In a compressed file, that is the file's middle."""
+    rules = Rules(DatasetSettings(), tokenizer.size)
+    source = scan_source(str(folder), rules, lanes)
+    block = int(0.5 / SliceReader(rules).read(source, 0).span)
+    return Position(0, {(0, lane): Cursor(1, block, 5, tokens=1) for lane in range(lanes)})
 
 
 def bare_rate(tokenizer: Tokenizer, texts: list[str]) -> float:
@@ -113,9 +121,13 @@ def measure_scale(scratch: Path, texts: list[str], tokenizer: Tokenizer) -> None
         for size, files in ((2e8, 1000), (2e9, 10_000), (2e9, 10)):
             folder = write_corpus(scratch / suffix, suffix, size, files, texts, tokenizer)
             print(f"  {suffix:<10}{size / 1e9:4.1f} GB in {files:>6,} files", end="")
-            for lanes, steps in ((8, 50), (512, 2)):
+            # 512 lanes in 10 compressed files would take minutes, and a job warns of that.
+            for lanes, steps in ((8, 50), (512, 1))[
+                : 1 if (suffix, files) == ("jsonl.zst", 10) else 2
+            ]:
                 ran = alone(run_loader, folder, tokenizer, lanes, steps, Position())
-                resumed = alone(run_loader, folder, tokenizer, lanes, 0, ran["after"])
+                late = alone(late_position, folder, tokenizer, lanes)
+                resumed = alone(run_loader, folder, tokenizer, lanes, 0, late)
                 print(f"    {ran['gib']:.2f} GiB {resumed['first']:5.1f} s", end="", flush=True)
             print()
             shutil.rmtree(folder)

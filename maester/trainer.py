@@ -168,7 +168,6 @@ def train(
     config, world, guard, first = trainer.config, trainer.world, trainer.guard, trainer.step + 1
     profiler = Profiler(config, JobFolder.of(config), world, slow=watchdog.patient)
     trainer.on_microbatch = watchdog.beat
-    watchdog.allow("init_timeout_seconds")
 
     def agree(is_due: bool) -> list[float]:
         """Take the next batch, and share what may interrupt. Nobody waits for a device here."""
@@ -178,6 +177,7 @@ def train(
         return world.highest(request, feed.error is not None, is_due, saver.has_failed)
 
     request, data_failed, *_ = agree(False)
+    watchdog.allow("init_timeout_seconds")
     with _without_automatic_collection():
         while trainer.step < config.train_num_steps:
             if request or data_failed or guard.failed_steps:

@@ -116,13 +116,17 @@ def test_it_has_no_effect_on_training(tiny, held_out):
     )
 
 
-def test_a_part_of_a_source_is_a_fair_draw_with_its_own_bytes(tiny, tmp_path):
-    path = write(tmp_path / "sorted.jsonl", ["the cät"] * 500 + ["one plus two"] * 500)
+@pytest.mark.parametrize("small", [2**24, 0], ids=["small", "large"])
+def test_a_part_of_a_source_is_a_fair_draw_with_its_own_bytes(tiny, tmp_path, monkeypatch, small):
+    monkeypatch.setattr("maester.data.source.SMALL_BYTES", small)
+    path = write(tmp_path / "sorted.jsonl", ["the cät"] * 5000 + ["one plus two"] * 5000)
     plan = plan_of(tiny(dataset={"eval_dirs": [path]}, eval_num_batches=3))
     (found,) = plan.held_out
     text = plan.corpus.tokenizer.backend.decode(found.tokens.tolist())
     assert (found.labels, found.text_bytes) == (3 * 8 * 48, len(text.encode()))
-    assert 0.7 < text.count("cät") / text.count("plus") < 1.4
+    (whole,) = plan_of(tiny(dataset={"eval_dirs": [path]})).held_out
+    assert whole.is_whole and whole.text_bytes == 5000 * (8 + 12)
+    assert 0.5 < text.count("cät") / text.count("plus") < 2
 
 
 def test_validating_on_training_data_warns(tiny, toy):

@@ -19,13 +19,14 @@ def run(words: list[str]) -> int:
 
     from maester.data.listing import short_names
     from maester.data.survey import survey
-    from maester.prepare.data import corpus_warnings, open_sources, with_steps
+    from maester.prepare.data import held_out_warnings, open_sources, with_steps
     from maester.prepare.replay import view_data
 
     view = view_data(config)
     corpus, config = view.corpus, with_steps(view.config, view.corpus, view.start)
-    sources = [*corpus.sources, *open_sources("eval_dirs", corpus.rules, corpus.tokenizer, 1)]
-    for warning in [*view.warnings, *corpus_warnings(corpus)]:
+    held_out = open_sources("eval_dirs", corpus.rules, corpus.tokenizer, 1)
+    sources = [*corpus.sources, *held_out]
+    for warning in [*view.warnings, *held_out_warnings(held_out, corpus.sources)]:
         print(f"Warning: {warning}", file=sys.stderr)
     assert config.global_batch_size
     wanted = config.train_num_steps * config.global_batch_size * config.seq_len

@@ -8,7 +8,7 @@ import numpy as np
 from maester.data.formats.base import Document, Ids, Rules
 from maester.data.source import Source
 from maester.data.stream import Batch, Position, make_batch
-from maester.data.survey import draw
+from maester.data.survey import Place, draw_documents
 from maester.data.tokenizer import Tokenizer
 
 
@@ -40,8 +40,8 @@ class HeldOut:
 
 def hold_out(name: str, source: Source, rules: Rules, tokenizer: Tokenizer, most: int) -> HeldOut:
     """All documents, or a fair draw that has `most` labels."""
-    found: list[tuple[int, Document, Ids]] = []
-    drawn = ((index, each) for index, block in draw(source, rules) for each in block.documents)
+    found: list[tuple[Place, Document, Ids]] = []
+    drawn = draw_documents(source, rules, most)
     count = 0
     while count <= most and (run := list(islice(drawn, 64))):
         for (index, document), ids in zip(run, tokenizer.encode([x for _, x in run]), strict=True):

@@ -18,8 +18,8 @@ _TEXT = {"jsonl": "jsonl", "ndjson": "jsonl", "json": "jsonl", "txt": "text"}
 _KNOWN = ".parquet, .arrow, .bin with .idx, or .jsonl or .txt (also as .gz or .zst)"
 # What people and their tools leave beside data. `datasets` caches copies of it as cache-*.arrow.
 _STRAY = re.compile(
-    r"(readme|licen[cs]e|notice|changelog|citation)(\.\w+)?|_\w+|cache-\w+\.arrow|.*\.(crc|md)"
-    rf"|(dataset_infos?|dataset_dict|state)\.json|{re.escape(TOKENIZED_FILE)}|.*\.idx",
+    r"(readme|licen[cs]e|notice|changelog|(md5|sha\d+)sums?)(\.txt|\.md)?|_\w+|cache-\w+\.arrow"
+    rf"|.*\.crc|(dataset_infos?|dataset_dict|state)\.json|{re.escape(TOKENIZED_FILE)}",
     re.IGNORECASE,
 )
 
@@ -32,35 +32,56 @@ def format_of(path: str) -> str | None:
 
 
 def list_files(name: str, setting: str) -> tuple[list[str], list[str]]:
-    """The data files of a folder, file or glob, and the others that one might take for data."""
+    """The data files of a folder, file or glob, and warnings."""
     for path in (name, f"{name.removesuffix('.idx')}.bin"):  # Megatron names a pair by its stem.
-        if Path(path).is_file() and format_of(path):
+        if Path(path).is_file() and format_of(path) and not Path(name).is_dir():
             return [path], []
     matches = [name] if Path(name).exists() else glob.glob(name, recursive=True)  # noqa: PTH207
     if not matches:
         raise UserError(f"{setting}: {name} does not exist. Give a folder, a file or a glob.")
-    found = {path for match in matches for path in _walk(match, setting, ())}
+    visited: set[str] = set()
+    found = {path for match in sorted(matches) for path in _walk(match, setting, visited)}
     data = {path for path in found if format_of(path)}
     # Beside other data, a plain .json file most often describes it.
-    data = {path for path in data if not path.lower().endswith(".json")} or data
+    described = {path for path in data if path.lower().endswith(".json")}
+    data -= described if set(map(format_of, data - described)) - {"text"} else set()
+
+    others, formats = _without_indexes(found - data, data), set(map(format_of, data))
     if not data:
         raise UserError(f"{setting}: {name} has no data files. They are {_KNOWN}.")
-    formats = set(map(format_of, data))
-    if "megatron" in formats and len(formats) > 1:
+    copies = [path for path in data if codec_of(path) and path.rpartition(".")[0] in data]
+    copies += [path for path in data if format_of(path) == "megatron" and len(formats) > 1]
+    if copies:
         raise UserError(
-            f"{setting}: {name} has .bin files beside other data, which they may be a copy of. "
-            f"Choose with a glob, such as {PurePath(name, '**', '*.bin')}."
+            f"{setting}: {min(copies)} may be a copy of other data in {name}. Choose with a glob, "
+            f"such as {PurePath(name, '**', '*' + PurePath(min(copies)).suffix)}."
         )
-    return sorted(data), sorted(found - data)
+    warnings = [
+        f"{name} has {len(others)} file(s) that are not read, such as {x}." for x in others[:1]
+    ]
+    if len(formats) > 1:
+        examples = sorted({format_of(path): path for path in sorted(data)}.values())
+        warnings.append(f"{name} has several formats, and all are read: {', '.join(examples)}.")
+    return sorted(data), warnings
 
 
-def _walk(path: str, setting: str, above: tuple[str, ...]) -> Iterator[str]:
-    """Follows links, and leaves out what is hidden."""
+def _without_indexes(others: set[str], data: set[str]) -> list[str]:
+    stems = {path.rpartition(".")[0] for path in data} | data
+    indexes = {path for path in others if path.lower().endswith(".idx")}
+    for path in sorted(indexes):
+        if path[:-4] not in stems:
+            raise UserError(f"{path} has no .bin file beside it. Restore that, or remove this.")
+    return sorted(others - indexes)
+
+
+def _walk(path: str, setting: str, visited: set[str]) -> Iterator[str]:
+    """Follows links, but enters no folder twice. Leaves out what is hidden or stray."""
     if not os.path.isdir(path):  # noqa: PTH112
         yield from [] if _STRAY.fullmatch(path.rpartition(os.sep)[2]) else [path]
-    elif (real := os.path.realpath(path)) not in above:
+    elif (real := os.path.realpath(path)) not in visited:
+        visited.add(real)
         try:
-            names = os.listdir(path)  # noqa: PTH208
+            names = sorted(os.listdir(path))  # noqa: PTH208
         except OSError as error:
             raise UserError(f"{setting}: cannot list {path}: {error.strerror}.") from None
         if "dataset_dict.json" in names:
@@ -70,8 +91,8 @@ def _walk(path: str, setting: str, above: tuple[str, ...]) -> Iterator[str]:
                     f"{setting}: {path} has the splits {', '.join(splits)}. Give one's folder."
                 )
         for each in names:
-            if not each.startswith("."):
-                yield from _walk(f"{path.rstrip(os.sep)}{os.sep}{each}", setting, (*above, real))
+            if not each.startswith(".") and each != "_temporary":  # Spark's unfinished work.
+                yield from _walk(f"{path.rstrip(os.sep)}{os.sep}{each}", setting, visited)
 
 
 def short_names(names: list[str]) -> list[str]:

@@ -3,16 +3,19 @@
 import multiprocessing
 import os
 import signal
+import threading
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from maester.data.formats.base import Rules
+from maester.data.formats.base import Access, Rules
 from maester.data.formats.megatron import id_type, index_bytes
-from maester.data.listing import TOKENIZED_FILE, format_of
+from maester.data.listing import TOKENIZED_FILE
 from maester.data.source import SliceReader, Source
 from maester.data.tokenizer import Tokenizer
 from maester.errors import UserError
@@ -61,8 +64,17 @@ class Tokenization:
             write_json(self.folder / TOKENIZED_FILE, self._stamp)
         if missing := self.missing():
             context = multiprocessing.get_context("spawn")
-            with context.Pool(min(workers, len(missing)), _start, (self,)) as pool:
-                yield from pool.imap_unordered(_write_part, missing)
+            pool = ProcessPoolExecutor(min(workers, len(missing)), context, _start, (self,))
+            try:
+                for done in as_completed([pool.submit(_write_part, each) for each in missing]):
+                    yield done.result()
+            except BrokenProcessPool:
+                raise UserError(
+                    "A worker has died, perhaps for lack of memory. Run the command again, with "
+                    "fewer --workers."
+                ) from None
+            finally:
+                pool.shutdown(cancel_futures=True)
 
     def write_part(self, number: int) -> Counts:
         path, skipped = _part(self.folder, number), 0
@@ -84,12 +96,17 @@ class Tokenization:
         return Counts(len(lengths), sum(lengths), skipped)
 
 
-def check_tokenized(source: Source, tokenizer: Tokenizer) -> None:
+def check_tokenized(name: str, tokenizer: Tokenizer) -> None:
     """Token files that were written here say whether they are whole, and by which tokenizer."""
-    files = source.files if format_of(source.files[0]) == "megatron" else []
-    for folder in sorted({Path(path).parent for path in files}):
-        if not (path := folder / TOKENIZED_FILE).exists():
+    root = Path(name)
+    for path in [
+        root / TOKENIZED_FILE,
+        root.parent / TOKENIZED_FILE,
+        *root.glob(f"*/{TOKENIZED_FILE}"),
+    ]:
+        if not path.exists():
             continue
+        folder = path.parent
         pop_format_version(stamp := read_json(path), FORMAT_VERSION, path)
         if stamp["vocabulary"] != tokenizer.vocabulary_digest:
             raise UserError(
@@ -104,6 +121,8 @@ def _parts(source: Source) -> list[range]:
     """Runs of slices. They do not depend on the workers, so a restart finds the same ones."""
     pieces, sizes = np.diff(source.first_slices), source.segments[:, 2]
     ends = (sizes / pieces).repeat(pieces).cumsum()
+    is_stream = (source.segments[:, 4] == Access.STREAM).repeat(pieces)
+    ends = np.where(is_stream, sizes.cumsum().repeat(pieces), ends)  # It cannot be split.
     target = np.clip(sizes.sum() / _PARTS, _SMALLEST_PART, _LARGEST_PART)
     firsts = np.flatnonzero(np.diff(ends // target, prepend=-1)).tolist()
     return [range(*each) for each in zip(firsts, [*firsts[1:], len(ends)], strict=True)]
@@ -120,7 +139,14 @@ def _start(tokenization: Tokenization) -> None:
     global _own
     _own = tokenization
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The pool's owner ends it.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def _write_part(number: int) -> Counts:

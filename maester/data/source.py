@@ -4,6 +4,8 @@ The constants here decide the order of the data, and so are part of the stored f
 """
 
 import hashlib
+import heapq
+import math
 import os
 import time
 from collections.abc import Iterator
@@ -33,7 +35,7 @@ from maester.errors import UserError, first_line
 
 SMALL_BYTES = 2**24
 """A source of up to this size is read whole at the start."""
-_SLICES_PER_LANE, _SMALL_SLICES_PER_LANE = 16, 64
+_SLICES_PER_LANE = 16
 # Each piece of a row group or stream costs a pass over it, so they get few, and larger ones.
 _FEW_PIECES, _LARGEST_PIECE = 8, 2**22
 
@@ -50,13 +52,17 @@ class Source:
     """The number of each segment's first slice, and then the number of slices."""
     warnings: list[str] = field(default_factory=list)
     whole: Block | None = None
-    """All of a small source. Its slices then depend on its documents alone, and not on their
-    files: slice k of n has every nth document from the kth on."""
-    whole_slices: int = 0
+    """All of a small source."""
+    dealt: list[list[int]] = field(default_factory=list)
+    """Its slices, which depend on its documents alone and not on their files."""
 
     @property
     def slice_count(self) -> int:
-        return self.whole_slices or int(self.first_slices[-1])
+        return len(self.dealt) or int(self.first_slices[-1])
+
+    @property
+    def has_streams(self) -> bool:
+        return not self.whole and Access.STREAM in self.segments[:, 4]
 
     def segment_of(self, index: int) -> int:
         return int(self.first_slices.searchsorted(index, side="right")) - 1
@@ -79,7 +85,7 @@ class SliceReader:
 
     def read(self, source: Source, index: int, block: int = 0) -> Block:
         if source.whole:
-            return Block(self._rules, source.whole.documents[index :: source.whole_slices])
+            return Block(self._rules, [source.whole.documents[n] for n in source.dealt[index]])
         return self._read(source, self._piece(source, index)._replace(block=block), index)
 
     def in_order(self, source: Source, slices: range) -> Iterator[Block]:
@@ -134,7 +140,7 @@ def _reading(path: str) -> Iterator[None]:
 
 def scan_source(name: str, rules: Rules, lanes: int, setting: str = "dataset.data_dirs") -> Source:
     """Check the files' descriptions, without reading a large source's records."""
-    files, others = list_files(name, setting)
+    files, warnings = list_files(name, setting)
     reader = SliceReader(rules)
     sizes, digests, parts = zip(*_described(files, reader), strict=True)
     lines = [
@@ -145,11 +151,8 @@ def scan_source(name: str, rules: Rules, lanes: int, setting: str = "dataset.dat
     ]
     segments = np.array(lines, dtype=np.int64).reshape(-1, 5)
     size = int(segments[:, 2].sum())
-    pieces = _pieces(segments, lanes if size > SMALL_BYTES else 0)
-    warnings = [
-        f"{name} has {len(others)} file(s) that are not read, such as {x}." for x in others[:1]
-    ]
-    if (pieces[segments[:, 4] == Access.STREAM] > 2 * _FEW_PIECES).any():
+    pieces = _pieces(segments, lanes)
+    if size > SMALL_BYTES and (pieces[segments[:, 4] == Access.STREAM] > 2 * _FEW_PIECES).any():
         warnings.append(
             f"{name} has too few compressed files for {lanes} lanes, so each is decompressed many "
             "times. If that is too slow, split or unpack them, or run `maester data tokenize`."
@@ -186,28 +189,43 @@ def _pieces(segments: NDArray[np.int64], lanes: int) -> NDArray[np.int64]:
         BLOCK_BYTES,
     )
     shares = sizes / max(1, sizes.sum()) * lanes
-    wanted = np.where(
-        access == Access.STREAM,
-        np.maximum(shares, _FEW_PIECES),
-        np.maximum(shares * _SLICES_PER_LANE, sizes / usual),
-    )
-    return np.ceil(wanted).astype(np.int64).clip(1, most)
+    wanted = np.ceil(np.maximum(shares * _SLICES_PER_LANE, sizes / usual))
+    if (streams := access == Access.STREAM).any():
+        # A lane gets few of these, so all get as many, of about one size.
+        total = math.ceil(_FEW_PIECES * streams.sum() / lanes) * lanes
+        ends = (sizes[streams].cumsum() / sizes[streams].sum() * total).round()
+        limit = np.maximum(2 * _FEW_PIECES, np.ceil(shares[streams]))
+        wanted[streams] = np.minimum(np.diff(ends, prepend=0), limit)
+    return wanted.astype(np.int64).clip(1, most)
 
 
 def _read_whole(source: Source, reader: SliceReader, rules: Rules, lanes: int) -> Source:
     whole, digest, size = Block(rules), hashlib.sha256(), 0
-    for block in reader.in_order(source, range(source.slice_count)):
+    uncut = replace(source, first_slices=np.arange(len(source.segments) + 1))
+    for block in reader.in_order(uncut, range(uncut.slice_count)):
         whole.documents += block.documents
         whole.empty, whole.bad = whole.empty + block.empty, whole.bad + block.bad
         for content in map(_content, block.documents):
             digest.update(b"%d %b" % (len(content), content))
             size += len(content)
         if size > 4 * SMALL_BYTES:  # It was far more compressed than most.
-            return replace(source, first_slices=np.r_[0, _pieces(source.segments, lanes).cumsum()])
-    count = min(len(whole.documents), lanes * _SMALL_SLICES_PER_LANE) or 1
+            return source
     if whole.bad:
         source.warnings.append(f"{source.name} has {whole.bad:,} bad record(s), which are skipped.")
-    return replace(source, fingerprint=digest.hexdigest()[:16], whole=whole, whole_slices=count)
+    dealt = _deal(list(map(len, whole.documents)), lanes)
+    return replace(source, fingerprint=digest.hexdigest()[:16], whole=whole, dealt=dealt)
+
+
+def _deal(lengths: list[int], lanes: int) -> list[list[int]]:
+    """Slices of equal length, as many for each lane: the longest document goes to the shortest."""
+    each = np.clip(len(lengths) // (lanes * _SLICES_PER_LANE), 1, _SLICES_PER_LANE)
+    dealt: list[list[int]] = [[] for _ in range(min(len(lengths), lanes * each) or 1)]
+    shortest = [(0, number) for number in range(len(dealt))]
+    for document in sorted(range(len(lengths)), key=lambda number: -lengths[number]):
+        length, number = shortest[0]
+        heapq.heapreplace(shortest, (length + lengths[document], number))
+        dealt[number].append(document)
+    return dealt
 
 
 def _content(document: Document) -> bytes:

@@ -1,12 +1,14 @@
 """Looking at a fair sample of a source, to say what it holds."""
 
+import bisect
+import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
-from maester.data.formats.base import Block, Ids, Rules
+from maester.data.formats.base import Block, Document, Ids, Rules
 from maester.data.source import SliceReader, Source
 from maester.data.tokenizer import Tokenizer
 from maester.errors import UserError
@@ -15,31 +17,44 @@ from maester.seeds import permutation, shuffled
 _SAMPLED_SLICES, _SAMPLED_TOKENS = 256, 2**13
 
 
-class Drawn(NamedTuple):
-    place: int
-    """The number of its slice, or in a small source of its one document."""
-    block: Block
+Place = tuple[int, ...]
+"""Sorts as the files have it."""
 
 
-def draw(source: Source, rules: Rules) -> Iterator[Drawn]:
+def draw(source: Source, rules: Rules) -> Iterator[tuple[Place, Block]]:
     """All of the source once, in an order that is random but always the same."""
     if source.whole:
         documents = source.whole.documents
         for number in permutation(len(documents), 0):
-            yield Drawn(number, Block(rules, [documents[number]]))
+            yield (number,), Block(rules, [documents[number]])
         return
     reader, count = SliceReader(rules), source.slice_count
     indices: Iterator[int] = (shuffled(place, count, 0) for place in range(count))
-    number = 0
-    while True:
+    for number in itertools.count():
         longer = []
         for index in indices:
             block = reader.read(source, index, number)
-            yield Drawn(index, block)
+            yield (source.segment_of(index), number, index), block
             longer += [] if block.is_last else [index]
         if not longer:
             return
-        indices, number = iter(longer), number + 1
+        indices = iter(longer)
+
+
+def draw_documents(source: Source, rules: Rules, tokens: int) -> Iterator[tuple[Place, Document]]:
+    """The same, but so that the first that many tokens come from many slices."""
+    quota = tokens / min(source.slice_count, 64)  # In characters, of which a token has a few.
+    for done, share in itertools.pairwise([0, 1, 2, 4, 8, math.inf]):
+        has_more = False
+        for place, block in draw(source, rules):
+            order = permutation(len(block.documents), place[-1])
+            starts = [0, *itertools.accumulate(len(block.documents[row]) for row in order[:-1])]
+            first, end = (bisect.bisect_left(starts, each * quota) for each in (done, share))
+            has_more |= end < len(order)
+            for row in order[first:end]:
+                yield (*place, row), block.documents[row]
+        if not has_more:
+            return
 
 
 def require_tokens(source: Source, rules: Rules, tokenizer: Tokenizer, setting: str) -> None:

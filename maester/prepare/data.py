@@ -1,5 +1,6 @@
 """The batch's size, the corpus and the validation sets that a config describes."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Literal
 from maester.checkpoint.state import State
 from maester.config import Config
 from maester.data.formats.base import Rules
+from maester.data.formats.lines import OPEN_STREAMS
 from maester.data.held_out import HeldOut, hold_out
 from maester.data.lanes import Corpus
 from maester.data.listing import short_names
@@ -79,8 +81,8 @@ def open_sources(
 ) -> list[Source]:
     sources = []
     for name in getattr(rules.settings, setting):
+        check_tokenized(name, tokenizer)
         source = scan_source(str(Path(name).absolute()), rules, lanes, f"dataset.{setting}")
-        check_tokenized(source, tokenizer)
         require_tokens(source, rules, tokenizer, f"dataset.{setting}")
         sources.append(source)
     return sources
@@ -93,8 +95,15 @@ def open_corpus(config: Config, tokenizer: Tokenizer, vocab_size: int, lanes: in
     return Corpus(sources, weights, tokenizer, rules, lanes, config.seq_len, config.seed)
 
 
-def corpus_warnings(corpus: Corpus) -> list[str]:
+def corpus_warnings(corpus: Corpus, data_ranks: int | None = None) -> list[str]:
     warnings = [warning for source in corpus.sources for warning in source.warnings]
+    workers = (data_ranks or math.inf) * (corpus.rules.settings.num_data_workers or 1)
+    streams = corpus.lanes * sum(source.has_streams for source in corpus.sources) / workers
+    if streams > OPEN_STREAMS:
+        warnings.append(
+            f"A data worker reads compressed files at {streams:.0f} places and keeps only "
+            f"{OPEN_STREAMS} open. Raise dataset.num_data_workers, or run `maester data tokenize`."
+        )
     for source in corpus.sources:
         if source.slice_count < corpus.lanes:
             warnings.append(
@@ -112,7 +121,7 @@ def open_held_out(
     assert config.global_batch_size
     batches, sources = config.eval_num_batches, open_sources("eval_dirs", rules, tokenizer, 1)
     most = batches * config.global_batch_size * config.seq_len if batches else _MOST_HELD_OUT
-    found, warnings = [], [warning for source in sources for warning in source.warnings]
+    found, warnings = [], held_out_warnings(sources, trained)
     for name, source in zip(short_names([each.name for each in sources]), sources, strict=True):
         found.append(hold_out(name, source, rules, tokenizer, most))
         if not found[-1].labels:
@@ -122,10 +131,15 @@ def open_held_out(
                 f"Validation uses {most:,} tokens of {source.name}. Set eval_num_batches for "
                 "another number."
             )
-        for other in trained:
-            if shared := set(source.files) & set(other.files):
-                warnings.append(f"{min(shared)} is both trained and validated on.")
     return found, warnings
+
+
+def held_out_warnings(sources: Sequence[Source], trained: Sequence[Source]) -> list[str]:
+    warnings = [warning for source in sources for warning in source.warnings]
+    for source, other in itertools.product(sources, trained):
+        if shared := set(source.files) & set(other.files):
+            warnings.append(f"{min(shared)} is both trained and validated on.")
+    return warnings
 
 
 def with_steps(config: Config, corpus: Corpus, start: Start) -> Config:

@@ -4,10 +4,13 @@ from dataclasses import dataclass
 
 import torch
 
+from maester.checkpoint.state import TOKENIZER_FOLDER
 from maester.config import Config
 from maester.config.architecture import Architecture
+from maester.config.settings import DatasetSettings
 from maester.data.formats.base import Rules
 from maester.data.held_out import HeldOut
+from maester.data.tokenizer import load_tokenizer
 from maester.errors import UserError
 from maester.job import JobFolder
 from maester.parallel.degrees import Degrees, check_layout, resolve_degrees
@@ -38,6 +41,12 @@ def prepare_evaluation(config: Config, world_size: int, device: torch.device) ->
     _, tokenizer, architecture = find_model(config, start)
     if start.resumes and start.state:
         architecture = start.state.architecture
+    if start.checkpoint:
+        own = load_tokenizer(
+            str(start.checkpoint / TOKENIZER_FOLDER), DatasetSettings(eos_token=-1)
+        )
+        if own.vocabulary_digest != tokenizer.vocabulary_digest:
+            raise UserError(f"{start.checkpoint} has another tokenizer. Remove tokenizer_name.")
     check_layout(degrees, architecture, config.seq_len)
     config, guessed = with_global_batch(config)
     config = config.model_copy(update=unusable_features(config, architecture, degrees, device)[0])

@@ -7,7 +7,13 @@ from maester.data.lanes import Corpus
 from maester.data.stream import Position
 from maester.errors import UserError
 from maester.job import JobFolder
-from maester.prepare.data import lane_count, open_corpus, resume_position, with_global_batch
+from maester.prepare.data import (
+    corpus_warnings,
+    lane_count,
+    open_corpus,
+    resume_position,
+    with_global_batch,
+)
 from maester.prepare.start import Start, find_model, find_start, newest_start
 
 
@@ -27,7 +33,7 @@ def view_data(config: Config) -> DataView:
     _, tokenizer, architecture = find_model(config, start)
     lanes = lane_count(config, config.global_batch_size, start.state_for("data"))
     corpus = open_corpus(config, tokenizer, architecture.vocab_size, lanes)
-    return DataView(config, corpus, start, warnings)
+    return DataView(config, corpus, start, [*warnings, *corpus_warnings(corpus)])
 
 
 def replay_from(view: DataView, first_step: int) -> tuple[int, Position]:

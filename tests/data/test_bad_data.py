@@ -99,6 +99,9 @@ def table(path, **columns):
         (lambda path: write(path / "a.bin", [[0, 1]]), "has no text or tokens"),
         (lambda path: write_bytes(path / "a.json", b'[\n{"text": "a"}]'), "holds a JSON list"),
         (lambda path: write_bytes(path / "a.jsonl", "{}".encode("utf-16")), "is UTF-16"),
+        (lambda path: write_bytes(path / "a.jsonl", b"{}\r{}\r"), "CR alone"),
+        (lambda path: write_bytes(path / "a.idx", b""), "has no .bin file"),
+        (lambda path: [write(path / x, ["a"]) for x in ("a.jsonl", "a.jsonl.gz")], "a copy of"),
         (lambda path: write_bytes(path / "a.bin", b"ab"), "a.idx is missing"),
         (lambda path: write_bytes(path / "a.txt", b"a\n" * 999), "text_documents can split"),
         (lambda path: (path / "a.jsonl").symlink_to("gone"), "Cannot read .*a.jsonl"),
@@ -115,6 +118,13 @@ def test_a_source_that_is_wrong_as_a_whole(tiny, tmp_path, either_size, make, me
     with pytest.raises(UserError, match=message) as caught:
         plan_of(tiny(dataset={"data_dirs": [folder], "max_record_mib": 0.001}))
     assert str(folder) in str(caught.value)
+
+
+def test_a_file_without_the_key_is_never_skipped(tmp_path, either_size):
+    write(tmp_path / "a.jsonl", TEXTS)
+    write_bytes(tmp_path / "b.jsonl", b'{"content": "a"}\n' * 200)
+    with pytest.raises(UserError, match=r"b\.jsonl, line 100, like all before it.*one of content"):
+        documents_of(tmp_path, skip_bad_records=True)
 
 
 def test_an_endless_line_is_refused_without_being_read(tmp_path):

@@ -69,16 +69,17 @@ def test_num_epochs(tiny, toy, tokenizer):
         plan_of(tiny(num_epochs=2))
 
 
-def test_tokenized_data_gives_the_same_samples_and_a_stop_loses_no_part(
-    tiny, toy, tmp_path, capsys, monkeypatch
+def test_tokenized_data_has_the_same_documents_and_a_stop_loses_no_part(
+    tiny, toy, tokenizer, tmp_path, capsys, monkeypatch
 ):
     monkeypatch.setattr(pretokenize, "_SMALLEST_PART", 1000)
     path, out = write_config(tiny(), tmp_path), tmp_path / "tokens"
     command = ["data", "tokenize", str(path), str(out), "--workers", "2"]
     assert main(command) == 0
     as_tokens = ["--dataset.data-dirs", f"{out}/animals,{out}/numbers"]
-    expected = dump(path, capsys, "--last-step", 30)
-    assert dump(path, capsys, "--last-step", 30, *as_tokens) == expected
+    texts = documents_of(toy / "animals")
+    assert documents_of(out / "animals") == [[*tokenizer.backend.encode(x).ids, 1] for x in texts]
+    expected = dump(path, capsys, "--last-step", 30, *as_tokens)
 
     (out / "animals" / "part-000001.bin").unlink()
     assert main(["data", "dump", str(path), *as_tokens]) == 2

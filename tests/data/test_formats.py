@@ -94,7 +94,7 @@ def test_files_that_datasets_and_megatron_wrote(either_size):
     st.sampled_from(["txt", "txt.gz"]),
 )
 def test_no_cut_of_a_text_file_loses_or_repeats_anything(tmp_path_factory, lines, block, suffix):
-    lines = ["first", *(line.replace("\r", "") + "\r" * line.endswith("\r") for line in lines)]
+    lines = ["first", "", *(line.replace("\r", "") + "\r" * line.endswith("\r") for line in lines)]
     path = write_bytes(tmp_path_factory.mktemp("x") / f"a.{suffix}", "\n".join(lines).encode())
     plain = [line.removesuffix("\r") if line.strip() else "" for line in lines]
     paragraphs = [each.strip("\n") for each in "\n".join(plain).split("\n\n")]
@@ -172,16 +172,27 @@ def test_folders_globs_and_links(tmp_path):
     write(tmp_path / "data [1]" / "empty.jsonl", [])
     write(tmp_path / "elsewhere" / "0.parquet", ["c"])
     (tmp_path / "data [1]" / "c").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "data [1]" / "latest").symlink_to("b")
+    write(tmp_path / "data [1].bin", [[5]])
     (tmp_path / "data [1]" / "loop").symlink_to(tmp_path / "data [1]")
     assert documents_of(tmp_path / "data [1]") == ["a", "b", "c"]
     assert documents_of(tmp_path / "data*" / "?" / "0.parquet") == ["b", "c"]
 
 
 def test_files_that_are_left_out_are_named(tmp_path):
-    for name in ("a.jsonl", "b.jsonl.xz", "stats.json"):
+    for name in (
+        "a.jsonl",
+        "license.jsonl",
+        "urls.txt",
+        "b.jsonl.xz",
+        "stats.json",
+        "_temporary/a.jsonl",
+    ):
         write(tmp_path / name, ["a"])
-    assert list_files(str(tmp_path), "")[1] == [f"{tmp_path}/b.jsonl.xz", f"{tmp_path}/stats.json"]
-    assert "2 file(s) that are not read" in scan_source(str(tmp_path), rules_of(), 1).warnings[0]
+    files, (left_out, mixed) = list_files(str(tmp_path), "")
+    assert files == [f"{tmp_path}/{name}" for name in ("a.jsonl", "license.jsonl", "urls.txt")]
+    assert f"2 file(s) that are not read, such as {tmp_path}/b.jsonl.xz" in left_out
+    assert "several formats" in mixed and "urls.txt" in mixed
 
 
 def test_sources_are_named_after_their_folders():

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from contextlib import nullcontext
 from dataclasses import replace
+from unittest import mock
 
 import hypothesis.strategies as st
 import numpy as np
@@ -12,6 +13,7 @@ from hypothesis import given
 
 from maester.data.state import data_metrics, lane_totals, restore_position, save_position
 from maester.data.stream import Position
+from maester.data.workers import NoWorker
 from maester.errors import UserError
 from maester.seeds import permutation, shuffled
 from tests.support.corpora import as_if_large, corpus_of, read, rows, rules_of, write
@@ -60,19 +62,22 @@ def test_the_shuffles_are_permutations(size, seed):
     size=sizes,
     batch=st.sampled_from([6, 12, 18]),
     legs=st.lists(
-        st.tuples(st.sampled_from([1, 2, 3, 6]), st.integers(1, 6)), min_size=2, max_size=4
+        st.tuples(st.sampled_from([1, 2, 3, 6]), st.integers(1, 6), st.integers(0, 4)),
+        min_size=2,
+        max_size=4,
     ),
 )
-def test_any_ranks_and_any_stops_read_the_same_samples(
+def test_any_ranks_workers_and_stops_read_the_same_samples(
     tmp_path_factory, tokenizer, corpora, size, batch, legs
 ):
     folders = [tmp_path_factory.mktemp("source") for _ in corpora]
     for folder, source in zip(folders, corpora, strict=True):
         write_source(folder, **source)
-    with size():
+    with size(), mock.patch("maester.data.stream.Worker", NoWorker):  # Processes are slow to start.
         corpus, position = corpus_of(folders, tokenizer, 6), Position()
-        unbroken = read(corpus, sum(steps for _, steps in legs), size=batch)
-        for ranks, steps in legs:
+        unbroken = read(corpus, sum(steps for _, steps, _ in legs), size=batch)
+        for ranks, steps, workers in legs:
+            corpus = replace(corpus, rules=rules_of(num_data_workers=workers))
             expected, unbroken = unbroken[:steps], unbroken[steps:]
             found = [read(corpus, steps, position, batch, rank, ranks) for rank in range(ranks)]
             for rank, batches in enumerate(found):
@@ -104,6 +109,25 @@ def test_in_an_epoch_each_token_is_a_target_once(tmp_path_factory, tokenizer, so
         # A lane's very first token, a BOS, has nothing before it.
         assert len(documents) - lanes <= epoch.pop(0, 0) <= len(documents)
         assert epoch == expected
+
+
+@pytest.mark.parametrize(
+    ("suffix", "large", "lanes"), [("bin", False, 64), ("bin", True, 16), ("jsonl.gz", True, 32)]
+)
+def test_one_epochs_tokens_cover_nearly_all_documents(tmp_path, tokenizer, suffix, large, lanes):
+    chance = np.random.default_rng(0)
+    lengths = chance.lognormal(3, 0.7, 6000).astype(int) + 1
+    documents = [
+        [2 + n % 300, 2 + n // 300, *chance.integers(2, 300, length).tolist()]
+        for n, length in enumerate(lengths)
+    ]
+    for n in range(6):
+        write(tmp_path / f"{n}.{suffix}", documents[n::6])
+    with as_if_large(500) if large else nullcontext():
+        length = (lengths + 4).sum() // lanes
+        samples = rows(read(corpus_of([tmp_path], tokenizer, lanes, length), 1))
+    seen = {(row[at + 1], row[at + 2]) for row in samples for at in np.flatnonzero(row[:-2] == 0)}
+    assert len(seen) > 0.97 * 6000
 
 
 @pytest.mark.parametrize("workers", [2, 5])
@@ -158,7 +182,7 @@ def test_documents_and_positions(corpus, masking):
 
 
 def test_shares_are_of_tokens_in_every_step_and_lane(tmp_path, tokenizer):
-    write(tmp_path / "long.bin", [[5] * 1998] * 20)
+    write(tmp_path / "long.bin", [[5] * 1998] * 24)
     write(tmp_path / "short.bin", [[6] * 18] * 500)
     paths = [tmp_path / "long.bin", tmp_path / "short.bin"]
     corpus = corpus_of(paths, tokenizer, LANES, 50, [0.7, 0.3])
@@ -171,7 +195,7 @@ def test_shares_are_of_tokens_in_every_step_and_lane(tmp_path, tokenizer):
     metrics = data_metrics(corpus, lane_totals(corpus, batches[-1].after))
     assert metrics["data/short/tokens"] == short.sum() * 50
     assert metrics["data/short/epochs"] == pytest.approx(short.sum() * 50 / 10_000, rel=0.01)
-    assert metrics["data/long/epochs"] == pytest.approx((~short).sum() * 50 / 40_000, rel=0.01)
+    assert metrics["data/long/epochs"] == pytest.approx((~short).sum() * 50 / 48_000, rel=0.01)
 
 
 def test_each_source_goes_on_where_it_was_whatever_else_changes(tmp_path, tokenizer, either_size):

@@ -90,7 +90,7 @@ class Block:
         """Each record comes with a number, from which `place` names it if it is bad."""
         for number, record in records:
             try:
-                document = self._checked(parse(record))
+                document = self.checked(parse(record))
             except BadRecord as problem:
                 if not self.rules.settings.skip_bad_records:
                     raise UserError(
@@ -105,7 +105,7 @@ class Block:
         """Documents that lie between neighbouring `bounds`. Most often one check does for all."""
         documents = [ids[start:stop] for start, stop in pairwise(bounds)]
         try:
-            self._checked(ids)
+            self.checked(ids)
         except BadRecord:
             self.take(enumerate(documents), place)
         else:
@@ -123,7 +123,7 @@ class Block:
         self.documents += kept
         self.empty += len(documents) - len(kept)
 
-    def _checked(self, value: Any) -> Document:
+    def checked(self, value: Any) -> Document:
         if value is None:
             return ""
         if isinstance(value, bytes):

@@ -10,7 +10,7 @@ import pyarrow as pa
 
 CODECS = {"gz": "gzip", "zst": "zstd", "zstd": "zstd"}
 
-_OPEN_STREAMS = 64
+OPEN_STREAMS = 64
 _CHUNK = 2**16
 
 
@@ -76,7 +76,7 @@ class OpenFiles:
             lines.close()
         else:
             self._kept.append(lines)
-        if len(self._kept) > _OPEN_STREAMS:
+        if len(self._kept) > OPEN_STREAMS:
             self._kept.pop(0).close()
 
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,8 @@ Records = Iterator[tuple[int, bytes]]
 _USUAL_COMPRESSION = 3
 _CHECKED_COMPRESSED_FILES = 1000
 """Decompressing the start of each would slow the start of a job. Others show faults when read."""
+_MOST_BAD_AT_START = 100
+"""A file that begins with so many bad records is wrong as a whole, and is not skipped."""
 _JSON = json.JSONDecoder(strict=False)  # It lets a text hold a raw tab.
 
 
@@ -39,10 +42,14 @@ class _LineReader:
         self._described += 1
         if not codec_of(path) or self._described <= _CHECKED_COMPRESSED_FILES:
             with closing(Lines(path)) as lines:
-                head = lines.file.read(2**13)
-            if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-                raise UserError(f"{path} is UTF-16 text. Save it as UTF-8.")
-            self._check(path, size, head)
+                head = lines.file.peek()[: 2**13]
+                if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                    raise UserError(f"{path} is UTF-16 text. Save it as UTF-8.")
+                if b"\r" in head[:-1] and b"\n" not in head and self._needs_lines():
+                    raise UserError(
+                        f"{path} ends its lines with CR alone. Save it with LF or CRLF."
+                    )
+                self._check(lines, size)
         if not codec_of(path):
             return [Segment(size, size)]
         size *= _USUAL_COMPRESSION
@@ -64,7 +71,10 @@ class _LineReader:
             block.is_last, block.span = lines.has_ended, min(1, BLOCK_BYTES * piece.parts / size)
         return block
 
-    def _check(self, path: str, size: int, head: bytes) -> None:
+    def _needs_lines(self) -> bool:
+        return True
+
+    def _check(self, lines: Lines, size: int) -> None:
         """Refuse a file that is wrong as a whole."""
 
     def _records(self, lines: Lines, start: int, stop: int) -> Records:
@@ -77,23 +87,29 @@ class _LineReader:
 
 
 class JsonLinesReader(_LineReader):
-    def _check(self, path: str, size: int, head: bytes) -> None:
-        """Most faults show in the first line, or in a last one that was cut short."""
-        head = head.removeprefix(codecs.BOM_UTF8)
-        if head.lstrip().startswith(b"["):
-            raise UserError(f"{path} holds a JSON list. Write one object on each line instead.")
-        first, newline, _ = head.partition(b"\n")
-        records = [(0, first)] if newline else []
-        if not codec_of(path):
-            with Path(path).open("rb") as file:
-                file.seek(max(0, size - 1))
-                if file.read() not in b"\n":
-                    file.seek(max(0, size - 2**20))
-                    _, newline, last = file.read().rpartition(b"\n")
-                    records += [(size - len(last), last)] if newline else []
-        block = Block(self._rules)
-        filled = ((at, line) for at, line in records if line.strip())
-        block.take(filled, partial(place_of, path), partial(self._parse, block))
+    def _check(self, lines: Lines, size: int) -> None:
+        """Most faults show in the first record, or in a last one that was cut short."""
+        path, block = lines.path, Block(self._rules)
+        place, parse = partial(place_of, path), partial(self._parse, block)
+        for at, line in islice(self._records(lines, 0, size << 10), _MOST_BAD_AT_START):
+            if not at and line.lstrip().startswith(b"["):
+                raise UserError(f"{path} holds a JSON list. Write one object on each line instead.")
+            block.take([(at, line)], place, parse)
+            if block.documents or block.empty:
+                break
+        if block.bad == _MOST_BAD_AT_START:
+            try:
+                block.checked(parse(line))
+            except BadRecord as problem:
+                raise UserError(f"{place(at)}, like all before it: {problem}.") from None
+        if not codec_of(path) and size:
+            lines.file.seek(size - 1)
+            if lines.file.read() != b"\n":
+                lines.file.seek(max(0, size - 2**20))
+                _, newline, last = lines.file.read().rpartition(b"\n")
+                block.take(
+                    [(size - len(last), last)] if newline and last.strip() else [], place, parse
+                )
 
     def _parse(self, block: Block, record: bytes) -> Any:
         block.refuse_above_limit(len(record))
@@ -125,16 +141,19 @@ def _leaves(record: dict[str, Any], prefix: str = "") -> Iterator[str]:
 
 
 class TextReader(_LineReader):
+    def _needs_lines(self) -> bool:
+        return self._rules.settings.text_documents != "file"
+
     def describe(self, path: str, size: int) -> list[Segment]:
         segments = super().describe(path, size)
-        if self._rules.settings.text_documents != "file":
+        if self._needs_lines():
             return segments
         if not codec_of(path) and size > self._rules.most_bytes:
             self.read(Piece(path, 0, 0, 1))
         return [Segment(segments[0].size, 1)]
 
     def read(self, piece: Piece) -> Block:
-        if self._rules.settings.text_documents != "file":
+        if self._needs_lines():
             return super().read(piece)
         with closing(Lines(piece.path)) as lines:
             text = lines.file.read(self._rules.most_bytes + 1)
