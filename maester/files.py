@@ -37,6 +37,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def tail(path: Path) -> str:
+    """The last MiB of a log, or nothing if there is none."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - 2**20))
+            return file.read().decode(errors="replace")
+    except FileNotFoundError:
+        return ""
+
+
 def pop_format_version(content: dict[str, Any], newest: int, path: Path) -> None:
     """Take the version out of a stored file's content, and refuse one from a later release."""
     version = content.pop("format_version", None)

@@ -17,6 +17,8 @@ from maester.files import read_json, write_json, writing
 EXPORT_STAMP = "maester.json"
 STATE_FILE, MANIFEST_FILE = "state.json", "manifest.json"
 """In each checkpoint."""
+SCRIPT_FILE, CODE_FOLDER = "slurm.sh", "code"
+"""In a submitted job's folder, or its sweep's."""
 _STATUS_FILE = "status.json"
 
 
@@ -54,6 +56,10 @@ class JobFolder:
     @property
     def lock(self) -> Path:
         return self.root / ".lock"
+
+    @property
+    def attempts(self) -> Path:
+        return self.root / "attempts.json"
 
     @property
     def has_saved(self) -> Path:
@@ -110,6 +116,10 @@ class JobFolder:
     def saved_config(self) -> Config | None:
         """The resolved config of the job's latest start."""
         return load_config(self.root) if (self.root / CONFIG_FILE).is_file() else None
+
+
+def slurm_log(root: Path, slurm_job: str) -> Path:
+    return root / "logs" / f"slurm-{slurm_job}.out"
 
 
 def find_checkpoints(path: Path, damaged_too: bool = False) -> list[Path]:

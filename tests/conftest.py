@@ -12,7 +12,9 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 # A test run inside a job or with a user's settings must not inherit them.
-for name in [name for name in os.environ if name.startswith(("MAESTER_", "SLURM_", "WANDB_"))]:
+for name in [
+    name for name in os.environ if name.startswith(("MAESTER_", "SLURM_", "SBATCH_", "WANDB_"))
+]:
     del os.environ[name]
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 

@@ -20,7 +20,8 @@ def test_the_settings_page_is_current():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_are_valid_configs_and_links_lead_somewhere(page):
     for example in re.findall(r"```toml\n(.*?)```", page.read_text(), re.DOTALL):
-        Config(**tomllib.loads(example.replace("${", "{")))
+        settings = tomllib.loads(example.replace("${", "{"))
+        Config(**{name: value for name, value in settings.items() if name != "sweep"})
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
         assert path.exists()

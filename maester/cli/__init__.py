@@ -10,6 +10,11 @@ from maester.errors import UserError, report, suggest
 _COMMANDS = {
     "train": "Train a job, or resume it",
     "demo": "Train, export and sample from a small model, with no network",
+    "submit": "Check a job and submit it to SLURM",
+    "status": "Say how a job or a sweep stands",
+    "cancel": "Let a job or a sweep save, and end it",
+    "sweep": "Run a grid of jobs",
+    "preflight": "Test each rank's device, network and disk",
     "export": "Write a checkpoint as a Hugging Face folder",
     "eval": "Print the validation loss of a job's newest checkpoint",
     "verify": "Check checkpoints against their checksums",
@@ -23,7 +28,7 @@ def main(argv: list[str] | None = None) -> int:
     """Run a command and return its exit status: 2 for bad settings or bad input."""
     words = sys.argv[1:] if argv is None else argv
     try:
-        for name in _COMMANDS:
+        for name in [*_COMMANDS, "attempt"]:
             if words[: len(name.split())] == name.split():
                 command = importlib.import_module(f"maester.cli.{name.replace(' ', '_')}")
                 return command.run(words[len(name.split()) :])

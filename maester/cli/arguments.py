@@ -1,9 +1,11 @@
 """Command lines that mix a command's own arguments with overrides of settings."""
 
 import argparse
+import functools
 import itertools
+import sys
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -42,6 +44,10 @@ class Parser(argparse.ArgumentParser):
                 name = flag.removeprefix("--").replace("-", "_")
                 overrides[name] = value if equals else _take_value(name, rest)
         return self.parse_args(own), overrides
+
+
+def warn_once() -> Callable[[str], None]:
+    return functools.cache(lambda text: print(f"Warning: {text}", file=sys.stderr))
 
 
 def positive(text: str) -> int:

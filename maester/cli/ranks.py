@@ -1,5 +1,6 @@
 """Commands that run as the ranks of a job: under a launcher, alone, or starting them."""
 
+import os
 import pkgutil
 from collections.abc import Callable
 
@@ -10,11 +11,15 @@ from maester.errors import SharedError, UserError, report
 from maester.launcher import Launch
 
 
-def run_on_ranks(command: str, about: str, words: list[str], work: str) -> int:
+def run_on_ranks(
+    command: str, about: str, words: list[str], work: str, needs_config: bool = True
+) -> int:
     """`work` names a function of the config and the world. It is imported late, with torch."""
     launch = Launch.from_environment()
     parser = Parser(command, about, takes_settings=True)
-    parser.add_argument("config", metavar="CONFIG", help=CONFIG_HELP)
+    parser.add_argument(
+        "config", nargs=None if needs_config else "?", metavar="CONFIG", help=CONFIG_HELP
+    )
     parser.add_argument("--nproc", type=positive, metavar="N", help="start N ranks on this machine")
 
     def read() -> tuple[Config, int]:
@@ -23,7 +28,7 @@ def run_on_ranks(command: str, about: str, words: list[str], work: str) -> int:
             raise UserError(
                 f"--nproc is {arguments.nproc}, but {launch.size} ranks are running already."
             )
-        return load_config(arguments.config, overrides), arguments.nproc or 1
+        return load_config(arguments.config or os.devnull, overrides), arguments.nproc or 1
 
     if launch.size > 1:
         return _as_rank(launch, lambda: read()[0], work)

@@ -41,7 +41,17 @@ def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None) 
     `overrides` maps dotted names to values, or to their text as typed on a command line:
     `{"dataset.num_data_workers": 2, "optimizer_groups.0.opt_cfg.lr": "0.01"}`.
     """
-    layers = _read_layers(_locate(str(source), Path()), ())
+    return _load(_read_layers(_locate(str(source), Path()), ()), overrides)
+
+
+def load_with_grid(source: str, overrides: Mapping[str, Any]) -> tuple[Config, Any]:
+    """The same for a file that may have a `[sweep]` table, which is returned beside it."""
+    layers = _read_layers(_locate(source, Path()), ())
+    grids = [table.pop("sweep", None) for _, table in layers]
+    return _load(layers, overrides), grids[-1]
+
+
+def _load(layers: list[Layer], overrides: Mapping[str, Any] | None) -> Config:
     values: Table = {}
     for _, table in layers:
         _merge(values, table)
@@ -79,7 +89,7 @@ def recipes() -> dict[str, Path]:
 
 def _locate(name: str, base: Path) -> Path:
     path = base / name
-    if path.is_file():
+    if path.exists() and not path.is_dir():
         return path
     if (path / CONFIG_FILE).is_file():
         return path / CONFIG_FILE
@@ -95,7 +105,7 @@ def _read_layers(path: Path, extended_by: tuple[Path, ...]) -> list[Layer]:
     """The file's settings, after those of the files that it extends."""
     if path.resolve() in extended_by:
         raise UserError(f"{path} extends itself through load_config. Remove one of those lines.")
-    table = _read_resolved(path) if path.suffix == ".json" else _read_toml(path)
+    table = _read_resolved(path) if path.suffix == ".json" else read_toml(path)
     if (parent := table.pop("load_config", None)) is None:
         return [(str(path), table)]
     try:
@@ -107,7 +117,7 @@ def _read_layers(path: Path, extended_by: tuple[Path, ...]) -> list[Layer]:
     return [*_read_layers(parent_path, (*extended_by, path.resolve())), (str(path), table)]
 
 
-def _read_toml(path: Path) -> Table:
+def read_toml(path: Path) -> Table:
     text = read_text(path)
     try:
         return tomllib.loads(text)
@@ -173,10 +183,13 @@ def problem(error: ErrorDetails) -> str:
 
 
 def _explain(error: ErrorDetails, layers: list[Layer]) -> str:
-    name = ".".join(map(str, error["loc"]))
+    if not (name := ".".join(map(str, error["loc"]))):  # It is about several settings.
+        return problem(error)
     where = _origin(error["loc"], layers)
     if error["type"] != "extra_forbidden":
         return f"{where}: {name}: {problem(error)}"
+    if name == "sweep":
+        return f"{where} has a [sweep] table. Run it with `maester sweep`."
     names = [setting.name for setting in all_settings()]
     if len(error["loc"]) > 2:
         table = OptimizerGroup if name.startswith("optimizer_groups") else RopeScaling

@@ -15,6 +15,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from maester.config.architecture import NormType, SizeOverrides
+from maester.config.cluster import ClusterSettings
 from maester.config.fields import FolderName, Group, PathText, Precision
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -333,6 +334,7 @@ class MonitorSettings(Group):
 
 # Pydantic orders fields from the last base to the first.
 class Config(
+    ClusterSettings,
     MonitorSettings,
     GuardSettings,
     CheckpointSettings,

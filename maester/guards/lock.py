@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import time
 from collections.abc import Callable
 
 from maester.errors import UserError
@@ -28,7 +29,7 @@ class JobLock:
             self._job.root.mkdir(parents=True, exist_ok=True)
             self._descriptor = os.open(self._job.lock, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _lock(self._descriptor)
         except OSError as error:
             if error.errno not in (errno.EAGAIN, errno.EACCES):
                 self._is_supported = False
@@ -47,3 +48,20 @@ class JobLock:
     def close(self) -> None:
         if self._descriptor is not None:
             os.close(self._descriptor)
+
+
+def _lock(descriptor: int) -> None:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:  # `is_locked` holds it for a moment.
+        time.sleep(0.2)
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def is_locked(job: JobFolder) -> bool:
+    try:
+        with job.lock.open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

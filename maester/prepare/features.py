@@ -23,26 +23,15 @@ _FORCED = "per_op_sac_force_recompute_mm_shapes_by_fqns"
 
 
 def unusable_features(
-    config: Config, model: Architecture, degrees: Degrees, device: torch.device
+    config: Config, model: Architecture, degrees: Degrees, device: torch.device | None
 ) -> tuple[dict[str, Any], list[str]]:
-    """The settings to turn off, and the warnings that say why."""
-    _refuse_impossible(config, model, device)
-    reasons = {}
-    inductor = config.compile and config.compile_backend == "inductor"
-    if inductor and lacks_compiler(device):
-        reasons["compile"] = "there is no C++ compiler. Install g++, or name one in CXX"
-    if not (inductor and has_symmetric_memory(device)):
-        reasons["enable_async_tensor_parallel"] = "it needs NVIDIA GPUs, and compile with inductor"
+    """The settings to turn off, and the warnings that say why. A login node knows no `device`."""
+    _refuse_impossible(config, model)
+    reasons = _lacks_of(device, config, model) if device else {}
     if needs_fsdp(config, degrees):
         reasons["enable_compiled_autograd"] = "it gives wrong gradients under FSDP2"
-    elif "compile" in reasons:
-        reasons["enable_compiled_autograd"] = "it needs compile"
     elif recompute_interval(config):
         reasons["enable_compiled_autograd"] = "it cannot trace the recomputation of whole blocks"
-    elif not has_host_memory_only(device) and (model.sliding_window or config.document_masking):
-        reasons["enable_compiled_autograd"] = "it fails on FlexAttention"
-    if has_host_memory_only(device):
-        reasons["enable_memory_snapshot"] = "only a GPU's allocator keeps a history"
     try:
         architecture_to_hf(model)
     except UserError as error:
@@ -55,10 +44,25 @@ def unusable_features(
     ]
 
 
-def _refuse_impossible(config: Config, model: Architecture, device: torch.device) -> None:
+def _lacks_of(device: torch.device, config: Config, model: Architecture) -> dict[str, str]:
     precisions = (config.mixed_precision_param, config.mixed_precision_reduce)
     if "bfloat16" in precisions and not (has_host_memory_only(device) or has_bfloat16(device)):
         raise UserError('This GPU has no bfloat16. Set mixed_precision_param = "float16".')
+    reasons, inductor = {}, config.compile and config.compile_backend == "inductor"
+    if inductor and lacks_compiler(device):
+        reasons["compile"] = "there is no C++ compiler. Install g++, or name one in CXX"
+        reasons["enable_compiled_autograd"] = "it needs compile"
+    if not (inductor and has_symmetric_memory(device)):
+        reasons["enable_async_tensor_parallel"] = "it needs NVIDIA GPUs, and compile with inductor"
+    if has_host_memory_only(device):
+        reasons["enable_memory_snapshot"] = "only a GPU's allocator keeps a history"
+    elif model.sliding_window or config.document_masking:
+        reasons["enable_compiled_autograd"] = "it fails on FlexAttention"
+    return reasons
+
+
+def _refuse_impossible(config: Config, model: Architecture) -> None:
+    precisions = (config.mixed_precision_param, config.mixed_precision_reduce)
     if precisions[1] == "float16" and precisions[0] != "float16":
         raise UserError(
             'mixed_precision_reduce = "float16" needs the loss scaling of '

@@ -50,7 +50,7 @@ class Plan:
 
 
 def prepare(
-    config: Config, world_size: int, device: torch.device, damaged: Collection[int] = ()
+    config: Config, world_size: int, device: torch.device | None, damaged: Collection[int] = ()
 ) -> Plan:
     """The cheap checks come first. The checkpoints of the `damaged` steps are passed over."""
     job = JobFolder.of(config)
@@ -74,6 +74,9 @@ def prepare(
         "eval_dirs": [str(Path(name).absolute()) for name in config.dataset.eval_dirs],
         "num_lanes": lanes,
     }
+    if start.checkpoint and start.name:  # They may be inherited, which the config will not show.
+        ids = {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
+        dataset |= {key: -1 if each is None else each for key, each in ids.items()}
     resolved: dict[str, Any] = {
         "dump_dir": str(job.root.parent),
         "job_name": job.root.name,
@@ -89,6 +92,12 @@ def prepare(
         // (degrees.data * config.train_batch_size),
         "dataset": config.dataset.model_copy(update=dataset),
     }
-    warnings = [*dormant_settings(config), *warnings, *corpus_warnings(corpus), *changes, *notes]
+    warnings = [
+        *dormant_settings(config),
+        *warnings,
+        *corpus_warnings(corpus, degrees.data),
+        *changes,
+        *notes,
+    ]
     config = config.model_copy(update=resolved | turned_off)
     return Plan(config, degrees, architecture, corpus, position, held_out, start, warnings)

@@ -1,0 +1,25 @@
+"""`maester attempt`, which only `slurm.sh` runs, and only from its own copy of the code."""
+
+import importlib
+import os
+import signal
+
+from maester.cluster import attempts
+from maester.config import load_config
+from maester.job import JobFolder
+
+
+def run(words: list[str]) -> int:
+    if words == ["check"]:
+        importlib.import_module("maester.run")
+        return 0
+    for number in (signal.SIGTERM, signal.SIGUSR1):  # SLURM may be ending the job meanwhile.
+        signal.signal(number, signal.SIG_IGN)
+    action, folder, *slurm_says = words
+    job = JobFolder.of(config := load_config(folder))
+    if action == "begin":
+        status, line = attempts.begin(job, config, os.environ["SLURM_JOB_ID"])
+    else:
+        status, line = attempts.end(job, config, *slurm_says)
+    print(line, flush=True)
+    return status

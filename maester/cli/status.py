@@ -1,0 +1,81 @@
+"""`maester status`"""
+
+import json
+from dataclasses import asdict
+from datetime import timedelta
+from pathlib import Path
+
+from maester.cli.arguments import CONFIG_HELP, Parser
+from maester.cluster.slurm import queued
+from maester.cluster.status import Status, status_of
+from maester.cluster.sweep import SWEEP_FILE, Sweep, sweep_root
+from maester.config import Config, load_config
+from maester.config.loading import is_job_folder
+from maester.errors import UserError
+
+
+def run(words: list[str]) -> int:
+    parser = Parser("status", "Say how a job stands, or list a sweep's results.", True)
+    parser.add_argument("job", metavar="JOB", help=f"{CONFIG_HELP}; or a sweep's file or folder")
+    parser.add_argument("--json", action="store_true", help="print it as JSON")
+    arguments, overrides = parser.parse_with_overrides(words)
+    root, configs = jobs_at(arguments.job, overrides)
+    if (root / SWEEP_FILE).exists():
+        print_results(Sweep.at(root), arguments.json)
+        return 0
+    status = status_of(configs[0], queued(root))
+    lines = [f"{label:<12}{text}" for label, text in _fields(status).items() if text]
+    print(json.dumps(asdict(status)) if arguments.json else "\n".join([str(root), *lines]))
+    return 0
+
+
+def jobs_at(name: str, overrides: dict[str, str]) -> tuple[Path, list[Config]]:
+    """The folder of a job or a sweep, and the configs that are stored in it."""
+    root = sweep_root(name, overrides)
+    if (root / SWEEP_FILE).exists():
+        return root, Sweep.at(root).configs()
+    if not is_job_folder(root):
+        raise UserError(f"{root} has not been submitted or started.")
+    return root, [load_config(root)]
+
+
+def print_results(sweep: Sweep, as_json: bool = False) -> None:
+    found = list(zip(sweep.points, sweep.statuses(), strict=True))
+    if as_json:
+        print(json.dumps([{"point": point, **asdict(status)} for point, status in found]))
+        return
+    rows = [
+        {"job": sweep.folder(number).name}
+        | {name: str(value) for name, value in point.items()}
+        | {"state": status.state, "step": f"{status.step}/{status.steps}"}
+        | {"loss": _number(status.loss)}
+        | {f"eval/{name}": _number(loss) for name, loss in status.validation.items()}
+        for number, (point, status) in enumerate(found)
+    ]
+    rows.insert(0, {name: name for row in rows for name in row})
+    widths = {name: max(len(row.get(name, "")) for row in rows) for name in rows[0]}
+    for row in rows:
+        print("  ".join(row.get(name, "").ljust(width) for name, width in widths.items()).rstrip())
+    for number, (_, status) in enumerate(found):
+        if status.state == "failed":
+            print(f"{sweep.folder(number).name}: {status.last_error}")
+
+
+def _fields(status: Status) -> dict[str, str | None]:
+    saved = "" if status.saved_step is None else f", saved at {status.saved_step:,}"
+    speed, eta = status.tokens_per_second, status.eta_seconds
+    return {
+        "state": status.state + (f" ({status.detail})" if status.detail else ""),
+        "SLURM job": status.slurm_job,
+        "step": f"{status.step:,} of {status.steps:,}{saved}",
+        "loss": _number(status.loss),
+        "validation": ", ".join(f"{name} {_number(x)}" for name, x in status.validation.items()),
+        "speed": f"{speed:,.0f} tokens/s" if speed else None,
+        "ETA": None if eta is None else f"{timedelta(seconds=eta)} of running",
+        "restarts": str(status.restarts),
+        "last error": status.last_error,
+    }
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else f"{value:.4f}"

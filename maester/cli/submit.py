@@ -1,0 +1,24 @@
+"""`maester submit`"""
+
+import shlex
+
+from maester.cli.arguments import CONFIG_HELP, Parser, warn_once
+from maester.cluster.submit import submit
+from maester.config import load_config
+
+
+def run(words: list[str]) -> int:
+    about = "Check a job, write its folder, and submit it to SLURM. --site names the cluster."
+    parser = Parser("submit", about, takes_settings=True)
+    parser.add_argument("config", metavar="CONFIG", help=CONFIG_HELP)
+    parser.add_argument("--dry-run", action="store_true", help="write, but do not submit")
+    arguments, overrides = parser.parse_with_overrides(words)
+    script, slurm_job = submit(
+        load_config(arguments.config, overrides), arguments.dry_run, warn_once()
+    )
+    if slurm_job:
+        job = shlex.quote(str(script.parent))
+        print(f"Submitted as SLURM job {slurm_job}. See `maester status {job}`.")
+    else:
+        print(f"Wrote the job. To submit it: sbatch {shlex.quote(str(script))}")
+    return 0

@@ -1,0 +1,60 @@
+"""`maester sweep`"""
+
+import shlex
+
+from maester.cli.arguments import Parser, positive, warn_once
+from maester.cli.spawn import spawn_ranks
+from maester.cli.status import print_results
+from maester.cluster.slurm import require_sbatch
+from maester.cluster.sweep import Sweep, describe, submit_points, sweep_root, write_sweep
+from maester.errors import UserError
+
+
+def run(words: list[str]) -> int:
+    about = "Run a job for each point of a grid. `maester status` lists the results."
+    parser = Parser("sweep", about, takes_settings=True)
+    parser.add_argument("file", metavar="FILE", help="a config with a [sweep] table")
+    parser.add_argument("--local", action="store_true", help="run them here in turn, not by SLURM")
+    parser.add_argument("--nproc", type=positive, metavar="N", help="the ranks of a local job")
+    parser.add_argument("--at-once", type=positive, metavar="N", help="SLURM runs at most N")
+    parser.add_argument("--retry", action="store_true", help="only the failed points, as they were")
+    parser.add_argument("--dry-run", action="store_true", help="write, but do not run")
+    arguments, overrides = parser.parse_with_overrides(words)
+    if arguments.at_once if arguments.local else arguments.nproc:
+        raise UserError("--nproc is for --local, and --at-once is for SLURM.")
+    if not (arguments.local or arguments.dry_run):
+        require_sbatch()
+
+    ranks = (arguments.nproc or 1) if arguments.local else None
+    if arguments.retry:
+        sweep = Sweep.at(sweep_root(arguments.file, overrides))
+        numbers = [n for n, x in enumerate(sweep.statuses()) if x.state in ("failed", "killed")]
+    else:
+        sweep, numbers = write_sweep(
+            arguments.file, overrides, ranks, arguments.at_once, warn_once()
+        )
+    if not numbers or arguments.dry_run:
+        print(f"{len(numbers)} of the {len(sweep.points)} points in {sweep.root} are to run.")
+        return 0
+    if ranks:
+        return _run_here(sweep, numbers, ranks)
+    slurm_job = submit_points(sweep, numbers, arguments.at_once)
+    print(
+        f"Submitted {len(numbers)} point(s) as SLURM job {slurm_job}. "
+        f"See `maester status {shlex.quote(str(sweep.root))}`."
+    )
+    return 0
+
+
+def _run_here(sweep: Sweep, numbers: list[int], ranks: int) -> int:
+    failures = 0
+    for number in numbers:
+        print(f"\n{sweep.folder(number).name}: {describe(sweep.points[number])}", flush=True)
+        status = spawn_ranks(["train", str(sweep.folder(number))], ranks)
+        failures += status != 0
+        # As after Ctrl-C, which is meant for the whole sweep.
+        if status in (130, 143) or sweep.statuses()[number].state == "stopped":
+            break
+    print()
+    print_results(sweep)
+    return int(failures > 0)

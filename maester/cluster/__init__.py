@@ -1,0 +1,1 @@
+"""Running jobs under SLURM: submitting, requeueing, status, preflight and sweeps."""

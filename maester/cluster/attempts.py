@@ -1,0 +1,130 @@
+"""Each time that SLURM runs a job is an attempt. This decides whether there is another."""
+
+import itertools
+import re
+import time
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from maester.config.cluster import ClusterSettings
+from maester.files import pop_format_version, read_json, tail, write_json
+from maester.job import JobFolder, slurm_log
+
+FORMAT_VERSION = 1
+DONE, GIVE_UP, REQUEUE, CANCEL = 0, 1, 75, 76
+"""Exit statuses, which tell `slurm.sh` what to do."""
+
+Outcome = Literal[
+    "running", "finished", "time limit", "preempted", "crashed", "cancelled", "failed"
+]
+
+
+class Attempt(BaseModel):
+    slurm_job: str
+    began: int
+    first_step: int
+    """The newest checkpoint's when it began."""
+    ended: int | None = None
+    last_step: int | None = None
+    outcome: Outcome = "running"
+    error: str | None = None
+    earlier_status: dict[str, Any] | None = None
+    """What `status.json` said when it began, and so does not say of it."""
+
+
+def read_attempts(job: JobFolder) -> list[Attempt]:
+    if not job.attempts.exists():
+        return []
+    content = read_json(job.attempts)
+    pop_format_version(content, FORMAT_VERSION, job.attempts)
+    return [Attempt(**each) for each in content["attempts"]]
+
+
+def begin(job: JobFolder, settings: ClusterSettings, slurm_job: str) -> tuple[int, str]:
+    """Returns an exit status, and a line for the log."""
+    attempts, step = read_attempts(job), max(job.saved_steps(), default=0)
+    if attempts and (last := attempts[-1]).outcome == "running":  # SLURM requeued it by itself.
+        last.outcome, last.last_step = "crashed", step
+        last.error = "it ended without a word, as when a node fails"
+        if last.slurm_job == slurm_job and (reason := _why_give_up(attempts, settings)):
+            return _give_up(job, attempts, reason)
+    elif attempts and (last.outcome, last.slurm_job) == ("cancelled", slurm_job):
+        last.outcome = "preempted"  # It looked the same, but SLURM has brought it back.
+    now, status = int(time.time()), job.read_status()
+    attempts.append(Attempt(slurm_job=slurm_job, began=now, first_step=step, earlier_status=status))
+    _write(job, attempts)
+    return DONE, f"Attempt {len(attempts)} begins after step {step}, as SLURM job {slurm_job}"
+
+
+def end(job: JobFolder, settings: ClusterSettings, slurm_says: str) -> tuple[int, str]:
+    """`slurm_says` has the job's state, its reason and when it was preempted, between bars."""
+    attempts = read_attempts(job)
+    last, status = attempts[-1], job.read_status() or {}
+    status = {} if status == last.earlier_status else status
+    state, reason, preempted_at, *_ = [*slurm_says.split("|"), "", ""]
+    is_preempted = preempted_at.isdecimal() and int(preempted_at) >= last.began
+    is_ours = state == "RUNNING"
+    last.last_step, last.earlier_status = max(job.saved_steps(), default=0), None
+    last.ended = round(time.time())
+
+    if status.get("state") == "finished":
+        last.outcome = "finished"
+    elif job.stop_file.exists() or status.get("reason") == "the stop file":
+        last.outcome = "cancelled"
+        job.stop_file.unlink(missing_ok=True)
+    elif is_preempted or (is_ours and status.get("reason") == "SIGTERM"):
+        last.outcome = "preempted"
+    elif reason == "TimeLimit" or (is_ours and status.get("reason") == "SIGUSR1"):
+        last.outcome = "time limit"
+    elif not is_ours or status.get("state") == "stopped":
+        # SLURM is ending it. Requeueing would undo a `scancel`, and is otherwise done already.
+        last.outcome = "cancelled"
+    else:
+        last.outcome, last.error = "crashed", _error(job, last, status)
+        if status.get("state") == "failed" and status.get("step") is not None:
+            return _give_up(job, attempts, "bad steps need a look")
+
+    goes_on = last.outcome not in ("finished", "cancelled")
+    if goes_on and (why := _why_give_up(attempts, settings)):
+        return _give_up(job, attempts, why)
+    _write(job, attempts)
+    line = f"Attempt {len(attempts)} ends at step {last.last_step}: {last.outcome}"
+    if goes_on:
+        return REQUEUE, f"{line}. The job goes back into the queue."
+    return CANCEL if last.outcome == "cancelled" and is_ours else DONE, line
+
+
+def _why_give_up(attempts: list[Attempt], settings: ClusterSettings) -> str | None:
+    """A new submission has a new SLURM job, and starts these counts afresh."""
+    own = [each for each in attempts if each.slurm_job == attempts[-1].slurm_job]
+    if (crashes := sum(each.outcome == "crashed" for each in own)) > settings.max_retries:
+        return f"it has crashed {crashes} times (max_retries)"
+    idle = itertools.takewhile(lambda x: (x.last_step or 0) <= x.first_step, reversed(own))
+    count = sum(each.outcome in ("crashed", "time limit") for each in idle)
+    if count > settings.max_retries_without_progress:
+        return f"{count} attempts in a row saved nothing (max_retries_without_progress)"
+    return None
+
+
+def _give_up(job: JobFolder, attempts: list[Attempt], why: str) -> tuple[int, str]:
+    last = attempts[-1]
+    last.error = f"{(last.error or last.outcome).rstrip('.')}. No more attempts: {why}"
+    last.outcome = "failed"
+    _write(job, attempts)
+    return GIVE_UP, f"The job has failed: {last.error}."
+
+
+def _error(job: JobFolder, attempt: Attempt, status: dict[str, Any]) -> str:
+    """The first error of the attempt, as the others most often follow from it."""
+    log = tail(slurm_log(job.root, attempt.slurm_job)).rpartition(" begins after step ")[2]
+    for pattern in (r"^Error: (.+)", r"^srun: error: (.*(?:Killed|fault|Memory|Bus error).*)"):
+        if found := re.search(pattern, log, re.MULTILINE):
+            return found[1]
+    found = re.search(r"^(?:\[rank\d+\]: |srun: )?([\w.]*[eE]rror: .+)", log, re.MULTILINE)
+    return found[1] if found else status.get("reason") or "the log does not say why"
+
+
+def _write(job: JobFolder, attempts: list[Attempt]) -> None:
+    dumped = [each.model_dump(exclude_none=True) for each in attempts]
+    write_json(job.attempts, {"format_version": FORMAT_VERSION, "attempts": dumped})

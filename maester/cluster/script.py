@@ -1,0 +1,107 @@
+"""`slurm.sh`. All that a user names is quoted in it, or refused."""
+
+import itertools
+import re
+import shlex
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import jinja2
+
+from maester.cluster.attempts import CANCEL, REQUEUE
+from maester.cluster.site import FOLDER, Site
+from maester.config import Config
+from maester.errors import UserError
+from maester.job import CODE_FOLDER, slurm_log
+
+
+def render_script(configs: list[Config], site: Site, root: Path, array: str | None = None) -> str:
+    """For the job in `root`, or with `array` for the numbered jobs in it."""
+    config = configs[0]
+    ranks = config.gpus_per_node or site.gpus_per_node
+    is_whole = ranks == site.gpus_per_node
+    options = {
+        "job-name": root.name,
+        "chdir": str(root),
+        "output": str(slurm_log(Path("%3a" if array else ""), "%j")),
+        "open-mode": "append",
+        "array": array,
+        "partition": config.partition or site.partition,
+        "account": config.account or site.account,
+        "time": config.time,
+        "nodes": config.num_nodes,
+        "ntasks-per-node": ranks,
+        "gpus-per-node": ranks if site.has_gpus else None,
+        "cpus-per-task": site.cpus_per_gpu,
+        "signal": f"USR1@{config.stop_margin}",
+    }
+    if "%" in str(root):  # SLURM would expand it in the log's path.
+        raise UserError(f"SLURM cannot take the '%' in {root}. Change job_name or dump_dir.")
+    directives = [_directive(name, str(value)) for name, value in options.items() if value]
+    srun = ["--kill-on-bad-exit=1", f"--cpus-per-task={site.cpus_per_gpu}", *site.srun]
+    # Compute nodes often have no network, and `submit` has fetched what they need.
+    environment = {"HF_HUB_OFFLINE": 1, "OMP_NUM_THREADS": site.cpus_per_gpu, **site.environment}
+    container = _container(configs, site, root)
+
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(FOLDER),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    templates.filters["quote"] = lambda value: shlex.quote(str(value))
+    return templates.get_template("job.sh.j2").render(
+        options=[*directives, "--requeue", *site.sbatch, *site.whole_node_sbatch * is_whole],
+        srun=[*srun, *site.whole_node_srun * is_whole],
+        site=site,
+        environment=environment,
+        container=container,
+        python=site.python or ("python" if container else sys.executable),
+        root=root,
+        code=root / CODE_FOLDER,
+        array=array,
+        preflight=config.enable_preflight,
+        REQUEUE=REQUEUE,
+        CANCEL=CANCEL,
+    )
+
+
+def _directive(name: str, value: str) -> str:
+    """sbatch splits these lines itself. In double quotes it expands nothing."""
+    if found := re.search(r'["\\\x00-\x1f\x7f]', value):
+        raise UserError(f"SLURM cannot take the {found[0]!r} in its --{name} {value!r}. Change it.")
+    return f"--{name}={value}" if re.fullmatch(r"[\w@%:,./+-]+", value) else f'--{name}="{value}"'
+
+
+def _container(configs: list[Config], site: Site, root: Path) -> list[list[str]]:
+    """The lines of the command that come between the container's program and Python."""
+    if not (image := configs[0].container or site.container):
+        return []
+    if re.search(r"[\x00-\x1f]", image) or not ("://" in image or Path(image).exists()):
+        raise UserError(f"container: {image!r} does not exist, or has a line break in its name.")
+    paths = _outermost([root, *(path for each in configs for path in _inputs(each))])
+    binds = [["--bind", str(path)] for path in paths] if site.bind_paths else []
+    for _, path in binds:
+        if found := re.search(r'[,:"\x00-\x1f]', path):
+            raise UserError(f"A container cannot be given the {found[0]!r} in {path!r}. Rename it.")
+    return [site.container_arguments, *binds, [image]]
+
+
+def _inputs(config: Config) -> Iterable[Path]:
+    """The folders that the job reads, with a link's target too."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    data = config.dataset
+    for name in filter(
+        None, [config.tokenizer_name, config.forced_load_path, *data.data_dirs, *data.eval_dirs]
+    ):
+        path = Path(name if Path(name).is_absolute() else HF_HUB_CACHE)
+        folders = itertools.takewhile(Path.is_dir, [*reversed(path.parents), path])
+        *_, deepest = folders
+        yield from (deepest, deepest.resolve())
+
+
+def _outermost(paths: list[Path]) -> list[Path]:
+    usable = {path for path in paths if path != path.parent}
+    return sorted(path for path in usable if not usable & set(path.parents))

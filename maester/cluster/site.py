@@ -1,0 +1,100 @@
+"""What differs between clusters, as a small TOML file."""
+
+import re
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, PositiveInt, ValidationError, field_validator
+
+from maester.config.fields import Group, PathText
+from maester.config.loading import problem, read_toml
+from maester.errors import UserError, suggest
+
+_PACKAGE = Path(__file__).parents[1]
+FOLDER = _PACKAGE / "sites" if (_PACKAGE / "sites").is_dir() else _PACKAGE.parent / "slurm"
+"""A wheel has it inside the package, a checkout beside it."""
+
+_SECRET = re.compile(r"(\w+_)?(TOKEN|KEY|SECRET|PASSWORD)", re.IGNORECASE)
+
+
+class Site(Group):
+    """Its fields are described in docs/slurm.md."""
+
+    gpus_per_node: PositiveInt
+    cpus_per_gpu: PositiveInt = 4
+    has_gpus: bool = True
+    partition: str | None = None
+    account: str | None = None
+    container: PathText | None = None
+    required: list[Literal["partition", "account", "container"]] = Field(default=[])
+    container_arguments: list[str] = Field(default=["exec"])
+    bind_paths: bool = True
+    python: PathText | None = None
+    sbatch: list[str] = Field(default=[])
+    srun: list[str] = Field(default=[])
+    whole_node_sbatch: list[str] = Field(default=[])
+    whole_node_srun: list[str] = Field(default=[])
+    setup: list[str] = Field(default=[])
+    environment: dict[str, str | int] = Field(default={})
+
+    @field_validator("sbatch", "whole_node_sbatch")
+    @classmethod
+    def _check_options(cls, options: list[str]) -> list[str]:
+        if not all(re.fullmatch(r"-[^\r\n]+", option) for option in options):
+            raise ValueError('should be options of one line each, such as "--qos=long"')
+        return options
+
+    @field_validator("setup", "environment")
+    @classmethod
+    def _check_names(cls, value: Any) -> Any:
+        is_table = isinstance(value, dict)
+        for name in value if is_table else re.findall(r"(\w+)=[\"']?\w", "\n".join(value)):
+            if is_table and not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+                raise ValueError(f"{name!r} is no name for a variable")
+            if _SECRET.fullmatch(name):
+                raise ValueError(
+                    f"{name} would be written into the job folder. Export it before you submit: "
+                    "the job inherits it"
+                )
+        return value
+
+
+def site_names() -> list[str]:
+    return sorted(path.stem for path in FOLDER.glob("*.toml"))
+
+
+def locate_site(name: str, base: Path = Path()) -> Path:
+    if name in site_names():
+        return FOLDER / f"{name}.toml"
+    if not (base / name).is_file():
+        raise UserError(f"site: {base / name} is not a file, or one of {', '.join(site_names())}.")
+    return (base / name).resolve()
+
+
+def load_site(name: str) -> Site:
+    path = locate_site(name)
+    try:
+        return Site(**_read(path, ()))
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = str(first["loc"][0])
+        if first["type"] == "extra_forbidden":
+            raise UserError(
+                f"{path}: unknown key {key!r}.{suggest(key, Site.model_fields)}"
+            ) from None
+        raise UserError(f"{path}: {key}: {problem(first)}") from None
+
+
+def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
+    """`setup` and `environment` add to those of the site that it extends. Other keys replace."""
+    if path in extended_by:
+        raise UserError(f"{path} extends itself.")
+    own = read_toml(path)
+    if "extends" not in own:
+        return own
+    base = _read(locate_site(str(own.pop("extends")), path.parent), (*extended_by, path))
+    if isinstance(own.get("setup"), list):
+        own["setup"] = [*base.get("setup", []), *own["setup"]]
+    if isinstance(own.get("environment"), dict):
+        own["environment"] = base.get("environment", {}) | own["environment"]
+    return base | own

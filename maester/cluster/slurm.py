@@ -1,0 +1,87 @@
+"""Calling SLURM's commands."""
+
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from maester.errors import UserError
+from maester.job import SCRIPT_FILE
+
+_PATIENCE_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class Queued:
+    id: str
+    state: str
+    """Such as PENDING or RUNNING."""
+    reason: str
+    folder: Path
+
+
+def require_sbatch() -> None:
+    if not shutil.which("sbatch"):
+        raise UserError(
+            "There is no sbatch here. Run this on a cluster's login node and outside any "
+            "container, or add --dry-run to only write the job."
+        )
+
+
+def sbatch(script: Path, *options: str) -> str:
+    """Returns the job's id."""
+    text = script.read_text()
+    # These variables would win over what the script asks for.
+    names = {"partition": "PARTITION", "account": "ACCOUNT", "time": "TIMELIMIT"}
+    hidden = {f"SBATCH_{name}" for option, name in names.items() if f"#SBATCH --{option}=" in text}
+    environment = {name: value for name, value in os.environ.items() if name not in hidden}
+    try:
+        answer = _call(["sbatch", "--parsable", *options, str(script)], environment)
+    except UserError as error:
+        raise UserError(
+            f"{error} Nothing is queued. Check partition, account, time, num_nodes and the site "
+            f"against {script}."
+        ) from None
+    return answer.strip().splitlines()[-1].partition(";")[0]
+
+
+def scancel(ids: list[str]) -> None:
+    _call(["scancel", *ids])
+
+
+def queued(folder: Path) -> list[Queued]:
+    """The unfinished SLURM jobs of a job's or sweep's folder, however they were submitted."""
+    has_script = any((each / SCRIPT_FILE).exists() for each in (folder, folder.parent))
+    if not (has_script and shutil.which("squeue")):
+        return []
+    # A user's own filters would hide jobs.
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("SQUEUE_")}
+    command = ["squeue", "--noheader", "--all", "--array", "--format=%i|%T|%K|%r|%Z"]
+    found = []
+    for line in _call(command, environment).splitlines():
+        if len(fields := line.split("|", 4)) == 5:
+            job, state, index, reason, place = fields
+            own = Path(place, f"{int(index):03}" if index.isdecimal() else "")
+            if folder in (own, Path(place)):
+                found.append(Queued(job, state, reason, own))
+    return found
+
+
+def _call(command: list[str], environment: dict[str, str] | None = None) -> str:
+    try:
+        done = subprocess.run(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_PATIENCE_SECONDS,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise UserError(f"{command[0]} did not answer: {error}.") from None
+    if done.returncode:
+        said = [line.removeprefix(f"{command[0]}: error: ") for line in done.stderr.splitlines()]
+        raise UserError(f"{command[0]} failed: {'; '.join(said).rstrip('.')}.")
+    return done.stdout

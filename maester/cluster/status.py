@@ -1,0 +1,121 @@
+"""How a job stands, from its folder and the queue, and cancelling it."""
+
+import json
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from maester.cluster.attempts import read_attempts
+from maester.cluster.slurm import Queued, queued, scancel
+from maester.config import Config
+from maester.files import tail, writing
+from maester.guards.lock import is_locked
+from maester.job import JobFolder
+
+
+@dataclass(frozen=True)
+class Status:
+    state: str
+    detail: str | None
+    slurm_job: str | None
+    step: int
+    steps: int
+    saved_step: int | None
+    loss: float | None
+    tokens_per_second: float | None
+    eta_seconds: int | None
+    """Of running, without time in the queue."""
+    restarts: int
+    last_error: str | None
+    validation: dict[str, float | None] = field(default_factory=dict)
+
+
+def status_of(config: Config, queue: list[Queued]) -> Status:
+    job = JobFolder.of(config)
+    attempts, said, lines = read_attempts(job), job.read_status() or {}, _last_metrics(job)
+    entry = next((each for each in queue if each.folder == job.root), None)
+    # A run outside SLURM may have come after the last attempt.
+    last = (
+        attempts[-1]
+        if attempts and (attempts[-1].ended or time.time()) >= said.get("time", 0)
+        else None
+    )
+    state, detail = said.get("state", "not started"), said.get("reason")
+    if entry:
+        state, detail = entry.state.lower(), None if entry.reason == "None" else entry.reason
+    elif is_locked(job):
+        state, detail = "running", None
+    elif last and last.outcome in ("failed", "cancelled"):
+        state, detail = last.outcome, None
+    elif last and last.outcome != "finished" and state != "finished":
+        state, detail = "cancelled", "SLURM has dropped it"
+    elif detail == "maester cancel":
+        state, detail = "cancelled", None
+    elif state == "running":
+        state = "killed"
+
+    errors = [each.error for each in attempts if each.error]
+    errors += [said["reason"]] if said.get("state") == "failed" and not last else []
+    newest, saved = lines[-1] if lines else {}, max(job.saved_steps(), default=None)
+    step = max(newest.get("step", 0), saved or 0)
+    # The first line after a start has the compilation in it.
+    seconds = sorted(line["step_seconds"] for line in lines[-5:] if line.get("step_seconds"))
+    left = (config.train_num_steps - step) * seconds[(len(seconds) - 1) // 2] if seconds else None
+    return Status(
+        state=state,
+        detail=None if state == "failed" else detail,
+        slurm_job=entry.id if entry else attempts[-1].slurm_job if attempts else None,
+        step=step,
+        steps=config.train_num_steps,
+        saved_step=saved,
+        loss=newest.get("loss"),
+        tokens_per_second=newest.get("tokens_per_second"),
+        eta_seconds=None if left is None or state == "finished" else round(left),
+        restarts=max(0, len(attempts) - 1),
+        last_error=errors[-1] if errors else None,
+        validation={
+            key.split("/")[1]: value
+            for line in lines
+            for key, value in line.items()
+            if key.startswith("eval/") and key.endswith("/loss")
+        },
+    )
+
+
+def _last_metrics(job: JobFolder) -> list[dict[str, Any]]:
+    lines = []
+    for line in tail(job.metrics).splitlines():
+        with suppress(ValueError):  # The first and last may be cut.
+            lines += [found] if isinstance(found := json.loads(line), dict) else []
+    return lines
+
+
+def cancel(folder: Path, configs: list[Config], now: bool, say: Callable[[str], None]) -> None:
+    """`scancel` leaves a job about 30 s to save. So a running one is first asked to stop."""
+    jobs, queue = [JobFolder.of(config) for config in configs], queued(folder)
+    running = {each.folder for each in queue if each.state == "RUNNING"}
+    live = [job for job in jobs if job.root in running or is_locked(job)]
+    if not (queue or live):
+        say(f"{folder} is neither queued nor running.")
+        return
+    for job in jobs:
+        with writing(job.root):
+            if job in live:
+                job.stop_file.touch()
+            elif any(each.folder == job.root for each in queue):
+                job.write_status("stopped", "maester cancel")
+    if waiting := [each.id for each in queue if now or each.state != "RUNNING"]:
+        scancel(waiting)
+    if live and not now:
+        say(f"Waiting up to {configs[0].stop_margin} s for it to save. --now does not wait.")
+        deadline = time.monotonic() + configs[0].stop_margin
+        while time.monotonic() < deadline and any(job.stop_file.exists() for job in live):
+            time.sleep(0.5)
+        while time.monotonic() < deadline and any(map(is_locked, live)):
+            time.sleep(0.5)
+        if left := [each.id for each in queued(folder)]:
+            scancel(left)
+    say(f"Cancelled {folder}." if queue else f"Asked {folder} to stop.")

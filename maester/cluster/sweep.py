@@ -1,0 +1,157 @@
+"""A grid of jobs in one folder, each in a subfolder named by its number."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from maester.cluster.script import render_script
+from maester.cluster.slurm import queued, require_sbatch, sbatch
+from maester.cluster.status import Status, status_of
+from maester.cluster.submit import (
+    Warn,
+    check_python,
+    checked,
+    refuse_if_queued,
+    resolved,
+    site_for,
+    write_job,
+    write_script_and_code,
+)
+from maester.config import Config, load_config
+from maester.config.cluster import ClusterSettings
+from maester.config.loading import is_job_folder, load_with_grid
+from maester.errors import UserError
+from maester.files import pop_format_version, read_json, write_json, writing
+from maester.job import SCRIPT_FILE, JobFolder
+
+FORMAT_VERSION = 1
+SWEEP_FILE = "sweep.json"
+_SHARED = {*ClusterSettings.model_fields, "job_name", "dump_dir", "load_config"}
+_MOST_POINTS = 1000
+
+Point = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    root: Path
+    points: list[Point]
+    """All that it has ever had. A point keeps its number when the grid grows."""
+
+    @classmethod
+    def at(cls, root: Path) -> "Sweep":
+        if not (root / SWEEP_FILE).exists():
+            return cls(root, [])
+        content = read_json(root / SWEEP_FILE)
+        pop_format_version(content, FORMAT_VERSION, root / SWEEP_FILE)
+        return cls(root, content["points"])
+
+    def folder(self, number: int) -> Path:
+        return self.root / f"{number:03}"
+
+    def configs(self) -> list[Config]:
+        return [load_config(self.folder(number)) for number in range(len(self.points))]
+
+    def statuses(self) -> list[Status]:
+        queue = queued(self.root)
+        return [status_of(config, queue) for config in self.configs()]
+
+
+def sweep_root(source: str, overrides: Mapping[str, Any]) -> Path:
+    if Path(source, SWEEP_FILE).is_file():
+        return Path(source).resolve()
+    return JobFolder.of(load_with_grid(source, overrides)[0]).root
+
+
+def write_sweep(
+    source: str,
+    overrides: Mapping[str, Any],
+    local_ranks: int | None,
+    limit: int | None,
+    warn: Warn,
+) -> tuple[Sweep, list[int]]:
+    """Check every point, and then write the unfinished ones. Returns their numbers.
+
+    Without `local_ranks` they are for SLURM, which runs at most `limit` at a time.
+    """
+    base, grid = load_with_grid(source, overrides)
+    sweep = Sweep.at(JobFolder.of(base).root)
+    if is_job_folder(sweep.root):
+        raise UserError(f"{sweep.root} is a job, not a sweep. Use another job_name.")
+    refuse_if_queued(sweep.root)
+    states = [status.state for status in sweep.statuses()]
+    if "running" in states:
+        raise UserError(f"{sweep.folder(states.index('running'))} is running. Cancel it first.")
+    site = None if local_ranks else site_for(base)
+
+    configs: dict[int, Config] = {}
+    for point in _points(grid, source):
+        if point not in sweep.points:
+            sweep.points.append(point)
+        number = sweep.points.index(point)
+        place = {"dump_dir": sweep.root, "job_name": sweep.folder(number).name}
+        try:
+            config = load_with_grid(source, {**overrides, **point, **place})[0]
+            config = (
+                checked(config, site, warn) if site else resolved(config, local_ranks or 1, warn)
+            )
+        except UserError as error:
+            raise UserError(f"At the point {describe(point)}: {error}") from None
+        done = JobFolder.of(config).read_status() or {}
+        if (done.get("state"), done.get("step")) != ("finished", config.train_num_steps):
+            configs[number] = config
+
+    script = None
+    if site and configs:
+        script = render_script(
+            list(configs.values()), site, sweep.root, _array(list(configs), limit)
+        )
+    for config in configs.values():
+        write_job(config)
+    with writing(sweep.root):
+        write_json(
+            sweep.root / SWEEP_FILE, {"format_version": FORMAT_VERSION, "points": sweep.points}
+        )
+    if site and script:
+        check_python(write_script_and_code(script, sweep.root), base, site, warn)
+    return sweep, list(configs)
+
+
+def submit_points(sweep: Sweep, numbers: list[int], limit: int | None) -> str:
+    require_sbatch()
+    if not (script := sweep.root / SCRIPT_FILE).exists():
+        raise UserError(f"{sweep.root} has only run locally. Add --local, or leave out --retry.")
+    return sbatch(script, f"--array={_array(numbers, limit)}")
+
+
+def describe(point: Point) -> str:
+    return ", ".join(f"{name} = {value}" for name, value in point.items())
+
+
+def _array(numbers: list[int], limit: int | None) -> str:
+    return ",".join(map(str, sorted(numbers))) + (f"%{limit}" if limit else "")
+
+
+def _points(grid: Any, source: str) -> list[Point]:
+    axes = dict(_flattened(grid, "")) if isinstance(grid, dict) else {}
+    if not axes:
+        raise UserError(f"{source} needs a [sweep] table of settings with lists, as seed = [1, 2].")
+    for name, values in axes.items():
+        if not (isinstance(values, list) and values):
+            raise UserError(f"{source}: sweep.{name} should be a list of the values to try.")
+        if name in _SHARED:
+            raise UserError(f"{source}: sweep.{name} must be the same for all points.")
+    combinations = list(itertools.islice(itertools.product(*axes.values()), _MOST_POINTS + 1))
+    if len(combinations) > _MOST_POINTS:
+        raise UserError(f"{source} has over {_MOST_POINTS} points, the usual limit of a job array.")
+    return [dict(zip(axes, values, strict=True)) for values in combinations]
+
+
+def _flattened(table: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

@@ -1,0 +1,67 @@
+"""The settings that `maester submit` and `maester sweep` hand to SLURM."""
+
+import re
+from typing import Annotated, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from maester.config.fields import Group, PathText
+
+
+class ClusterSettings(Group):
+    """SLURM"""
+
+    site: PathText = "cuda"
+    """The cluster's profile: `cuda`, `rocm`, `lumi`, `local`, or a TOML file."""
+    num_nodes: PositiveInt = 1
+    """Nodes to ask for."""
+    gpus_per_node: PositiveInt | None = None
+    """GPUs, and so ranks, on each. Unset, the site's."""
+    time: Annotated[str, BeforeValidator(str)] = "0-01:00:00"
+    """The time limit of each attempt, as SLURM writes it."""
+    partition: str | None = None
+    """Unset, the site's."""
+    account: str | None = None
+    """Unset, the site's."""
+    container: PathText | None = None
+    """An Apptainer or Singularity image to run in. Unset, the site's, or else no container."""
+    stop_margin_seconds: Annotated[int, Field(ge=1, le=65535)] | None = None
+    """The job saves and requeues this long before its limit. Unset, a fifth of it, up to 600."""
+    max_retries: NonNegativeInt = 20
+    """How many crashes of a submitted job are followed by another attempt."""
+    max_retries_without_progress: NonNegativeInt = 2
+    """The same for attempts in a row that crash or run out of time without a new checkpoint."""
+    enable_preflight: bool = False
+    """Begin each attempt with `maester preflight`. A broken node then counts as a crash."""
+
+    @property
+    def stop_margin(self) -> int:
+        return self.stop_margin_seconds or min(600, _seconds(self.time) // 5)
+
+    @field_validator("time")
+    @classmethod
+    def _check_time(cls, time: str) -> str:
+        if not (re.fullmatch(r"(\d+-)?\d+(:\d+){0,2}", time, re.ASCII) and _seconds(time) >= 60):
+            raise ValueError('should be a minute or more, as "HH:MM:SS" or "DAYS-HH:MM:SS"')
+        return time
+
+    @model_validator(mode="after")
+    def _check_margin(self) -> Self:
+        if self.stop_margin >= _seconds(self.time):
+            raise ValueError("stop_margin_seconds should be less than time")
+        return self
+
+
+def _seconds(time: str) -> int:
+    """Without days, one or two numbers start at the minutes."""
+    days, _, clock = time.rpartition("-")
+    numbers = [int(each) for each in clock.split(":")]
+    units = (3600, 60, 1) if days or len(numbers) == 3 else (60, 1)
+    return int(days or 0) * 86400 + sum(n * unit for n, unit in zip(numbers, units, strict=False))

@@ -1,0 +1,62 @@
+"""Whether a job gets another attempt, for ends that a test cannot bring about on a real SLURM."""
+
+import pytest
+
+from maester.cluster.attempts import CANCEL, DONE, GIVE_UP, REQUEUE, begin, end, read_attempts
+from maester.job import JobFolder
+
+RUNNING = "RUNNING|None|N/A|"
+
+
+@pytest.fixture
+def attempt(tiny):
+    config = tiny(max_retries=3, max_retries_without_progress=1)
+    (job := JobFolder.of(config)).root.mkdir(parents=True)
+
+    def run(saves=None, status=None, slurm_says=RUNNING, slurm_job="1"):
+        if begin(job, config, slurm_job)[0]:
+            return "not begun"
+        if saves:
+            job.checkpoint(saves).mkdir(parents=True)
+        if status:
+            job.write_status(*status)
+        return slurm_says and (end(job, config, slurm_says)[0], read_attempts(job)[-1].outcome)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("status", "slurm_says", "expected"),
+    [
+        (("stopped", "SIGTERM"), "COMPLETING|None|N/A|", (DONE, "cancelled")),
+        (("stopped", "SIGUSR1"), "COMPLETING|None|N/A|", (DONE, "cancelled")),
+        (("stopped", "SIGTERM"), "COMPLETING|TimeLimit|N/A|", (REQUEUE, "time limit")),
+        (("stopped", "SIGTERM"), f"COMPLETING|None|{2**40}|", (REQUEUE, "preempted")),
+        (("stopped", "SIGTERM"), "COMPLETING|None|1000|", (DONE, "cancelled")),
+        (("stopped", "SIGTERM"), RUNNING, (REQUEUE, "preempted")),
+        (("stopped", "the stop file"), RUNNING, (CANCEL, "cancelled")),
+        (("failed", "not finite", 5), RUNNING, (GIVE_UP, "failed")),
+        (("running",), RUNNING, (REQUEUE, "crashed")),
+    ],
+)
+def test_ends(attempt, status, slurm_says, expected):
+    assert attempt(1, status, slurm_says) == expected
+
+
+def test_an_earlier_attempts_status_does_not_count(attempt):
+    assert attempt(1, ("stopped", "SIGUSR1")) == (REQUEUE, "time limit")
+    assert attempt() == (REQUEUE, "crashed")
+
+
+def test_crashes_are_bounded_even_with_progress_until_a_new_submission(attempt):
+    assert [attempt(step)[0] for step in (1, 2, 3, 4)] == [REQUEUE] * 3 + [GIVE_UP]
+    assert attempt(slurm_job="2")[0] == REQUEUE
+
+
+def test_time_limits_are_bounded_only_without_progress(attempt):
+    assert {attempt(step, ("stopped", "SIGUSR1", step))[0] for step in range(1, 9)} == {REQUEUE}
+    assert [attempt(None, ("stopped", "SIGUSR1", n))[0] for n in (0, 1)] == [REQUEUE, GIVE_UP]
+
+
+def test_requeues_by_slurm_itself_are_bounded_too(attempt):
+    assert [attempt(slurm_says=None) for _ in range(3)] == [None, None, "not begun"]

@@ -1,0 +1,180 @@
+"""On a real SLURM."""
+
+import json
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from maester.cli import main
+from maester.cluster.attempts import read_attempts
+from maester.cluster.slurm import queued
+from maester.job import JobFolder
+from tests.support.corpora import write
+from tests.support.jobs import exported, layout, metrics_of, repeatable, run_job
+from tests.support.live import wait_until, write_config
+
+TWO_NODES = {"site": "local", "num_nodes": 2, "train_batch_size": 4}
+
+# An optimizer that the test can hold up at a step, by a file. Rank 0 writes its process id there.
+GATE = """
+import functools, os, pathlib, signal, time, torch
+
+def show(handler, gate, number, frame):
+    handler(number, frame)
+    gate.with_name(signal.Signals(number).name).touch()
+
+class Gated(torch.optim.AdamW):
+    def step(self):
+        steps = max([int(each["step"]) for each in self.state.values()], default=0)
+        gate = pathlib.Path(__file__).with_name(f"gate-{steps + 1}")
+        if "SLURM_PROCID" in os.environ and gate.exists():
+            if os.environ["SLURM_PROCID"] == "0":
+                gate.write_text(str(os.getpid()))
+            for number in (signal.SIGUSR1, signal.SIGTERM):
+                signal.signal(number, functools.partial(show, signal.getsignal(number), gate))
+            while gate.exists():
+                time.sleep(0.05)
+        super().step()
+"""
+
+
+@pytest.fixture
+def gated(tmp_path, monkeypatch):
+    (tmp_path / "gated.py").write_text(GATE)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    return {"optimizer_groups": [{"opt_class": "gated.Gated"}]}
+
+
+def pid_at(gate):
+    wait_until(gate.read_text)
+    return int(gate.read_text())
+
+
+def slurm_state(job):
+    command = ["squeue", "-h", "-t", "all", "-o", "%T", "-j", read_attempts(job)[-1].slurm_job]
+    return subprocess.check_output(command, text=True).strip()
+
+
+def status(capsys, folder):
+    capsys.readouterr()
+    assert main(["status", str(folder), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)
+
+
+def outcomes(job):
+    return [(each.outcome, each.last_step) for each in read_attempts(job)]
+
+
+def test_a_job_outlives_its_time_limit_a_killed_task_and_preemption(
+    slurm, tiny, gated, tmp_path, capsys
+):
+    settings = TWO_NODES | gated | {"train_num_steps": 12, "checkpoint_interval": 4}
+    name = "it's $(touch x) #1"
+    config = tiny(
+        job_name=name, time="10:00", stop_margin_seconds=120, checkpoint_async=False, **settings
+    )
+    job, gates = JobFolder.of(config), {step: tmp_path / f"gate-{step}" for step in (2, 6, 10)}
+    for gate in gates.values():
+        gate.touch()
+    path = write_config(config, tmp_path)
+    assert main(["submit", str(path)]) == 0
+    assert main(["submit", str(path)]) == main(["submit", str(path), "--dry-run"]) == 2
+    assert "already, as SLURM job" in capsys.readouterr().err
+
+    pid_at(gates[2])
+    (entry,) = queued(job.root)
+    # The limit is now within the margin, so SLURM sends its own warning at its next check.
+    subprocess.run(["scontrol", "update", f"JobId={entry.id}", "TimeLimit=2"], check=True)
+    wait_until(gates[2].with_name("SIGUSR1").exists)
+    subprocess.run(["scontrol", "update", f"JobId={entry.id}", "TimeLimit=10"], check=True)
+    gates[2].unlink()
+
+    os.kill(pid_at(gates[6]), signal.SIGKILL)
+    gates[6].unlink()
+
+    pid_at(gates[10])
+    assert status(capsys, job.root)["state"] == "running"
+    urgent = ["sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null"]
+    subprocess.run([*urgent, "--wrap=true"], check=True)
+    wait_until(gates[10].with_name("SIGTERM").exists)
+    gates[10].unlink()
+
+    wait_until(lambda: not queued(job.root))
+    assert [kind for kind, _ in outcomes(job)] == ["time limit", "crashed", "preempted", "finished"]
+    assert (slurm_state(job), exported(job)) == ("COMPLETED", (12, "bfloat16"))
+    unbroken = tiny(job_name="unbroken", **settings, **layout(shard=2))
+    assert repeatable(metrics_of(config)) == repeatable(run_job(unbroken))
+    found = status(capsys, path)
+    assert (found["state"], found["step"], found["restarts"]) == ("finished", 12, 3)
+    assert "Killed" in found["last_error"]
+    assert not list(tmp_path.rglob("x"))
+
+
+def test_a_job_that_always_fails_stops_and_slurm_shows_it(slurm, tiny, tmp_path, capsys):
+    data = write(tmp_path / "data" / "a.jsonl", ["the cat"] * 99)
+    config = tiny(site="local", max_retries_without_progress=1, dataset={"data_dirs": [data]})
+    assert main(["submit", str(write_config(config, tmp_path)), "--dry-run"]) == 0
+    job = JobFolder.of(config)
+    assert not queued(job.root)
+    data.unlink()
+    subprocess.run(["sbatch", job.root / "slurm.sh"], cwd="/", check=True)
+    wait_until(lambda: not queued(job.root))
+    assert (outcomes(job), slurm_state(job)) == ([("crashed", 0), ("failed", 0)], "FAILED")
+    found = status(capsys, job.root)
+    assert found["state"] == "failed" and "a.jsonl does not exist" in found["last_error"]
+
+
+@pytest.mark.parametrize("how", ["maester cancel", "scancel"])
+def test_a_cancelled_job_saves_and_stays_cancelled(slurm, tiny, tmp_path, capsys, how):
+    config = tiny(site="local", train_num_steps=10**6, enable_preflight=how == "scancel")
+    assert main(["submit", str(write_config(config, tmp_path))]) == 0
+    job = JobFolder.of(config)
+    wait_until(lambda: job.metrics.exists() and job.metrics.read_text())
+    if how == "scancel":
+        subprocess.run(["scancel", queued(job.root)[0].id], check=True)
+    else:
+        assert main(["cancel", str(job.root)]) == 0
+    wait_until(lambda: not queued(job.root))
+    assert (slurm_state(job), status(capsys, job.root)["state"]) == ("CANCELLED", "cancelled")
+    assert job.saved_steps() == [metrics_of(config)[-1]["step"]]
+    log = next(job.root.glob("logs/slurm-*")).read_text()
+    assert ("All ranks are sound" in log) == config.enable_preflight
+
+
+def test_a_waiting_job_can_be_cancelled_and_a_rejected_one_is_explained(
+    slurm, tiny, tmp_path, capsys
+):
+    (site := tmp_path / "site.toml").write_text('extends = "local"\nsbatch = ["--hold"]')
+    path, job = str(write_config(tiny(), tmp_path)), JobFolder.of(tiny())
+    assert main(["submit", path, "--site", str(site), "--partition", "nope"]) == 2
+    assert "invalid partition specified: nope" in capsys.readouterr().err
+    assert main(["submit", path, "--site", str(site)]) == 0
+    assert status(capsys, job.root)["state"] == "pending"
+    assert main(["cancel", path]) == 0
+    assert not queued(job.root)
+    assert status(capsys, job.root)["state"] == "cancelled"
+
+
+def test_a_sweep_is_an_array_whose_failed_points_can_be_retried(slurm, tiny, tmp_path, capsys):
+    a, b = (write(tmp_path / f"{name}.jsonl", ["the cat"] * 99) for name in "ab")
+    base = write_config(tiny(site="local", max_retries_without_progress=0), tmp_path)
+    (path := tmp_path / "sweep.toml").write_text(
+        f'load_config = "{base}"\njob_name = "grid"\n[sweep]\ndataset.data_dirs = ["{a}", "{b}"]'
+    )
+    root = tmp_path / "jobs" / "grid"
+    assert main(["sweep", str(path), "--dry-run"]) == 0
+    b.rename(tmp_path / "away")
+    subprocess.run(["sbatch", root / "slurm.sh"], check=True)
+    assert main(["sweep", str(path)]) == 2
+    wait_until(lambda: not queued(root))
+    assert [each["state"] for each in status(capsys, root)] == ["finished", "failed"]
+
+    Path(tmp_path / "away").rename(b)
+    assert main(["sweep", str(path), "--retry"]) == 0
+    assert [each.folder.name for each in queued(root)] == ["001"]
+    wait_until(lambda: not queued(root))
+    assert [each["state"] for each in status(capsys, path)] == ["finished", "finished"]
