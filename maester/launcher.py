@@ -2,12 +2,19 @@
 
 import os
 import signal
+import socket
 from dataclasses import dataclass
 
 from maester.errors import UserError
 
 SPAWNED = "SPAWNED_BY_MAESTER"
 """In the environment of the ranks that `--nproc` starts."""
+SUBMITTED = "SUBMITTED_BY_MAESTER"
+"""In the environment of `slurm.sh`: "gpu" if it has asked for any, and else "cpu"."""
+
+
+def node_name() -> str:
+    return os.environ.get("SLURMD_NODENAME") or socket.gethostname()
 
 
 def stop_signals() -> list[signal.Signals]:

@@ -1,6 +1,7 @@
 """A job from its start to its exit: all that surrounds the trainer's loop."""
 
 import math
+import os
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 
@@ -13,6 +14,7 @@ from maester.checkpoint.store import (
     require_whole,
     set_aside,
 )
+from maester.cluster.slurm import refuse_if_queued
 from maester.config import Config
 from maester.config.loading import save_config
 from maester.data.stream import Feed
@@ -23,6 +25,7 @@ from maester.guards.stopping import StopRequests, describe_request
 from maester.guards.watchdog import Watchdog
 from maester.hardware.device import device_name
 from maester.job import JobFolder
+from maester.launcher import SUBMITTED
 from maester.models.decoder import parameter_shapes
 from maester.monitor.console import Console
 from maester.monitor.metrics import Monitor
@@ -37,6 +40,8 @@ def run_job(config: Config, world: World) -> int:
     with ExitStack() as cleanup:
         lock = cleanup.enter_context(closing(JobLock(job)))
         world.from_rank0(lock.take_if_started)
+        if SUBMITTED not in os.environ:  # A queued job would take over this run's config.
+            world.from_rank0(partial(refuse_if_queued, job.root))
         damaged = damaged_newest(job, world)
         plan = world.from_rank0(partial(prepare, config, world.size, world.device, damaged.keys()))
         if plan.start.checkpoint and not plan.start.resumes:
@@ -147,7 +152,7 @@ def _record_the_end(trainer: Trainer, job: JobFolder, request: int, console: Con
 def _open_folder(plan: Plan, job: JobFolder, lock: JobLock) -> None:
     lock.take()
     with writing(job.root):
-        save_config(plan.config, job.root)
+        save_config(plan.stored_config, job.root)
     job.write_status("running")
 
 

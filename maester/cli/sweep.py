@@ -22,6 +22,8 @@ def run(words: list[str]) -> int:
     arguments, overrides = parser.parse_with_overrides(words)
     if arguments.at_once if arguments.local else arguments.nproc:
         raise UserError("--nproc is for --local, and --at-once is for SLURM.")
+    if arguments.retry and overrides.keys() - {"job_name", "dump_dir"}:
+        raise UserError("--retry runs points as they were. To change settings, leave it out.")
     if not (arguments.local or arguments.dry_run):
         require_sbatch()
 

@@ -12,12 +12,18 @@ from maester.files import pop_format_version, read_json, tail, write_json
 from maester.job import JobFolder, slurm_log
 
 FORMAT_VERSION = 1
-DONE, GIVE_UP, REQUEUE, CANCEL = 0, 1, 75, 76
+DONE, REQUEUE, CANCEL, GIVE_UP = 0, 75, 76, 77
 """Exit statuses, which tell `slurm.sh` what to do."""
 
 Outcome = Literal[
     "running", "finished", "time limit", "preempted", "crashed", "cancelled", "failed"
 ]
+_CAUSES: dict[str | None, Outcome] = {
+    "TIME LIMIT": "time limit",
+    "PREEMPTION": "preempted",
+    "JOB REQUEUE": "preempted",
+    "NODE FAILURE": "crashed",
+}
 
 
 class Attempt(BaseModel):
@@ -44,13 +50,14 @@ def read_attempts(job: JobFolder) -> list[Attempt]:
 def begin(job: JobFolder, settings: ClusterSettings, slurm_job: str) -> tuple[int, str]:
     """Returns an exit status, and a line for the log."""
     attempts, step = read_attempts(job), max(job.saved_steps(), default=0)
-    if attempts and (last := attempts[-1]).outcome == "running":  # SLURM requeued it by itself.
-        last.outcome, last.last_step = "crashed", step
-        last.error = "it ended without a word, as when a node fails"
-        if last.slurm_job == slurm_job and (reason := _why_give_up(attempts, settings)):
-            return _give_up(job, attempts, reason)
-    elif attempts and (last.outcome, last.slurm_job) == ("cancelled", slurm_job):
-        last.outcome = "preempted"  # It looked the same, but SLURM has brought it back.
+    if attempts and (last := attempts[-1]).slurm_job == slurm_job:
+        last.last_step, last.earlier_status = step, None  # The ranks may have saved after `end`.
+        if last.outcome == "failed":
+            return GIVE_UP, "The job has failed. To go on, submit it again."
+        if last.outcome == "running":
+            last.outcome, last.error = "crashed", "it ended without a word, as when a node fails"
+            if reason := _why_give_up(attempts, settings):
+                return _give_up(job, attempts, reason)
     now, status = int(time.time()), job.read_status()
     attempts.append(Attempt(slurm_job=slurm_job, began=now, first_step=step, earlier_status=status))
     _write(job, attempts)
@@ -65,14 +72,22 @@ def end(job: JobFolder, settings: ClusterSettings, slurm_says: str) -> tuple[int
     state, reason, preempted_at, *_ = [*slurm_says.split("|"), "", ""]
     is_preempted = preempted_at.isdecimal() and int(preempted_at) >= last.began
     is_ours = state == "RUNNING"
-    last.last_step, last.earlier_status = max(job.saved_steps(), default=0), None
-    last.ended = round(time.time())
+    last.last_step, last.ended = max(job.saved_steps(), default=0), round(time.time())
+    log = tail(slurm_log(job.root, last.slurm_job)).rpartition(" begins after step ")[2]
+    # Only in the log does SLURM say why it is ending a job that the queue shows as COMPLETING.
+    ending = re.search(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+ (?:DUE TO ([A-Z ]+\w))?", log)
+    cause = ending[1] if ending else None
 
     if status.get("state") == "finished":
         last.outcome = "finished"
     elif job.stop_file.exists() or status.get("reason") == "the stop file":
         last.outcome = "cancelled"
         job.stop_file.unlink(missing_ok=True)
+    elif state == "CANCELLED" or (ending and cause not in _CAUSES):
+        last.outcome = "cancelled"
+    elif cause:
+        last.outcome = _CAUSES[cause]
+        last.error = "a node failed" if last.outcome == "crashed" else None
     elif is_preempted or (is_ours and status.get("reason") == "SIGTERM"):
         last.outcome = "preempted"
     elif reason == "TimeLimit" or (is_ours and status.get("reason") == "SIGUSR1"):
@@ -81,7 +96,7 @@ def end(job: JobFolder, settings: ClusterSettings, slurm_says: str) -> tuple[int
         # SLURM is ending it. Requeueing would undo a `scancel`, and is otherwise done already.
         last.outcome = "cancelled"
     else:
-        last.outcome, last.error = "crashed", _error(job, last, status)
+        last.outcome, last.error = "crashed", _error(log, status)
         if status.get("state") == "failed" and status.get("step") is not None:
             return _give_up(job, attempts, "bad steps need a look")
 
@@ -91,7 +106,8 @@ def end(job: JobFolder, settings: ClusterSettings, slurm_says: str) -> tuple[int
     _write(job, attempts)
     line = f"Attempt {len(attempts)} ends at step {last.last_step}: {last.outcome}"
     if goes_on:
-        return REQUEUE, f"{line}. The job goes back into the queue."
+        by_slurm = cause in ("JOB REQUEUE", "NODE FAILURE")
+        return DONE if by_slurm else REQUEUE, f"{line}. The job goes back into the queue."
     return CANCEL if last.outcome == "cancelled" and is_ours else DONE, line
 
 
@@ -115,9 +131,8 @@ def _give_up(job: JobFolder, attempts: list[Attempt], why: str) -> tuple[int, st
     return GIVE_UP, f"The job has failed: {last.error}."
 
 
-def _error(job: JobFolder, attempt: Attempt, status: dict[str, Any]) -> str:
+def _error(log: str, status: dict[str, Any]) -> str:
     """The first error of the attempt, as the others most often follow from it."""
-    log = tail(slurm_log(job.root, attempt.slurm_job)).rpartition(" begins after step ")[2]
     for pattern in (r"^Error: (.+)", r"^srun: error: (.*(?:Killed|fault|Memory|Bus error).*)"):
         if found := re.search(pattern, log, re.MULTILINE):
             return found[1]

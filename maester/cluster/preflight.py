@@ -1,7 +1,6 @@
 """A short test of every rank's device, network and disk, which names the nodes that fall out."""
 
 import os
-import socket
 import statistics
 import tempfile
 import time
@@ -16,6 +15,7 @@ from maester.config import Config
 from maester.errors import first_line
 from maester.hardware.device import device_name, has_bfloat16, has_host_memory_only, wait_for_copies
 from maester.job import JobFolder
+from maester.launcher import node_name
 from maester.parallel.world import World
 
 _UNITS = {"matmul": "TFLOP/s", "all-reduce": "GB/s", "link": "GB/s", "write": "GB/s"}
@@ -33,7 +33,7 @@ class Report:
 
 def run_preflight(config: Config, world: World) -> int:
     """Returns 1 if a rank is broken. A slow one is a warning."""
-    own = Report(os.environ.get("SLURMD_NODENAME") or socket.gethostname())
+    own = Report(node_name())
     root = JobFolder.of(config).root
     folder = world.from_rank0(lambda: next(x for x in (root, *root.parents) if x.exists()))
 
@@ -48,6 +48,8 @@ def run_preflight(config: Config, world: World) -> int:
     measure("write", lambda: _write(folder))
     reports = world.gather(own)
     if world.size > 1 and not any(each.faults for each in reports):  # Else they might hang.
+        if world.rank == 0:
+            print("Every rank's device and disk work. Testing the network.", flush=True)
         measure("all-reduce", lambda: _all_reduce(world))
         measure("link", lambda: _best_link(world, [each.node for each in reports]))
         reports = world.gather(own)

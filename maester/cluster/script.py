@@ -9,11 +9,12 @@ from pathlib import Path
 
 import jinja2
 
-from maester.cluster.attempts import CANCEL, REQUEUE
+from maester.cluster.attempts import CANCEL, GIVE_UP, REQUEUE
 from maester.cluster.site import FOLDER, Site
 from maester.config import Config
 from maester.errors import UserError
 from maester.job import CODE_FOLDER, slurm_log
+from maester.launcher import SUBMITTED
 
 
 def render_script(configs: list[Config], site: Site, root: Path, array: str | None = None) -> str:
@@ -42,6 +43,7 @@ def render_script(configs: list[Config], site: Site, root: Path, array: str | No
     srun = ["--kill-on-bad-exit=1", f"--cpus-per-task={site.cpus_per_gpu}", *site.srun]
     # Compute nodes often have no network, and `submit` has fetched what they need.
     environment = {"HF_HUB_OFFLINE": 1, "OMP_NUM_THREADS": site.cpus_per_gpu, **site.environment}
+    environment[SUBMITTED] = "gpu" if site.has_gpus else "cpu"
     container = _container(configs, site, root)
 
     templates = jinja2.Environment(
@@ -64,6 +66,8 @@ def render_script(configs: list[Config], site: Site, root: Path, array: str | No
         preflight=config.enable_preflight,
         REQUEUE=REQUEUE,
         CANCEL=CANCEL,
+        GIVE_UP=GIVE_UP,
+        retries=config.max_retries_without_progress,
     )
 
 
@@ -80,6 +84,8 @@ def _container(configs: list[Config], site: Site, root: Path) -> list[list[str]]
         return []
     if re.search(r"[\x00-\x1f]", image) or not ("://" in image or Path(image).exists()):
         raise UserError(f"container: {image!r} does not exist, or has a line break in its name.")
+    if "run" in site.container_arguments and (found := re.search("[$`]", str(root))):
+        raise UserError(f"An image's run script may expand the {found[0]!r} in {root}. Rename it.")
     paths = _outermost([root, *(path for each in configs for path in _inputs(each))])
     binds = [["--bind", str(path)] for path in paths] if site.bind_paths else []
     for _, path in binds:

@@ -14,7 +14,9 @@ _PACKAGE = Path(__file__).parents[1]
 FOLDER = _PACKAGE / "sites" if (_PACKAGE / "sites").is_dir() else _PACKAGE.parent / "slurm"
 """A wheel has it inside the package, a checkout beside it."""
 
-_SECRET = re.compile(r"(\w+_)?(TOKEN|KEY|SECRET|PASSWORD)", re.IGNORECASE)
+_SECRET = re.compile(
+    r"\b((?:\w+_)?(?:TOKEN|KEY|SECRET|PASSWORD))=[\"']?\w|://[^/:@\s]+:[^$/@\s]+@", re.IGNORECASE
+)
 
 
 class Site(Group):
@@ -44,18 +46,23 @@ class Site(Group):
             raise ValueError('should be options of one line each, such as "--qos=long"')
         return options
 
-    @field_validator("setup", "environment")
+    @field_validator("environment")
     @classmethod
-    def _check_names(cls, value: Any) -> Any:
-        is_table = isinstance(value, dict)
-        for name in value if is_table else re.findall(r"(\w+)=[\"']?\w", "\n".join(value)):
-            if is_table and not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+    def _check_names(cls, variables: dict[str, Any]) -> dict[str, Any]:
+        for name in variables:
+            if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
                 raise ValueError(f"{name!r} is no name for a variable")
-            if _SECRET.fullmatch(name):
-                raise ValueError(
-                    f"{name} would be written into the job folder. Export it before you submit: "
-                    "the job inherits it"
-                )
+        return variables
+
+    @field_validator("*")
+    @classmethod
+    def _check_for_secrets(cls, value: Any) -> Any:
+        texts = [f"{k}={v}" for k, v in value.items()] if isinstance(value, dict) else value
+        if found := _SECRET.search("\n".join(texts) if isinstance(texts, list) else str(texts)):
+            raise ValueError(
+                f"{found[1] or 'a password'} would be written into the job folder. Export it "
+                "before you submit: the job inherits it"
+            )
         return value
 
 
@@ -90,6 +97,9 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
     if path in extended_by:
         raise UserError(f"{path} extends itself.")
     own = read_toml(path)
+    for key, pattern in (("python", r"[^/~$].*/.*"), ("container", r"(?!.*://)[^/~$].*")):
+        if re.fullmatch(pattern, str(own.get(key, ""))):  # It is relative to the file.
+            own[key] = str(path.parent / str(own[key]))
     if "extends" not in own:
         return own
     base = _read(locate_site(str(own.pop("extends")), path.parent), (*extended_by, path))

@@ -57,15 +57,23 @@ def queued(folder: Path) -> list[Queued]:
         return []
     # A user's own filters would hide jobs.
     environment = {k: v for k, v in os.environ.items() if not k.startswith("SQUEUE_")}
-    command = ["squeue", "--noheader", "--all", "--array", "--format=%i|%T|%K|%r|%Z"]
+    command = ["squeue", "--noheader", "--all", "--array", "--format=%i\t%T\t%K\t%r\t%Z\t%o"]
     found = []
     for line in _call(command, environment).splitlines():
-        if len(fields := line.split("|", 4)) == 5:
-            job, state, index, reason, place = fields
+        if len(fields := line.split("\t")) == 6 and fields[5].endswith(f"/{SCRIPT_FILE}"):
+            job, state, index, reason, place, _ = fields
             own = Path(place, f"{int(index):03}" if index.isdecimal() else "")
             if folder in (own, Path(place)):
                 found.append(Queued(job, state, reason, own))
     return found
+
+
+def refuse_if_queued(folder: Path) -> None:
+    if found := queued(folder):
+        raise UserError(
+            f"{folder} is {found[0].state.lower()} already, as SLURM job {found[0].id}. To change "
+            "it, first run `maester cancel` on it. To run another, set job_name."
+        )
 
 
 def _call(command: list[str], environment: dict[str, str] | None = None) -> str:

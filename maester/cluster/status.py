@@ -13,7 +13,7 @@ from maester.cluster.slurm import Queued, queued, scancel
 from maester.config import Config
 from maester.files import tail, writing
 from maester.guards.lock import is_locked
-from maester.job import JobFolder
+from maester.job import JobFolder, slurm_log
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,8 @@ def status_of(config: Config, queue: list[Queued]) -> Status:
 
     errors = [each.error for each in attempts if each.error]
     errors += [said["reason"]] if said.get("state") == "failed" and not last else []
+    if not entry and state != "running" and (trouble := _trouble(job, said.get("time", 0))):
+        state, errors = "failed", [trouble]
     newest, saved = lines[-1] if lines else {}, max(job.saved_steps(), default=None)
     step = max(newest.get("step", 0), saved or 0)
     # The first line after a start has the compilation in it.
@@ -83,6 +85,15 @@ def status_of(config: Config, queue: list[Queued]) -> Status:
             if key.startswith("eval/") and key.endswith("/loss")
         },
     )
+
+
+def _trouble(job: JobFolder, since: float) -> str | None:
+    """The last words of an attempt whose Python did not start. `slurm.sh` leaves a mark then."""
+    for mark in sorted(job.root.glob("logs/.troubles-*"), key=lambda path: -path.stat().st_mtime):
+        if mark.stat().st_mtime > since + 1:
+            log = slurm_log(job.root, mark.name.removeprefix(".troubles-"))
+            return tail(log).strip().rpartition("\n")[2] or f"see {log}"
+    return None
 
 
 def _last_metrics(job: JobFolder) -> list[dict[str, Any]]:

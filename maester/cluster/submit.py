@@ -10,7 +10,7 @@ from pathlib import Path
 import maester
 from maester.cluster.script import render_script
 from maester.cluster.site import Site, load_site, locate_site, site_names
-from maester.cluster.slurm import queued, require_sbatch, sbatch
+from maester.cluster.slurm import refuse_if_queued, require_sbatch, sbatch
 from maester.config import Config
 from maester.config.loading import save_config
 from maester.errors import UserError
@@ -56,14 +56,6 @@ def site_for(config: Config) -> Site:
     return site
 
 
-def refuse_if_queued(folder: Path) -> None:
-    if found := queued(folder):
-        raise UserError(
-            f"{folder} is {found[0].state.lower()} already, as SLURM job {found[0].id}. To change "
-            f"it, first run `maester cancel` on it. To run another, set job_name."
-        )
-
-
 def checked(config: Config, site: Site, warn: Warn) -> Config:
     """The resolved config. Checking it also fetches what it needs from the hub."""
     gpus = config.gpus_per_node or site.gpus_per_node
@@ -98,7 +90,7 @@ def resolved(config: Config, ranks: int, warn: Warn, ranks_are: str = "--nproc")
         ) from None
     for warning in plan.warnings:
         warn(warning)
-    return plan.config
+    return plan.stored_config
 
 
 def write_job(config: Config) -> None:
@@ -131,7 +123,12 @@ def check_python(script: Path, config: Config, site: Site, warn: Warn) -> None:
     try:
         command = ["bash", str(script), "--check"]
         done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=300
+            command,
+            cwd=script.parent,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=300,
         )
         said = done.stderr.strip().rpartition("\n")[2] if done.returncode else None
     except subprocess.TimeoutExpired:

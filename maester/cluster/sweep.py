@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from maester.cluster.script import render_script
-from maester.cluster.slurm import queued, require_sbatch, sbatch
+from maester.cluster.slurm import queued, refuse_if_queued, require_sbatch, sbatch
 from maester.cluster.status import Status, status_of
 from maester.cluster.submit import (
     Warn,
     check_python,
     checked,
-    refuse_if_queued,
     resolved,
     site_for,
     write_job,

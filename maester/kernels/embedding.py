@@ -12,5 +12,5 @@ def look_up(ids: Tensor, table: Tensor) -> Tensor:
     # A CPU sums in the table's precision, which loses 7% for a common token in bfloat16. So all
     # places of a token take their row from one of them, and their gradients meet there.
     flat, places = ids.flatten(), torch.arange(ids.numel())
-    chosen = flat.new_zeros(len(table)).scatter_reduce(0, flat, places, "amax")[ids]
+    chosen = flat.new_zeros(len(table)).scatter_reduce(0, flat, places, "amax").take(ids)
     return F.embedding(chosen, rows.flatten(0, -2).float()).to(table.dtype)

@@ -11,9 +11,14 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from maester.errors import SharedError, UserError
-from maester.hardware.device import collective_backend, device_identity, select_device
-from maester.launcher import Launch
+from maester.errors import SharedError, UserError, first_line
+from maester.hardware.device import (
+    collective_backend,
+    device_identity,
+    has_host_memory_only,
+    select_device,
+)
+from maester.launcher import SUBMITTED, Launch, node_name
 
 T = TypeVar("T")
 
@@ -94,7 +99,15 @@ class World:
 @contextmanager
 def join(launch: Launch, timeout_seconds: int) -> Iterator[World]:
     """Start the process groups. A single process has them too, so that it needs no other code."""
-    device = select_device(launch.local_rank)
+    try:
+        device = select_device(launch.local_rank)
+    except RuntimeError as error:
+        raise UserError(f"{node_name()} cannot start its GPU: {first_line(error)}") from None
+    if os.environ.get(SUBMITTED) == "gpu" and has_host_memory_only(device):
+        raise UserError(
+            f"{node_name()} has no GPU that torch {torch.__version__} can use. Check that this "
+            "build of torch suits the cluster's GPUs and their driver."
+        )
     if launch.is_one_node:
         # Else gloo looks up the host's name, which often fails on a laptop or in a container.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")

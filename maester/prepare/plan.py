@@ -34,7 +34,9 @@ from maester.prepare.start import Start, find_model, newest_start
 @dataclass(frozen=True)
 class Plan:
     config: Config
-    """With nothing left to derive. It is what `config.json` records."""
+    """With nothing left to derive."""
+    stored_config: Config
+    """For `config.json`: the same, but still with the speed features that cannot apply here."""
     degrees: Degrees
     architecture: Architecture
     corpus: Corpus
@@ -100,4 +102,15 @@ def prepare(
         *notes,
     ]
     config = config.model_copy(update=resolved | turned_off)
-    return Plan(config, degrees, architecture, corpus, position, held_out, start, warnings)
+    wished = {name: True for name in turned_off if name != "model_weights_only"}
+    return Plan(
+        config,
+        config.model_copy(update=wished),
+        degrees,
+        architecture,
+        corpus,
+        position,
+        held_out,
+        start,
+        warnings,
+    )

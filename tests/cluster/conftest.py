@@ -44,7 +44,7 @@ def slurm(cluster, monkeypatch):
 def no_slurm(monkeypatch, tmp_path):
     """SLURM's commands are not on the path, and programs in the returned folder are."""
     (folder := tmp_path / "bin").mkdir()
-    for name in ("bash", "head", "sed", "shellcheck"):
+    for name in ("bash", "grep", "head", "sed", "shellcheck"):
         if found := shutil.which(name):
             (folder / name).symlink_to(found)
     monkeypatch.setenv("PATH", str(folder))

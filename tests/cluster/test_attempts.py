@@ -3,7 +3,7 @@
 import pytest
 
 from maester.cluster.attempts import CANCEL, DONE, GIVE_UP, REQUEUE, begin, end, read_attempts
-from maester.job import JobFolder
+from maester.job import JobFolder, slurm_log
 
 RUNNING = "RUNNING|None|N/A|"
 
@@ -11,11 +11,12 @@ RUNNING = "RUNNING|None|N/A|"
 @pytest.fixture
 def attempt(tiny):
     config = tiny(max_retries=3, max_retries_without_progress=1)
-    (job := JobFolder.of(config)).root.mkdir(parents=True)
+    (job := JobFolder.of(config)).log(0).parent.mkdir(parents=True)
 
-    def run(saves=None, status=None, slurm_says=RUNNING, slurm_job="1"):
+    def run(saves=None, status=None, slurm_says=RUNNING, slurm_job="1", log=""):
         if begin(job, config, slurm_job)[0]:
             return "not begun"
+        slurm_log(job.root, slurm_job).write_text(log)
         if saves:
             job.checkpoint(saves).mkdir(parents=True)
         if status:
@@ -41,6 +42,21 @@ def attempt(tiny):
 )
 def test_ends(attempt, status, slurm_says, expected):
     assert attempt(1, status, slurm_says) == expected
+
+
+@pytest.mark.parametrize(
+    ("cause", "expected"),
+    [
+        ("", (DONE, "cancelled")),
+        ("DUE to SIGNAL Terminated ", (DONE, "cancelled")),
+        ("DUE TO PREEMPTION ", (REQUEUE, "preempted")),
+        ("DUE TO TIME LIMIT ", (REQUEUE, "time limit")),
+        ("DUE TO NODE FAILURE, SEE SLURMCTLD LOG FOR DETAILS ", (DONE, "crashed")),
+    ],
+)
+def test_the_log_tells_a_scancel_in_the_grace_time_from_other_ends(attempt, cause, expected):
+    log = f"slurmstepd: error: *** JOB 1 ON n1 CANCELLED AT 2026-01-01T00:00:00 {cause}***"
+    assert attempt(1, None, f"COMPLETING|None|{2**40}|", log=log) == expected
 
 
 def test_an_earlier_attempts_status_does_not_count(attempt):

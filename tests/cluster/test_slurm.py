@@ -11,6 +11,8 @@ import pytest
 from maester.cli import main
 from maester.cluster.attempts import read_attempts
 from maester.cluster.slurm import queued
+from maester.errors import UserError
+from maester.hardware.device import gpu_count
 from maester.job import JobFolder
 from tests.support.corpora import write
 from tests.support.jobs import exported, layout, metrics_of, repeatable, run_job
@@ -33,8 +35,8 @@ class Gated(torch.optim.AdamW):
         if "SLURM_PROCID" in os.environ and gate.exists():
             if os.environ["SLURM_PROCID"] == "0":
                 gate.write_text(str(os.getpid()))
-            for number in (signal.SIGUSR1, signal.SIGTERM):
-                signal.signal(number, functools.partial(show, signal.getsignal(number), gate))
+            handler = signal.getsignal(signal.SIGUSR1)
+            signal.signal(signal.SIGUSR1, functools.partial(show, handler, gate))
             while gate.exists():
                 time.sleep(0.05)
         super().step()
@@ -100,7 +102,7 @@ def test_a_job_outlives_its_time_limit_a_killed_task_and_preemption(
     assert status(capsys, job.root)["state"] == "running"
     urgent = ["sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null"]
     subprocess.run([*urgent, "--wrap=true"], check=True)
-    wait_until(gates[10].with_name("SIGTERM").exists)
+    wait_until(lambda: len(read_attempts(job)) == 4)  # The ranks were too slow, and were killed.
     gates[10].unlink()
 
     wait_until(lambda: not queued(job.root))
@@ -154,9 +156,37 @@ def test_a_waiting_job_can_be_cancelled_and_a_rejected_one_is_explained(
     assert "invalid partition specified: nope" in capsys.readouterr().err
     assert main(["submit", path, "--site", str(site)]) == 0
     assert status(capsys, job.root)["state"] == "pending"
+    with pytest.raises(UserError, match="pending already, as SLURM job"):
+        run_job(tiny())
+    other = subprocess.check_output(
+        ["sbatch", "--parsable", "--hold", "--wrap=true"], cwd=job.root, text=True
+    )
     assert main(["cancel", path]) == 0
+    assert (
+        subprocess.check_output(["squeue", "-h", "-o", "%i", "-t", "pending"], text=True) == other
+    )
     assert not queued(job.root)
     assert status(capsys, job.root)["state"] == "cancelled"
+
+
+@pytest.mark.parametrize(
+    ("site", "message"),
+    [
+        ('extends = "cuda"\nsbatch = []', "node1 has no GPU"),
+        ('extends = "local"\npython = "./gone"', "No such file"),
+    ],
+    ids=["no GPU", "no Python"],
+)
+def test_a_job_that_cannot_start_fails_and_says_why(slurm, tiny, tmp_path, capsys, site, message):
+    if "cuda" in site and gpu_count():
+        pytest.skip("This machine has a GPU.")
+    (path := tmp_path / "site.toml").write_text(site)
+    config = tiny(site=path, gpus_per_node=1, max_retries_without_progress=0)
+    assert main(["submit", str(write_config(config, tmp_path))]) == 0
+    assert ("cannot run Maester" in capsys.readouterr().err) == ("gone" in site)
+    wait_until(lambda: not queued(JobFolder.of(config).root))
+    found = status(capsys, JobFolder.of(config).root)
+    assert found["state"] == "failed" and message in found["last_error"]
 
 
 def test_a_sweep_is_an_array_whose_failed_points_can_be_retried(slurm, tiny, tmp_path, capsys):

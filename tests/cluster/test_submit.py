@@ -54,7 +54,9 @@ def test_every_sites_script_passes_shellcheck(shellcheck, write_job, tiny, tmp_p
 
 @pytest.mark.parametrize(("site", "program"), [("cuda", "apptainer"), ("lumi", "singularity")])
 def test_the_containers_command_line(write_job, no_slurm, tmp_path, toy, image, site, program):
-    root = write_job(site=site, job_name="a 'b' `c` $HOME", container=image, account="p")
+    root = write_job(
+        site=site, job_name="a 'b'" + " `c` $HOME" * (site != "lumi"), container=image, account="p"
+    )
     for name in (program, "srun", "module"):
         stand_in(no_slurm, name, tmp_path / f"{name}.log")
     stand_in(no_slurm, "scontrol", body="print('NodeAddr=127.0.0.1')")
@@ -84,6 +86,7 @@ def test_the_containers_command_line(write_job, no_slurm, tmp_path, toy, image, 
         ({"account": 'a" --nodes="9'}, "cannot take the '\"'"),
         ({"container": "/no/image.sif"}, "does not exist"),
         ({"site": "lumi"}, "needs the setting account"),
+        ({"site": "lumi", "account": "p", "container": __file__, "job_name": "$(a)"}, "may expand"),
         ({"site": "lumo"}, "not a file, or one of cuda, local, lumi, rocm"),
         (layout(shard=8) | {"num_nodes": 2}, r"number of ranks is 16.*2 node\(s\) of 8"),
         ({"dataset": {"data_dirs": ["gone"]}}, "gone does not exist"),
@@ -101,6 +104,8 @@ def test_refusals_write_nothing(write_job, tmp_path, capsys, settings, message):
         ("gpu_per_node = 2", "Did you mean 'gpus_per_node'"),
         ('environment.HF_TOKEN = "hf_x"', "HF_TOKEN would be written"),
         ('setup = ["export WANDB_API_KEY=abc"]', "WANDB_API_KEY would be written"),
+        ('sbatch = ["--export=ALL,HF_TOKEN=hf_x"]', "HF_TOKEN would be written"),
+        ('environment.https_proxy = "http://me:pw@proxy"', "a password would be written"),
         ('environment."A B" = "1"', "no name for a variable"),
         ('sbatch = ["--qos=a\\nrm x"]', "one line each"),
     ],
