@@ -3,6 +3,7 @@ from functools import partial
 
 import hypothesis
 import pytest
+import torch
 
 from tests.support.tiny import tiny_config, write_toy
 
@@ -17,6 +18,9 @@ for name in [
 ]:
     del os.environ[name]
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+# Tests share the cores, and a thread that spins for its busy partner slows them severalfold.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@ from maester.config import load_config
 from maester.hardware.device import gpu_count
 from maester.job import JobFolder
 from tests.support.jobs import column, contents, first_step, layout, metrics_of, run_job
+from tests.support.live import LiveJob
 from tests.support.oracle import load_hf
 from tests.support.ranks import free_port
 
@@ -91,19 +92,26 @@ def test_torchrun_then_one_process_then_export(job):
     assert contents(Path("jobs")) == before
 
 
+def test_an_unknown_key_exits_2_with_one_message(job):
+    result = run(*MAESTER, "train", job, "--nproc", 2, "--seq-lenn", 3)
+    assert_one_message(result, "Did you mean 'seq_len'?")
+
+
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("settings", "message"),
     [
-        (["--seq-lenn", "3"], "Did you mean 'seq_len'?"),
-        (["--data-parallel-shard-degree", "3"], "the number of ranks is 2"),
-        (["--dataset.data-dirs", "data/none"], "data/none does not exist"),
-        (["--model.vocab-size", "100"], "vocabulary only 100"),
-        (["--tensor-parallel-degree", "2", "--seq-len", "33"], "use the degrees 1 and 1"),
+        (layout(shard=3), "the number of ranks is 2"),
+        ({"dataset": {"data_dirs": ["data/none"]}}, "data/none does not exist"),
+        ({"model": {"vocab_size": 100}}, "vocabulary only 100"),
+        (layout(tensor=2) | {"seq_len": 33}, "use the degrees 1 and 1"),
     ],
 )
-def test_a_mistake_exits_2_with_one_message(job, words, message):
-    assert_one_message(run(*MAESTER, "train", job, "--nproc", 2, *words), message)
-    assert not Path("jobs").exists()
+def test_so_does_a_mistake_that_the_ranks_find(tiny, settings, message):
+    with LiveJob(tiny(**settings), count=2) as live:
+        assert live.statuses() == [2, 2]
+        (line,) = live.output().splitlines()
+    assert line.startswith("Error: ") and message in line
+    assert not live.folder.root.parent.exists()
 
 
 def test_broken_toml_is_reported_once_under_torchrun(job):

@@ -146,7 +146,8 @@ def test_options(tiny, family, settings):
 
 @pytest.mark.parametrize("settings", [{}, layout(tensor=2)], ids=["alone", "tensor2"])
 def test_compiled_autograd(tiny, settings):
-    check(tiny, "gemma3", settings | TRACED | {"enable_compiled_autograd": True})
+    sizes = {"n_layers": 1} if settings else {}  # Each block of a split model takes long to trace.
+    check(tiny, "gemma3", settings | TRACED | {"enable_compiled_autograd": True}, model=sizes)
 
 
 @pytest.mark.parametrize("norm_type", ["rmsnorm", "layernorm", "np_layernorm"])

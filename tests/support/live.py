@@ -19,8 +19,8 @@ PATIENCE_SECONDS = 120
 class LiveJob:
     """`setup(rank, pids)` runs first in each rank, to plant a fault."""
 
-    def __init__(self, config, setup=None):
-        self.folder, count = JobFolder.of(config), ranks_of(config)
+    def __init__(self, config, setup=None, count=None):
+        self.folder, count = JobFolder.of(config), count or ranks_of(config)
         self._scratch = tempfile.TemporaryDirectory()
         path = write_config(config, self._scratch.name)
         environment = environment_of(count) | {
