@@ -44,7 +44,7 @@ def stepped_trainer(folder: Path, world: World) -> Trainer:
 
 def measure(trainer: Trainer, runs: int) -> None:
     job = JobFolder.of(trainer.config)
-    saver = Saver(trainer.config, job, trainer.world, trainer.plan.corpus.tokenizer, lambda _: None)
+    saver = Saver(trainer.config, job, trainer.world, trainer.plan.data.tokenizer, lambda _: None)
     checkpoint = job.checkpoint(trainer.step)
     seconds: dict[str, list[float]] = {}
 

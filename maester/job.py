@@ -118,6 +118,11 @@ class JobFolder:
         return load_config(self.root) if (self.root / CONFIG_FILE).is_file() else None
 
 
+def packing_cache(config: Config) -> Path:
+    """Beside the job folders, so that all nodes see it and the points of a sweep share it."""
+    return Path(config.dump_dir, ".packed").resolve()
+
+
 def slurm_log(root: Path, slurm_job: str) -> Path:
     return root / "logs" / f"slurm-{slurm_job}.out"
 

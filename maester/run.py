@@ -17,6 +17,7 @@ from maester.checkpoint.store import (
 from maester.cluster.slurm import refuse_if_queued
 from maester.config import Config
 from maester.config.loading import save_config
+from maester.data.chats import Chats
 from maester.data.stream import Feed
 from maester.errors import UserError, first_line
 from maester.files import writing
@@ -29,6 +30,7 @@ from maester.launcher import SUBMITTED
 from maester.models.decoder import parameter_shapes
 from maester.monitor.console import Console
 from maester.monitor.metrics import Monitor
+from maester.parallel.assemble import plain_model
 from maester.parallel.world import World
 from maester.prepare.plan import Plan, prepare
 from maester.trainer import Trainer, train
@@ -79,7 +81,7 @@ def _train_and_finish(plan: Plan, world: World, requests: StopRequests, console:
             monitor = cleanup.enter_context(
                 Monitor(config, plan.architecture, world, console, trainer.step, trainer.tokens)
             )
-            saver = Saver(config, job, world, plan.corpus.tokenizer, console.say)
+            saver = Saver(config, job, world, plan.data.tokenizer, console.say)
             try:
                 request = train(trainer, feed, saver, monitor, watchdog, requests)
             except BaseException:
@@ -169,7 +171,12 @@ def _introduce(plan: Plan, world: World, console: Console) -> None:
     for warning in plan.warnings:
         console.warn(warning)
     count = sum(map(math.prod, parameter_shapes(plan.architecture).values()))
-    console.say(f"{config.model_name} {config.flavor}: {count:,} parameters")
+    weights = plain_model(plan.architecture, config).parameters()
+    trained = sum(weight.numel() for weight in weights if weight.requires_grad)
+    which = "" if trained == count else f", and {trained:,} to train"
+    console.say(f"{config.model_name} {config.flavor}: {count:,} parameters{which}")
+    if isinstance(plan.data, Chats):
+        console.say(str(plan.data.file.header))
     console.say(f"{world.size} x {device_name(world.device)} as {plan.degrees}")
     console.say(
         f"A step is {plan.global_batch_size} sequences of {config.seq_len} tokens, in "

@@ -7,6 +7,7 @@ import hashlib
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 _MASK = (1 << 64) - 1
 
@@ -36,6 +37,11 @@ def shuffled(index: int, size: int, seed: int) -> int:
 def permutation(size: int, seed: int) -> list[int]:
     """All of a random permutation of `range(size)`."""
     return _mix(np.arange(size, dtype=np.uint64) + np.uint64(seed)).argsort(kind="stable").tolist()
+
+
+def odd_numbers(counters: Any, seed: int) -> NDArray[np.int64]:
+    """A random odd number below 2**31 for each of these whole numbers."""
+    return (_mix(np.asarray(counters, np.uint64) + np.uint64(seed)) >> 33 | 1).astype(np.int64)
 
 
 def _mix(value: Any) -> Any:

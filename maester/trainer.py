@@ -1,12 +1,14 @@
 """The training step, and the loop around it."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import NDArray
 from torch import Tensor
 
 from maester.checkpoint.saver import Saver
@@ -15,14 +17,12 @@ from maester.checkpoint.state import (
     load_weights_and_optimizers,
     training_tensors,
 )
-from maester.data.state import data_metrics, lane_totals, save_position
-from maester.data.stream import Batch, BatchStream, Feed, Position
+from maester.config.settings import IGNORED
+from maester.data.stream import Batch, BatchStream, Feed, Position, own_samples
 from maester.guards.steps import StepGuard
 from maester.guards.stopping import StopRequests
 from maester.guards.watchdog import Watchdog, longest_wait
 from maester.job import JobFolder
-from maester.kernels.loss import IGNORED
-from maester.models.initialization import initial_weights
 from maester.monitor.metrics import Monitor, StepResult
 from maester.monitor.profiling import Profiler
 from maester.monitor.sinks import Metrics
@@ -33,11 +33,10 @@ from maester.parallel.fsdp import set_gradient_sync
 from maester.parallel.gradients import LossScale, unscale_and_clip
 from maester.parallel.mesh import Mesh
 from maester.parallel.recompute import backward
-from maester.parallel.shards import fill
 from maester.parallel.tensor import align_gradients
 from maester.parallel.world import World
 from maester.prepare.plan import Plan
-from maester.seeds import derive_seed
+from maester.seeds import derive_seed, odd_numbers
 from maester.validation import Validator
 
 
@@ -68,10 +67,8 @@ class Trainer:
             load_weights_and_optimizers(start.checkpoint, self.world, state, self.optimizers)
             self.guard = StepGuard(self.config, device, state.step_guard)
             self.loss_scale = LossScale(device, state.loss_scale) if self.loss_scale else None
-        elif start.checkpoint or start.hf_weights:
-            start.load_weights_into(self.model, self.world)
         else:
-            fill(self.model, partial(initial_weights, self.plan.architecture, self.config.seed))
+            start.load_weights_into(self.model, self.world, self.config.seed)
 
     def train_step(self, batch: Batch) -> StepResult:
         self.step += 1
@@ -83,7 +80,7 @@ class Trainer:
         dist.all_reduce(loss)
 
         scale = self.loss_scale.value.clone() if self.loss_scale else None
-        norm = unscale_and_clip(list(self.parameters.values()), scale, self.config.max_grad_norm)
+        norm = unscale_and_clip(self.optimizers.trained, scale, self.config.max_grad_norm)
         self.optimizers.step(skip=self.guard.judge(self.step, loss, norm, scale))
         if self.loss_scale:
             self.loss_scale.update(loss, norm)
@@ -100,6 +97,7 @@ class Trainer:
         """
         arrays = (batch.input_ids, batch.position_ids, batch.labels)
         input_ids, position_ids, labels = own_inputs(arrays, self.mesh)
+        noise = own_inputs([self.noise(batch)], self.mesh)[0] if self.config.lora else None
         count = (labels != IGNORED).sum()
         dist.all_reduce(count)
         scale = self.loss_scale.value if self.loss_scale else 1.0
@@ -111,43 +109,51 @@ class Trainer:
             set_gradient_sync(
                 self.model, is_last or self.config.gradient_accumulation_sync_each_step
             )
-            head = partial(self.loss, labels=labels[rows], factor=factor)
-            loss = self.model(input_ids[rows], position_ids[rows], head)
+            most = int((batch.labels[rows] != IGNORED).sum())
+            head = partial(self.loss, labels=labels[rows], factor=factor, most_labels=most)
+            keys = None if noise is None else noise[rows]
+            loss = self.model(input_ids[rows], position_ids[rows], head, keys)
             backward(loss, self.config)
             total += loss.detach()
             self.on_microbatch()
-        align_gradients(self.parameters.values())
+        align_gradients(self.optimizers.trained)
         return total / scale
 
-    def batches(self) -> BatchStream:
-        return BatchStream(
-            self.plan.corpus,
-            self.position,
-            self.plan.global_batch_size,
-            self.config.document_masking,
-            self.mesh.data_rank,
-            self.mesh.degrees.data,
-        )
+    def noise(self, batch: Batch) -> NDArray[np.int64]:
+        """Dropout's random numbers, which follow from each token's place in the whole run."""
+        size, length = self.plan.global_batch_size, self.config.seq_len
+        ranks = self.mesh.data_rank, self.mesh.degrees.data
+        samples = np.array(own_samples(batch.after.samples - size, size, *ranks))
+        places = samples[:, None] * length + np.arange(length)
+        return odd_numbers(places, derive_seed(self.config.seed, "dropout"))
+
+    def batches(self) -> BatchStream | Generator[Batch, None, None]:
+        ranks = self.mesh.data_rank, self.mesh.degrees.data
+        return self.plan.data.batches(self.position, self.plan.global_batch_size, *ranks)
 
     def counts(self) -> Metrics:
         """What the job has used and skipped so far."""
-        own = lane_totals(self.plan.corpus, self.position)
         copies = self.world.size // self.mesh.degrees.data
-        totals = [[each / copies for each in source] for source in self.world.total(own)]
-        return {"skipped_steps": self.guard.skipped} | data_metrics(self.plan.corpus, totals)
+        read = self.plan.data.metrics(
+            self.position, lambda own: (np.array(self.world.total(own)) / copies).tolist()
+        )
+        return {"skipped_steps": self.guard.skipped} | read
 
     def snapshot(self) -> tuple[State, dict[str, Tensor]]:
         """All that a checkpoint holds. The tensors are the live ones."""
-        corpus = self.plan.corpus
+        data, start = self.plan.data, self.plan.start
         state = State(
             step=self.step,
             tokens=self.tokens,
             architecture=self.plan.architecture,
             seq_len=self.config.seq_len,
             tokenizer_name=self.config.tokenizer_name,
-            bos_token=corpus.tokenizer.bos,
-            eos_token=corpus.tokenizer.eos,
-            data=save_position(corpus, Position.merged(self.world.gather(self.position))),
+            bos_token=data.tokenizer.bos,
+            eos_token=data.tokenizer.eos,
+            stop_token=data.tokenizer.stop,
+            lora=self.config.lora,
+            base_model=start.state.base_model if start.state and start.state.lora else start.name,
+            data=data.save(Position.merged(self.world.gather(self.position))),
             optimizer_classes=self.optimizers.classes(),
             optimizer_values=self.optimizers.values(),
             loss_scale=self.loss_scale.state() if self.loss_scale else None,

@@ -3,7 +3,7 @@
 import json
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -12,7 +12,6 @@ import torch.distributed as dist
 from maester.checkpoint.store import require_whole
 from maester.config import Config
 from maester.config.settings import LossSettings
-from maester.data.held_out import HeldOut
 from maester.models.decoder import Decoder
 from maester.monitor.sinks import Metrics
 from maester.parallel.assemble import build_model, parallel_loss
@@ -20,11 +19,12 @@ from maester.parallel.context import own_inputs
 from maester.parallel.fsdp import free_gathered_weights
 from maester.parallel.mesh import Mesh
 from maester.parallel.world import World
+from maester.prepare.data import ValidationSet
 from maester.prepare.evaluation import prepare_evaluation
 
 
 class Validator:
-    def __init__(self, model: Decoder, mesh: Mesh, config: Config, sets: list[HeldOut]):
+    def __init__(self, model: Decoder, mesh: Mesh, config: Config, sets: Sequence[ValidationSet]):
         self._model, self._mesh, self._config, self._sets = model, mesh, config, sets
         plain = LossSettings(loss_chunk_tokens=config.loss_chunk_tokens)  # No smoothing or z-loss.
         self._loss = parallel_loss(model, mesh, config, plain)
@@ -47,13 +47,11 @@ class Validator:
         return metrics
 
     @torch.no_grad()
-    def _summed_loss(self, held_out: HeldOut, on_microbatch: Callable[[], None]) -> float:
+    def _summed_loss(self, held_out: ValidationSet, on_microbatch: Callable[[], None]) -> float:
         config, mesh, size = self._config, self._mesh, self._config.train_batch_size
         one, losses = torch.ones((), device=mesh.device), []
         # Every rank makes as many passes, as each needs the others. Spare rows have no labels.
-        for first in range(
-            0, math.ceil(held_out.labels / config.seq_len), size * mesh.degrees.data
-        ):
+        for first in range(0, held_out.sequences(config.seq_len), size * mesh.degrees.data):
             rows = range(own := first + mesh.data_rank * size, own + size)
             batch = held_out.batch(rows, config.seq_len, config.document_masking)
             arrays = batch.input_ids, batch.position_ids, batch.labels
@@ -77,7 +75,7 @@ def evaluate_job(config: Config, world: World) -> int:
     mesh = Mesh.build(plan.degrees, world.device)
     mesh.set_timeout(config.slow_timeout_seconds)
     model = build_model(plan.architecture, mesh, plan.config)
-    start.load_weights_into(model, world)
+    start.load_weights_into(model, world, config.seed)
     metrics = Validator(model, mesh, plan.config, plan.held_out).run()
     if world.rank == 0:
         which = {"step": start.state.step} if start.state else {}

@@ -5,7 +5,7 @@ import hypothesis
 import pytest
 import torch
 
-from tests.support.tiny import tiny_config, write_toy
+from tests.support.tiny import tiny_config, tiny_sft, write_toy
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None
@@ -31,3 +31,8 @@ def toy(tmp_path_factory):
 @pytest.fixture
 def tiny(toy, tmp_path):
     return partial(tiny_config, toy, tmp_path / "jobs")
+
+
+@pytest.fixture
+def chatty(toy, tmp_path):
+    return partial(tiny_sft, toy, tmp_path / "jobs")

@@ -44,7 +44,7 @@ def test_a_sharded_job_is_the_textbook_loop(tiny, tmp_path, family):
     metrics = run_job(config)
 
     optimizer = torch.optim.AdamW(theirs.parameters(), **adamw)
-    stream = BatchStream(plan.corpus, plan.position, 8, document_masking=False)
+    stream = BatchStream(plan.data.corpus, plan.position, 8, document_masking=False)
     for line, batch in zip(metrics, stream, strict=False):
         logits = theirs(torch.from_numpy(batch.input_ids)).logits
         loss = F.cross_entropy(logits.flatten(0, 1), torch.from_numpy(batch.labels).flatten())

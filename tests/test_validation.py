@@ -122,7 +122,7 @@ def test_a_part_of_a_source_is_a_fair_draw_with_its_own_bytes(tiny, tmp_path, mo
     path = write(tmp_path / "sorted.jsonl", ["the cät"] * 5000 + ["one plus two"] * 5000)
     plan = plan_of(tiny(dataset={"eval_dirs": [path]}, eval_num_batches=3))
     (found,) = plan.held_out
-    text = plan.corpus.tokenizer.backend.decode(found.tokens.tolist())
+    text = plan.data.tokenizer.backend.decode(found.tokens.tolist())
     assert (found.labels, found.text_bytes) == (3 * 8 * 48, len(text.encode()))
     (whole,) = plan_of(tiny(dataset={"eval_dirs": [path]})).held_out
     assert whole.is_whole and whole.text_bytes == 5000 * (8 + 12)

@@ -2,13 +2,17 @@
 
 import math
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
+from maester.checkpoint.adapters import Adapted
 from maester.checkpoint.hf_import import INDEX_FILE
 from maester.checkpoint.manifest import identity
 from maester.checkpoint.state import TOKENIZER_FOLDER, State, load_weights, read_state
@@ -28,17 +32,45 @@ def export_checkpoint(
     state = read_state(checkpoint)
     model = state.architecture
     config = architecture_to_hf(model)
-    if not (replace or is_vacant(out)):
-        raise UserError(f"{out} exists and is not an empty folder. Give a new one.")
-    out = out.resolve()
-    partial = out.with_name(f".{out.name}.partial")
-    ids = {"bos_token_id": state.bos_token, "eos_token_id": state.eos_token}
-    config |= ids | {
+    config |= _token_ids(state) | {
         "max_position_embeddings": max(model.max_position_embeddings, state.seq_len),
         "pad_token_id": None,  # Else Gemma assumes id 0, and would never train that embedding.
         "dtype": dtype,
         "torch_dtype": dtype,  # transformers 4's name.
     }
+    with _new_folder(checkpoint, state, out, dtype, replace) as folder:
+        write_json(folder / "config.json", config)
+        _write_weights(checkpoint, state, folder, getattr(torch, dtype), shard_bytes)
+
+
+def export_adapter(checkpoint: Path, out: Path, dtype: str) -> None:
+    """Write a verified checkpoint's adapters for PEFT."""
+    if (state := read_state(checkpoint)).lora is None:
+        raise UserError(f"{checkpoint} was trained without [lora], and has no adapter.")
+    adapted = Adapted(checkpoint, state)
+    with _new_folder(checkpoint, state, out, dtype, replace=False) as folder:
+        write_json(folder / "adapter_config.json", adapted.peft_config())
+        weights = {k: v.to(getattr(torch, dtype)) for k, v in adapted.peft_weights().items()}
+        _check_finite(weights, checkpoint)
+        _save(weights, folder / "adapter_model.safetensors")
+
+
+def _token_ids(state: State) -> dict[str, Any]:
+    ends: Any = state.eos_token
+    if state.stop_token not in (None, ends):
+        ends = [each for each in (state.stop_token, ends) if each is not None]
+    return {"bos_token_id": state.bos_token, "eos_token_id": ends}
+
+
+@contextmanager
+def _new_folder(
+    checkpoint: Path, state: State, out: Path, dtype: str, replace: bool
+) -> Iterator[Path]:
+    """It has the tokenizer, and becomes `out` when the block ends."""
+    if not (replace or is_vacant(out)):
+        raise UserError(f"{out} exists and is not an empty folder. Give a new one.")
+    out = out.resolve()
+    partial = out.with_name(f".{out.name}.partial")
     with writing(out):
         try:
             shutil.rmtree(partial, ignore_errors=True)
@@ -48,11 +80,10 @@ def export_checkpoint(
                 if path.name == "tokenizer_config.json":  # Version 4 knows only the older name.
                     content = content.replace(b'"TokenizersBackend"', b'"PreTrainedTokenizerFast"')
                 (partial / path.name).write_bytes(content)
-            write_json(partial / "config.json", config)
-            write_json(partial / "generation_config.json", ids)
+            write_json(partial / "generation_config.json", _token_ids(state))
             stamp = {"step": state.step, "dtype": dtype, "checkpoint": identity(checkpoint)}
             write_json(partial / EXPORT_STAMP, {"format_version": 1, **stamp})
-            _write_weights(checkpoint, state, partial, getattr(torch, dtype), shard_bytes)
+            yield partial
             commit_folder(partial, out, replace)
         finally:
             shutil.rmtree(partial, ignore_errors=True)
@@ -78,26 +109,34 @@ def _write_weights(
         shards[-1].append(name)
 
     files: dict[str, str] = {}
+    adapted = Adapted(checkpoint, state) if state.lora else None
     for number, names in enumerate(shards, start=1):
         file = (
             f"model-{number:05}-of-{len(shards):05}.safetensors"
             if shards[1:]
             else "model.safetensors"
         )
-        weights = {name: torch.empty(shapes[name], dtype=dtype) for name in names}
-        load_weights(checkpoint, None, weights)
+        if adapted:
+            weights = {name: adapted.merged(name).to(dtype) for name in names}
+        else:
+            weights = {name: torch.empty(shapes[name], dtype=dtype) for name in names}
+            load_weights(checkpoint, None, weights)
         _check_finite(weights, checkpoint)
         weights = {hf_parameter_name(name, state.architecture): weights[name] for name in names}
-        try:
-            save_file(weights, folder / file, metadata={"format": "pt"})
-        except SafetensorError as error:  # As for a full disk.
-            raise OSError(error) from None
-        shutil.copymode(folder / "config.json", folder / file)  # safetensors ignores the umask.
+        _save(weights, folder / file)
         files |= dict.fromkeys(weights, file)
         del weights
     if shards[1:]:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
         write_json(folder / INDEX_FILE, index)
+
+
+def _save(weights: dict[str, Tensor], path: Path) -> None:
+    try:
+        save_file(weights, path, metadata={"format": "pt"})
+    except SafetensorError as error:  # As for a full disk.
+        raise OSError(error) from None
+    shutil.copymode(path.with_name(EXPORT_STAMP), path)  # safetensors ignores the umask.
 
 
 def _check_finite(weights: dict[str, Tensor], checkpoint: Path) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from maester.checkpoint.tensors import read_tensors
 from maester.config.architecture import Architecture
+from maester.config.tuning import LoraSettings
 from maester.errors import UserError
 from maester.files import pop_format_version, read_json, write_json
 from maester.job import STATE_FILE
@@ -34,6 +35,11 @@ class State(BaseModel):
     optimizer_values: dict[str, Any]
     loss_scale: dict[str, Any] | None
     step_guard: dict[str, Any]
+    stop_token: int | None = None
+    """What ends an answer, if it was trained on conversations."""
+    lora: LoraSettings | None = None
+    base_model: str | None = None
+    """The starting weights' name."""
 
 
 def write_state(folder: Path, state: State) -> None:

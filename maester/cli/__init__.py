@@ -21,6 +21,7 @@ _COMMANDS = {
     "data inspect": "Check the sources, and say what they hold",
     "data dump": "Print the samples of some steps",
     "data tokenize": "Write the sources as files of token ids",
+    "data pack": "Write conversations as a file of packed sequences",
 }
 
 

@@ -1,8 +1,6 @@
 """`maester data inspect`"""
 
-import sys
-
-from maester.cli.arguments import CONFIG_HELP, Parser
+from maester.cli.arguments import CONFIG_HELP, Parser, warn_once
 from maester.config import load_config
 
 _PERCENTILES = [0, 10, 50, 90, 99, 100]
@@ -17,21 +15,28 @@ def run(words: list[str]) -> int:
 
     import numpy as np
 
+    from maester.data.chats import Chats
     from maester.data.listing import short_names
     from maester.data.survey import survey
     from maester.prepare.data import held_out_warnings, open_sources, with_steps
     from maester.prepare.replay import view_data
 
-    view = view_data(config)
-    corpus, config = view.corpus, with_steps(view.config, view.corpus, view.start)
-    held_out = open_sources("eval_dirs", corpus.rules, corpus.tokenizer, 1)
-    sources = [*corpus.sources, *held_out]
-    for warning in [*view.warnings, *held_out_warnings(held_out, corpus.sources)]:
-        print(f"Warning: {warning}", file=sys.stderr)
+    view, warn = view_data(config), warn_once()
+    config = with_steps(view.config, view.data, view.start)
+    for warning in view.warnings:
+        warn(warning)
     assert config.global_batch_size
     wanted = config.train_num_steps * config.global_batch_size * config.seq_len
     print(f"The run takes {wanted:,} tokens in {config.train_num_steps:,} steps.")
-
+    if isinstance(view.data, Chats):
+        epochs = wanted / view.data.size_in_tokens()
+        print(f"That is {epochs:,.2f} epochs of {view.data.file.header}.")
+        return 0
+    corpus = view.data.corpus
+    held_out = open_sources("eval_dirs", corpus.rules, corpus.tokenizer, 1)
+    sources = [*corpus.sources, *held_out]
+    for warning in held_out_warnings(held_out, corpus.sources):
+        warn(warning)
     for number, name in enumerate(short_names([source.name for source in sources])):
         source = sources[number]
         found = survey(source, corpus.rules, corpus.tokenizer)

@@ -18,6 +18,8 @@ def run(words: list[str]) -> int:
     parser.add_argument("--workers", type=positive, metavar="N", help="default: the cores")
     arguments, overrides = parser.parse_with_overrides(words)
     config, out = load_config(arguments.config, overrides), arguments.out.resolve()
+    if config.sft:
+        raise UserError("The config has [sft]. `maester data pack` tokenizes conversations.")
     for name in [*config.dataset.data_dirs, *config.dataset.eval_dirs]:
         if out.is_relative_to(Path(name).resolve()):
             raise UserError(f"{out} is inside the source {name}. Give a folder outside the data.")

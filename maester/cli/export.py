@@ -19,13 +19,17 @@ def run(words: list[str]) -> int:
         default="bfloat16",
         help="default: bfloat16",
     )
+    parser.add_argument(
+        "--adapter", action="store_true", help="write LoRA's adapter for PEFT, and do not merge it"
+    )
     arguments = parser.parse_args(words)
     checkpoint = checkpoints_at(arguments.source)[-1]
 
-    from maester.checkpoint.hf_export import export_checkpoint
+    from maester.checkpoint.hf_export import export_adapter, export_checkpoint
     from maester.checkpoint.store import require_whole
 
     require_whole(checkpoint)
-    export_checkpoint(checkpoint, arguments.out, arguments.dtype)
+    export = export_adapter if arguments.adapter else export_checkpoint
+    export(checkpoint, arguments.out, arguments.dtype)
     print(f"Exported {checkpoint} to {arguments.out}")
     return 0

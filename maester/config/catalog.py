@@ -29,10 +29,15 @@ def all_settings() -> list[Setting]:
 def _settings_of(group: type[BaseModel], section: str, prefix: str) -> Iterator[Setting]:
     for name, field in group.model_fields.items():
         default = field.default
-        if isinstance(default, Group):
-            yield from _settings_of(type(default), section, f"{prefix}{name}.")
-        else:
+        tables = [kind for kind in kinds_of(field.annotation) if _is_group(kind)]
+        if not isinstance(default, Group):
             shown = "" if default is None or field.default_factory else json.dumps(default)
             description = " ".join(str(field.description).split())
             is_switch = bool in kinds_of(field.annotation)
             yield Setting(section, prefix + name, shown, description, is_switch)
+        for table in tables:
+            yield from _settings_of(table, section, f"{prefix}{name}.")
+
+
+def _is_group(kind: object) -> bool:
+    return isinstance(kind, type) and issubclass(kind, Group)

@@ -17,6 +17,10 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 from maester.config.architecture import NormType, SizeOverrides
 from maester.config.cluster import ClusterSettings
 from maester.config.fields import FolderName, Group, PathText, Precision
+from maester.config.tuning import TuningSettings
+
+IGNORED = -100
+"""The label of a position that is not trained on."""
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 LoadPart = Literal["model", "optimizer", "scheduler", "data"]
@@ -65,7 +69,7 @@ class TrainingSettings(Group):
     seq_len: PositiveInt = 8192
     """Tokens in a sequence."""
     document_masking: bool = False
-    """Attention and positions restart at each document."""
+    """Attention and positions restart at each document. Always on with `[sft]`."""
     train_batch_size: PositiveInt = 2
     """Sequences per data-parallel rank and microbatch."""
     gradient_accumulation_steps: PositiveInt = 1
@@ -102,13 +106,30 @@ class LossSettings(Group):
 
 class OptimizerGroup(Group):
     opt_class: str
-    """An optimizer's import path."""
+    """An optimizer's import path, or `frozen` for parameters that are not trained."""
     opt_cfg: dict[str, Any] = Field(default_factory=dict)
     """Its arguments."""
     min_dim: NonNegativeInt = 0
     """The group takes parameters with at least this many dimensions..."""
     exclude_names: list[str] = Field(default_factory=list)
-    """...unless one of these is part of the parameter's name."""
+    """...unless one of these is part of the parameter's name..."""
+    include_names: list[str] = Field(default_factory=list)
+    """...or there are any of these, and none is."""
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.opt_class == "frozen"
+
+    def takes(self, name: str, ndim: int) -> bool:
+        included = any(part in name for part in self.include_names or [""])
+        excluded = any(part in name for part in self.exclude_names)
+        return ndim >= self.min_dim and included and not excluded
+
+    @model_validator(mode="after")
+    def _check_frozen(self) -> Self:
+        if self.is_frozen and self.opt_cfg:
+            raise ValueError("a frozen group takes no opt_cfg")
+        return self
 
 
 def _default_groups() -> list[OptimizerGroup]:
@@ -129,8 +150,9 @@ class OptimizerSettings(Group):
     """Optimizers and schedule"""
 
     optimizer_groups: list[OptimizerGroup] = Field(default_factory=_default_groups, min_length=1)
-    """Tables of `opt_class`, `opt_cfg`, `min_dim` and `exclude_names`. A parameter joins the first
-    that takes it. The default is Muon for the blocks' matrices and AdamW for the rest."""
+    """Tables of `opt_class`, `opt_cfg`, `min_dim`, `exclude_names` and `include_names`. A
+    parameter joins the first that takes it. The default is Muon for the blocks' matrices and
+    AdamW for the rest."""
     scheduler: str = "linear_warmup_cosine"
     """`linear_warmup_cosine`, `linear_warmup_linear`, `linear_warmup_constant_sqrt_decay`,
     `constant`, or the import path of a torch scheduler."""
@@ -144,6 +166,10 @@ class OptimizerSettings(Group):
     """The length of the decay in `linear_warmup_constant_sqrt_decay`."""
     min_lr_ratio: Fraction = 0.1
     """The share of the rate that is left at the last step."""
+
+    def freezes(self, name: str, ndim: int) -> bool:
+        takers = (group for group in self.optimizer_groups if group.takes(name, ndim))
+        return next((group.is_frozen for group in takers), False)
 
 
 class ParallelSettings(Group):
@@ -338,6 +364,7 @@ class Config(
     MonitorSettings,
     GuardSettings,
     CheckpointSettings,
+    TuningSettings,
     DataSettings,
     ParallelSettings,
     OptimizerSettings,

@@ -5,6 +5,7 @@ from itertools import islice
 
 import numpy as np
 
+from maester.config.settings import IGNORED
 from maester.data.formats.base import Document, Ids, Rules
 from maester.data.source import Source
 from maester.data.stream import Batch, Position, make_batch
@@ -28,13 +29,16 @@ class HeldOut:
     def labels(self) -> int:
         return len(self.tokens) - 1
 
+    def sequences(self, seq_len: int) -> int:
+        return -(-self.labels // seq_len)
+
     def batch(self, rows: range, seq_len: int, document_masking: bool) -> Batch:
         """Those sequences. Beyond the end they have no labels."""
         places = np.array(rows)[:, None] * seq_len + np.arange(seq_len + 1)
         documents = self.starts.searchsorted(places, side="right")
         tokens = self.tokens[places.clip(max=self.labels)]
         batch = make_batch(tokens, documents - documents[:, :1], document_masking, Position())
-        batch.labels[places[:, 1:] > self.labels] = -100
+        batch.labels[places[:, 1:] > self.labels] = IGNORED
         return batch
 
 

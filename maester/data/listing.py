@@ -31,7 +31,7 @@ def format_of(path: str) -> str | None:
     return (_BINARY | _TEXT).get(name.rpartition(".")[2])
 
 
-def list_files(name: str, setting: str) -> tuple[list[str], list[str]]:
+def list_files(name: str, setting: str, json_is_data: bool = False) -> tuple[list[str], list[str]]:
     """The data files of a folder, file or glob, and warnings."""
     for path in (name, f"{name.removesuffix('.idx')}.bin"):  # Megatron names a pair by its stem.
         if Path(path).is_file() and format_of(path) and not Path(name).is_dir():
@@ -43,7 +43,7 @@ def list_files(name: str, setting: str) -> tuple[list[str], list[str]]:
     found = {path for match in sorted(matches) for path in _walk(match, setting, visited)}
     data = {path for path in found if format_of(path)}
     # Beside other data, a plain .json file most often describes it.
-    described = {path for path in data if path.lower().endswith(".json")}
+    described = {path for path in data if path.lower().endswith(".json") and not json_is_data}
     data -= described if set(map(format_of, data - described)) - {"text"} else set()
 
     others, formats = _without_indexes(found - data, data), set(map(format_of, data))

@@ -10,11 +10,9 @@ import os
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from maester.data.formats.base import (
@@ -26,12 +24,13 @@ from maester.data.formats.base import (
     Reader,
     Rules,
     Segment,
+    reading,
 )
 from maester.data.formats.megatron import MegatronReader
 from maester.data.formats.tables import ArrowReader, ParquetReader
 from maester.data.formats.text import JsonLinesReader, TextReader
 from maester.data.listing import format_of, list_files
-from maester.errors import UserError, first_line
+from maester.errors import UserError
 
 SMALL_BYTES = 2**24
 """A source of up to this size is read whole at the start."""
@@ -103,7 +102,7 @@ class SliceReader:
 
     def describe(self, path: str) -> tuple[int, bytes, list[Segment]]:
         """The file's size, a digest of that and of its start, middle and end, and its segments."""
-        with _reading(path):
+        with reading(path):
             with open(path, "rb", buffering=0) as file:  # noqa: PTH123
                 size = os.fstat(file.fileno()).st_size
                 places = (0, size // 2, max(0, size - 2**12))
@@ -120,22 +119,11 @@ class SliceReader:
         return Piece(source.files[file], number, index - first, end - first)
 
     def _read(self, source: Source, piece: Piece, index: int) -> Block:
-        with _reading(piece.path):
+        with reading(piece.path):
             size = source.sizes[source.segments[source.segment_of(index), 0]]
             if os.stat(piece.path).st_size != size:  # noqa: PTH116
                 raise UserError(f"{piece.path} has changed while it was being read. Restore it.")
             return self._readers[format_of(piece.path)].read(piece)
-
-
-@contextmanager
-def _reading(path: str) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, pa.ArrowException) as error:
-        raise UserError(
-            f"Cannot read {path}: {first_line(error).rstrip('.')}. If it is damaged or was cut "
-            "short, copy it again."
-        ) from None
 
 
 def scan_source(name: str, rules: Rules, lanes: int, setting: str = "dataset.data_dirs") -> Source:

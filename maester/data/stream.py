@@ -90,12 +90,17 @@ class BatchStream:
             worker.close()
 
     def _order_step(self) -> list[Pending]:
-        first = self._ordered + (self._rank - self._ordered) % self._ranks
+        numbers = own_samples(self._ordered, self._size, self._rank, self._ranks)
         self._ordered += self._size
         shares: list[list[int]] = [[] for _ in self._workers]
-        for number in range(first, self._ordered, self._ranks):
+        for number in numbers:
             shares[number % self._lanes // self._ranks % len(shares)].append(number)
         return [worker.order(share) for worker, share in zip(self._workers, shares, strict=True)]
+
+
+def own_samples(first: int, count: int, rank: int, ranks: int) -> range:
+    """The numbers of a rank's samples, in a step of `count` that begins with the `first`."""
+    return range(first + (rank - first) % ranks, first + count, ranks)
 
 
 def make_batch(tokens: Ids, documents: Ids, document_masking: bool, after: Position) -> Batch:

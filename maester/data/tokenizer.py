@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,12 +21,13 @@ from maester.files import read_json, read_text
 from maester.hub import fetch
 
 MAIN_FILE, CONFIG_FILE = "tokenizer.json", "tokenizer_config.json"
+_TEMPLATE_FILE = "chat_template.jinja"
 _FILES = [
     MAIN_FILE,
     CONFIG_FILE,
     "special_tokens_map.json",
     "added_tokens.json",
-    "chat_template.jinja",
+    _TEMPLATE_FILE,
     "tokenizer.model",
     "vocab.json",
     "merges.txt",
@@ -41,6 +42,8 @@ class Tokenizer:
     """The ids around each document."""
     dropped: tuple[int, ...] = ()
     """Ids to strip from a document's ends."""
+    stop: int | None = None
+    """The id that ends an answer, if the job trains on conversations."""
 
     @cached_property
     def backend(self) -> Any:
@@ -48,7 +51,7 @@ class Tokenizer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Without the backend, which would lose its options."""
-        return Tokenizer, (self.files, self.bos, self.eos, self.dropped)
+        return Tokenizer, (self.files, self.bos, self.eos, self.dropped, self.stop)
 
     def encode(self, documents: list[Document]) -> list[Ids]:
         """Each one's ids between one of each delimiter, or no ids if it has none of its own."""
@@ -92,6 +95,35 @@ class Tokenizer:
         """The same for tokenizers that give ids the same meaning."""
         vocabulary = sorted(self.backend.get_vocab(with_added_tokens=False).items())
         return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()[:16]
+
+    @cached_property
+    def meaning_digest(self) -> str:
+        """The same, but of the added tokens too."""
+        vocabulary = sorted(self.backend.get_vocab().items())
+        return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()[:16]
+
+    def named_tokens(self) -> dict[str, str]:
+        """The special tokens by their roles, such as `bos_token`."""
+        return _named_tokens(self._table("special_tokens_map.json"), self._table(CONFIG_FILE))
+
+    def chat_template(self) -> str | None:
+        if _TEMPLATE_FILE in self.files:
+            return self.files[_TEMPLATE_FILE].decode().replace("\r\n", "\n")
+        found = self._table(CONFIG_FILE).get("chat_template")
+        if isinstance(found, list):
+            return {each["name"]: each["template"] for each in found}.get("default")
+        return found
+
+    def for_chat(self, template: str, stop: int) -> "Tokenizer":
+        """With that chat template in its files, which checkpoints and exports get."""
+        config = {k: v for k, v in self._table(CONFIG_FILE).items() if k != "chat_template"}
+        texts = {CONFIG_FILE: json.dumps(config, indent=2), _TEMPLATE_FILE: template}
+        return replace(
+            self, files=self.files | {k: v.encode() for k, v in texts.items()}, stop=stop
+        )
+
+    def _table(self, name: str) -> dict[str, Any]:
+        return json.loads(self.files.get(name, b"{}"))
 
     @cached_property
     def _ends(self) -> tuple[Ids, Ids, set[int | None]]:
@@ -187,11 +219,14 @@ def _read_files(path: Path, name: str) -> tuple[dict[str, bytes], dict[str, Any]
     beside = [each for each in _FILES if main.name == MAIN_FILE and (folder / each).is_file()]
     files = {each: (folder / each).read_bytes() for each in beside}
     files[MAIN_FILE] = read_text(main).encode() if main.is_file() else _convert(folder)
-    named: dict[str, Any] = {}
-    for each in ("special_tokens_map.json", CONFIG_FILE):
-        if each in files:
-            named |= {key: value for key, value in read_json(folder / each).items() if value}
-    return files, named
+    tables = (each for each in ("special_tokens_map.json", CONFIG_FILE) if each in files)
+    return files, _named_tokens(*(read_json(folder / each) for each in tables))
+
+
+def _named_tokens(*tables: dict[str, Any]) -> dict[str, str]:
+    given = {k: v for table in tables for k, v in table.items() if v and k.endswith("_token")}
+    texts = {k: v.get("content") if isinstance(v, dict) else v for k, v in given.items()}
+    return {role: text for role, text in texts.items() if isinstance(text, str)}
 
 
 def _backend(text: str) -> Any:
@@ -206,9 +241,7 @@ def _delimiter(
     key: str, given: int | None, named: dict[str, Any], backend: Any, name: str
 ) -> int | None:
     if given is None:
-        token = named.get(key)
-        token = token.get("content") if isinstance(token, dict) else token
-        return backend.token_to_id(token) if isinstance(token, str) else None
+        return backend.token_to_id(named[key]) if key in named else None
     if given >= 2**32 or (given >= 0 and backend.id_to_token(given) is None):
         raise UserError(
             f"dataset.{key} is {given}, but the tokenizer {name} has no such id. "

@@ -8,11 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maester.config.settings import LossSettings
+from maester.config.settings import IGNORED, LossSettings
 from maester.kernels.product import product, widened
-
-IGNORED = -100
-"""The label of a position that is not trained on."""
 
 
 @dataclass(frozen=True)
@@ -41,15 +38,29 @@ class LinearCrossEntropy:
         self._loss_and_gradient = compiled(_loss_and_gradient)
         self._plain_loss = compiled(_plain_loss)
 
-    def __call__(self, hidden: Tensor, weight: Tensor, labels: Tensor, factor: Tensor) -> Tensor:
+    def __call__(
+        self,
+        hidden: Tensor,
+        weight: Tensor,
+        labels: Tensor,
+        factor: Tensor,
+        most_labels: int | None = None,
+    ) -> Tensor:
         """hidden: (..., dim). weight: (vocab, dim). labels: (...). factor: a float32 scalar.
 
         The factor is applied before gradients are rounded, so float16's loss scale belongs in it.
+        If the host knows that there are at most `most_labels`, the other tokens get no logits.
         """
         hidden, labels = hidden.flatten(0, -2), labels.flatten()
         terms = self.settings.label_smoothing, self.settings.z_loss_weight
         if self.settings.enable_cut_cross_entropy:
             size = self.settings.loss_chunk_tokens or _chunk_tokens(weight)
+            # Whole chunks, so that they compile once.
+            if most_labels is not None and (kept := -(-max(1, most_labels) // size) * size) < len(
+                labels
+            ):
+                chosen = (labels == IGNORED).byte().argsort(stable=True)[:kept]
+                hidden, labels = hidden.index_select(0, chosen), labels[chosen]
         elif self.part:
             size = len(hidden)
         else:
@@ -89,18 +100,26 @@ class _Chunked(torch.autograd.Function):
             chunk_loss, grad_logits = per_chunk(hidden[chunk] @ weight.T, labels[chunk])
             loss += chunk_loss
             torch.mm(grad_logits, weight, out=grad_hidden[chunk])
-            part = grad_logits.T @ hidden[chunk]
-            # Summed in float32, so that the number of chunks does not show in the result.
-            grad_weight = part.float() if grad_weight is None else grad_weight.add_(part)
-            del grad_logits, part
-        assert grad_weight is not None
-        ctx.save_for_backward(grad_hidden.to(precision), grad_weight.to(precision))
+            if ctx.needs_input_grad[1]:
+                part = grad_logits.T @ hidden[chunk]
+                # Summed in float32, so that the number of chunks does not show in the result.
+                grad_weight = part.float() if grad_weight is None else grad_weight.add_(part)
+                del part
+            del grad_logits
+        grad_weight = None if grad_weight is None else grad_weight.to(precision)
+        ctx.save_for_backward(grad_hidden.to(precision), grad_weight)
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_hidden, grad_weight = ctx.saved_tensors
-        return grad_hidden * grad, grad_weight * grad, None, None, None
+        return (
+            grad_hidden * grad,
+            None if grad_weight is None else grad_weight * grad,
+            None,
+            None,
+            None,
+        )
 
 
 def _loss_and_gradient(

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from maester.config.architecture import Architecture
 from maester.kernels.attention import Mask, attention, make_mask
-from maester.models.layers import Embedding, Head, HeadFunction, Linear, Norm
+from maester.models.layers import Embedding, Head, HeadFunction, Linear, Noise, Norm
 from maester.models.registry import family_of
 from maester.models.rope import rope_table, rotate
 
@@ -86,6 +86,7 @@ class Decoder(nn.Module):
         super().__init__()
         self.architecture = model
         self.make_mask: Callable[..., Mask] = partial(make_mask, documents=document_masking)
+        self.noise = Noise()
         self.tok_embeddings = Embedding(model.vocab_size, model.dim)
         self.layers = nn.ModuleList(Block(model) for _ in range(model.n_layers))
         self.norm = Norm(model, model.dim)
@@ -93,10 +94,17 @@ class Decoder(nn.Module):
         self.output = None if model.tie_embeddings else Head(model.vocab_size, model.dim)
 
     def forward(
-        self, input_ids: Tensor, position_ids: Tensor, head: HeadFunction | None = None
+        self,
+        input_ids: Tensor,
+        position_ids: Tensor,
+        head: HeadFunction | None = None,
+        noise: Tensor | None = None,
     ) -> Tensor:
-        """Hidden states, (batch, length, dim), or what `head` makes of them."""
-        model = self.architecture
+        """Hidden states, (batch, length, dim), or what `head` makes of them.
+
+        `noise` turns dropout on, and holds until the next call, for a backward that recomputes.
+        """
+        model, self.noise.keys = self.architecture, noise
         x = self.tok_embeddings(input_ids)
         if family_of(model.model_name).scaled_embeddings:
             # Rounded to the working precision first, as Gemma's published weights were trained.

@@ -26,6 +26,8 @@ def initial_weights(
     # What adds to the residual stream starts smaller, so that its variance ignores the depth.
     residual = name.endswith(("o_proj.weight", "down_proj.weight"))
     std = _STD / (2 * model.n_layers) ** 0.5 if residual else _STD
+    if ".lora_" in name:  # PEFT's variance for A. B is zero, so that the model starts unchanged.
+        std = (3 * shape[1]) ** -0.5 if ".lora_A." in name else 0.0
     rows, columns = part
     height = max(1, _BAND_ELEMENTS // shape[1])
     bands = range(rows.start // height, -(-rows.stop // height))

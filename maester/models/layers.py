@@ -15,6 +15,13 @@ HeadFunction = Callable[[Tensor, Tensor], Tensor]
 """Takes the hidden states and the head's weight. `F.linear` gives logits."""
 
 
+class Noise:
+    """A random number for each token of the microbatch, from which dropout follows."""
+
+    keys: Tensor | None = None
+    """(batch, length). None outside training."""
+
+
 class Weighted(nn.Module):
     """Computes with `value()`: its weight after `transforms`, through which tensor parallelism
     takes a rank's part and mixed precision casts it."""

@@ -17,15 +17,20 @@ from maester.optimizers.schedules import make_scheduler
 
 class Optimizers:
     def __init__(self, parameters: Mapping[str, Tensor], settings: OptimizerSettings, steps: int):
-        self.parameters, self.groups = parameters, settings.optimizer_groups
-        self.names = _assign({name: p.ndim for name, p in parameters.items()}, self.groups)
+        self.parameters, groups = parameters, settings.optimizer_groups
+        self.trained = [each for each in parameters.values() if each.requires_grad]
+        members = _assign(parameters, groups)
+        active = [n for n, group in enumerate(groups) if members[n] and not group.is_frozen]
+        if not active:
+            raise UserError("optimizer_groups leave no parameter to train.")
+        self.names = [members[number] for number in active]
         self.optimizers = [
-            _build(group, number, [parameters[name] for name in self.names[number]])
-            for number, group in enumerate(self.groups)
+            _build(groups[number], number, [parameters[name] for name in members[number]])
+            for number in active
         ]
         self._schedulers = [
             make_scheduler(optimizer, number, settings, steps)
-            for number, optimizer in enumerate(self.optimizers)
+            for number, optimizer in zip(active, self.optimizers, strict=True)
         ]
         self._scheduled_step = 1
         self._configured = [_numbers(optimizer) for optimizer in self.optimizers]
@@ -101,14 +106,18 @@ class Optimizers:
     def classes(self) -> dict[str, str]:
         """The name of each parameter's optimizer."""
         pairs = zip(self.optimizers, self.names, strict=True)
-        return {name: type(optimizer).__name__ for optimizer, names in pairs for name in names}
+        kinds = {name: type(optimizer).__name__ for optimizer, names in pairs for name in names}
+        return dict.fromkeys(self.parameters, "frozen") | kinds
 
 
 def rehearse(
-    shapes: Mapping[str, tuple[int, ...]], settings: OptimizerSettings, steps: int
+    parameters: Mapping[str, Tensor], settings: OptimizerSettings, steps: int
 ) -> dict[str, str]:
     """Try the groups and the schedule on tiny parameters. Returns `Optimizers.classes()`."""
-    tiny = {name: nn.Parameter(torch.zeros([2] * len(shape))) for name, shape in shapes.items()}
+    tiny = {
+        name: nn.Parameter(torch.zeros([2] * p.ndim), p.requires_grad)
+        for name, p in parameters.items()
+    }
     optimizers = Optimizers(tiny, settings, steps)
     try:
         optimizers.create_state()
@@ -134,23 +143,38 @@ def _numbers(optimizer: Optimizer) -> dict[str, float]:
     return {key: value for key, value in options if key != "lr" and isinstance(value, int | float)}
 
 
-def _assign(dimensions: Mapping[str, int], groups: list[OptimizerGroup]) -> list[list[str]]:
+def idle_groups(parameters: Mapping[str, Tensor], groups: list[OptimizerGroup]) -> list[int]:
+    """Those whose parameters LoRA has frozen."""
+    members = _assign(parameters, groups)
+    return [n for n, group in enumerate(groups) if not (members[n] or group.is_frozen)]
+
+
+def _assign(parameters: Mapping[str, Tensor], groups: list[OptimizerGroup]) -> list[list[str]]:
+    """The names that each group trains."""
     members: list[list[str]] = [[] for _ in groups]
-    for name, ndim in dimensions.items():
-        for group, names in zip(groups, members, strict=True):
-            if ndim >= group.min_dim and not any(part in name for part in group.exclude_names):
-                names.append(name)
-                break
-        else:
-            raise UserError(
-                f"No entry of optimizer_groups takes {name}. "
-                "End the list with one that has neither min_dim nor exclude_names."
-            )
-    if [] in members:
+    unused = set(range(len(groups)))
+    for name, parameter in parameters.items():
+        number = next((n for n, x in enumerate(groups) if x.takes(name, parameter.ndim)), None)
+        unused -= {number}
+        if parameter.requires_grad:
+            if number is None:
+                raise UserError(
+                    f"No entry of optimizer_groups takes {name}. "
+                    "End the list with one that has neither min_dim nor any names."
+                )
+            members[number].append(name)
+    if unused:
         raise UserError(
-            f"optimizer_groups.{members.index([])} gets no parameter: each joins the first group "
+            f"optimizer_groups.{min(unused)} gets no parameter: each joins the first group "
             "that takes it. Remove that group, or move it up."
         )
+    for number, group in enumerate(groups):
+        for part in group.include_names:
+            if not any(part in name for name in parameters):
+                raise UserError(
+                    f"optimizer_groups.{number}.include_names: no parameter has {part!r} in its "
+                    "name. They are named like layers.0.attention.q_proj.weight."
+                )
     return members
 
 

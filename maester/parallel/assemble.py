@@ -2,11 +2,14 @@
 
 from functools import partial
 
+import torch
+
 from maester.config import Config
 from maester.config.architecture import Architecture
 from maester.config.settings import LossSettings, ParallelSettings
 from maester.kernels.loss import LinearCrossEntropy
 from maester.models.decoder import Decoder, build_on_meta
+from maester.models.lora import add_adapters
 from maester.parallel.context import split_context
 from maester.parallel.fsdp import shard_weights
 from maester.parallel.mesh import Mesh
@@ -14,9 +17,23 @@ from maester.parallel.recompute import compiled, recompute_and_compile
 from maester.parallel.tensor import Loss, overlap_collectives, split_loss, split_tensors
 
 
+def plain_model(
+    architecture: Architecture, config: Config, device: torch.device | None = None
+) -> Decoder:
+    """On the meta device, with its adapters, and with `requires_grad` on what is trained."""
+    model = build_on_meta(architecture, config.document_masking or config.sft is not None)
+    if config.lora:
+        precision = getattr(torch, config.mixed_precision_param)
+        add_adapters(model, config.lora, precision, device or torch.device("meta"))
+    for name, weight in model.named_parameters():
+        if config.freezes(name, weight.ndim):
+            weight.requires_grad_(False)
+    return model
+
+
 def build_model(architecture: Architecture, mesh: Mesh, config: Config) -> Decoder:
     """This rank's part of the model, with memory but no values yet."""
-    model = build_on_meta(architecture, config.document_masking)
+    model = plain_model(architecture, config, mesh.device)
     parallelize(model, mesh, config)
     model.to_empty(device="cpu" if config.enable_cpu_offload else mesh.device)
     return model

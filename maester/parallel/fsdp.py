@@ -75,4 +75,4 @@ def free_gathered_weights(model: nn.Module) -> None:
 
 
 def _cast(weight: Tensor, precision: torch.dtype) -> Tensor:
-    return weight.to(precision)
+    return weight.to(precision) if weight.is_floating_point() else weight

@@ -1,10 +1,10 @@
 """Which part of a distributed tensor a rank holds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 Part = tuple[slice, ...]
@@ -66,8 +66,8 @@ def piece_count(tensor: Tensor) -> int:
 
 
 @torch.no_grad()
-def fill(model: nn.Module, read: Reader) -> None:
+def fill(parameters: Mapping[str, Tensor], read: Reader) -> None:
     """Give every parameter its values. A rank reads only its own parts."""
-    for name, parameter in model.named_parameters():
+    for name, parameter in parameters.items():
         if local(parameter).numel():
             local(parameter).copy_(read(name, tuple(parameter.shape), own_part(parameter)))

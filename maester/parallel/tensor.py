@@ -19,6 +19,7 @@ from maester.config.settings import LossSettings
 from maester.kernels.loss import LinearCrossEntropy, VocabularyPart
 from maester.models.decoder import Attention, Decoder, FeedForward
 from maester.models.layers import Embedding, Norm, Weighted
+from maester.models.lora import TunedLinear
 from maester.parallel.collectives import gather, sum_and_split, sum_gradient
 from maester.parallel.shards import chunk
 
@@ -35,20 +36,18 @@ def split_tensors(model: Decoder, mesh: DeviceMesh) -> None:
         if isinstance(module, Attention | FeedForward):
             module.register_forward_pre_hook(partial(_enter, group=group))
             module.register_forward_hook(partial(_leave, group=group))
-        elif not isinstance(module, Weighted) or module.weight is None:
+        elif not isinstance(module, Weighted) or module.weight is None or "lora_" in kind:
             continue
         elif isinstance(module, Norm):
             _distribute(module, mesh, None)
+        elif kind in ("o_proj", "down_proj"):
+            _split_inputs(module, mesh)
         elif kind in ("k_proj", "v_proj") and sizes.n_kv_heads < mesh.size():
             # Several ranks need the same head. Each keeps all heads, and computes with one.
             head = mesh.get_local_rank() * sizes.n_kv_heads // mesh.size()
-            _distribute(module, mesh, None)
-            module.transforms.append(
-                partial(_rows, start=head * sizes.head_dim, count=sizes.head_dim)
-            )
+            _split_outputs(module, mesh, (head * sizes.head_dim, sizes.head_dim))
         else:
-            _distribute(module, mesh, 1 if kind in ("o_proj", "down_proj") else 0)
-
+            _split_outputs(module, mesh)
     rows = chunk(sizes.vocab_size, mesh.size(), mesh.get_local_rank())
     lookup = partial(_look_up, model.tok_embeddings, rows, group)
     model.tok_embeddings.forward = lookup  # type: ignore[method-assign]
@@ -72,10 +71,10 @@ def split_loss(
 
     loss = LinearCrossEntropy(settings, compiled)
 
-    def by_tokens(hidden: Tensor, weight: Tensor, labels: Tensor, factor: Tensor) -> Tensor:
+    def by_tokens(hidden: Tensor, weight: Tensor, labels: Tensor, **kw: Any) -> Tensor:
         padded = F.pad(weight, (0, 0, 0, chunk(vocab, size, 0).stop - len(weight)))
         whole = gather(padded, 0, group)[:vocab]
-        return loss(hidden, whole, labels.chunk(size, _SEQUENCE)[rank], factor)
+        return loss(hidden, whole, labels.chunk(size, _SEQUENCE)[rank], **kw)
 
     return by_tokens
 
@@ -97,12 +96,31 @@ def overlap_collectives(mesh: DeviceMesh) -> None:
     enable_symm_mem_for_group(mesh.get_group().group_name)
 
 
+def _split_outputs(module: Weighted, mesh: DeviceMesh, only: tuple[int, int] | None = None) -> None:
+    """With `only`, a start and a count, a rank keeps all outputs and computes those."""
+    if isinstance(module, TunedLinear) and module.dropout:
+        _distribute(module.lora_A, mesh, None)
+        _split_outputs(module.lora_B, mesh, only)
+    _distribute(module, mesh, None if only else 0)
+    if only:
+        module.transforms.append(partial(_rows, start=only[0], count=only[1]))
+
+
+def _split_inputs(module: Weighted, mesh: DeviceMesh) -> None:
+    if isinstance(module, TunedLinear) and module.dropout:
+        own = chunk(module.shape[1], mesh.size(), mesh.get_local_rank())
+        module.dropout.features = module.dropout.features[own].clone()
+        _distribute(module.lora_A, mesh, 1)
+        _distribute(module.lora_B, mesh, None)
+    _distribute(module, mesh, 1)
+
+
 def _distribute(module: Weighted, mesh: DeviceMesh, dim: int | None) -> None:
     placement = Replicate() if dim is None else Shard(dim)
     weight = distribute_tensor(module.weight, mesh, [placement], src_data_rank=None)
-    module.weight = nn.Parameter(weight)
+    module.weight = nn.Parameter(weight, module.weight.requires_grad)
     module.transforms.append(_own)
-    if dim is None:
+    if dim is None and module.weight.requires_grad:
         module.transforms.append(partial(sum_gradient, group=mesh.get_group().group_name))
 
 

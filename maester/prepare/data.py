@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from maester.checkpoint.state import State
 from maester.config import Config
+from maester.data.chats import Chats, HeldOutChats
 from maester.data.formats.base import Rules
 from maester.data.formats.lines import OPEN_STREAMS
 from maester.data.held_out import HeldOut, hold_out
@@ -15,21 +15,24 @@ from maester.data.lanes import Corpus
 from maester.data.listing import short_names
 from maester.data.pretokenize import check_tokenized
 from maester.data.source import Source, scan_source
-from maester.data.state import restore_position
 from maester.data.stream import Position
-from maester.data.survey import require_tokens, survey
+from maester.data.survey import require_tokens
+from maester.data.text_data import TextData
 from maester.data.tokenizer import Tokenizer
 from maester.errors import UserError
 from maester.job import JobFolder
 from maester.parallel.degrees import divisors, listed
+from maester.prepare.chats import open_chats, open_held_out_chats
 from maester.prepare.start import Start
+
+Data = TextData | Chats
+ValidationSet = HeldOut | HeldOutChats
 
 _MOST_HELD_OUT = 2**24
 """Tokens of a validation source, unless more are asked for. Every rank holds them."""
 
 
-def batch_sizes(config: Config, data_ranks: int, state: State | None) -> tuple[int, int]:
-    """The global batch size and the number of lanes."""
+def global_batch(config: Config, data_ranks: int) -> int:
     microbatch = config.train_batch_size * data_ranks
     accumulated = microbatch * config.gradient_accumulation_steps
     size = config.global_batch_size or accumulated
@@ -49,17 +52,7 @@ def batch_sizes(config: Config, data_ranks: int, state: State | None) -> tuple[i
             f"gradient_accumulation_steps is {config.gradient_accumulation_steps}, but "
             f"global_batch_size ({size}) makes it {size // microbatch}. Set only one of them."
         )
-    lanes = lane_count(config, size, state)
-    if lanes % data_ranks:
-        raise UserError(
-            f"The job's data is in {lanes} lanes (dataset.num_lanes), which {data_ranks} "
-            f"data-parallel ranks cannot share. Use one of {listed(divisors(lanes))} ranks."
-        )
-    return size, lanes
-
-
-def lane_count(config: Config, global_batch_size: int, state: State | None) -> int:
-    return config.dataset.num_lanes or (state.data["lanes"] if state else global_batch_size)
+    return size
 
 
 def with_global_batch(config: Config) -> tuple[Config, list[str]]:
@@ -88,11 +81,29 @@ def open_sources(
     return sources
 
 
-def open_corpus(config: Config, tokenizer: Tokenizer, vocab_size: int, lanes: int) -> Corpus:
-    rules = Rules(config.dataset, vocab_size)
+def open_data(
+    config: Config, start: Start, tokenizer: Tokenizer, vocab_size: int, data_ranks: int | None
+) -> tuple[Data, list[str]]:
+    """What the job trains on, and warnings. The config has a `global_batch_size`."""
+    if config.sft:
+        return open_chats(config, tokenizer, vocab_size)
+    rules, lanes = Rules(config.dataset, vocab_size), _lanes(config, start, data_ranks or 1)
     sources = open_sources("data_dirs", rules, tokenizer, lanes)
     weights = config.dataset.dataset_weights or [1.0] * len(sources)
-    return Corpus(sources, weights, tokenizer, rules, lanes, config.seq_len, config.seed)
+    corpus = Corpus(sources, weights, tokenizer, rules, lanes, config.seq_len, config.seed)
+    return TextData(corpus, config.document_masking), corpus_warnings(corpus, data_ranks)
+
+
+def _lanes(config: Config, start: Start, data_ranks: int) -> int:
+    saved = state.data.get("lanes") if (state := start.state_for("data")) else None
+    lanes = config.dataset.num_lanes or saved or config.global_batch_size
+    assert lanes
+    if lanes % data_ranks:
+        raise UserError(
+            f"The job's data is in {lanes} lanes (dataset.num_lanes), which {data_ranks} "
+            f"data-parallel ranks cannot share. Use one of {listed(divisors(lanes))} ranks."
+        )
+    return lanes
 
 
 def corpus_warnings(corpus: Corpus, data_ranks: int | None = None) -> list[str]:
@@ -115,21 +126,30 @@ def corpus_warnings(corpus: Corpus, data_ranks: int | None = None) -> list[str]:
 
 
 def open_held_out(
-    config: Config, tokenizer: Tokenizer, rules: Rules, trained: Sequence[Source] = ()
-) -> tuple[list[HeldOut], list[str]]:
+    config: Config, tokenizer: Tokenizer, vocab_size: int, trained: Data | None = None
+) -> tuple[Sequence[ValidationSet], list[str]]:
     """The validation sets, and warnings."""
     assert config.global_batch_size
-    batches, sources = config.eval_num_batches, open_sources("eval_dirs", rules, tokenizer, 1)
+    batches = config.eval_num_batches
     most = batches * config.global_batch_size * config.seq_len if batches else _MOST_HELD_OUT
-    found, warnings = [], held_out_warnings(sources, trained)
-    for name, source in zip(short_names([each.name for each in sources]), sources, strict=True):
-        found.append(hold_out(name, source, rules, tokenizer, most))
-        if not found[-1].labels:
-            raise UserError(f"dataset.eval_dirs: {source.name} has only one token.")
-        if not (batches or found[-1].is_whole):
+    found: list[ValidationSet]
+    if config.sft:
+        chats, warnings = open_held_out_chats(config, tokenizer, vocab_size, most)
+        found = [*chats]
+    else:
+        rules = Rules(config.dataset, vocab_size)
+        sources = open_sources("eval_dirs", rules, tokenizer, 1)
+        named = zip(short_names([each.name for each in sources]), sources, strict=True)
+        found = [hold_out(name, source, rules, tokenizer, most) for name, source in named]
+        others = trained.corpus.sources if isinstance(trained, TextData) else []
+        warnings = held_out_warnings(sources, others)
+    for name, each in zip(config.dataset.eval_dirs, found, strict=True):
+        if not each.labels:
+            raise UserError(f"dataset.eval_dirs: {name} has only one token.")
+        if not (batches or each.is_whole):
             warnings.append(
-                f"Validation uses {most:,} tokens of {source.name}. Set eval_num_batches for "
-                "another number."
+                f"Validation uses {most:,} tokens of {name}. Set eval_num_batches for another "
+                "number."
             )
     return found, warnings
 
@@ -142,25 +162,24 @@ def held_out_warnings(sources: Sequence[Source], trained: Sequence[Source]) -> l
     return warnings
 
 
-def with_steps(config: Config, corpus: Corpus, start: Start) -> Config:
+def with_steps(config: Config, data: Data, start: Start) -> Config:
     """Turn `num_epochs` into `train_num_steps`."""
     if config.num_epochs is None:
         return config
     if "train_num_steps" in config.model_fields_set:
         raise UserError("num_epochs and train_num_steps are both set. Remove one of them.")
     assert config.global_batch_size
-    read = (each for each, weight in zip(corpus.sources, corpus.weights, strict=True) if weight)
-    size = sum(survey(each, corpus.rules, corpus.tokenizer).tokens for each in read)
+    size = data.size_in_tokens()
     step, done = (x.step, x.tokens) if (x := start.state_for("scheduler")) else (0, 0)
     left = (config.num_epochs * size - done) / (config.global_batch_size * config.seq_len)
     return config.model_copy(update={"train_num_steps": step + max(0, math.ceil(left))})
 
 
-def resume_position(corpus: Corpus, start: Start) -> tuple[Position, list[str]]:
+def resume_position(data: Data, start: Start) -> tuple[Position, list[str]]:
     if (state := start.state_for("data")) is None:
         return Position(), []
     try:
-        return restore_position(corpus, state.data)
+        return data.restore(state.data)
     except UserError as error:
         other_way = (
             "start a new job_name with this job as its forced_load_path"

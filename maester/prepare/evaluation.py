@@ -1,5 +1,6 @@
 """What `maester eval` needs. That is neither the training data nor an optimizer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,13 +9,11 @@ from maester.checkpoint.state import TOKENIZER_FOLDER
 from maester.config import Config
 from maester.config.architecture import Architecture
 from maester.config.settings import DatasetSettings
-from maester.data.formats.base import Rules
-from maester.data.held_out import HeldOut
 from maester.data.tokenizer import load_tokenizer
 from maester.errors import UserError
 from maester.job import JobFolder
 from maester.parallel.degrees import Degrees, check_layout, resolve_degrees
-from maester.prepare.data import open_held_out, with_global_batch
+from maester.prepare.data import ValidationSet, open_held_out, with_global_batch
 from maester.prepare.features import unusable_features
 from maester.prepare.start import Start, find_model, newest_start
 
@@ -25,7 +24,7 @@ class EvaluationPlan:
     degrees: Degrees
     architecture: Architecture
     start: Start
-    held_out: list[HeldOut]
+    held_out: Sequence[ValidationSet]
     warnings: list[str]
 
 
@@ -50,8 +49,9 @@ def prepare_evaluation(config: Config, world_size: int, device: torch.device) ->
     check_layout(degrees, architecture, config.seq_len)
     config, guessed = with_global_batch(config)
     config = config.model_copy(update=unusable_features(config, architecture, degrees, device)[0])
-    rules = Rules(config.dataset, architecture.vocab_size)
-    held_out, warnings = open_held_out(config, tokenizer, rules)
+    held_out, warnings = open_held_out(config, tokenizer, architecture.vocab_size)
     warnings += guessed if config.eval_num_batches else []
-    start = start.with_weights_for(architecture)
+    if start.resumes and start.state:
+        config = config.model_copy(update={"lora": start.state.lora})
+    start = start.with_weights_for(architecture, config.lora)
     return EvaluationPlan(config, degrees, architecture, start, held_out, warnings)

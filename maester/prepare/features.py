@@ -27,6 +27,8 @@ def unusable_features(
 ) -> tuple[dict[str, Any], list[str]]:
     """The settings to turn off, and the warnings that say why. A login node knows no `device`."""
     _refuse_impossible(config, model)
+    if config.lora and config.lora.load_in_4bit:
+        _refuse_4bit_layout(config, degrees)
     reasons = _lacks_of(device, config, model) if device else {}
     if needs_fsdp(config, degrees):
         reasons["enable_compiled_autograd"] = "it gives wrong gradients under FSDP2"
@@ -56,9 +58,22 @@ def _lacks_of(device: torch.device, config: Config, model: Architecture) -> dict
         reasons["enable_async_tensor_parallel"] = "it needs NVIDIA GPUs, and compile with inductor"
     if has_host_memory_only(device):
         reasons["enable_memory_snapshot"] = "only a GPU's allocator keeps a history"
-    elif model.sliding_window or config.document_masking:
+    elif model.sliding_window or config.document_masking or config.sft:
         reasons["enable_compiled_autograd"] = "it fails on FlexAttention"
     return reasons
+
+
+def _refuse_4bit_layout(config: Config, degrees: Degrees) -> None:
+    if degrees.tensor > 1:
+        raise UserError(
+            "lora.load_in_4bit does not work with tensor_parallel_degree above 1, which would cut "
+            "through the quantized blocks. Use shard or context ranks."
+        )
+    if needs_fsdp(config, degrees) and torch.__version__ < "2.13":
+        raise UserError(
+            f"lora.load_in_4bit on several ranks needs torch 2.13, whose FSDP2 can shard bytes. "
+            f"This is {torch.__version__}: use one rank, or set it to false."
+        )
 
 
 def _refuse_impossible(config: Config, model: Architecture) -> None:

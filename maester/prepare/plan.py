@@ -1,6 +1,6 @@
 """From a config to a plan that every rank can follow without further questions."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,18 +10,18 @@ import torch
 from maester.config import Config
 from maester.config.architecture import Architecture, SizeOverrides, Sizes
 from maester.config.dormant import dormant_settings
-from maester.data.held_out import HeldOut
-from maester.data.lanes import Corpus
 from maester.data.stream import Position
+from maester.data.text_data import TextData
 from maester.job import JobFolder
-from maester.models.decoder import parameter_shapes
 from maester.models.registry import CUSTOM
 from maester.optimizers.groups import rehearse
+from maester.parallel.assemble import plain_model
 from maester.parallel.degrees import Degrees, check_layout, resolve_degrees
 from maester.prepare.data import (
-    batch_sizes,
-    corpus_warnings,
-    open_corpus,
+    Data,
+    ValidationSet,
+    global_batch,
+    open_data,
     open_held_out,
     resume_position,
     with_steps,
@@ -29,6 +29,7 @@ from maester.prepare.data import (
 from maester.prepare.features import unusable_features
 from maester.prepare.restart import check_restart
 from maester.prepare.start import Start, find_model, newest_start
+from maester.prepare.tuning import tuning_warnings
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,9 @@ class Plan:
     """For `config.json`: the same, but still with the speed features that cannot apply here."""
     degrees: Degrees
     architecture: Architecture
-    corpus: Corpus
+    data: Data
     position: Position
-    held_out: list[HeldOut]
+    held_out: Sequence[ValidationSet]
     start: Start
     warnings: list[str]
 
@@ -58,24 +59,26 @@ def prepare(
     job = JobFolder.of(config)
     degrees = resolve_degrees(config, world_size)
     start = newest_start(config, damaged)
-    global_batch_size, lanes = batch_sizes(config, degrees.data, start.state_for("data"))
+    global_batch_size = global_batch(config, degrees.data)
     config = config.model_copy(update={"global_batch_size": global_batch_size})
     tokenizer_name, tokenizer, architecture = find_model(config, start)
     check_layout(degrees, architecture, config.seq_len)
     turned_off, warnings = unusable_features(config, architecture, degrees, device)
-    corpus = open_corpus(config, tokenizer, architecture.vocab_size, lanes)
-    config = with_steps(config, corpus, start)
-    optimizer_classes = rehearse(parameter_shapes(architecture), config, config.train_num_steps)
+    parameters = dict(plain_model(architecture, config).named_parameters())
+    data, remarks = open_data(config, start, tokenizer, architecture.vocab_size, degrees.data)
+    config = with_steps(config, data, start)
+    optimizer_classes = rehearse(parameters, config, config.train_num_steps)
     check_restart(config, job, start, architecture, optimizer_classes)
-    position, changes = resume_position(corpus, start)
-    held_out, notes = open_held_out(config, tokenizer, corpus.rules, corpus.sources)
-    start = start.with_weights_for(architecture)
+    position, changes = resume_position(data, start)
+    held_out, notes = open_held_out(config, tokenizer, architecture.vocab_size, data)
+    start = start.with_weights_for(architecture, config.lora)
 
     dataset: dict[str, Any] = {
-        "data_dirs": [each.name for each in corpus.sources],
-        "eval_dirs": [str(Path(name).absolute()) for name in config.dataset.eval_dirs],
-        "num_lanes": lanes,
+        key: [str(Path(name).absolute()) for name in getattr(config.dataset, key)]
+        for key in ("data_dirs", "eval_dirs")
     }
+    if isinstance(data, TextData):
+        dataset["num_lanes"] = data.corpus.lanes
     if start.checkpoint and start.name:  # They may be inherited, which the config will not show.
         ids = {"bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
         dataset |= {key: -1 if each is None else each for key, each in ids.items()}
@@ -94,10 +97,15 @@ def prepare(
         // (degrees.data * config.train_batch_size),
         "dataset": config.dataset.model_copy(update=dataset),
     }
+    if config.sft and (packed := config.sft.packed_path):
+        resolved["sft"] = config.sft.model_copy(
+            update={"packed_path": str(Path(packed).absolute())}
+        )
     warnings = [
         *dormant_settings(config),
         *warnings,
-        *corpus_warnings(corpus, degrees.data),
+        *tuning_warnings(config, start, parameters),
+        *remarks,
         *changes,
         *notes,
     ]
@@ -108,7 +116,7 @@ def prepare(
         config.model_copy(update=wished),
         degrees,
         architecture,
-        corpus,
+        data,
         position,
         held_out,
         start,

@@ -3,17 +3,10 @@
 from dataclasses import dataclass
 
 from maester.config import Config
-from maester.data.lanes import Corpus
 from maester.data.stream import Position
 from maester.errors import UserError
 from maester.job import JobFolder
-from maester.prepare.data import (
-    corpus_warnings,
-    lane_count,
-    open_corpus,
-    resume_position,
-    with_global_batch,
-)
+from maester.prepare.data import Data, open_data, resume_position, with_global_batch
 from maester.prepare.start import Start, find_model, find_start, newest_start
 
 
@@ -21,7 +14,7 @@ from maester.prepare.start import Start, find_model, find_start, newest_start
 class DataView:
     config: Config
     """Has a `global_batch_size`."""
-    corpus: Corpus
+    data: Data
     start: Start
     warnings: list[str]
 
@@ -31,9 +24,8 @@ def view_data(config: Config) -> DataView:
     assert config.global_batch_size
     start = newest_start(config)
     _, tokenizer, architecture = find_model(config, start)
-    lanes = lane_count(config, config.global_batch_size, start.state_for("data"))
-    corpus = open_corpus(config, tokenizer, architecture.vocab_size, lanes)
-    return DataView(config, corpus, start, [*warnings, *corpus_warnings(corpus)])
+    data, notes = open_data(config, start, tokenizer, architecture.vocab_size, None)
+    return DataView(config, data, start, [*warnings, *notes])
 
 
 def replay_from(view: DataView, first_step: int) -> tuple[int, Position]:
@@ -47,4 +39,4 @@ def replay_from(view: DataView, first_step: int) -> tuple[int, Position]:
     step = state.step if (state := start.state_for("scheduler")) else 0
     if step >= first_step:
         raise UserError(f"The job's first step is {step + 1}. Give that or a later --first-step.")
-    return step, resume_position(view.corpus, start)[0]
+    return step, resume_position(view.data, start)[0]

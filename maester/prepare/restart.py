@@ -5,7 +5,7 @@ from maester.config.architecture import Architecture
 from maester.errors import UserError
 from maester.job import JobFolder
 from maester.models.registry import describe, differences
-from maester.prepare.start import Start
+from maester.prepare.start import Start, lora_differences
 
 _NEW_JOB = "Undo the change, or use another job_name."
 
@@ -44,6 +44,8 @@ def check_restart(
             f"The job {job.root} has checkpoints of another architecture: {describe(changed)}. "
             f"{_NEW_JOB}"
         )
+    if start.resumes and (changed := lora_differences(config.lora, state.lora)):
+        raise UserError(f"The job {job.root} has other adapters: {describe(changed)}. {_NEW_JOB}")
     fix = _NEW_JOB if start.resumes else "Undo the change, or take less in forced_load_parts."
     for name, kind in state.optimizer_classes.items() if "optimizer" in start.parts else ():
         if kind != optimizer_classes.get(name, kind):

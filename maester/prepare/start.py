@@ -2,8 +2,12 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
+
+import torch
+from torch import Tensor
 
 from maester.checkpoint.hf_import import (
     INDEX_FILE,
@@ -16,13 +20,17 @@ from maester.checkpoint.store import require_whole
 from maester.config import Config
 from maester.config.architecture import Architecture
 from maester.config.settings import LoadPart
+from maester.config.tuning import LoraSettings
 from maester.data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from maester.errors import UserError
 from maester.hub import fetch
 from maester.job import JobFolder, find_checkpoints
+from maester.kernels.nf4 import quantize
 from maester.models.decoder import Decoder, parameter_shapes
+from maester.models.initialization import initial_weights
+from maester.models.lora import is_adapter, quantized_shapes
 from maester.models.registry import describe, differences, resolve_architecture
-from maester.parallel.shards import fill
+from maester.parallel.shards import Part, fill
 from maester.parallel.world import World
 
 _SETTING = "forced_load_path"
@@ -46,14 +54,42 @@ class Start:
     def state_for(self, part: LoadPart) -> State | None:
         return self.state if part in self.parts else None
 
-    def load_weights_into(self, model: Decoder, world: World) -> None:
-        if self.checkpoint:
-            load_weights(self.checkpoint, world, dict(model.named_parameters()))
-        elif self.hf_weights:
-            with world.agreeing():
-                fill(model, self.hf_weights.read)
+    def load_weights_into(self, model: Decoder, world: World, seed: int) -> None:
+        """What the start lacks is drawn from the seed: new adapters, or all of a fresh model."""
+        weights, fresh = (
+            dict(model.named_parameters()),
+            partial(initial_weights, model.architecture, seed),
+        )
+        if self.checkpoint and self.state and self.state.lora:
+            return load_weights(self.checkpoint, world, weights)
+        quantized = quantized_shapes(model)
+        base = (
+            self._read_whole
+            if self.checkpoint
+            else self.hf_weights.read
+            if self.hf_weights
+            else fresh
+        )
 
-    def with_weights_for(self, model: Architecture) -> "Start":
+        def read(name: str, shape: tuple[int, ...], part: Part) -> Tensor:
+            if name in quantized:
+                matrix = base(name, quantized[name], tuple(slice(0, n) for n in quantized[name]))
+                return quantize(matrix.to(world.device))[part]
+            return (fresh if is_adapter(name) else base)(name, shape, part)
+
+        if self.checkpoint:
+            plain = {k: v for k, v in weights.items() if not (k in quantized or is_adapter(k))}
+            load_weights(self.checkpoint, world, plain)
+            weights = {name: weights[name] for name in weights if name not in plain}
+        with world.agreeing():
+            fill(weights, read)
+
+    def _read_whole(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor:
+        assert self.checkpoint
+        load_weights(self.checkpoint, None, {name: (matrix := torch.empty(shape))})
+        return matrix[part]
+
+    def with_weights_for(self, model: Architecture, lora: LoraSettings | None) -> "Start":
         """Check that the starting weights fit the model, and fetch them."""
         if self.resumes or self.name is None or self.architecture is None:
             return self
@@ -69,10 +105,27 @@ class Start:
                 f"{_SETTING}: the config's model is not that of {self.name}: {describe(changed)}. "
                 "Remove model_name, flavor and [model] to take its own."
             )
+        theirs_lora = self.state.lora if self.state else None
+        if (theirs_lora or "optimizer" in self.parts) and (
+            changed := lora_differences(lora, theirs_lora)
+        ):
+            raise UserError(
+                f"{_SETTING}: {self.name} has other adapters: {describe(changed)}. Start from its "
+                "export, in which they are merged."
+            )
         if self.checkpoint:
             return self
         folder = fetch(self.name, ["model*.safetensors", INDEX_FILE], _SETTING)
         return replace(self, hf_weights=locate_hf_weights(folder, model))
+
+
+def lora_differences(ours: LoraSettings | None, theirs: LoraSettings | None) -> dict[str, Any]:
+    """What keeps one's weights from being the other's, with both values."""
+    if ours is None or theirs is None:
+        on = ["on" if each else "off" for each in (ours, theirs)]
+        return {} if ours is theirs else {"[lora]": on}
+    a, b = (dict(x, dropout=0, target_modules=sorted({*x.target_modules})) for x in (ours, theirs))
+    return {f"lora.{key}": (a[key], b[key]) for key in a if a[key] != b[key]}
 
 
 def find_start(config: Config, own: Path | None) -> Start:

@@ -86,7 +86,7 @@ def test_transformers_gets_the_trained_models_logits_and_tokens(tiny, family):
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(export)
     generation = transformers.GenerationConfig.from_pretrained(export)
-    expected = plan_of(config).corpus.tokenizer.encode(["the cat sees"])[0].tolist()
+    expected = plan_of(config).data.tokenizer.encode(["the cat sees"])[0].tolist()
     assert [*tokenizer("the cat sees").input_ids, generation.eos_token_id] == expected
 
 
@@ -219,7 +219,7 @@ def test_smollm2_by_name(tmp_path):
 
     config = Config(job_name="trained", train_num_steps=3, **settings)
     plan = plan_of(config)
-    with closing(BatchStream(plan.corpus, plan.position, 2, False)) as stream:
+    with closing(BatchStream(plan.data.corpus, plan.position, 2, False)) as stream:
         batch = next(stream)
 
     def their_loss(folder):
@@ -235,4 +235,4 @@ def test_smollm2_by_name(tmp_path):
 
     text = topics["assert"]
     theirs = transformers.AutoTokenizer.from_pretrained(JobFolder.of(config).export)
-    assert plan.corpus.tokenizer.encode([text])[0].tolist() == [0, *theirs(text).input_ids, 0]
+    assert plan.data.tokenizer.encode([text])[0].tolist() == [0, *theirs(text).input_ids, 0]

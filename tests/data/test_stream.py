@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 from hypothesis import given
 
-from maester.data.state import data_metrics, lane_totals, restore_position, save_position
 from maester.data.stream import Position
+from maester.data.text_data import TextData
 from maester.data.workers import NoWorker
 from maester.errors import UserError
 from maester.seeds import permutation, shuffled
@@ -42,8 +42,8 @@ def write_source(folder, suffix, files):
 
 
 def through_json(corpus, position, into=None):
-    saved = json.loads(json.dumps(save_position(corpus, position)))
-    return restore_position(into or corpus, saved)
+    saved = json.loads(json.dumps(TextData(corpus).save(position)))
+    return TextData(into or corpus).restore(saved)
 
 
 @pytest.fixture(scope="module")
@@ -192,7 +192,7 @@ def test_shares_are_of_tokens_in_every_step_and_lane(tmp_path, tokenizer):
     assert set(short.sum(1)) <= {3, 4}
     assert short.mean(0) == pytest.approx(0.3, abs=0.02)
 
-    metrics = data_metrics(corpus, lane_totals(corpus, batches[-1].after))
+    metrics = TextData(corpus).metrics(batches[-1].after, list)
     assert metrics["data/short/tokens"] == short.sum() * 50
     assert metrics["data/short/epochs"] == pytest.approx(short.sum() * 50 / 10_000, rel=0.01)
     assert metrics["data/long/epochs"] == pytest.approx((~short).sum() * 50 / 48_000, rel=0.01)

@@ -136,7 +136,7 @@ def test_a_traced_model_takes_new_block_masks_without_recompiling(ac_mode, monke
     torch._dynamo.utils.counters.clear()
     settings = ModelSettings(model_name="gemma3", flavor="debugmodel", model={"n_layers": 2})
     tiled = Decoder(resolve_architecture(settings, 300), document_masking=True)
-    fill(tiled, partial(initial_weights, tiled.architecture, 0))
+    fill(dict(tiled.named_parameters()), partial(initial_weights, tiled.architecture, 0))
     flex = copy.deepcopy(tiled)
 
     def as_blocks(positions, *args):

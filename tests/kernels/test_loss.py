@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from hypothesis import given
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from maester.config.settings import LossSettings
-from maester.kernels.loss import IGNORED, LinearCrossEntropy
+from maester.config.settings import IGNORED, LossSettings
+from maester.kernels.loss import LinearCrossEntropy
 from maester.kernels.norm import normalize
 from tests.support.compare import assert_all_close
 

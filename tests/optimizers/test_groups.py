@@ -20,13 +20,18 @@ ADAMW = {"opt_class": "torch.optim.AdamW"}
 ONE_CYCLE = "torch.optim.lr_scheduler.OneCycleLR"
 
 
+def parameters_of(shapes):
+    return {name: nn.Parameter(torch.zeros(shape)) for name, shape in shapes.items()}
+
+
 def optimizers(steps, **settings):
-    parameters = {name: nn.Parameter(torch.zeros(shape)) for name, shape in SHAPES.items()}
-    return Optimizers(parameters, OptimizerSettings(**settings), steps)
+    return Optimizers(parameters_of(SHAPES), OptimizerSettings(**settings), steps)
 
 
 def test_default_groups():
-    assert list(rehearse(SHAPES, OptimizerSettings(), 10).values()).count("Muon") == 1
+    assert (
+        list(rehearse(parameters_of(SHAPES), OptimizerSettings(), 10).values()).count("Muon") == 1
+    )
     assert optimizers(10).names[0] == ["layers.0.attention.o_proj.weight"]
 
 
@@ -98,7 +103,7 @@ def test_a_torch_scheduler_takes_a_rate_for_each_group():
 )
 def test_mistakes_show_before_training(settings, message):
     with pytest.raises(UserError, match=message):
-        rehearse(SHAPES, OptimizerSettings(**settings), 50)
+        rehearse(parameters_of(SHAPES), OptimizerSettings(**settings), 50)
 
 
 def test_fused_sgd_can_skip_its_first_step():

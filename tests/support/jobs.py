@@ -12,9 +12,9 @@ from torch.distributed.checkpoint import FileSystemReader
 
 from maester import run
 from maester.checkpoint.tensors import read_tensors
+from maester.config.settings import IGNORED
 from maester.job import JobFolder
-from maester.kernels.loss import IGNORED
-from maester.parallel.shards import local, own_part
+from maester.parallel.shards import fill, local, own_part
 from maester.prepare.plan import prepare
 from maester.trainer import Trainer
 from tests.support.ranks import run_ranks
@@ -79,24 +79,31 @@ def loaded_trainer(world, config):
 def whole(world, tensors):
     """The named tensors, put together from all ranks. Copies of a part must be equal."""
     mine = {name: (own_part(t), local(t).detach().cpu().clone()) for name, t in tensors.items()}
-    result = {name: torch.full(t.shape, torch.nan, dtype=t.dtype) for name, t in tensors.items()}
+    result = {name: torch.zeros(t.shape, dtype=t.dtype) for name, t in tensors.items()}
+    seen = {name: torch.zeros(t.shape, dtype=torch.bool) for name, t in tensors.items()}
     for parts in world.gather(mine):
         for name, (place, part) in parts.items():
-            before = result[name][place]
-            assert before.isnan().all() or torch.equal(before, part), f"Copies of {name} differ"
-            result[name][place] = part
+            is_new = not seen[name][place].any()
+            assert is_new or torch.equal(result[name][place], part), f"Copies of {name} differ"
+            result[name][place], seen[name][place] = part, True
+    assert all(each.all() for each in seen.values())
     return result
 
 
-def first_step(config, mask=None):
-    """The weights, samples, loss, gradients and their norm of step 1, whatever the layout."""
-    return run_ranks(ranks_of(config), _first_step, config, mask)[0]
+def first_step(config, mask=None, adjust=None):
+    """The weights, samples, loss, gradients and their norm of step 1, whatever the layout.
+
+    `adjust` reads other values for the parameters that are trained, as `fill` wants them.
+    """
+    return run_ranks(ranks_of(config), _first_step, config, mask, adjust)[0]
 
 
-def _first_step(world, config, mask):
+def _first_step(world, config, mask, adjust):
     from maester.parallel.gradients import gradient_norm
 
     trainer = loaded_trainer(world, config)
+    if adjust:
+        fill({name: p for name, p in trainer.parameters.items() if p.requires_grad}, adjust)
     with closing(trainer.batches()) as batches:
         batch = next(batches)
     rows = range(trainer.mesh.data_rank, config.global_batch_size, trainer.mesh.degrees.data)
@@ -112,9 +119,11 @@ def _first_step(world, config, mask):
     return {
         "samples": {n: np.stack([x[r] for r in sorted(x)]) for n, x in samples.items()},
         "loss": sum(world.gather(loss)),
-        "norm": gradient_norm(trainer.parameters.values()).item(),
+        "norm": gradient_norm(trainer.optimizers.trained).item(),
         "weights": whole(world, trainer.parameters),
-        "gradients": whole(world, {name: p.grad for name, p in trainer.parameters.items()}),
+        "gradients": whole(
+            world, {k: p.grad for k, p in trainer.parameters.items() if p.grad is not None}
+        ),
     }
 
 

@@ -84,8 +84,8 @@ def by_our_names(theirs, architecture):
     return result
 
 
-def downloaded(name):
+def downloaded(name, weights=True):
     try:
-        return fetch(name, ["*.json", "*.txt", "*.safetensors"], "the test")
+        return fetch(name, ["*.json", "*.txt", *["*.safetensors"] * weights], "the test")
     except UserError as error:
         pytest.skip(f"Cannot download {name}: {error}")

@@ -1,9 +1,12 @@
 """A corpus and configs so small that a step takes milliseconds."""
 
+import json
 import random
+import shutil
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+from tokenizers import Tokenizer
 
 from maester.config import Config
 from maester.data.toy import train_tokenizer
@@ -17,7 +20,8 @@ FAMILIES = {
 
 
 def write_toy(folder):
-    """Write the sources `animals` and `numbers`, and a `tokenizer` of 300 tokens."""
+    """Write the sources `animals` and `numbers`, a `tokenizer` of 300 tokens, `chats.jsonl`,
+    and a `chat-tokenizer` with turn tokens."""
     chance = random.Random(0)
     words = {
         "animals": ["the", "cat", "dog", "sees", "chases", "a", "small", "bird", "and", "sleeps"],
@@ -30,7 +34,38 @@ def write_toy(folder):
         pq.write_table(pa.table({"text": texts}), folder / name / "0.parquet", row_group_size=25)
         everything += texts
     train_tokenizer(everything, 300, folder / "tokenizer")
+    shutil.copytree(folder / "tokenizer", folder / "chat-tokenizer")
+    chat = Tokenizer.from_file(str(folder / "tokenizer/tokenizer.json"))
+    chat.add_special_tokens(["<start_of_turn>", "<end_of_turn>"])
+    chat.save(str(folder / "chat-tokenizer/tokenizer.json"))
+
+    def turn(role, name):
+        return {
+            "role": role,
+            "content": " ".join(chance.choices(words[name], k=chance.randint(1, 6))),
+        }
+
+    chats = [
+        [
+            x
+            for _ in range(chance.randint(1, 2))
+            for x in (turn("user", "numbers"), turn("assistant", "animals"))
+        ]
+        for _ in range(40)
+    ]
+    write_chats(folder / "chats.jsonl", chats)
     return folder
+
+
+def write_chats(path, chats):
+    path.write_text("".join(json.dumps({"conversations": each}) + "\n" for each in chats))
+    return path
+
+
+def tiny_sft(toy, dump_dir, family="llama3", dataset=None, **settings):
+    data = {"data_dirs": [toy / "chats.jsonl"], "num_data_workers": None} | (dataset or {})
+    defaults = {"sft": {}, "tokenizer_name": toy / "chat-tokenizer", "seq_len": 160}
+    return tiny_config(toy, dump_dir, family, data, **defaults | settings)
 
 
 def tiny_config(toy, dump_dir, family="llama3", dataset=None, model=None, **settings):
@@ -39,7 +74,7 @@ def tiny_config(toy, dump_dir, family="llama3", dataset=None, model=None, **sett
     defaults = {
         "dump_dir": dump_dir,
         "tokenizer_name": toy / "tokenizer",
-        "dataset": data | (dataset or {}),
+        "dataset": {k: v for k, v in (data | (dataset or {})).items() if v is not None},
         "seq_len": 48,
         "train_batch_size": 1,
         "global_batch_size": 8,

@@ -1,16 +1,19 @@
 """What the readers of all formats share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from maester.config.settings import DatasetSettings
-from maester.errors import UserError
+from maester.errors import UserError, first_line
 
 Ids = NDArray[np.integer[Any]]
 Document = str | Ids
@@ -69,6 +72,25 @@ class BadRecord(Exception):
     """Says what is wrong, and any fix other than mending or skipping the record."""
 
 
+def skip_or_refuse(rules: Rules, place: Callable[[], str], problem: BadRecord) -> None:
+    if not rules.settings.skip_bad_records:
+        raise UserError(
+            f"{place()}: {problem}. To go on without such records, set "
+            "dataset.skip_bad_records = true."
+        ) from None
+
+
+@contextmanager
+def reading(path: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, pa.ArrowException) as error:
+        raise UserError(
+            f"Cannot read {path}: {first_line(error).rstrip('.')}. If it is damaged or was cut "
+            "short, copy it again."
+        ) from None
+
+
 @dataclass
 class Block:
     """Documents that were read together, and a count of the records that gave none."""
@@ -92,11 +114,7 @@ class Block:
             try:
                 document = self.checked(parse(record))
             except BadRecord as problem:
-                if not self.rules.settings.skip_bad_records:
-                    raise UserError(
-                        f"{place(number)}: {problem}. To go on without such records, set "
-                        "dataset.skip_bad_records = true."
-                    ) from None
+                skip_or_refuse(self.rules, partial(place, number), problem)
                 self.bad += 1
             else:
                 self._add([document])

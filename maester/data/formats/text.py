@@ -34,6 +34,23 @@ _MOST_BAD_AT_START = 100
 _JSON = json.JSONDecoder(strict=False)  # It lets a text hold a raw tab.
 
 
+def check_line_ends(lines: Lines, needs_lines: bool = True) -> None:
+    head = lines.file.peek()[: 2**13]
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise UserError(f"{lines.path} is UTF-16 text. Save it as UTF-8.")
+    if b"\r" in head[:-1] and b"\n" not in head and needs_lines:
+        raise UserError(f"{lines.path} ends its lines with CR alone. Save it with LF or CRLF.")
+
+
+def parse_json(line: bytes) -> Any:
+    try:
+        return _JSON.decode(decoded(line).removeprefix("\ufeff"))
+    except (ValueError, RecursionError) as error:
+        reason = getattr(error, "msg", "too deep or too long").removesuffix(" starting at")
+        cut = "" if line.endswith(b"\n") else ". The file may have been cut short"
+        raise BadRecord(f"this is not a whole JSON object ({reason}){cut}") from None
+
+
 class _LineReader:
     def __init__(self, rules: Rules):
         self._rules, self._files, self._described = rules, OpenFiles(), 0
@@ -42,13 +59,7 @@ class _LineReader:
         self._described += 1
         if not codec_of(path) or self._described <= _CHECKED_COMPRESSED_FILES:
             with closing(Lines(path)) as lines:
-                head = lines.file.peek()[: 2**13]
-                if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-                    raise UserError(f"{path} is UTF-16 text. Save it as UTF-8.")
-                if b"\r" in head[:-1] and b"\n" not in head and self._needs_lines():
-                    raise UserError(
-                        f"{path} ends its lines with CR alone. Save it with LF or CRLF."
-                    )
+                check_line_ends(lines, self._needs_lines())
                 self._check(lines, size)
         if not codec_of(path):
             return [Segment(size, size)]
@@ -113,12 +124,7 @@ class JsonLinesReader(_LineReader):
 
     def _parse(self, block: Block, record: bytes) -> Any:
         block.refuse_above_limit(len(record))
-        try:
-            value = _JSON.decode(decoded(record).removeprefix("\ufeff"))
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", "too deep or too long").removesuffix(" starting at")
-            cut = "" if record.endswith(b"\n") else ". The file may have been cut short"
-            raise BadRecord(f"this is not a whole JSON object ({reason}){cut}") from None
+        value = parse_json(record)
         if not isinstance(value, dict):
             raise BadRecord("this is not a JSON object")
         column, whole = self._rules.settings.text_column, value

@@ -1,0 +1,53 @@
+"""The `[sft]` and `[lora]` tables. Each is on if it is there, even empty."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from maester.config.fields import Group, PathText
+
+_PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+
+
+class SftSettings(Group):
+    template: Literal["chatml", "tokenizer"] = "chatml"
+    """`chatml` writes a turn as start token, role, newline, content, end token, newline.
+    `tokenizer` is the tokenizer's own chat template."""
+    im_start_token: str = "<start_of_turn>"
+    """`chatml`'s start token."""
+    im_end_token: str = "<end_of_turn>"
+    """`chatml`'s end token."""
+    mask_strategy: Literal["assistant_only", "last_assistant", "all"] = "assistant_only"
+    """Train on every answer with its end token, on the last one, or on `all` tokens."""
+    conversation_column: str = "conversations"
+    """The column or JSON key with the turns. `messages` is found too."""
+    overlong: Literal["truncate", "drop", "refuse"] = "truncate"
+    """What becomes of a conversation that is longer than `seq_len`."""
+    use_packed: bool = True
+    """Put several conversations into a sequence. When false, each is padded to `seq_len`."""
+    packed_path: PathText | None = None
+    """A file from `maester data pack`. Unset, `dataset.data_dirs` is packed at the start."""
+    seed: NonNegativeInt = 42
+    """Decides the order of the sequences in each epoch."""
+
+
+class LoraSettings(Group):
+    r: PositiveInt = 16
+    """The adapters' rank."""
+    alpha: PositiveFloat = 32
+    """Their output is multiplied by `alpha / r`."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.05
+    """The share of their inputs that is dropped in training."""
+    target_modules: list[str] = Field(default=_PROJECTIONS, min_length=1)
+    """The linear layers that get one, by the ends of their names in transformers."""
+    load_in_4bit: bool = False
+    """QLoRA: keep the blocks' frozen matrices in NF4, with double quantization."""
+
+
+class TuningSettings(Group):
+    """Fine-tuning"""
+
+    sft: SftSettings | None = None
+    """The table `[sft]`: train on conversations. `{}` turns it on, and `none` off."""
+    lora: LoraSettings | None = None
+    """The table `[lora]`: freeze the model and train low-rank adapters. Likewise."""

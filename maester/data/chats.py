@@ -1,0 +1,127 @@
+"""Packed conversations as a job's batches.
+
+Sample n is a row of the file, in an order that is new each epoch. So the position in the data is
+that one number. Checkpoints hold it, which makes the order part of the stored format.
+"""
+
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import numpy as np
+
+from maester.config.settings import IGNORED
+from maester.data.packed_file import PackedFile, Row
+from maester.data.stream import Batch, Position, own_samples
+from maester.data.tokenizer import Tokenizer
+from maester.errors import UserError
+from maester.seeds import derive_seed, shuffled
+
+PADDING = -1
+"""Its `document_ids`."""
+
+
+@dataclass(frozen=True)
+class Chats:
+    """Has the methods of `TextData`, which says what they do."""
+
+    file: PackedFile
+    tokenizer: Tokenizer
+    seed: int
+    may_restart: bool
+    """Whether other conversations than a checkpoint's are read from their start, or refused."""
+
+    def batches(
+        self, start: Position, size: int, rank: int = 0, ranks: int = 1
+    ) -> Generator[Batch, None, None]:
+        def read(first: int) -> Batch:
+            rows = map(self._row, own_samples(first, size, rank, ranks))
+            return padded(rows, self.file.header.made_with["seq_len"], Position(first + size))
+
+        reader = ThreadPoolExecutor(1)
+        try:
+            ahead = reader.submit(read, start.samples)
+            for first in count(start.samples + size, size):
+                batch, ahead = ahead.result(), reader.submit(read, first)
+                yield batch
+        finally:
+            reader.shutdown(wait=False)
+
+    def size_in_tokens(self) -> float:
+        return self.file.header.rows * self.file.header.made_with["seq_len"]
+
+    def metrics(self, position: Position, total: Callable[[Any], Any]) -> dict[str, float]:
+        header = self.file.header
+        return {
+            "data/epochs": round(position.samples / header.rows, 6),
+            "data/padding_efficiency": round(header.efficiency, 6),
+            "data/truncated_conversations": header.truncated,
+            "data/dropped_conversations": header.dropped,
+            "data/bad_records": header.bad,
+        }
+
+    def save(self, position: Position) -> dict[str, Any]:
+        fingerprint = self.file.header.fingerprint
+        return {"samples": position.samples, "conversations": fingerprint, "seed": self.seed}
+
+    def restore(self, saved: dict[str, Any]) -> tuple[Position, list[str]]:
+        if "conversations" not in saved:
+            raise UserError("It was training on text, and the config has [sft].")
+        if self.seed != saved["seed"]:
+            raise UserError(f"sft.seed is {self.seed}, but was {saved['seed']}.")
+        if saved["conversations"] == self.file.header.fingerprint:
+            return Position(saved["samples"]), []
+        changed = "The conversations, or the way in which they are packed, have changed"
+        if not self.may_restart:
+            raise UserError(f"{changed}. dataset.restart_changed_sources = true starts them anew.")
+        return Position(), [f"{changed}, and they are read from their start."]
+
+    def _row(self, sample: int) -> Row:
+        epoch, place = divmod(sample, rows := self.file.header.rows)
+        return self.file.row(shuffled(place, rows, derive_seed(self.seed, "chats", epoch)))
+
+
+@dataclass(frozen=True)
+class HeldOutChats:
+    """Has the fields and methods of `HeldOut`."""
+
+    name: str
+    rows: list[Row]
+    labels: int
+    text_bytes: int
+    """Of the tokens that are labels."""
+    is_whole: bool
+
+    @classmethod
+    def of(cls, name: str, file: PackedFile, tokenizer: Tokenizer, most: int) -> "HeldOutChats":
+        """All sequences, or a fair draw that has `most` places."""
+        total, seq_len = file.header.rows, file.header.made_with["seq_len"]
+        rows = [file.row(shuffled(n, total, 0)) for n in range(min(total, most // seq_len or 1))]
+        targets = [row.input_ids[row.trained].tolist() for row in rows]
+        size = sum(len(tokenizer.decode(ids).encode()) for ids in targets)
+        return cls(name, rows, sum(map(len, targets)), size, len(rows) == total)
+
+    def sequences(self, seq_len: int) -> int:
+        return len(self.rows)
+
+    def batch(self, rows: range, seq_len: int, document_masking: bool) -> Batch:
+        chosen = (self.rows[n] if n < len(self.rows) else None for n in rows)
+        return padded(chosen, seq_len, Position())
+
+
+def padded(rows: Iterable[Row | None], seq_len: int, after: Position) -> Batch:
+    """Positions restart at each conversation. Those of padding are 0, so it sees only itself."""
+    rows = list(rows)
+    ids, labels, positions, documents = (
+        np.full((len(rows), seq_len), value, np.int64) for value in (0, IGNORED, 0, PADDING)
+    )
+    for number, row in enumerate(rows):
+        if row is not None:
+            end, starts = len(row.input_ids), row.lengths.cumsum() - row.lengths
+            ids[number, :end] = row.input_ids
+            labels[number, : end - 1] = np.where(row.trained, row.input_ids, IGNORED)[1:]
+            positions[number, :end] = np.arange(end) - starts.repeat(row.lengths)
+            documents[number, :end] = np.arange(len(starts)).repeat(row.lengths)
+    return Batch(ids, labels, positions, documents, after)

@@ -1,0 +1,121 @@
+"""Packed conversations as a Parquet file, with a row for each sequence."""
+
+import json
+import uuid
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from maester.data.formats.base import Ids, reading
+from maester.errors import UserError
+from maester.files import pop_format_version, sync, writing
+
+FORMAT_VERSION = 1
+GROUP_TOKENS = 2**15
+"""A sequence is read with its whole row group, so those are small."""
+_KEY = b"maester"
+_COLUMNS = {"input_ids": pa.int32(), "trained": pa.bool_(), "lengths": pa.int32()}
+
+
+class Row(NamedTuple):
+    """A sequence, without its padding."""
+
+    input_ids: Ids
+    trained: NDArray[np.bool_]
+    """Whether each token is a target."""
+    lengths: Ids
+    """Of its conversations."""
+
+
+@dataclass(frozen=True)
+class Header:
+    made_with: dict[str, Any]
+    """The settings that decided the rows, by their names."""
+    fingerprint: str
+    """Of the rows."""
+    rows: int
+    conversations: int
+    tokens: int
+    trained_tokens: int
+    highest_id: int
+    truncated: int
+    dropped: int
+    bad: int
+
+    @property
+    def efficiency(self) -> float:
+        """The share of the places that is not padding."""
+        return self.tokens / (self.rows * self.made_with["seq_len"])
+
+    def __str__(self) -> str:
+        return (
+            f"{self.conversations:,} conversations in {self.rows:,} sequences, which are "
+            f"{self.efficiency:.1%} full. {self.trained_tokens:,} of {self.tokens:,} tokens are "
+            "trained on"
+        )
+
+    def losses(self) -> list[str]:
+        """A sentence for each kind of conversation that is not there whole."""
+        kinds = {
+            "longer than seq_len, and cut there": self.truncated,
+            "longer than seq_len, and left out": self.dropped,
+            "bad, and skipped": self.bad,
+        }
+        return [f"{count:,} conversation(s) are {what}." for what, count in kinds.items() if count]
+
+
+def write_packed(path: Path, header: Header, groups: Iterable[dict[str, tuple[Any, Ids]]]) -> None:
+    """A group has, for each column, its rows' values end to end and the offsets of the rows."""
+    content = json.dumps({"format_version": FORMAT_VERSION, **asdict(header)})
+    schema = pa.schema({name: pa.list_(kind) for name, kind in _COLUMNS.items()}, {_KEY: content})
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
+    with writing(path):
+        try:
+            with pq.ParquetWriter(partial, schema, **options) as writer:
+                for group in groups:
+                    lists = [pa.ListArray.from_arrays(*group[name][::-1]) for name in _COLUMNS]
+                    table = pa.table(lists, schema=schema)
+                    writer.write_table(table, max(1, GROUP_TOKENS // header.made_with["seq_len"]))
+            sync(partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+class PackedFile:
+    def __init__(self, path: Path):
+        self.path = path
+        with reading(str(path)):
+            stored = (self._file.schema_arrow.metadata or {}).get(_KEY)
+        if stored is None:
+            raise UserError(f"{path} was not written by `maester data pack`.")
+        pop_format_version(content := json.loads(stored), FORMAT_VERSION, path)
+        self.header = Header(**content)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Each rank opens the file itself."""
+        return {"path": self.path, "header": self.header}
+
+    def row(self, number: int) -> Row:
+        with reading(str(self.path)):
+            group = int(self._starts.searchsorted(number, side="right")) - 1
+            table = self._file.read_row_group(group, use_threads=False)
+        values = (table[name][number - int(self._starts[group])].values for name in _COLUMNS)
+        return Row(*(each.to_numpy(zero_copy_only=False) for each in values))
+
+    @cached_property
+    def _file(self) -> Any:
+        return pq.ParquetFile(self.path, page_checksum_verification=True)
+
+    @cached_property
+    def _starts(self) -> Ids:
+        groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
+        return np.cumsum([0, *(group.num_rows for group in groups)])

@@ -1,0 +1,156 @@
+"""Tokenizing conversations and packing them into a file. Memory does not follow their tokens."""
+
+import json
+import tempfile
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from maester.config.tuning import SftSettings
+from maester.data.best_fit import best_fit
+from maester.data.chat import ChatTemplate, Encoded
+from maester.data.conversations import Record, read_records
+from maester.data.formats.base import BadRecord, Ids, Rules, reading, skip_or_refuse
+from maester.data.packed_file import FORMAT_VERSION, Header, PackedFile, write_packed
+from maester.data.tokenizer import Tokenizer
+from maester.errors import UserError
+from maester.files import writing
+
+_WRITTEN_AT_ONCE = 2**22
+
+
+@dataclass(frozen=True)
+class Packer:
+    settings: SftSettings
+    seq_len: int
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    rules: Rules
+
+    @property
+    def made_with(self) -> dict[str, Any]:
+        own = self.settings.model_dump(include={"mask_strategy", "overlong", "use_packed"})
+        return {
+            "tokenizer": self.tokenizer.meaning_digest,
+            "seq_len": self.seq_len,
+            "chat template": self.template.text,
+            **{f"sft.{name}": value for name, value in own.items()},
+        }
+
+    def cached(self, files: list[str], folder: Path, say: Callable[[str], None]) -> PackedFile:
+        """From the folder, if the same content has been packed in the same way."""
+        how = self.settings.conversation_column, self.rules.settings.skip_bad_records
+        inputs = [FORMAT_VERSION, self.made_with, self.tokenizer.fingerprint, *how]
+        key = xxhash.xxh3_128(json.dumps([*inputs, *map(_digest, files)]).encode())
+        if not (path := folder / f"{key.hexdigest()}.parquet").exists():
+            self.pack(files, path, say)
+        return PackedFile(path)
+
+    def pack(self, files: list[str], out: Path, say: Callable[[str], None]) -> Header:
+        counts: Counter[str] = Counter()
+        lengths: list[int] = []
+        with writing(out):
+            out.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=out.parent) as scratch:
+                for ids, trained in self._conversations(files, counts):
+                    scratch.write(np.where(trained, ids, ~ids).tobytes())
+                    lengths.append(len(ids))
+                    if len(lengths) % 100_000 == 0:
+                        say(f"Tokenized {len(lengths):,} conversations")
+                if not lengths:
+                    raise UserError(
+                        f"{files[0]}{' and the other files' if files[1:] else ''}: no conversation "
+                        f"is left to train on. {counts['dropped']:,} are longer than seq_len "
+                        f"({self.seq_len}), and {counts['bad']:,} are bad."
+                    )
+                scratch.flush()
+                tokens = np.asarray(np.memmap(scratch, np.int32, "r"))
+                return pack_tokens(tokens, np.array(lengths), self.made_with, counts, out)
+
+    def _conversations(self, files: list[str], counts: Counter[str]) -> Iterator[Encoded]:
+        column = self.settings.conversation_column
+        records = (record for path in files for record in read_records(path, column, self.rules))
+        while run := list(islice(records, 512)):
+            rendered = []
+            for record in run:
+                try:
+                    rendered.append((record, self.template.render(record.turns())))
+                except BadRecord as problem:
+                    skip_or_refuse(self.rules, record.place, problem)
+                    counts["bad"] += 1
+            encoded = self.template.encode([each for _, each in rendered])
+            for (record, _), each in zip(rendered, encoded, strict=True):
+                if isinstance(each, BadRecord):
+                    skip_or_refuse(self.rules, record.place, each)
+                    counts["bad"] += 1
+                elif fitting := self._fitted(each, record, counts):
+                    yield fitting
+
+    def _fitted(self, whole: Encoded, record: Record, counts: Counter[str]) -> Encoded | None:
+        if len(whole.ids) <= self.seq_len:
+            return whole
+        if self.settings.overlong == "refuse":
+            raise UserError(
+                f"{record.place()}: the conversation has {len(whole.ids):,} tokens, more than "
+                f'seq_len ({self.seq_len}). Raise that, or set sft.overlong = "truncate".'
+            )
+        cut = Encoded(whole.ids[: self.seq_len], whole.trained[: self.seq_len])
+        is_kept = self.settings.overlong == "truncate" and cut.trained.any()
+        counts["truncated" if is_kept else "dropped"] += 1
+        return cut if is_kept else None
+
+
+def pack_tokens(
+    tokens: Ids, lengths: Ids, made_with: dict[str, Any], counts: Counter[str], out: Path
+) -> Header:
+    """tokens: the conversations end to end, with `~id` for a token that is not trained on."""
+    seq_len, starts = made_with["seq_len"], lengths.cumsum() - lengths
+    rows = best_fit(lengths, seq_len) if made_with["sft.use_packed"] else np.arange(len(lengths))
+    order = np.argsort(rows, kind="stable")
+    firsts = rows[order].searchsorted(np.arange(rows.max() + 2))  # Of each row, in `order`.
+
+    def groups() -> Iterator[dict[str, tuple[Any, Ids]]]:
+        step = max(1, _WRITTEN_AT_ONCE // seq_len)
+        for row in range(0, len(firsts) - 1, step):
+            bounds = firsts[row : row + step + 1]
+            members = order[bounds[0] : bounds[-1]]
+            sizes, bounds = lengths[members], (bounds - bounds[0]).astype(np.int32)
+            spans = zip(starts[members].tolist(), sizes.tolist(), strict=True)
+            joined = np.concatenate([tokens[start : start + size] for start, size in spans])
+            offsets = np.concatenate([[0], sizes.cumsum()])[bounds].astype(np.int32)
+            yield {
+                "input_ids": (np.maximum(joined, ~joined), offsets),
+                "trained": (joined >= 0, offsets),
+                "lengths": (sizes.astype(np.int32), bounds),
+            }
+
+    digest, trained = xxhash.xxh3_64(np.concatenate([lengths, rows]).astype("<i8").tobytes()), 0
+    for start in range(0, len(tokens), _WRITTEN_AT_ONCE):
+        digest.update((part := tokens[start : start + _WRITTEN_AT_ONCE]).tobytes())
+        trained += int(np.count_nonzero(part >= 0))
+    header = Header(
+        made_with,
+        digest.hexdigest(),
+        rows=len(firsts) - 1,
+        conversations=len(lengths),
+        tokens=len(tokens),
+        trained_tokens=trained,
+        highest_id=int(max(tokens.max(), ~tokens.min())),
+        **{name: counts[name] for name in ("truncated", "dropped", "bad")},
+    )
+    write_packed(out, header, groups())
+    return header
+
+
+def _digest(path: str) -> str:
+    digest = xxhash.xxh3_128()
+    with reading(path), Path(path).open("rb") as file:
+        while chunk := file.read(2**22):
+            digest.update(chunk)
+    return digest.hexdigest()
