@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo lint test chaos bench bench-checkpoint bench-data docs
+.PHONY: setup demo lint test chaos bench bench-checkpoint bench-data bench-tuning docs
 
 setup: $(VENV)/.installed
 
@@ -35,6 +35,9 @@ bench-checkpoint: setup
 
 bench-data: setup
 	$(BIN)/python -m benchmarks.data $(ARGS)
+
+bench-tuning: setup
+	$(BIN)/python -m benchmarks.tuning $(ARGS)
 
 chaos: setup
 	$(BIN)/python -m tests.support.chaos $(ARGS)

@@ -1,5 +1,6 @@
 """A corpus and a tokenizer made of text that every Python has: its manual and its library."""
 
+import itertools
 import json
 import re
 import shutil
@@ -14,13 +15,15 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from maester.data.tokenizer import CONFIG_FILE, MAIN_FILE
 from maester.errors import UserError
 from maester.files import commit_folder, is_vacant
+from maester.seeds import permutation
 
 _VOCABULARY = 2048
 _BOS, _EOS = "<bos>", "<eos>"
 
 
 def build_toy_corpus(folder: Path) -> None:
-    """Write `prose/`, `code/`, `held-out/` and `tokenizer/` there, unless that is done."""
+    """Write `prose/`, `code/`, `held-out/`, `tokenizer/` and two sets of conversations there,
+    unless that is done."""
     if (folder / "tokenizer" / MAIN_FILE).is_file():
         return
     if not is_vacant(folder):
@@ -39,8 +42,34 @@ def build_toy_corpus(folder: Path) -> None:
     for name, texts in (sources | {"held-out": held_out}).items():
         (partial / name).mkdir(parents=True)
         pq.write_table(pa.table({"text": texts}), partial / name / "0.parquet", row_group_size=256)
+    orders = _orders()
+    for name, chats in {"orders": orders[100:], "held-out-orders": orders[:100]}.items():
+        lines = (json.dumps({"messages": each}) + "\n" for each in chats)
+        (partial / f"{name}.jsonl").write_text("".join(lines))
     train_tokenizer([*sources["prose"], *sources["code"][::8]], _VOCABULARY, partial / "tokenizer")
     commit_folder(partial, folder)
+
+
+def _orders() -> list[list[dict[str, str]]]:
+    """A task to fine-tune on: write an order as a line of a ledger. No two are the same."""
+    numbers = ["two", "three", "four", "five", "six", "seven", "eight", "nine"]
+    towns = ["Oslo", "Turku", "Porto", "Graz", "Lyon", "Cork", "Riga", "Bern"]
+    colours = ["red", "green", "blue", "white", "black", "yellow"]
+    things = ["cups", "lamps", "chairs", "hats", "boxes", "pens", "shirts", "rugs"]
+    asks = [
+        "Send {} {} {} to {}.",
+        "{3} needs {0} {1} {2}.",
+        "Please ship {2} to {3}: {0}, all {1}.",
+    ]
+    chats = []
+    for n, (count, *rest) in enumerate(itertools.product(range(8), colours, things, towns)):
+        colour, thing, town = rest
+        question = asks[n % 3].format(numbers[count], colour, thing, town)
+        answer = f"{town} | {thing} | {colour} | {count + 2}"
+        chats.append(
+            [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        )
+    return [chats[n] for n in permutation(len(chats), 0)]
 
 
 def _split(text: str, pattern: str) -> list[str]:
