@@ -64,7 +64,8 @@ def memory() -> None:
             for names in ([name for name in ours if name.startswith("layers.")], list(ours))
         )
         print(
-            f"Llama 3 {flavor} in NF4: its blocks have {blocks:.1%} of bfloat16's bytes, and with embedding and head {whole:.1%}."
+            f"Llama 3 {flavor} in NF4: its blocks have {blocks:.1%} of bfloat16's bytes, "
+            f"and with embedding and head {whole:.1%}."
         )
 
 
@@ -81,11 +82,13 @@ def speed(runs: int = 3) -> None:
             theirs, filled = pool.apply(_peft_speed, (chats,))
         ratios.append(ours / theirs)
         print(
-            f"Useful tokens/s in {PRECISION}: Maester {ours:.0f}, PEFT {theirs:.0f}, in batches that are {filled:.0%} full.",
+            f"Useful tokens/s in {PRECISION}: Maester {ours:.0f}, PEFT {theirs:.0f}, "
+            f"in batches that are {filled:.0%} full.",
             flush=True,
         )
     print(
-        f"Maester is {statistics.median(ratios):.2f} times as fast ({min(ratios):.2f} to {max(ratios):.2f})."
+        f"Maester is {statistics.median(ratios):.2f} times as fast "
+        f"({min(ratios):.2f} to {max(ratios):.2f})."
     )
 
 

@@ -39,9 +39,9 @@ def permutation(size: int, seed: int) -> list[int]:
     return _mix(np.arange(size, dtype=np.uint64) + np.uint64(seed)).argsort(kind="stable").tolist()
 
 
-def odd_numbers(counters: Any, seed: int) -> NDArray[np.int64]:
-    """A random odd number below 2**31 for each of these whole numbers."""
-    return (_mix(np.asarray(counters, np.uint64) + np.uint64(seed)) >> 33 | 1).astype(np.int64)
+def odd_numbers(counters: Any, seed: int) -> NDArray[np.int32]:
+    """A random odd number below 2**30 for each of these whole numbers."""
+    return (_mix(np.asarray(counters, np.uint64) + np.uint64(seed)) >> 34 | 1).astype(np.int32)
 
 
 def _mix(value: Any) -> Any:

@@ -23,11 +23,13 @@ from maester.guards.steps import StepGuard
 from maester.guards.stopping import StopRequests
 from maester.guards.watchdog import Watchdog, longest_wait
 from maester.job import JobFolder
+from maester.models.moe import Routing
 from maester.monitor.metrics import Monitor, StepResult
 from maester.monitor.profiling import Profiler
 from maester.monitor.sinks import Metrics
 from maester.optimizers.groups import Optimizers
 from maester.parallel.assemble import build_model, parallel_loss
+from maester.parallel.balance import Balancer, load_router_biases
 from maester.parallel.context import own_inputs
 from maester.parallel.fsdp import set_gradient_sync
 from maester.parallel.gradients import LossScale, unscale_and_clip
@@ -55,6 +57,7 @@ class Trainer:
         scaled = self.config.mixed_precision_param == "float16"
         self.loss_scale = LossScale(world.device) if scaled else None
         self.guard = StepGuard(self.config, world.device)
+        self.balancer = Balancer(self.model, world.device) if plan.architecture.n_experts else None
         self.step, self.tokens, self.position = 0, 0, plan.position
         self.on_microbatch: Callable[[], None] = lambda: None
 
@@ -67,6 +70,8 @@ class Trainer:
             load_weights_and_optimizers(start.checkpoint, self.world, state, self.optimizers)
             self.guard = StepGuard(self.config, device, state.step_guard)
             self.loss_scale = LossScale(device, state.loss_scale) if self.loss_scale else None
+            self.balancer = Balancer(self.model, device, state.routers) if self.balancer else None
+            load_router_biases(self.model, device, state.routers)
         else:
             start.load_weights_into(self.model, self.world, self.config.seed)
 
@@ -81,7 +86,10 @@ class Trainer:
 
         scale = self.loss_scale.value.clone() if self.loss_scale else None
         norm = unscale_and_clip(self.optimizers.trained, scale, self.config.max_grad_norm)
-        self.optimizers.step(skip=self.guard.judge(self.step, loss, norm, scale))
+        skip = self.guard.judge(self.step, loss, norm, scale)
+        self.optimizers.step(skip)
+        if self.balancer:
+            self.balancer.finish(skip)
         if self.loss_scale:
             self.loss_scale.update(loss, norm)
 
@@ -95,14 +103,16 @@ class Trainer:
         Every token's loss is divided by the number of labels in the whole global batch. Then all
         that follows is a sum, and it cannot matter how the batch is split.
         """
-        arrays = (batch.input_ids, batch.position_ids, batch.labels)
-        input_ids, position_ids, labels = own_inputs(arrays, self.mesh)
+        arrays = (batch.input_ids, batch.position_ids, batch.labels, batch.document_ids >= 0)
+        input_ids, position_ids, labels, is_real = own_inputs(arrays, self.mesh)
         noise = own_inputs([self.noise(batch)], self.mesh)[0] if self.config.lora else None
         count = (labels != IGNORED).sum()
         dist.all_reduce(count)
         scale = self.loss_scale.value if self.loss_scale else 1.0
         factor = scale / (count // self.mesh.degrees.tensor).clamp(min=1)
 
+        if self.balancer:
+            self.balancer.begin(is_real)
         total, size = torch.zeros_like(factor), self.config.train_batch_size
         for start in range(0, len(labels), size):
             rows, is_last = slice(start, start + size), start + size == len(labels)
@@ -112,14 +122,17 @@ class Trainer:
             most = int((batch.labels[rows] != IGNORED).sum())
             head = partial(self.loss, labels=labels[rows], factor=factor, most_labels=most)
             keys = None if noise is None else noise[rows]
-            loss = self.model(input_ids[rows], position_ids[rows], head, keys)
-            backward(loss, self.config)
+            routings: list[Routing] = []
+            loss = self.model(input_ids[rows], position_ids[rows], head, keys, routings.append)
             total += loss.detach()
+            if self.balancer:
+                loss = loss + self.balancer.loss(routings, is_real[rows]) * scale
+            backward(loss, self.config)
             self.on_microbatch()
         align_gradients(self.optimizers.trained)
         return total / scale
 
-    def noise(self, batch: Batch) -> NDArray[np.int64]:
+    def noise(self, batch: Batch) -> NDArray[np.int32]:
         """Dropout's random numbers, which follow from each token's place in the whole run."""
         size, length = self.plan.global_batch_size, self.config.seq_len
         ranks = self.mesh.data_rank, self.mesh.degrees.data
@@ -137,7 +150,8 @@ class Trainer:
         read = self.plan.data.metrics(
             self.position, lambda own: (np.array(self.world.total(own)) / copies).tolist()
         )
-        return {"skipped_steps": self.guard.skipped} | read
+        routed = self.balancer.metrics() if self.balancer else {}
+        return {"skipped_steps": self.guard.skipped} | read | routed
 
     def snapshot(self) -> tuple[State, dict[str, Tensor]]:
         """All that a checkpoint holds. The tensors are the live ones."""
@@ -157,6 +171,7 @@ class Trainer:
             optimizer_classes=self.optimizers.classes(),
             optimizer_values=self.optimizers.values(),
             loss_scale=self.loss_scale.state() if self.loss_scale else None,
+            routers=self.balancer.state() if self.balancer else None,
             step_guard=self.guard.state(),
         )
         return state, training_tensors(self.optimizers)

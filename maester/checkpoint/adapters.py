@@ -10,7 +10,7 @@ from maester.checkpoint.state import State, load_weights
 from maester.kernels.nf4 import dequantize
 from maester.models.decoder import build_on_meta
 from maester.models.hf_format import hf_parameter_name
-from maester.models.lora import add_adapters, is_adapter, quantized_shapes
+from maester.models.lora import add_adapters, is_adapter, quantized_shapes, targets_of
 
 
 class Adapted:
@@ -18,6 +18,7 @@ class Adapted:
         assert state.lora
         self._checkpoint, self._state, self._lora = checkpoint, state, state.lora
         model = build_on_meta(state.architecture)
+        self._targets = targets_of(model, state.lora)
         add_adapters(model, state.lora, torch.float32, torch.device("meta"))
         self._stored, self._quantized = dict(model.named_parameters()), quantized_shapes(model)
 
@@ -44,7 +45,7 @@ class Adapted:
             "r": self._lora.r,
             "lora_alpha": self._lora.alpha,
             "lora_dropout": self._lora.dropout,
-            "target_modules": self._lora.target_modules,
+            "target_modules": self._targets,
             "bias": "none",
             "inference_mode": True,
         }

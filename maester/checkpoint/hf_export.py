@@ -20,7 +20,7 @@ from maester.errors import UserError
 from maester.files import commit_folder, is_vacant, read_json, write_json, writing
 from maester.job import EXPORT_STAMP
 from maester.models.decoder import parameter_shapes
-from maester.models.hf_format import architecture_to_hf, hf_parameter_name
+from maester.models.hf_format import architecture_to_hf, hf_tensor_names
 
 SHARD_BYTES = 4 * 10**9
 
@@ -122,13 +122,19 @@ def _write_weights(
             weights = {name: torch.empty(shapes[name], dtype=dtype) for name in names}
             load_weights(checkpoint, None, weights)
         _check_finite(weights, checkpoint)
-        weights = {hf_parameter_name(name, state.architecture): weights[name] for name in names}
+        weights = dict(each for name in names for each in _named(name, weights.pop(name), state))
         _save(weights, folder / file)
         files |= dict.fromkeys(weights, file)
         del weights
     if shards[1:]:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
         write_json(folder / INDEX_FILE, index)
+
+
+def _named(name: str, weight: Tensor, state: State) -> Iterator[tuple[str, Tensor]]:
+    # Copies, as safetensors refuses tensors that share their memory.
+    tensors = [each.clone() for each in weight] if weight.ndim == 3 else [weight]
+    return zip(hf_tensor_names(name, state.architecture), tensors, strict=True)
 
 
 def _save(weights: dict[str, Tensor], path: Path) -> None:

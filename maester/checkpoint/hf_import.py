@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -10,7 +11,7 @@ from maester.config.architecture import Architecture
 from maester.errors import UserError, first_line
 from maester.files import read_json
 from maester.models.decoder import parameter_shapes
-from maester.models.hf_format import architecture_from_hf, hf_parameter_name
+from maester.models.hf_format import architecture_from_hf, hf_tensor_names
 from maester.parallel.shards import Part
 
 INDEX_FILE = "model.safetensors.index.json"
@@ -22,11 +23,15 @@ _UNUSED = ("vision_tower.", "multi_modal_projector.", "rotary_emb.inv_freq")
 
 @dataclass(frozen=True)
 class HfWeights:
-    places: dict[str, tuple[Path, str]]
-    """For each of our parameters, its file and its name there."""
+    places: dict[str, list[tuple[Path, str]]]
+    """For each of our parameters, or each expert of one, its file and its name there."""
 
     def read(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor:
-        path, key = self.places[name]
+        if len(shape) == 3:
+            return torch.stack([self._read(*x, part[1:]) for x in self.places[name][part[0]]])
+        return self._read(*self.places[name][0], part)
+
+    def _read(self, path: Path, key: str, part: Part) -> Tensor:
         try:
             with safe_open(path, "pt") as file:
                 return file.get_slice(key)[part]
@@ -54,19 +59,19 @@ def read_hf_architecture(folder: Path) -> Architecture:
 def locate_hf_weights(folder: Path, model: Architecture) -> HfWeights:
     """Check, from the files' headers, that they hold this model's weights and no others."""
     stored = _stored_tensors(folder)
-    places = {}
+    places: dict[str, list[tuple[Path, str]]] = {}
     for name, shape in parameter_shapes(model).items():
-        theirs = hf_parameter_name(name, model)
-        if theirs not in stored:
-            raise UserError(f"forced_load_path: {folder} has no tensor {theirs}.")
-        path, key, found = stored.pop(theirs)
-        if found != shape:
-            raise UserError(
-                f"forced_load_path: {key} in {path} has the shape {found}, not {shape}."
-            )
-        places[name] = path, key
+        for theirs in hf_tensor_names(name, model):
+            if theirs not in stored:
+                raise UserError(f"forced_load_path: {folder} has no tensor {theirs}.")
+            path, key, found = stored.pop(theirs)
+            if found != shape[-2:]:
+                raise UserError(
+                    f"forced_load_path: {key} in {path} has the shape {found}, not {shape[-2:]}."
+                )
+            places.setdefault(name, []).append((path, key))
     if head := stored.pop("lm_head.weight", None):  # It should be a copy of the embedding.
-        both = HfWeights(places | {"head": head[:2]})
+        both = HfWeights(places | {"head": [head[:2]]})
         some = (slice(0, head[2][0], max(1, head[2][0] // 64)),)
         if not both.read("head", (), some).equal(both.read("tok_embeddings.weight", (), some)):
             raise UserError(

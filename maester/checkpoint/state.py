@@ -40,6 +40,8 @@ class State(BaseModel):
     lora: LoraSettings | None = None
     base_model: str | None = None
     """The starting weights' name."""
+    routers: dict[str, Any] | None = None
+    """The experts' last load, and the routers' biases."""
 
 
 def write_state(folder: Path, state: State) -> None:

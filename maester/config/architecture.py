@@ -4,6 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import (
     Field,
+    NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
@@ -55,7 +56,7 @@ class Sizes(Group):
     head_dim: PositiveInt
     """Width of a head. Where the flavor has none, `dim / n_heads`."""
     ffn_dim: PositiveInt
-    """Width of the feed-forward layer."""
+    """Width of the feed-forward layer, or of each expert."""
     vocab_size: PositiveInt
     """Rows of the embedding. A `debugmodel` takes it from the tokenizer."""
     tie_embeddings: bool = False
@@ -76,6 +77,17 @@ class Sizes(Group):
     """Gemma 3: RoPE base of the windowed layers."""
     query_pre_attn_scalar: NonNegativeInt = 0
     """Gemma 3: attention scores are divided by the root of this. 0 for `head_dim`."""
+    n_experts: NonNegativeInt = 0
+    """Qwen3-MoE: experts in each block."""
+    n_active_experts: NonNegativeInt = 0
+    """Qwen3-MoE: experts that each token goes to."""
+    norm_topk_prob: bool = True
+    """Qwen3-MoE: the weights of a token's experts sum to 1."""
+    router_aux_loss_coef: NonNegativeFloat = 0.0
+    """Qwen3-MoE: the weight of the auxiliary loss that balances the experts."""
+    router_bias_rate: NonNegativeFloat = 0.0
+    """Qwen3-MoE: balance by a bias on the router's logits, which moves this far in each step.
+    0.01 is a good start. A model with a bias cannot be exported."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -83,6 +95,8 @@ class Sizes(Group):
             raise ValueError(f"n_kv_heads ({self.n_kv_heads}) must divide n_heads ({self.n_heads})")
         if self.head_dim % 2:
             raise ValueError(f"head_dim ({self.head_dim}) must be even, for RoPE")
+        if self.n_experts and not 1 <= self.n_active_experts <= self.n_experts:
+            raise ValueError(f"n_active_experts must be from 1 to n_experts ({self.n_experts})")
         return self
 
 

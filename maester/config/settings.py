@@ -44,7 +44,7 @@ class ModelSettings(Group):
     """Model"""
 
     model_name: str = "gemma3"
-    """The family: `gemma3`, `llama3`, `llama2` or `smollm2`."""
+    """The family: `gemma3`, `llama3`, `llama2`, `smollm2`, `qwen3` or `qwen3_moe`."""
     flavor: str = "1B"
     """A published size, `debugmodel`, or `custom` to give all sizes in `[model]`."""
     model: SizeOverrides = SizeOverrides()
@@ -183,6 +183,8 @@ class ParallelSettings(Group):
     """Ranks that split each matrix, and each sequence between the matrices."""
     context_parallel_degree: PositiveInt = 1
     """Ranks that split each sequence. They share the weights as shard ranks do."""
+    expert_parallel_degree: PositiveInt = 1
+    """Ranks that split the experts. They are taken from the shard and context ranks."""
     enable_loss_parallel: bool = True
     """Under tensor parallelism the vocabulary stays split in the loss. When false, each rank
     gathers the head and takes a share of the tokens."""

@@ -87,6 +87,11 @@ def is_emulated(tensor: torch.Tensor) -> bool:
     return tensor.device.type == "cpu" and not _CPU_MULTIPLIES.get(tensor.dtype, True)
 
 
+def has_grouped_product(tensor: torch.Tensor) -> bool:
+    """Whether one kernel multiplies runs of its rows with different matrices."""
+    return tensor.is_cpu or tensor.dtype == torch.bfloat16
+
+
 def has_host_memory_only(device: torch.device) -> bool:
     return device.type == "cpu"
 

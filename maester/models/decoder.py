@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from maester.config.architecture import Architecture
 from maester.kernels.attention import Mask, attention, make_mask
-from maester.models.layers import Embedding, Head, HeadFunction, Linear, Noise, Norm
+from maester.models.layers import Embedding, Head, HeadFunction, Linear, Noise, Norm, activation_of
+from maester.models.moe import Mixture, Routing
 from maester.models.registry import family_of
 from maester.models.rope import rope_table, rotate
 
@@ -55,8 +56,7 @@ class FeedForward(nn.Module):
         self.gate_proj = Linear(model.dim, model.ffn_dim)
         self.up_proj = Linear(model.dim, model.ffn_dim)
         self.down_proj = Linear(model.ffn_dim, model.dim)
-        silu = family_of(model.model_name).activation == "silu"
-        self.activation = nn.SiLU() if silu else nn.GELU(approximate="tanh")
+        self.activation = activation_of(model)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
@@ -70,13 +70,21 @@ class Block(nn.Module):
         self.attention = Attention(model)
         self.post_attention_norm = _optional_norm(sandwich, model, model.dim)
         self.ffn_norm = Norm(model, model.dim)
-        self.feed_forward = FeedForward(model)
+        self.moe = Mixture(model) if model.n_experts else None
+        self.feed_forward = None if model.n_experts else FeedForward(model)
         self.post_ffn_norm = _optional_norm(sandwich, model, model.dim)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask) -> Tensor:
+    def forward(
+        self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask
+    ) -> tuple[Tensor, Routing | None]:
         """x: (batch, length, dim)."""
         x = x + self.post_attention_norm(self.attention(self.attention_norm(x), cos, sin, mask))
-        return x + self.post_ffn_norm(self.feed_forward(self.ffn_norm(x)))
+        normed = self.ffn_norm(x)
+        if self.feed_forward is not None:
+            return x + self.post_ffn_norm(self.feed_forward(normed)), None
+        assert self.moe is not None
+        mixed, routing = self.moe(normed)
+        return x + self.post_ffn_norm(mixed), routing
 
 
 class Decoder(nn.Module):
@@ -99,6 +107,7 @@ class Decoder(nn.Module):
         position_ids: Tensor,
         head: HeadFunction | None = None,
         noise: Tensor | None = None,
+        on_routing: Callable[[Routing], None] = lambda routing: None,
     ) -> Tensor:
         """Hidden states, (batch, length, dim), or what `head` makes of them.
 
@@ -114,7 +123,9 @@ class Decoder(nn.Module):
         masks = {w: self.make_mask(position_ids, w, x.dtype) for w in set(windows)}
         tables = {w: rope_table(model, position_ids, windowed=w > 0) for w in set(windows)}
         for block, window in zip(self.layers, windows, strict=True):
-            x = block(x, *tables[window], masks[window])
+            x, routing = block(x, *tables[window], masks[window])
+            if routing is not None:
+                on_routing(routing)
         x = self.norm(x)
 
         if head is None:

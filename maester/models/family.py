@@ -9,6 +9,11 @@ from maester.config.architecture import Architecture
 Table = dict[str, Any]
 
 
+def sizes(dim: int, n_layers: int, n_heads: int, n_kv_heads: int, ffn_dim: int) -> Table:
+    """What every flavor has."""
+    return dict(locals())
+
+
 @dataclass(frozen=True)
 class Family:
     flavors: Mapping[str, Table]

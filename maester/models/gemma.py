@@ -2,16 +2,11 @@
 
 from maester.config.architecture import Architecture
 from maester.errors import UserError
-from maester.models.family import Family, Table
+from maester.models.family import Family, Table, sizes
 
 
-def _sizes(dim: int, n_layers: int, n_heads: int, n_kv_heads: int, ffn_dim: int) -> Table:
-    return {
-        "dim": dim,
-        "n_layers": n_layers,
-        "n_heads": n_heads,
-        "n_kv_heads": n_kv_heads,
-        "ffn_dim": ffn_dim,
+def _sizes(*shape: int) -> Table:
+    return sizes(*shape) | {
         "head_dim": 256,
         "tie_embeddings": True,
         "norm_eps": 1e-6,

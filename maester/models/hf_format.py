@@ -18,14 +18,28 @@ _SIZES = {
     "max_position_embeddings": "max_position_embeddings",
     "rope_theta": "rope_theta",
 }
-_MODULES = {"tok_embeddings": "embed_tokens", "attention": "self_attn", "feed_forward": "mlp"}
+_MODULES = {
+    "tok_embeddings": "embed_tokens",
+    "attention": "self_attn",
+    "feed_forward": "mlp",
+    "moe": "mlp",
+}
 
 
 def hf_parameter_name(name: str, model: Architecture) -> str:
     if name == "output.weight":
         return "lm_head.weight"
     names = {**_MODULES, **family_of(model.model_name).hf_block_names}
-    return ".".join(["model", *(names.get(part, part) for part in name.split("."))])
+    parts = name.replace(".router.", ".").split(".")
+    return ".".join(["model", *(names.get(part, part) for part in parts)])
+
+
+def hf_tensor_names(name: str, model: Architecture) -> list[str]:
+    """In its files, a stack of experts is a tensor for each."""
+    before, experts, after = hf_parameter_name(name, model).partition(".experts.")
+    return (
+        [f"{before}{experts}{n}.{after}" for n in range(model.n_experts)] if experts else [before]
+    )
 
 
 def architecture_to_hf(model: Architecture) -> Table:
@@ -41,6 +55,11 @@ def architecture_to_hf(model: Architecture) -> Table:
         raise UserError(
             f"A model whose n_heads ({model.n_heads}) does not divide its dim ({model.dim}) "
             "cannot be exported: transformers refuses it."
+        )
+    if model.router_bias_rate:
+        raise UserError(
+            f"A model with a router bias cannot be exported, as transformers' {family.hf_class} "
+            "has none. Train its last steps with model.router_bias_rate = 0."
         )
     scaling = model.rope_scaling
     return {

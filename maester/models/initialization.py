@@ -23,6 +23,9 @@ def initial_weights(
         gain = 0.0 if family_of(model.model_name).zero_centered_norms else 1.0
         return torch.full(shape, gain, device="cpu")[part]
 
+    if len(shape) == 3:
+        names = (f"{expert}.{name}" for expert in range(part[0].start, part[0].stop))
+        return torch.stack([initial_weights(model, seed, x, shape[1:], part[1:]) for x in names])
     # What adds to the residual stream starts smaller, so that its variance ignores the depth.
     residual = name.endswith(("o_proj.weight", "down_proj.weight"))
     std = _STD / (2 * model.n_layers) ** 0.5 if residual else _STD

@@ -15,6 +15,11 @@ HeadFunction = Callable[[Tensor, Tensor], Tensor]
 """Takes the hidden states and the head's weight. `F.linear` gives logits."""
 
 
+def activation_of(model: Architecture) -> nn.Module:
+    silu = family_of(model.model_name).activation == "silu"
+    return nn.SiLU() if silu else nn.GELU(approximate="tanh")
+
+
 class Noise:
     """A random number for each token of the microbatch, from which dropout follows."""
 

@@ -2,17 +2,7 @@
 
 from dataclasses import replace
 
-from maester.models.family import Family, Table
-
-
-def _sizes(dim: int, n_layers: int, n_heads: int, n_kv_heads: int, ffn_dim: int) -> Table:
-    return {
-        "dim": dim,
-        "n_layers": n_layers,
-        "n_heads": n_heads,
-        "n_kv_heads": n_kv_heads,
-        "ffn_dim": ffn_dim,
-    }
+from maester.models.family import Family, Table, sizes
 
 
 def _llama3(rope_factor: float, tied: bool) -> Table:
@@ -25,17 +15,17 @@ def _llama3(rope_factor: float, tied: bool) -> Table:
     }
 
 
-_DEBUG = _sizes(128, 4, 4, 2, 384)
+_DEBUG = sizes(128, 4, 4, 2, 384)
 _LLAMA2 = {"vocab_size": 32_000, "max_position_embeddings": 4096}
 _SMOLLM2 = {"tie_embeddings": True, "rope_theta": 100_000}
 
 LLAMA3 = Family(
     flavors={
         "debugmodel": _DEBUG | {"rope_theta": 500_000},
-        "1B": _sizes(2048, 16, 32, 8, 8192) | _llama3(32, tied=True),
-        "3B": _sizes(3072, 28, 24, 8, 8192) | _llama3(32, tied=True),
-        "8B": _sizes(4096, 32, 32, 8, 14_336) | _llama3(8, tied=False),
-        "70B": _sizes(8192, 80, 64, 8, 28_672) | _llama3(8, tied=False),
+        "1B": sizes(2048, 16, 32, 8, 8192) | _llama3(32, tied=True),
+        "3B": sizes(3072, 28, 24, 8, 8192) | _llama3(32, tied=True),
+        "8B": sizes(4096, 32, 32, 8, 14_336) | _llama3(8, tied=False),
+        "70B": sizes(8192, 80, 64, 8, 28_672) | _llama3(8, tied=False),
     },
     hf_class="LlamaForCausalLM",
     hf_model_types=("llama",),
@@ -53,9 +43,9 @@ LLAMA2 = replace(
     LLAMA3,
     flavors={
         "debugmodel": _DEBUG | {"n_kv_heads": 4},
-        "7B": _sizes(4096, 32, 32, 32, 11_008) | _LLAMA2,
-        "13B": _sizes(5120, 40, 40, 40, 13_824) | _LLAMA2,
-        "70B": _sizes(8192, 80, 64, 8, 28_672) | _LLAMA2,
+        "7B": sizes(4096, 32, 32, 32, 11_008) | _LLAMA2,
+        "13B": sizes(5120, 40, 40, 40, 13_824) | _LLAMA2,
+        "70B": sizes(8192, 80, 64, 8, 28_672) | _LLAMA2,
     },
 )
 
@@ -63,6 +53,6 @@ SMOLLM2 = replace(
     LLAMA3,
     flavors={
         "debugmodel": _DEBUG | _SMOLLM2,
-        "135M": _sizes(576, 30, 9, 3, 1536) | _SMOLLM2 | {"vocab_size": 49_152},
+        "135M": sizes(576, 30, 9, 3, 1536) | _SMOLLM2 | {"vocab_size": 49_152},
     },
 )

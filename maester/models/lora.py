@@ -1,7 +1,5 @@
 """LoRA and QLoRA: a frozen decoder with low-rank adapters, under PEFT's names."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 
@@ -13,11 +11,12 @@ from maester.models.hf_format import hf_parameter_name
 from maester.models.layers import Linear, Noise
 from maester.seeds import derive_seed, odd_numbers
 
-_RANGE = 2**31
+_BITS = 15
+_LOW = 2**_BITS - 1
 
 
 class Dropout(nn.Module):
-    """Drops an element by the product of two random numbers, its token's and its feature's. So
+    """Drops an element by a product of two random numbers, its token's and its feature's. So
     the mask is the same in every layout, when a block is recomputed, and after a resume."""
 
     def __init__(self, share: float, tokens: Noise, features: Tensor):
@@ -27,8 +26,12 @@ class Dropout(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if self.tokens.keys is None or not self.share:
             return x
-        drawn = (self.tokens.keys[..., None] * self.features) & (_RANGE - 1)
-        return x * (drawn >= round(self.share * _RANGE)) / (1 - self.share)
+        a, b = self.tokens.keys[..., None], self.features
+        # In halves, to stay within 32 bits: with 64, this took a sixth of a CPU's step.
+        drawn = (a & _LOW) * (b & _LOW) + (a >> _BITS) * (b >> _BITS)
+        return torch.where((drawn & _LOW) >= round(self.share * 2**_BITS), x, 0) * (
+            1 / (1 - self.share)
+        )
 
 
 class TunedLinear(Linear):
@@ -69,12 +72,13 @@ def add_adapters(
     model: Decoder, lora: LoraSettings, precision: torch.dtype, device: torch.device
 ) -> None:
     """Takes a model on the meta device. Its own weights are frozen, and kept in `precision`."""
-    layers = {name: each for name, each in model.named_modules() if isinstance(each, Linear)}
-    is_target = _targets(model, list(layers), lora.target_modules)
+    layers = {name: each for name, each in model.named_modules() if type(each) is Linear}
+    targets = targets_of(model, lora)
     for name, layer in layers.items():
         outputs, inputs = layer.weight.shape
         features = torch.from_numpy(odd_numbers(range(inputs), derive_seed(name))).to(device)
-        dropout = Dropout(lora.dropout, model.noise, features) if is_target(name) else None
+        is_target = any(_matches(model, name, target) for target in targets)
+        dropout = Dropout(lora.dropout, model.noise, features) if is_target else None
         with torch.device("meta"):
             model.set_submodule(name, TunedLinear(inputs, outputs, lora, dropout))
     for name, weight in model.named_parameters():
@@ -82,15 +86,19 @@ def add_adapters(
             weight.requires_grad_(False).data = weight.data.to(precision)
 
 
-def _targets(model: Decoder, names: list[str], targets: list[str]) -> Callable[[str], bool]:
-    def matches(name: str, target: str) -> bool:
-        return f".{hf_parameter_name(name, model.architecture)}".endswith(f".{target}")
-
-    for target in targets:
-        if not any(matches(name, target) for name in names):
+def targets_of(model: Decoder, lora: LoraSettings) -> list[str]:
+    """Experts get no adapters, so of the default targets a mixture has only attention's."""
+    names = [name for name, each in model.named_modules() if type(each) in (Linear, TunedLinear)]
+    found = [x for x in lora.target_modules if any(_matches(model, name, x) for name in names)]
+    if lora.target_modules != LoraSettings().target_modules:
+        for target in (each for each in lora.target_modules if each not in found):
             kinds = dict.fromkeys(name.rpartition(".")[2] for name in names)
             raise UserError(
                 f"lora.target_modules: {target!r} matches no linear layer of a block. They are "
                 f"{', '.join(kinds)}.{suggest(target, kinds)}"
             )
-    return lambda name: any(matches(name, target) for target in targets)
+    return found
+
+
+def _matches(model: Decoder, name: str, target: str) -> bool:
+    return f".{hf_parameter_name(name, model.architecture)}".endswith(f".{target}")

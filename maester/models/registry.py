@@ -11,10 +11,19 @@ from maester.errors import UserError
 from maester.models.family import Family, Table
 from maester.models.gemma import GEMMA3
 from maester.models.llama import LLAMA2, LLAMA3, SMOLLM2
+from maester.models.qwen import QWEN3, QWEN3_MOE
 
-FAMILIES = {"gemma3": GEMMA3, "llama3": LLAMA3, "llama2": LLAMA2, "smollm2": SMOLLM2}
+FAMILIES = {
+    "gemma3": GEMMA3,
+    "llama3": LLAMA3,
+    "llama2": LLAMA2,
+    "smollm2": SMOLLM2,
+    "qwen3": QWEN3,
+    "qwen3_moe": QWEN3_MOE,
+}
 CUSTOM = "custom"
-_SHAPES = {"dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "ffn_dim"}
+_SHAPES = {"dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "ffn_dim", "n_experts"}
+_ONLY_IN_TRAINING = {"max_position_embeddings", "router_aux_loss_coef", "router_bias_rate"}
 
 
 def family_of(model_name: str) -> Family:
@@ -68,6 +77,8 @@ def resolve_architecture(
     for key in sorted(foreign & overrides.keys()):
         if overrides[key] != Sizes.model_fields[key].default:
             raise UserError(f"model.{key} does not apply to {name}. Remove it.")
+    if "n_experts" in family_of(name).own_sizes and not (sizes | overrides).get("n_experts"):
+        raise UserError(f"{name} needs model.n_experts.")
     return make_architecture(sizes | overrides | {"model_name": name, "norm_type": norm_type})
 
 
@@ -75,7 +86,7 @@ def differences(ours: Architecture, theirs: Architecture) -> dict[str, tuple[Any
     """The fields in which two architectures compute different things, with both values."""
 
     def essence(model: Architecture) -> Table:
-        return model.model_dump(exclude={"max_position_embeddings"}) | {
+        return model.model_dump(exclude=_ONLY_IN_TRAINING) | {
             "model_name": family_of(model.model_name).hf_class,
             "norm_type": model.has_rmsnorm or model.norm_type,
             "query_pre_attn_scalar": model.attention_scale,

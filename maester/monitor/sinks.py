@@ -12,7 +12,8 @@ from maester.errors import first_line
 from maester.files import write_text, writing
 from maester.job import JobFolder
 
-Metrics = dict[str, float]
+Metrics = dict[str, Any]
+"""Numbers, and tables of them that only metrics.jsonl gets."""
 
 
 class Sink(Protocol):
@@ -41,12 +42,18 @@ class _JsonLines:
 
     def write(self, step: int, metrics: Metrics) -> None:
         # JSON has no NaN.
-        finite = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
+        finite = {
+            key: value if math.isfinite(value) else None for key, value in _numbers(metrics).items()
+        }
         with writing(self._path), self._path.open("a", encoding="utf-8") as file:
-            file.write(json.dumps({"step": step, **finite}) + "\n")
+            file.write(json.dumps({"step": step, **metrics, **finite}) + "\n")
 
     def close(self, failed: bool) -> None:
         pass
+
+
+def _numbers(metrics: Metrics) -> dict[str, float]:
+    return {key: value for key, value in metrics.items() if not isinstance(value, list)}
 
 
 def _step_of(line: str) -> float:
@@ -63,7 +70,7 @@ class _TensorBoard:
         self._writer = SummaryWriter(str(folder), purge_step=steps_done + 1)
 
     def write(self, step: int, metrics: Metrics) -> None:
-        for key, value in metrics.items():
+        for key, value in _numbers(metrics).items():
             self._writer.add_scalar(key, value, step)
         self._writer.flush()
 
@@ -101,7 +108,7 @@ class _WandB:
 
     def write(self, step: int, metrics: Metrics) -> None:
         if self._run:
-            self._attempt(lambda: self._run.log({"step": step, **metrics}))
+            self._attempt(lambda: self._run.log({"step": step, **_numbers(metrics)}))
 
     def close(self, failed: bool) -> None:
         if self._run:

@@ -22,7 +22,8 @@ class Muon(Optimizer):
 
     Each matrix is orthogonalized whole and once, on one of the ranks that share it. The step uses
     Nesterov momentum, is scaled by the root of max(1, rows / columns), and decays the weights by
-    `lr * wd`. All ranks must have gradients for the same parameters.
+    `lr * wd`. All ranks must have gradients for the same parameters. A 3-D parameter is a stack of
+    matrices, such as a layer's experts.
     """
 
     # `GradScaler`'s protocol: a step changes nothing while the tensor `found_inf` is 1.
@@ -45,9 +46,10 @@ class Muon(Optimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
         for matrix in param_group["params"]:
-            if matrix.ndim != 2:
+            if matrix.ndim not in (2, 3):
                 raise ValueError(
-                    f"Muon takes only matrices, not {matrix.ndim}-D tensors. Set min_dim = 2."
+                    f"Muon takes only matrices and stacks of them, not {matrix.ndim}-D tensors. "
+                    "Set min_dim = 2."
                 )
             self.state[matrix]["momentum_buffer"] = torch.zeros_like(matrix)
 
@@ -80,7 +82,7 @@ class Muon(Optimizer):
 
     def _apply(self, matrix: Tensor, update: Tensor, lr: float, wd: float) -> None:
         weights, update = local(matrix), update.to(local(matrix).device)
-        rate = lr * max(1, matrix.size(0) / matrix.size(1)) ** 0.5
+        rate = lr * max(1, matrix.size(-2) / matrix.size(-1)) ** 0.5
         if (skip := getattr(self, "found_inf", None)) is None:
             weights.mul_(1 - lr * wd).add_(update, alpha=-rate)
         else:
@@ -93,8 +95,9 @@ def _orthogonalize_all(matrices: list[Tensor], steps: int) -> list[Tensor]:
         by_shape[matrix.shape].append(index)
     results: dict[int, Tensor] = {}
     for shape, indices in by_shape.items():
-        size = max(1, _BATCH_ELEMENTS // shape.numel())
+        size = max(1, _BATCH_ELEMENTS // max(1, shape.numel()))
         for batch in (indices[i : i + size] for i in range(0, len(indices), size)):
-            done = orthogonalize(torch.stack([matrices[index] for index in batch]), steps)
+            stack = torch.stack([matrices[index] for index in batch])
+            done = orthogonalize(stack.flatten(0, -3), steps).unflatten(0, stack.shape[:-2])
             results |= dict(zip(batch, done, strict=True))
     return [results[index] for index in range(len(matrices))]

@@ -1,7 +1,8 @@
 """Applying a function to whole matrices that are spread over a mesh, once for each.
 
 Every matrix has an owner. Its parts travel there one mesh dimension at a time, in one collective
-for all matrices of a bucket, and the results travel back the same way.
+for all matrices of a bucket, and the results travel back the same way. A 3-D tensor is a stack of
+matrices: ranks that hold different ones of those need nothing from each other.
 """
 
 import heapq
@@ -39,25 +40,26 @@ def compute_device(tensor: Tensor) -> torch.device:
 
 def plan_buckets(tensors: Sequence[Tensor]) -> list[list[Matrix]]:
     """Give each matrix, costliest first, to the rank with the least work in its bucket."""
-    by_mesh: dict[object, list[Tensor]] = {}
+    by_mesh: dict[tuple[object, frozenset[int]], list[Tensor]] = {}
     for tensor in sorted(tensors, key=_cost, reverse=True):
-        by_mesh.setdefault(getattr(tensor, "device_mesh", tensor.device), []).append(tensor)
+        mesh = getattr(tensor, "device_mesh", tensor.device)
+        by_mesh.setdefault((mesh, _stacked(tensor)), []).append(tensor)
     buckets: list[list[Matrix]] = []
-    for mesh, waiting in by_mesh.items():
-        shape = getattr(mesh, "shape", ())
+    for (mesh, stacked), waiting in by_mesh.items():
+        sizes = getattr(mesh, "shape", ())
+        shape = [1 if dim in stacked else size for dim, size in enumerate(sizes)]
+        stacks = math.prod(sizes[dim] for dim in stacked)
         loads: list[tuple[int, int, int]] = []  # A heap of each rank's work, rank and elements.
         held = 0
         for tensor in waiting:
             share = tensor.numel() // piece_count(tensor)
-            owned = loads[0][2] if loads else 0
-            too_much = held + share > BUCKET_ELEMENTS or (
-                owned and owned + tensor.numel() > BUCKET_ELEMENTS
-            )
+            owned, whole = loads[0][2] if loads else 0, tensor.numel() // stacks
+            too_much = held + share > BUCKET_ELEMENTS or (owned and owned + whole > BUCKET_ELEMENTS)
             if not loads or too_much:
                 buckets.append([])
                 loads, held = [(0, rank, 0) for rank in range(math.prod(shape))], 0
             work, rank, owned = loads[0]
-            heapq.heapreplace(loads, (work + _cost(tensor), rank, owned + tensor.numel()))
+            heapq.heapreplace(loads, (work + _cost(tensor), rank, owned + whole))
             held += share
             buckets[-1].append(
                 Matrix(tensor, tuple(map(int, np.unravel_index(rank, shape, order="F"))))
@@ -66,8 +68,13 @@ def plan_buckets(tensors: Sequence[Tensor]) -> list[list[Matrix]]:
 
 
 def _cost(tensor: Tensor) -> int:
-    short, long = sorted(tensor.shape)
-    return short * short * (2 * long + short)
+    short, long = sorted(tensor.shape[-2:])
+    return math.prod(tensor.shape[:-2]) * short * short * (2 * long + short)
+
+
+def _stacked(tensor: Tensor) -> frozenset[int]:
+    """The mesh dimensions that split a stack between its matrices."""
+    return frozenset(cut.mesh_dim for cut in cuts(tensor) if tensor.ndim == 3 and cut.dim == 0)
 
 
 def map_whole(
@@ -82,8 +89,10 @@ def map_whole(
     """
     if not matrices or mesh_dim == len(matrices[0].owner):
         return function(parts)
-    exchange = _Exchange(matrices, mesh_dim)
-    if exchange.size == 1:
+    if (
+        mesh_dim in _stacked(matrices[0].tensor)
+        or (exchange := _Exchange(matrices, mesh_dim)).size == 1
+    ):
         return map_whole(function, matrices, parts, mesh_dim + 1)
     mine = [matrices[index] for index in exchange.owned_by[exchange.rank]]
     results = map_whole(function, mine, exchange.collect(parts), mesh_dim + 1)
@@ -169,7 +178,9 @@ class _Exchange:
 
 def _last_cut(tensor: Tensor, mesh_dim: int) -> tuple[Cut, list[Cut]]:
     """The cut of this mesh dimension, and the cuts that remain once it is undone."""
-    remaining = [cut for cut in cuts(tensor) if cut.mesh_dim >= mesh_dim]
+    remaining = [
+        cut for cut in cuts(tensor) if cut.mesh_dim >= mesh_dim or cut.mesh_dim in _stacked(tensor)
+    ]
     cut = next(cut for cut in remaining if cut.mesh_dim == mesh_dim)
     if cut.dim is not None and cut.dim in [c.dim for c in remaining[remaining.index(cut) + 1 :]]:
         raise ValueError("Muon cannot join a dimension that two plain shards have split.")

@@ -11,6 +11,7 @@ from maester.kernels.loss import LinearCrossEntropy
 from maester.models.decoder import Decoder, build_on_meta
 from maester.models.lora import add_adapters
 from maester.parallel.context import split_context
+from maester.parallel.expert import split_experts
 from maester.parallel.fsdp import shard_weights
 from maester.parallel.mesh import Mesh
 from maester.parallel.recompute import compiled, recompute_and_compile
@@ -45,6 +46,7 @@ def parallelize(model: Decoder, mesh: Mesh, settings: ParallelSettings) -> None:
         split_tensors(model, mesh.tensor)
         if settings.enable_async_tensor_parallel:
             overlap_collectives(mesh.tensor)
+    split_experts(model, mesh)
     if mesh.degrees.context > 1:
         split_context(model, mesh.context)
     recompute_and_compile(model, settings)

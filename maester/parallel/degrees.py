@@ -1,5 +1,6 @@
 """How many ranks each kind of parallelism takes, and whether the model can be split that way."""
 
+import math
 from dataclasses import dataclass
 
 from maester.config.architecture import Architecture
@@ -13,6 +14,8 @@ class Degrees:
     shard: int = 1
     context: int = 1
     tensor: int = 1
+    expert: int = 1
+    """Of the shard and context ranks."""
 
     @property
     def data(self) -> int:
@@ -24,16 +27,20 @@ class Degrees:
         return self.data * self.context * self.tensor
 
     def __str__(self) -> str:
-        return " x ".join(f"{name} {degree}" for name, degree in vars(self).items())
+        grid = " x ".join(f"{name} {n}" for name, n in vars(self).items() if name != "expert")
+        return f"{grid}, with experts over {self.expert}" if self.expert > 1 else grid
 
 
 def resolve_degrees(settings: ParallelSettings, world_size: int) -> Degrees:
     replicate, shard = settings.data_parallel_replicate_degree, settings.data_parallel_shard_degree
     context, tensor = settings.context_parallel_degree, settings.tensor_parallel_degree
     left = max(1, world_size // (replicate * context * tensor))
-    degrees = Degrees(replicate, left if shard == -1 else shard, context, tensor)
+    degrees = Degrees(
+        replicate, left if shard == -1 else shard, context, tensor, settings.expert_parallel_degree
+    )
     if degrees.world != world_size:
         given = {name: value for name, value in settings if name.endswith("_degree") and value > 1}
+        given.pop("expert_parallel_degree", None)
         factors = " x ".join(f"{name} ({value})" for name, value in given.items())
         if shard == -1:
             raise UserError(
@@ -51,6 +58,7 @@ def resolve_degrees(settings: ParallelSettings, world_size: int) -> Degrees:
 
 def check_layout(degrees: Degrees, model: Architecture, seq_len: int) -> None:
     """Refuse a layout that cannot work, and name the degrees that would."""
+    _check_experts(degrees, model.n_experts)
     if reason := _tensor_problem(degrees.tensor, model):
         fitting = [n for n in divisors(model.n_heads) if not _tensor_problem(n, model)]
         fitting = [n for n in fitting if _splits(seq_len, degrees.context, n)] or fitting
@@ -74,6 +82,16 @@ def check_layout(degrees: Degrees, model: Architecture, seq_len: int) -> None:
             f"and tensor_parallel_degree ({degrees.tensor}). Make it a multiple of {multiple}, or "
             f"use the degrees {', or '.join(pairs[-6:])}."
         )
+
+
+def _check_experts(degrees: Degrees, experts: int) -> None:
+    setting, ranks = f"expert_parallel_degree ({degrees.expert})", degrees.shard * degrees.context
+    if degrees.expert > 1 and not experts:
+        raise UserError(f"{setting} needs experts, and this model is dense. Set it to 1.")
+    for what, count in {"model.n_experts": experts, "the shard x context ranks": ranks}.items():
+        if count % degrees.expert:
+            fitting = listed(divisors(math.gcd(experts, ranks)))
+            raise UserError(f"{setting} does not divide {what} ({count}). Use one of {fitting}.")
 
 
 def _tensor_problem(degree: int, model: Architecture) -> str | None:

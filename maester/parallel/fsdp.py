@@ -11,13 +11,16 @@ from torch.distributed.fsdp import (
     OffloadPolicy,
     fully_shard,
 )
+from torch.distributed.tensor import Shard
 
 from maester.config.settings import ParallelSettings
 from maester.hardware.device import has_host_memory_only
 from maester.models.decoder import Decoder
 from maester.models.layers import Weighted
+from maester.models.moe import Experts
 from maester.parallel.degrees import Degrees
 from maester.parallel.mesh import Mesh
+from maester.parallel.shards import local
 
 
 def needs_fsdp(settings: ParallelSettings, degrees: Degrees) -> bool:
@@ -42,14 +45,17 @@ def shard_weights(model: Decoder, mesh: Mesh, settings: ParallelSettings) -> Non
 
     # A tied embedding is used at both ends, and so stays with the root.
     ends: list[nn.Module] = [] if model.output is None else [model.tok_embeddings, model.output]
-    needed_first = (model.layers[-1], model.output, model)
+    needed_first = (*model.layers[-1].modules(), model.output, model)
     policy = settings.fsdp_reshard_after_forward
-    for unit in [*model.layers, *ends, model]:
+    apart = _experts_apart(model) if mesh.degrees.expert > 1 else []
+    for unit in [*apart, *model.layers, *ends, model]:
+        ranks = mesh.expert_weights if isinstance(unit, Experts) else mesh.weights
         sharded = fully_shard(
             unit,
-            mesh=mesh.weights,
+            mesh=ranks,
             reshard_after_forward=policy == "always"
             or (policy == "default" and unit not in needed_first),
+            shard_placement_fn=partial(_placement, ranks=ranks.size(-1)),
             mp_policy=mixed,
             offload_policy=offload,
         )
@@ -59,6 +65,27 @@ def shard_weights(model: Decoder, mesh: Mesh, settings: ParallelSettings) -> Non
         sharded.set_force_sum_reduction_for_comms(True)
         if unit is model.tok_embeddings:  # A lookup's gradient does not need the table.
             sharded.set_unshard_in_backward(False)
+
+
+def _experts_apart(model: Decoder) -> list[nn.Module]:
+    """They have another mesh, and so are units of their own. FSDP2 gathers a unit when it is
+    called, which must be outside compiled code: so each block now runs as its experts' forward."""
+    units = []
+    for block in model.layers:
+        units.append(experts := block.get_submodule("moe.experts"))
+        experts.forward, block.forward = block.forward, experts.__call__
+    return units
+
+
+def _placement(weight: Tensor, ranks: int) -> Shard:
+    """Too few experts to go round would be padded, so their matrices are cut instead."""
+    shape = local(weight).shape
+    cuts_rows = (
+        weight.ndim == 3
+        and shape[0] % ranks
+        and not (shape[1] % ranks or weight.size(1) % shape[1])
+    )
+    return Shard(1 if cuts_rows else 0)
 
 
 def set_gradient_sync(model: nn.Module, enabled: bool) -> None:

@@ -18,6 +18,10 @@ class Mesh:
     """FSDP2's: (shard x context), or (replicate, shard x context)."""
     context: DeviceMesh
     tensor: DeviceMesh
+    expert_weights: DeviceMesh
+    """FSDP2's for the experts: the same as `weights`, less the expert ranks."""
+    experts: DeviceMesh
+    """What splits the experts before that: (expert), (tensor), or both."""
     data_rank: int
     """Ranks with the same one get the same samples."""
 
@@ -29,11 +33,25 @@ class Mesh:
         shape = (degrees.data, degrees.context, degrees.tensor)
         inputs = init_device_mesh(device.type, shape, mesh_dim_names=("data", "context", "same"))
         data_rank = inputs.get_local_rank("data")
-        return cls(degrees, device, weights, inputs["context"], grid["tensor"], data_rank)
+        of_experts = (
+            _expert_meshes(degrees, device) if degrees.expert > 1 else (weights, grid["tensor"])
+        )
+        return cls(
+            degrees, device, weights, inputs["context"], grid["tensor"], *of_experts, data_rank
+        )
 
     def set_timeout(self, seconds: int) -> None:
         """How long the collectives of a step wait for the other ranks."""
-        meshes = (self.weights, self.context, self.tensor)
+        meshes = (self.weights, self.context, self.tensor, self.expert_weights, self.experts)
         for group in [None, *(group for mesh in meshes for group in mesh.get_all_groups())]:
             # torch 2.13 has no public name for it.
             dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
+
+
+def _expert_meshes(degrees: Degrees, device: torch.device) -> tuple[DeviceMesh, DeviceMesh]:
+    """Expert ranks are neighbours, so that tokens travel no further than they must."""
+    left = degrees.shard * degrees.context // degrees.expert
+    shape = (degrees.replicate, left, degrees.expert, degrees.tensor)
+    names = ("replicate", "shard", "expert", "tensor")
+    grid = init_device_mesh(device.type, shape, mesh_dim_names=names)
+    return grid[names[int(degrees.replicate == 1) : 2]], grid[names[2 : 3 + (degrees.tensor > 1)]]

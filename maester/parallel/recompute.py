@@ -17,14 +17,17 @@ from torch.utils.checkpoint import (
 )
 
 from maester.config.settings import ParallelSettings
+from maester.kernels.grouped import grouped_product
 from maester.models.decoder import Decoder
 from maester.models.layers import Linear
 from maester.parallel.shards import local
 
 Function = Callable[..., Any]
 
-# Costly to repeat. Attention operators are matched by name, as each backend has its own.
-_ALWAYS_SAVED = ("attention", "reduce_scatter")
+# Costly to repeat, or, as the choice of experts, bound to come out the same. They are matched by
+# name, as each backend has its own attention.
+_ALWAYS_SAVED = ("attention", "reduce_scatter", "all_to_all", "topk")
+_PRODUCTS = (torch.ops.aten.mm.default, grouped_product._opoverload)
 
 
 def compiled(function: Function, settings: ParallelSettings) -> Function:
@@ -90,7 +93,7 @@ def _selective_contexts(forced: tuple[tuple[int, ...], ...]) -> Any:
 
     def policy(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
         keep = any(name in str(operator) for name in _ALWAYS_SAVED)
-        if operator is torch.ops.aten.mm.default and tuple(args[1].shape) not in forced:
+        if operator in _PRODUCTS and tuple(args[1].shape) not in forced:
             products[context.is_recompute] += 1
             keep = products[context.is_recompute] % 2 == 1
         return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE

@@ -20,6 +20,7 @@ from maester.kernels.loss import LinearCrossEntropy, VocabularyPart
 from maester.models.decoder import Attention, Decoder, FeedForward
 from maester.models.layers import Embedding, Norm, Weighted
 from maester.models.lora import TunedLinear
+from maester.models.moe import Gate, Mixture
 from maester.parallel.collectives import gather, sum_and_split, sum_gradient
 from maester.parallel.shards import chunk
 
@@ -33,13 +34,18 @@ def split_tensors(model: Decoder, mesh: DeviceMesh) -> None:
     sizes, group = model.architecture, mesh.get_group().group_name
     for name, module in model.named_modules():
         kind = name.rpartition(".")[2]
-        if isinstance(module, Attention | FeedForward):
+        if isinstance(module, Attention | FeedForward | Mixture):
             module.register_forward_pre_hook(partial(_enter, group=group))
             module.register_forward_hook(partial(_leave, group=group))
-        elif not isinstance(module, Weighted) or module.weight is None or "lora_" in kind:
+        elif (
+            not isinstance(module, Weighted)
+            or module.weight is None
+            or "lora_" in kind
+            or ".experts." in name
+        ):
             continue
-        elif isinstance(module, Norm):
-            _distribute(module, mesh, None)
+        elif isinstance(module, Norm | Gate):
+            distribute(module, mesh, None)
         elif kind in ("o_proj", "down_proj"):
             _split_inputs(module, mesh)
         elif kind in ("k_proj", "v_proj") and sizes.n_kv_heads < mesh.size():
@@ -99,9 +105,9 @@ def overlap_collectives(mesh: DeviceMesh) -> None:
 def _split_outputs(module: Weighted, mesh: DeviceMesh, only: tuple[int, int] | None = None) -> None:
     """With `only`, a start and a count, a rank keeps all outputs and computes those."""
     if isinstance(module, TunedLinear) and module.dropout:
-        _distribute(module.lora_A, mesh, None)
+        distribute(module.lora_A, mesh, None)
         _split_outputs(module.lora_B, mesh, only)
-    _distribute(module, mesh, None if only else 0)
+    distribute(module, mesh, None if only else 0)
     if only:
         module.transforms.append(partial(_rows, start=only[0], count=only[1]))
 
@@ -110,17 +116,18 @@ def _split_inputs(module: Weighted, mesh: DeviceMesh) -> None:
     if isinstance(module, TunedLinear) and module.dropout:
         own = chunk(module.shape[1], mesh.size(), mesh.get_local_rank())
         module.dropout.features = module.dropout.features[own].clone()
-        _distribute(module.lora_A, mesh, 1)
-        _distribute(module.lora_B, mesh, None)
-    _distribute(module, mesh, 1)
+        distribute(module.lora_A, mesh, 1)
+        distribute(module.lora_B, mesh, None)
+    distribute(module, mesh, 1)
 
 
-def _distribute(module: Weighted, mesh: DeviceMesh, dim: int | None) -> None:
-    placement = Replicate() if dim is None else Shard(dim)
-    weight = distribute_tensor(module.weight, mesh, [placement], src_data_rank=None)
+def distribute(module: Weighted, mesh: DeviceMesh, *dims: int | None) -> None:
+    """Split that dimension of its weight along each of the mesh's. None copies it instead."""
+    placements = [Replicate() if dim is None else Shard(dim) for dim in dims]
+    weight = distribute_tensor(module.weight, mesh, placements, src_data_rank=None)
     module.weight = nn.Parameter(weight, module.weight.requires_grad)
     module.transforms.append(_own)
-    if dim is None and module.weight.requires_grad:
+    if dims == (None,) and module.weight.requires_grad:
         module.transforms.append(partial(sum_gradient, group=mesh.get_group().group_name))
 
 
@@ -137,7 +144,9 @@ def _enter(module: nn.Module, args: tuple[Any, ...], group: str) -> tuple[Any, .
     return gather(args[0], _SEQUENCE, group), *args[1:]
 
 
-def _leave(module: nn.Module, args: tuple[Any, ...], output: Tensor, group: str) -> Tensor:
+def _leave(module: nn.Module, args: tuple[Any, ...], output: Any, group: str) -> Any:
+    if isinstance(output, tuple):  # With a mixture's routing.
+        return sum_and_split(output[0], _SEQUENCE, group), output[1]
     return sum_and_split(output, _SEQUENCE, group)
 
 

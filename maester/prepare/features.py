@@ -28,12 +28,14 @@ def unusable_features(
     """The settings to turn off, and the warnings that say why. A login node knows no `device`."""
     _refuse_impossible(config, model)
     if config.lora and config.lora.load_in_4bit:
-        _refuse_4bit_layout(config, degrees)
+        _refuse_4bit(config, model, degrees)
     reasons = _lacks_of(device, config, model) if device else {}
     if needs_fsdp(config, degrees):
         reasons["enable_compiled_autograd"] = "it gives wrong gradients under FSDP2"
     elif recompute_interval(config):
         reasons["enable_compiled_autograd"] = "it cannot trace the recomputation of whole blocks"
+    elif model.n_experts:
+        reasons["enable_compiled_autograd"] = "it does not apply to experts"
     try:
         architecture_to_hf(model)
     except UserError as error:
@@ -63,7 +65,9 @@ def _lacks_of(device: torch.device, config: Config, model: Architecture) -> dict
     return reasons
 
 
-def _refuse_4bit_layout(config: Config, degrees: Degrees) -> None:
+def _refuse_4bit(config: Config, model: Architecture, degrees: Degrees) -> None:
+    if model.n_experts:
+        raise UserError("lora.load_in_4bit cannot quantize experts. Set it to false.")
     if degrees.tensor > 1:
         raise UserError(
             "lora.load_in_4bit does not work with tensor_parallel_degree above 1, which would cut "

@@ -30,6 +30,7 @@ from maester.models.decoder import Decoder, parameter_shapes
 from maester.models.initialization import initial_weights
 from maester.models.lora import is_adapter, quantized_shapes
 from maester.models.registry import describe, differences, resolve_architecture
+from maester.parallel.balance import load_router_biases
 from maester.parallel.shards import Part, fill
 from maester.parallel.world import World
 
@@ -56,6 +57,7 @@ class Start:
 
     def load_weights_into(self, model: Decoder, world: World, seed: int) -> None:
         """What the start lacks is drawn from the seed: new adapters, or all of a fresh model."""
+        load_router_biases(model, world.device, self.state.routers if self.state else None)
         weights, fresh = (
             dict(model.named_parameters()),
             partial(initial_weights, model.architecture, seed),

@@ -139,7 +139,9 @@ def test_the_resolved_config_describes_the_same_job(tiny):
 @pytest.mark.parametrize("name", recipes())
 def test_recipes_are_consistent(name):
     config = load_config(name)
-    degrees = resolve_degrees(config, 2 if name == "demo" else 32)
+    degrees = resolve_degrees(
+        config, {"demo": 2, "smollm2_135m_sft": 2, "llama3_8b_qlora": 8}.get(name, 32)
+    )
     check_layout(degrees, resolve_architecture(config, 2048), config.seq_len)
     assert config.global_batch_size % (config.train_batch_size * degrees.data) == 0
     assert dormant_settings(config) == []

@@ -14,7 +14,7 @@ from maester.models.hf_format import architecture_from_hf
 from tests.support.compare import assert_all_close, relative_error
 from tests.support.oracle import by_our_names, hf_model
 
-pytestmark = pytest.mark.parametrize("family", ["llama3", "gemma3"])
+DENSE = ["llama3", "gemma3", "qwen3"]
 
 DEVICE = device_type()
 LENGTH = 150
@@ -43,10 +43,11 @@ def our_results(ours):
 def their_results(theirs, architecture):
     logits = theirs(IDS).logits
     F.cross_entropy(logits.float().flatten(0, 1), LABELS.flatten()).backward()
-    gradients = {name: p.grad for name, p in by_our_names(theirs, architecture).items()}
+    gradients = by_our_names(theirs, architecture, lambda parameter: parameter.grad)
     return gradients | {"logits": logits}
 
 
+@pytest.mark.parametrize("family", [*DENSE, "qwen3_moe", "qwen3_moe_unnormalized"])
 def test_float32_logits_and_every_gradient(family):
     theirs = hf_model(family).to(DEVICE)
     ours = twin(theirs)
@@ -54,6 +55,8 @@ def test_float32_logits_and_every_gradient(family):
     assert_all_close(our_results(ours), their_results(theirs, ours.architecture), 1e-4)
 
 
+# Where there is a choice, rounding sends a few tokens elsewhere, and that drowns all other errors.
+@pytest.mark.parametrize("family", [*DENSE, "qwen3_moe_all_active"])
 def test_bfloat16_is_as_near_to_float32_as_transformers_own(family):
     theirs = hf_model(family).to(DEVICE)
     ours, narrow = twin(theirs).bfloat16(), copy.deepcopy(theirs)
@@ -66,6 +69,7 @@ def test_bfloat16_is_as_near_to_float32_as_transformers_own(family):
         assert relative_error(found, exact[name]) < allowed, name
 
 
+@pytest.mark.parametrize("family", DENSE)
 def test_packed_documents_get_the_logits_of_separate_ones(family):
     theirs = hf_model(family).to(DEVICE)
     rows = [[40, 1, 109], [150]]

@@ -20,17 +20,19 @@ from maester.trainer import Trainer
 from tests.support.ranks import run_ranks
 
 
-def layout(replicate=1, shard=1, context=1, tensor=1):
+def layout(replicate=1, shard=1, context=1, tensor=1, expert=1):
     return {
         "data_parallel_replicate_degree": replicate,
         "data_parallel_shard_degree": shard,
         "context_parallel_degree": context,
         "tensor_parallel_degree": tensor,
+        "expert_parallel_degree": expert,
     }
 
 
 def ranks_of(config):
-    return math.prod(abs(value) for name, value in config if name.endswith("_degree"))
+    degrees = (abs(value) for name, value in config if name.endswith("_degree"))
+    return math.prod(degrees) // config.expert_parallel_degree
 
 
 def plan_of(config, ranks=None):

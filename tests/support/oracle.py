@@ -40,6 +40,14 @@ _GEMMA3_ROPE = {
 def hf_config(family):
     if family == "llama3":
         return transformers.LlamaConfig(**_COMMON, rope_parameters=dict(_LLAMA3_ROPE))
+    rope = {"rope_parameters": {"rope_type": "linear", "factor": 8.0, "rope_theta": 900.0}}
+    if family == "qwen3":
+        return transformers.Qwen3Config(**_COMMON, **rope)
+    if family.startswith("qwen3_moe"):
+        active = 6 if family.endswith("all_active") else 2
+        experts = {"num_experts": 6, "num_experts_per_tok": active, "moe_intermediate_size": 24}
+        normalized = not family.endswith("unnormalized")
+        return transformers.Qwen3MoeConfig(**_COMMON, **rope, **experts, norm_topk_prob=normalized)
     return transformers.Gemma3TextConfig(
         **_COMMON,
         rope_parameters={key: dict(value) for key, value in _GEMMA3_ROPE.items()},
@@ -74,9 +82,15 @@ def load_hf(folder, dtype=torch.float32):
     return model
 
 
-def by_our_names(theirs, architecture):
-    """Their parameters. None may be left over."""
-    named = dict(theirs.named_parameters())
+def by_our_names(theirs, architecture, take=lambda parameter: parameter):
+    """Their parameters, or what `take` takes of each. None may be left over."""
+    named = {name: take(parameter) for name, parameter in theirs.named_parameters()}
+    for name in [name for name in named if name.endswith("experts.down_proj")]:
+        stem = name.removesuffix("down_proj")
+        stacks = *named.pop(f"{stem}gate_up_proj").chunk(2, dim=1), named.pop(name)
+        named |= {
+            f"{stem}{x}_proj.weight": y for x, y in zip(("gate", "up", "down"), stacks, strict=True)
+        }
     with torch.device("meta"):
         names = [name for name, _ in Decoder(architecture).named_parameters()]
     result = {name: named.pop(hf_parameter_name(name, architecture)) for name in names}

@@ -17,6 +17,7 @@ FAMILIES = {
     "llama3": {"model_name": "llama3", "model": SIZES | {"n_kv_heads": 2}},
     "gemma3": {"model_name": "gemma3", "model": SIZES | {"n_kv_heads": 1, "sliding_window": 11}},
 }
+MOE = {"model_name": "qwen3_moe", "model": SIZES | {"n_kv_heads": 2, "n_experts": 4}}
 
 
 def write_toy(folder):
@@ -85,7 +86,7 @@ def tiny_config(toy, dump_dir, family="llama3", dataset=None, model=None, **sett
         "compile": False,
     }
     if family:
-        sizes = FAMILIES[family]["model"] | (model or {})
+        sizes = (FAMILIES | {"qwen3_moe": MOE})[family]["model"] | (model or {})
         defaults |= {"model_name": family, "flavor": "debugmodel", "model": sizes}
     elif model:
         defaults["model"] = model

@@ -1,0 +1,81 @@
+"""What a layer of experts needs: moving rows, and a product with a matrix for each run of rows."""
+
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maester.hardware.device import has_grouped_product
+from maester.kernels.product import widened
+
+
+def permute(x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+    """`x[order]`. Its backward is a lookup too, and so needs no atomic sums."""
+    return _Permute.apply(x, order, inverse)
+
+
+class _Permute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
+        ctx.save_for_backward(inverse)
+        return x.index_select(0, order)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad.index_select(0, *ctx.saved_tensors), None, None
+
+
+# Operators of our own, because torch 2.13 compiles its grouped product only in bfloat16.
+
+
+@torch.library.custom_op("maester::grouped_product", mutates_args=())
+def grouped_product(x: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
+    """x: (rows, inputs). matrices: (groups, inputs, outputs). Each takes its `counts` of rows."""
+    precision, x, matrices = x.dtype, widened(x).contiguous(), widened(matrices)
+    if _has_kernel(x, matrices):
+        result = torch._grouped_mm(x, matrices, counts.cumsum(0, dtype=torch.int32))
+    else:
+        result = x.new_empty(len(x), matrices.size(2))
+        for matrix, rows in zip(matrices, _runs(counts), strict=True):
+            torch.mm(x[rows], matrix, out=result[rows])
+    return result.to(precision)
+
+
+@torch.library.custom_op("maester::grouped_gradient", mutates_args=())
+def _grouped_gradient(grad: Tensor, x: Tensor, counts: Tensor) -> Tensor:
+    """The matrices' gradient, as (groups, outputs, inputs), in which way they are stored."""
+    precision, grad, x = x.dtype, widened(grad).contiguous(), widened(x).contiguous()
+    if _has_kernel(x, grad):
+        result = torch._grouped_mm(grad.T, x, counts.cumsum(0, dtype=torch.int32))
+        if not x.is_cpu:  # Nothing promises that a GPU's kernel writes a group without rows.
+            result.masked_fill_(counts[:, None, None] == 0, 0)
+    else:
+        result = torch.stack([grad[rows].T @ x[rows] for rows in _runs(counts)])
+    return result.to(precision)
+
+
+def _has_kernel(x: Tensor, other: Tensor) -> bool:
+    """It wants some rows, and all of them to begin at multiples of 16 bytes."""
+    sizes = (each.size(-1) * x.itemsize for each in (x, other))
+    is_aligned = not any(each % 16 for each in (*sizes, x.data_ptr(), other.data_ptr()))
+    return len(x) > 0 and is_aligned and has_grouped_product(x)
+
+
+def _runs(counts: Tensor) -> list[slice]:
+    return [slice(*each) for each in pairwise([0, *counts.cumsum(0).tolist()])]
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, matrices, counts = ctx.saved_tensors
+    of_matrices = _grouped_gradient(grad, x, counts).mT if ctx.needs_input_grad[1] else None
+    return grouped_product(grad, matrices.mT, counts), of_matrices, None
+
+
+grouped_product.register_fake(lambda x, matrices, _: x.new_empty(x.size(0), matrices.size(2)))
+_grouped_gradient.register_fake(lambda grad, x, n: x.new_empty(len(n), grad.size(1), x.size(1)))
+grouped_product.register_autograd(_differentiate, setup_context=_save)
