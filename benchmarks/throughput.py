@@ -19,7 +19,9 @@ from maester.data.toy import build_toy_corpus
 from maester.hardware.device import device_name, device_type, has_bfloat16
 
 
-def measure(trainer: str, ranks: int, precision: str, folder: Path) -> tuple[float, float]:
+def measure(
+    trainer: str, model: str, ranks: int, precision: str, folder: Path
+) -> tuple[float, float]:
     """Tokens per second of all ranks in the median step, and rank 0's peak memory in GiB."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -27,7 +29,7 @@ def measure(trainer: str, ranks: int, precision: str, folder: Path) -> tuple[flo
     threads = str(max(1, torch.get_num_threads() // ranks))
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     command += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    command += ["-m", "benchmarks.timed", trainer, precision, str(folder)]
+    command += ["-m", "benchmarks.timed", trainer, model, precision, str(folder)]
     environment = os.environ | workload.ALLOCATOR | {"OMP_NUM_THREADS": threads}
     run = subprocess.run(command, env=environment, capture_output=True, text=True)
     if run.returncode:
@@ -43,6 +45,7 @@ def measure(trainer: str, ranks: int, precision: str, folder: Path) -> tuple[flo
 def main() -> None:
     device = torch.device(device_type())
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", choices=workload.MODELS, default="llama3")
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument(
@@ -61,18 +64,21 @@ def main() -> None:
         build_toy_corpus(Path(folder, "toy"))
         for run, trainer in itertools.product(range(options.runs), TRAINERS):
             results[trainer].append(
-                measure(trainer, options.ranks, options.precision, Path(folder))
+                measure(trainer, options.model, options.ranks, options.precision, Path(folder))
             )
             print(f"run {run + 1}, {trainer}: {results[trainer][-1][0]:,.0f} tokens/s", flush=True)
 
-    print(f"\n{'':<14}{'tokens/s':>9}{'range':>17}{'peak GiB':>10}")
+    print(f"\n{'':<20}{'tokens/s':>9}{'range':>17}{'peak GiB':>10}")
     medians = {}
     for trainer, runs in results.items():
         speeds, peaks = zip(*runs, strict=True)
         medians[trainer] = statistics.median(speeds)
         spread = f"{min(speeds):,.0f} to {max(speeds):,.0f}"
-        print(f"{trainer:<14}{medians[trainer]:>9,.0f}{spread:>17}{max(peaks):>10.2f}")
-    print(f"\nMaester is {medians['maester'] / medians['hugging-face']:.2f} times as fast.")
+        print(f"{trainer:<20}{medians[trainer]:>9,.0f}{spread:>17}{max(peaks):>10.2f}")
+    ours = medians.pop("maester")
+    print(
+        f"\nMaester is {ours / max(medians.values()):.2f} times as fast as the best of the others."
+    )
 
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
 """One rank of one trainer, timed by the same clock as the others: the end of each optimizer step.
 
-python -m benchmarks.timed TRAINER PRECISION FOLDER
+python -m benchmarks.timed TRAINER MODEL PRECISION FOLDER
 """
 
 import json
 import os
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,15 +16,18 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from benchmarks import workload
 from maester.hardware.device import device_type, gpu_count, peak_memory_bytes
+from maester.models.hf_format import architecture_to_hf
+from maester.models.registry import make_architecture
 
 
-def run_maester(precision: str, folder: Path) -> None:
+def run_maester(model_name: str, precision: str, folder: Path) -> None:
     """Through its command line, reading and tokenizing Parquet text as it goes."""
     from maester.cli import main
 
     adamw = {"opt_class": "torch.optim.AdamW", "opt_cfg": workload.ADAMW | {"fused": True}}
     settings = {
-        "model": json.dumps(workload.SIZES),
+        "model_name": model_name,
+        "model": json.dumps(workload.MODELS[model_name]),
         "optimizer_groups": json.dumps([adamw]),
         "seq_len": workload.SEQ_LEN,
         "train_batch_size": workload.SEQUENCES_PER_RANK,
@@ -38,20 +43,13 @@ def run_maester(precision: str, folder: Path) -> None:
         sys.exit(status)
 
 
-def run_hugging_face(precision: str, folder: Path) -> None:
+def run_hugging_face(model_name: str, precision: str, folder: Path, compiles: bool = True) -> None:
     """On tokens that are ready in memory. On several ranks it uses DDP."""
     import transformers
 
-    sizes = workload.SIZES
-    config = transformers.LlamaConfig(
-        hidden_size=sizes["dim"],
-        num_hidden_layers=sizes["n_layers"],
-        num_attention_heads=sizes["n_heads"],
-        num_key_value_heads=sizes["n_kv_heads"],
-        intermediate_size=sizes["ffn_dim"],
-        vocab_size=sizes["vocab_size"],
-        use_cache=False,
-    )
+    sizes = workload.MODELS[model_name]
+    described = architecture_to_hf(make_architecture(sizes | {"model_name": model_name}))
+    config = transformers.AutoConfig.for_model(**described, use_cache=False)
     ranks = int(os.environ["WORLD_SIZE"])
     count = workload.STEPS * workload.SEQUENCES_PER_RANK * ranks
     tokens = torch.randint(sizes["vocab_size"], (count, workload.SEQ_LEN))
@@ -64,7 +62,7 @@ def run_hugging_face(precision: str, folder: Path) -> None:
         learning_rate=workload.ADAMW["lr"],
         adam_beta2=workload.ADAMW["betas"][1],
         bf16=precision == "bfloat16",
-        torch_compile=True,
+        torch_compile=compiles,
         use_cpu=gpu_count() == 0,
         ddp_backend="gloo" if ranks > 1 and gpu_count() == 0 else None,
         ddp_find_unused_parameters=False,
@@ -73,14 +71,18 @@ def run_hugging_face(precision: str, folder: Path) -> None:
         disable_tqdm=True,
     )
     samples = [{"input_ids": row, "labels": row} for row in tokens]
-    model = transformers.LlamaForCausalLM(config)
+    model = transformers.AutoModelForCausalLM.from_config(config)
     transformers.Trainer(model, arguments, train_dataset=samples).train()
 
 
-TRAINERS = {"maester": run_maester, "hugging-face": run_hugging_face}
+TRAINERS: dict[str, Callable[..., None]] = {
+    "maester": run_maester,
+    "hugging-face": run_hugging_face,
+    "hugging-face-eager": partial(run_hugging_face, compiles=False),
+}
 
 
-def main(trainer: str, precision: str, folder: Path) -> None:
+def main(trainer: str, model_name: str, precision: str, folder: Path) -> None:
     ends: list[float] = []
 
     def note_the_time(*_: object) -> None:
@@ -89,11 +91,11 @@ def main(trainer: str, precision: str, folder: Path) -> None:
         ends.append(time.perf_counter())
 
     register_optimizer_step_post_hook(note_the_time)
-    TRAINERS[trainer](precision, folder)
+    TRAINERS[trainer](model_name, precision, folder)
     if os.environ["RANK"] == "0":
         peak = peak_memory_bytes(torch.device(device_type()))
         (folder / "timing.json").write_text(json.dumps({"ends": ends, "peak_bytes": peak}))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], Path(sys.argv[3]))
+    main(sys.argv[1], sys.argv[2], sys.argv[3], Path(sys.argv[4]))

@@ -2,13 +2,12 @@
 
 from typing import Any
 
-SIZES = {
-    "dim": 576,
-    "n_layers": 6,
-    "n_heads": 9,
-    "n_kv_heads": 3,
-    "ffn_dim": 1536,
-    "vocab_size": 49_152,
+from maester.models.family import sizes
+
+MODELS: dict[str, dict[str, Any]] = {
+    "llama3": sizes(576, 6, 9, 3, 1536) | {"vocab_size": 49_152},
+    "qwen3_moe": sizes(512, 4, 8, 4, 256)
+    | {"vocab_size": 8192, "n_experts": 32, "n_active_experts": 4, "router_aux_loss_coef": 0.001},
 }
 SEQ_LEN = 1024
 SEQUENCES_PER_RANK = 2

@@ -27,7 +27,7 @@ class Dropout(nn.Module):
         if self.tokens.keys is None or not self.share:
             return x
         a, b = self.tokens.keys[..., None], self.features
-        # In halves, to stay within 32 bits: with 64, this took a sixth of a CPU's step.
+        # In halves, as products of 32 bits are much quicker than those of 64.
         drawn = (a & _LOW) * (b & _LOW) + (a >> _BITS) * (b >> _BITS)
         return torch.where((drawn & _LOW) >= round(self.share * 2**_BITS), x, 0) * (
             1 / (1 - self.share)
