@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo lint test chaos bench bench-checkpoint bench-data bench-tuning docs
+.PHONY: setup demo lint test chaos bench bench-checkpoint bench-data bench-tuning bench-plan bench-mup docs
 
 setup: $(VENV)/.installed
 
@@ -38,6 +38,12 @@ bench-data: setup
 
 bench-tuning: setup
 	$(BIN)/python -m benchmarks.tuning $(ARGS)
+
+bench-plan: setup
+	$(BIN)/python -m benchmarks.memory $(ARGS)
+
+bench-mup: setup
+	$(BIN)/python -m benchmarks.mup $(ARGS)
 
 chaos: setup
 	$(BIN)/python -m tests.support.chaos $(ARGS)

@@ -26,7 +26,7 @@ def stepped_trainer(folder: Path, world: World) -> Trainer:
     """The throughput benchmark's model after one short step, which gives it optimizer state."""
     build_toy_corpus(folder / "toy")
     settings = {
-        "model": workload.SIZES,
+        "model": {k: v for k, v in workload.MODELS["llama"].items() if k != "model_name"},
         "seq_len": 64,
         "compile": False,
         "tokenizer_name": folder / "toy" / "tokenizer",

@@ -45,7 +45,7 @@ def measure(
 def main() -> None:
     device = torch.device(device_type())
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=workload.MODELS, default="llama3")
+    parser.add_argument("--model", choices=workload.MODELS, default="llama")
     parser.add_argument("--ranks", type=int, default=1)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument(

@@ -20,14 +20,15 @@ from maester.models.hf_format import architecture_to_hf
 from maester.models.registry import make_architecture
 
 
-def run_maester(model_name: str, precision: str, folder: Path) -> None:
+def run_maester(workload_name: str, precision: str, folder: Path) -> None:
     """Through its command line, reading and tokenizing Parquet text as it goes."""
     from maester.cli import main
 
+    sizes = dict(workload.MODELS[workload_name])
     adamw = {"opt_class": "torch.optim.AdamW", "opt_cfg": workload.ADAMW | {"fused": True}}
     settings = {
-        "model_name": model_name,
-        "model": json.dumps(workload.MODELS[model_name]),
+        "model_name": sizes.pop("model_name"),
+        "model": json.dumps(sizes),
         "optimizer_groups": json.dumps([adamw]),
         "seq_len": workload.SEQ_LEN,
         "train_batch_size": workload.SEQUENCES_PER_RANK,
@@ -43,12 +44,14 @@ def run_maester(model_name: str, precision: str, folder: Path) -> None:
         sys.exit(status)
 
 
-def run_hugging_face(model_name: str, precision: str, folder: Path, compiles: bool = True) -> None:
+def run_hugging_face(
+    workload_name: str, precision: str, folder: Path, compiles: bool = True
+) -> None:
     """On tokens that are ready in memory. On several ranks it uses DDP."""
     import transformers
 
-    sizes = workload.MODELS[model_name]
-    described = architecture_to_hf(make_architecture(sizes | {"model_name": model_name}))
+    sizes = workload.MODELS[workload_name]
+    described = architecture_to_hf(make_architecture(sizes))
     config = transformers.AutoConfig.for_model(**described, use_cache=False)
     ranks = int(os.environ["WORLD_SIZE"])
     count = workload.STEPS * workload.SEQUENCES_PER_RANK * ranks
@@ -82,7 +85,7 @@ TRAINERS: dict[str, Callable[..., None]] = {
 }
 
 
-def main(trainer: str, model_name: str, precision: str, folder: Path) -> None:
+def main(trainer: str, workload_name: str, precision: str, folder: Path) -> None:
     ends: list[float] = []
 
     def note_the_time(*_: object) -> None:
@@ -91,7 +94,7 @@ def main(trainer: str, model_name: str, precision: str, folder: Path) -> None:
         ends.append(time.perf_counter())
 
     register_optimizer_step_post_hook(note_the_time)
-    TRAINERS[trainer](model_name, precision, folder)
+    TRAINERS[trainer](workload_name, precision, folder)
     if os.environ["RANK"] == "0":
         peak = peak_memory_bytes(torch.device(device_type()))
         (folder / "timing.json").write_text(json.dumps({"ends": ends, "peak_bytes": peak}))

@@ -170,7 +170,7 @@ def task() -> None:
             made[:, prompts.input_ids.size(1) :], skip_special_tokens=True
         )
         right = sum(x == chat[1]["content"] for x, chat in zip(answers, chats, strict=True))
-        print(f"{name} answers {right} of {len(chats)} held-out orders exactly, and stops.")
+        print(f"{name} answers {right} of {len(chats)} held-out orders exactly.")
 
 
 def main() -> None:

@@ -4,10 +4,16 @@ from typing import Any
 
 from maester.models.family import sizes
 
+
+def _experts(count: int, active: int) -> dict[str, Any]:
+    own = {"n_experts": count, "n_active_experts": active, "router_aux_loss_coef": 0.001}
+    return {"model_name": "qwen3_moe", **own}
+
+
 MODELS: dict[str, dict[str, Any]] = {
-    "llama3": sizes(576, 6, 9, 3, 1536) | {"vocab_size": 49_152},
-    "qwen3_moe": sizes(512, 4, 8, 4, 256)
-    | {"vocab_size": 8192, "n_experts": 32, "n_active_experts": 4, "router_aux_loss_coef": 0.001},
+    "llama": sizes(576, 6, 9, 3, 1536) | {"model_name": "llama3", "vocab_size": 49_152},
+    "moe": sizes(512, 4, 8, 4, 256) | _experts(32, 4) | {"vocab_size": 8192},
+    "debug-moe": sizes(128, 4, 4, 2, 192) | _experts(8, 2) | {"vocab_size": 2048},
 }
 SEQ_LEN = 1024
 SEQUENCES_PER_RANK = 2

@@ -1,10 +1,12 @@
 """The job folder: the one place that knows its paths."""
 
 import itertools
+import json
 import os
 import re
 import socket
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -106,12 +108,24 @@ class JobFolder:
     def write_status(self, state: str, reason: str | None = None, step: int | None = None) -> None:
         where = {"host": socket.gethostname(), "pid": os.getpid(), "time": round(time.time())}
         status = {"format_version": 1, "state": state, "reason": reason, "step": step, **where}
+        with suppress(UserError):  # A damaged file must not keep the job from running.
+            starts = (self.read_status() or {}).get("starts", [])
+            status["starts"] = [*starts, step] if state == "running" else starts
         with writing(self.root / _STATUS_FILE):
             write_json(self.root / _STATUS_FILE, status)
 
     def read_status(self) -> dict[str, Any] | None:
         path = self.root / _STATUS_FILE
         return read_json(path) if path.is_file() else None
+
+    def read_metrics(self) -> list[dict[str, Any]]:
+        """Without any line that a kill has cut short."""
+        lines = []
+        if self.metrics.exists():
+            for text in self.metrics.read_text("utf-8-sig", "replace").splitlines():
+                with suppress(ValueError, KeyError, TypeError):
+                    lines.append((line := json.loads(text)) | {"step": int(line["step"])})
+        return lines
 
     def saved_config(self) -> Config | None:
         """The resolved config of the job's latest start."""

@@ -25,6 +25,7 @@ from maester.guards.lock import JobLock
 from maester.guards.stopping import StopRequests, describe_request
 from maester.guards.watchdog import Watchdog
 from maester.hardware.device import device_name
+from maester.hardware.limits import cap_memory, is_out_of_memory
 from maester.job import JobFolder
 from maester.launcher import SUBMITTED
 from maester.models.decoder import parameter_shapes
@@ -32,6 +33,7 @@ from maester.monitor.console import Console
 from maester.monitor.metrics import Monitor
 from maester.parallel.assemble import plain_model
 from maester.parallel.world import World
+from maester.prepare.memory import memory_advice
 from maester.prepare.plan import Plan, prepare
 from maester.trainer import Trainer, train
 
@@ -59,11 +61,16 @@ def run_job(config: Config, world: World) -> int:
         world.from_rank0(partial(_set_damaged_aside, job, damaged, console))
         _introduce(plan, world, console)
         try:
+            cap_memory(plan.config, world.device)
             status = _train_and_finish(plan, world, requests, console)
         except BaseException as error:
             if leads:
                 with suppress(UserError):  # The disk may be the cause.
                     job.write_status("failed", first_line(error))
+            if is_out_of_memory(error):
+                raise UserError(
+                    f"Rank {world.rank} ran out of memory. {memory_advice(plan.case)}"
+                ) from None
             raise
         if status:
             world.barrier()  # A launcher kills the other ranks as soon as one has failed.
@@ -155,7 +162,9 @@ def _open_folder(plan: Plan, job: JobFolder, lock: JobLock) -> None:
     lock.take()
     with writing(job.root):
         save_config(plan.stored_config, job.root)
-    job.write_status("running")
+    job.write_status(
+        "running", step=state.step if (state := plan.start.state_for("scheduler")) else 0
+    )
 
 
 def _set_damaged_aside(job: JobFolder, damaged: dict[int, str], console: Console) -> None:

@@ -24,6 +24,7 @@ from maester.guards.stopping import StopRequests
 from maester.guards.watchdog import Watchdog, longest_wait
 from maester.job import JobFolder
 from maester.models.moe import Routing
+from maester.monitor.coordinates import coordinate_sizes
 from maester.monitor.metrics import Monitor, StepResult
 from maester.monitor.profiling import Profiler
 from maester.monitor.sinks import Metrics
@@ -53,7 +54,9 @@ class Trainer:
         self.loss = parallel_loss(self.model, self.mesh, self.config, self.config)
         self.validator = Validator(self.model, self.mesh, self.config, plan.held_out)
         self.parameters = dict(self.model.named_parameters())
-        self.optimizers = Optimizers(self.parameters, self.config, self.config.train_num_steps)
+        self.optimizers = Optimizers(
+            self.parameters, self.config, self.config.train_num_steps, plan.architecture.width_ratio
+        )
         scaled = self.config.mixed_precision_param == "float16"
         self.loss_scale = LossScale(world.device) if scaled else None
         self.guard = StepGuard(self.config, world.device)
@@ -113,7 +116,7 @@ class Trainer:
 
         if self.balancer:
             self.balancer.begin(is_real)
-        total, size = torch.zeros_like(factor), self.config.train_batch_size
+        total, size = torch.zeros_like(factor), self.config.microbatch_size
         for start in range(0, len(labels), size):
             rows, is_last = slice(start, start + size), start + size == len(labels)
             set_gradient_sync(
@@ -152,6 +155,11 @@ class Trainer:
         )
         routed = self.balancer.metrics() if self.balancer else {}
         return {"skipped_steps": self.guard.skipped} | read | routed
+
+    def coordinates(self, batch: Batch) -> Metrics:
+        inputs = own_inputs((batch.input_ids, batch.position_ids), self.mesh)
+        ids, positions = (each.split(self.config.microbatch_size) for each in inputs)
+        return coordinate_sizes(self.model, zip(ids, positions, strict=True), self.world.device)
 
     def snapshot(self) -> tuple[State, dict[str, Tensor]]:
         """All that a checkpoint holds. The tensors are the live ones."""
@@ -203,9 +211,9 @@ def train(
         while trainer.step < config.train_num_steps:
             if request or data_failed or guard.failed_steps:
                 break
-            step, waited = trainer.step + 1, feed.waited
+            step, batch, waited = trainer.step + 1, feed.batch, feed.waited
             with profiler.watching(step):
-                result = trainer.train_step(feed.batch)
+                result = trainer.train_step(batch)
 
             request, data_failed, saves, save_failed = agree(saver.is_due(step))
             validates = trainer.validator.is_due(step)
@@ -214,6 +222,9 @@ def train(
                 guard.catch_up(monitor.console.warn)
             if logs:
                 metrics = monitor.measure(step, trainer.tokens, result) | trainer.counts()
+                if config.mup_log_coord_check:
+                    with watchdog.patient():
+                        metrics |= trainer.coordinates(batch)
                 if validates:
                     with watchdog.patient():
                         metrics |= trainer.validator.run(watchdog.beat)

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from maester.checkpoint.store import require_whole
 from maester.config import Config
 from maester.config.settings import LossSettings
+from maester.hardware.limits import cap_memory
 from maester.models.decoder import Decoder
 from maester.monitor.sinks import Metrics
 from maester.parallel.assemble import build_model, parallel_loss
@@ -48,7 +49,7 @@ class Validator:
 
     @torch.no_grad()
     def _summed_loss(self, held_out: ValidationSet, on_microbatch: Callable[[], None]) -> float:
-        config, mesh, size = self._config, self._mesh, self._config.train_batch_size
+        config, mesh, size = self._config, self._mesh, self._config.microbatch_size
         one, losses = torch.ones((), device=mesh.device), []
         # Every rank makes as many passes, as each needs the others. Spare rows have no labels.
         for first in range(0, held_out.sequences(config.seq_len), size * mesh.degrees.data):
@@ -72,6 +73,7 @@ def evaluate_job(config: Config, world: World) -> int:
         require_whole(start.checkpoint, world)
     for warning in plan.warnings if world.rank == 0 else []:
         print(f"Warning: {warning}", file=sys.stderr)
+    cap_memory(plan.config, world.device)
     mesh = Mesh.build(plan.degrees, world.device)
     mesh.set_timeout(config.slow_timeout_seconds)
     model = build_model(plan.architecture, mesh, plan.config)

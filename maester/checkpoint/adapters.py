@@ -9,6 +9,7 @@ from torch import Tensor
 from maester.checkpoint.state import State, load_weights
 from maester.kernels.nf4 import dequantize
 from maester.models.decoder import build_on_meta
+from maester.models.folding import folded
 from maester.models.hf_format import hf_parameter_name
 from maester.models.lora import add_adapters, is_adapter, quantized_shapes, targets_of
 
@@ -35,7 +36,10 @@ class Adapted:
             self._read(list(filter(is_adapter, self._stored))),
             self._state.architecture,
         )
-        return {f"base_model.model.{hf_parameter_name(k, model)}": v for k, v in weights.items()}
+        return {
+            f"base_model.model.{hf_parameter_name(k, model)}": folded(k, v, model)
+            for k, v in weights.items()
+        }
 
     def peft_config(self) -> dict[str, Any]:
         return {

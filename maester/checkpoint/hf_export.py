@@ -20,6 +20,7 @@ from maester.errors import UserError
 from maester.files import commit_folder, is_vacant, read_json, write_json, writing
 from maester.job import EXPORT_STAMP
 from maester.models.decoder import parameter_shapes
+from maester.models.folding import check_folding, folded
 from maester.models.hf_format import architecture_to_hf, hf_tensor_names
 
 SHARD_BYTES = 4 * 10**9
@@ -32,6 +33,7 @@ def export_checkpoint(
     state = read_state(checkpoint)
     model = state.architecture
     config = architecture_to_hf(model)
+    check_folding(model, dtype)
     config |= _token_ids(state) | {
         "max_position_embeddings": max(model.max_position_embeddings, state.seq_len),
         "pad_token_id": None,  # Else Gemma assumes id 0, and would never train that embedding.
@@ -109,15 +111,20 @@ def _write_weights(
         shards[-1].append(name)
 
     files: dict[str, str] = {}
-    adapted = Adapted(checkpoint, state) if state.lora else None
+
+    def plain(name: str) -> Tensor:
+        load_weights(checkpoint, None, {name: (weight := torch.empty(shapes[name]))})
+        return weight
+
+    read = Adapted(checkpoint, state).merged if state.lora else plain
     for number, names in enumerate(shards, start=1):
         file = (
             f"model-{number:05}-of-{len(shards):05}.safetensors"
             if shards[1:]
             else "model.safetensors"
         )
-        if adapted:
-            weights = {name: adapted.merged(name).to(dtype) for name in names}
+        if state.lora or state.architecture.mup:  # Each is rounded once, after all changes.
+            weights = {x: folded(x, read(x), state.architecture).to(dtype) for x in names}
         else:
             weights = {name: torch.empty(shapes[name], dtype=dtype) for name in names}
             load_weights(checkpoint, None, weights)

@@ -10,6 +10,8 @@ from maester.errors import UserError, report, suggest
 _COMMANDS = {
     "train": "Train a job, or resume it",
     "demo": "Train, export and sample from a small model, with no network",
+    "hardware": "Say which devices this machine has",
+    "plan": "Estimate memory and time, and suggest a layout",
     "submit": "Check a job and submit it to SLURM",
     "status": "Say how a job or a sweep stands",
     "cancel": "Let a job or a sweep save, and end it",
@@ -17,6 +19,7 @@ _COMMANDS = {
     "preflight": "Test each rank's device, network and disk",
     "export": "Write a checkpoint as a Hugging Face folder",
     "eval": "Print the validation loss of a job's newest checkpoint",
+    "report": "Plot jobs' metrics on one HTML page",
     "verify": "Check checkpoints against their checksums",
     "data inspect": "Check the sources, and say what they hold",
     "data dump": "Print the samples of some steps",

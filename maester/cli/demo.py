@@ -29,7 +29,7 @@ def run(words: list[str]) -> int:
     build_toy_corpus(_CORPUS)
     if not has_bfloat16(torch.device(device_type())):
         overrides = {"mixed_precision_param": "float32"} | overrides
-    microbatches = (config.global_batch_size or 1) // config.train_batch_size
+    microbatches = (config.global_batch_size or 1) // config.microbatch_size
     fitting = [n for n in range(1, (gpu_count() or 2) + 1) if microbatches % n == 0]
     flags = [f"--{name}={value}" for name, value in overrides.items()]
     status = spawn_ranks(["train", recipe, *flags], arguments.nproc or fitting[-1])

@@ -24,6 +24,7 @@ class Site(Group):
 
     gpus_per_node: PositiveInt
     cpus_per_gpu: PositiveInt = 4
+    gpu: str | None = None
     has_gpus: bool = True
     partition: str | None = None
     account: str | None = None

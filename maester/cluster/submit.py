@@ -63,6 +63,7 @@ def checked(config: Config, site: Site, warn: Warn) -> Config:
         warn("enable_checkpoint is false, so the time limit or a crash loses all of the run.")
     if config.enable_wandb and config.wandb_mode == "online":
         warn('If compute nodes have no network, set wandb_mode = "offline".')
+    config = config.model_copy(update={"gpu": config.gpu or site.gpu})
     config = resolved(
         config, config.num_nodes * gpus, warn, f"{config.num_nodes} node(s) of {gpus}"
     )

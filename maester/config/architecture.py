@@ -113,11 +113,19 @@ SizeOverrides: Any = _optional_sizes()
 NormType = Literal["compiled_rmsnorm", "rmsnorm", "layernorm", "np_layernorm"]
 
 
+class Mup(Group):
+    base_width: PositiveInt
+    base_head_dim: PositiveInt | None
+    input_alpha: PositiveFloat
+    output_alpha: PositiveFloat
+
+
 class Architecture(Sizes):
     """All that is needed to build a decoder. Every checkpoint holds one."""
 
     model_name: str
     norm_type: NormType = "compiled_rmsnorm"
+    mup: Mup | None = None
 
     def window(self, layer: int) -> int:
         """The layer's sliding window, or 0 if it sees all earlier tokens."""
@@ -125,7 +133,16 @@ class Architecture(Sizes):
 
     @property
     def attention_scale(self) -> float:
-        return (self.query_pre_attn_scalar or self.head_dim) ** -0.5
+        return (self.query_pre_attn_scalar or self.head_dim) ** -0.5 * self.query_multiplier
+
+    @property
+    def query_multiplier(self) -> float:
+        """muP divides attention scores by `head_dim`, and not by its root."""
+        return (((self.mup and self.mup.base_head_dim) or self.head_dim) / self.head_dim) ** 0.5
+
+    @property
+    def width_ratio(self) -> float:
+        return self.dim / self.mup.base_width if self.mup else 1.0
 
     @property
     def has_rmsnorm(self) -> bool:

@@ -24,6 +24,9 @@ class ClusterSettings(Group):
     """Nodes to ask for."""
     gpus_per_node: PositiveInt | None = None
     """GPUs, and so ranks, on each. Unset, the site's."""
+    gpu: str | None = None
+    """Their kind, such as `H100`, for checking memory and precision ahead. It asks SLURM for
+    nothing. Unset, the site's."""
     time: Annotated[str, BeforeValidator(str)] = "0-01:00:00"
     """The time limit of each attempt, as SLURM writes it."""
     partition: str | None = None

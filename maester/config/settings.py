@@ -57,6 +57,20 @@ class ModelSettings(Group):
     forced_load_path: PathText | None = None
     """Starting weights: a checkpoint, a job folder, a Hugging Face folder or a hub name. Supplies
     the architecture and tokenizer unless they are set. The job's own checkpoints win over it."""
+    enable_mup: bool = False
+    """muP: the rates that are best at `base_model_width` are best at any `model_width`."""
+    base_model_width: PositiveInt = 512
+    """The width at which muP changes nothing."""
+    model_width: PositiveInt = 4096
+    """With muP, the model's `dim`. Its numbers of heads and its `ffn_dim` grow in proportion."""
+    base_head_dim: PositiveInt | None = None
+    """With muP, the `head_dim` at which the rates were tuned, if that was another."""
+    mup_input_alpha: PositiveFloat = 1.0
+    """With muP, a multiplier of the embeddings."""
+    mup_output_alpha: PositiveFloat = 1.0
+    """With muP, a multiplier of the logits."""
+    mup_log_coord_check: bool = False
+    """Log the mean sizes of activations, with or without muP. A logged step runs forward again."""
 
 
 class TrainingSettings(Group):
@@ -70,8 +84,9 @@ class TrainingSettings(Group):
     """Tokens in a sequence."""
     document_masking: bool = False
     """Attention and positions restart at each document. Always on with `[sft]`."""
-    train_batch_size: PositiveInt = 2
-    """Sequences per data-parallel rank and microbatch."""
+    train_batch_size: PositiveInt | Literal["auto"] = 2
+    """Sequences per data-parallel rank and microbatch. `auto` takes the most that are estimated to
+    fit, and needs `global_batch_size`."""
     gradient_accumulation_steps: PositiveInt = 1
     """Microbatches per step."""
     global_batch_size: PositiveInt | None = None
@@ -80,6 +95,30 @@ class TrainingSettings(Group):
     """Gradients are clipped to this global norm. 0 turns clipping off."""
     gc_freq: PositiveInt = 4
     """Python's garbage is collected every N steps, so that all ranks pause together."""
+
+    @property
+    def microbatch_size(self) -> int:
+        """1 until `auto` has been decided."""
+        return 1 if self.train_batch_size == "auto" else self.train_batch_size
+
+    @field_validator("train_batch_size", mode="wrap")
+    @classmethod
+    def _check_batch_size(cls, value: Any, check: Any) -> Any:
+        try:
+            return check(value)
+        except ValueError:
+            raise ValueError(
+                f'should be a whole number above 0 or "auto", but is {value!r}'
+            ) from None
+
+
+class MemorySettings(Group):
+    """Memory"""
+
+    vram_fraction: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The share of its GPU's memory that a rank's tensors may take."""
+    ram_limit_gb: PositiveFloat | None = None
+    """The GiB of host memory that a rank's process may allocate. Only Linux enforces it."""
 
 
 class ValidationSettings(Group):
@@ -368,6 +407,7 @@ class Config(
     CheckpointSettings,
     TuningSettings,
     DataSettings,
+    MemorySettings,
     ParallelSettings,
     OptimizerSettings,
     LossSettings,

@@ -54,7 +54,7 @@ class LinearCrossEntropy:
         hidden, labels = hidden.flatten(0, -2), labels.flatten()
         terms = self.settings.label_smoothing, self.settings.z_loss_weight
         if self.settings.enable_cut_cross_entropy:
-            size = self.settings.loss_chunk_tokens or _chunk_tokens(weight)
+            size = self.settings.loss_chunk_tokens or chunk_tokens(len(weight), weight.is_cpu)
             # Whole chunks, so that they compile once.
             if most_labels is not None and (kept := -(-max(1, most_labels) // size) * size) < len(
                 labels
@@ -78,10 +78,10 @@ class LinearCrossEntropy:
         return _Chunked.apply(hidden, weight, labels, size, per_chunk)
 
 
-def _chunk_tokens(weight: Tensor) -> int:
+def chunk_tokens(vocab: int, on_cpu: bool) -> int:
     """Each chunk costs a pass over the head's gradient, so chunks should not be small."""
-    logits = 2**25 if weight.device.type == "cpu" else 2**29
-    return max(512, logits // weight.size(0) // 512 * 512)
+    logits = 2**25 if on_cpu else 2**29
+    return max(512, logits // vocab // 512 * 512)
 
 
 class _Chunked(torch.autograd.Function):
@@ -142,21 +142,21 @@ def _loss_and_gradient(
     if smoothing:
         target = target + wide.sum(1, keepdim=True) * (smoothing / vocab)
     highest = wide.amax(1, keepdim=True)
-    unnormalized = (wide - highest).exp()
+    unnormalized = (wide - highest).exp_()
     log_total = highest + unnormalized.sum(1, keepdim=True).log()
     if part:
         parts = part.gather(torch.stack([log_total, target])[None])
         log_total, target = parts[:, 0].logsumexp(0), parts[:, 1].sum(0)
 
-    loss, gradient = log_total - target, unnormalized * (highest - log_total).exp()
+    loss, gradient = log_total - target, unnormalized.mul_((highest - log_total).exp())
     if z_weight:
         loss = loss + z_weight * log_total.square()
-        gradient = gradient * (1 + 2 * z_weight * log_total)
+        gradient *= 1 + 2 * z_weight * log_total
     if smoothing:
-        gradient = gradient - smoothing / vocab
+        gradient -= smoothing / vocab
     is_label = torch.arange(width, device=labels.device) == columns
-    gradient = torch.where(is_label, gradient - (1 - smoothing), gradient)
-    return (loss * share).sum() * int(start == 0), (gradient * share).to(logits.dtype)
+    gradient.add_(is_label, alpha=smoothing - 1)
+    return (loss * share).sum() * int(start == 0), gradient.mul_(share).to(logits.dtype)
 
 
 def _plain_loss(logits: Tensor, labels: Tensor, smoothing: float, z_weight: float) -> Tensor:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from maester.config.architecture import Architecture
 from maester.kernels.attention import Mask, attention, make_mask
+from maester.models.folding import input_multiplier, output_multiplier
 from maester.models.layers import Embedding, Head, HeadFunction, Linear, Noise, Norm, activation_of
 from maester.models.moe import Mixture, Routing
 from maester.models.registry import family_of
@@ -119,6 +120,8 @@ class Decoder(nn.Module):
             # Rounded to the working precision first, as Gemma's published weights were trained.
             x = x * x.new_full((), model.dim**0.5)
 
+        if model.mup:
+            x = x * input_multiplier(model)
         windows = [model.window(layer) for layer in range(model.n_layers)]
         masks = {w: self.make_mask(position_ids, w, x.dtype) for w in set(windows)}
         tables = {w: rope_table(model, position_ids, windowed=w > 0) for w in set(windows)}
@@ -127,6 +130,8 @@ class Decoder(nn.Module):
             if routing is not None:
                 on_routing(routing)
         x = self.norm(x)
+        if model.mup:
+            x = x * output_multiplier(model)
 
         if head is None:
             return x

@@ -29,6 +29,8 @@ def initial_weights(
     # What adds to the residual stream starts smaller, so that its variance ignores the depth.
     residual = name.endswith(("o_proj.weight", "down_proj.weight"))
     std = _STD / (2 * model.n_layers) ** 0.5 if residual else _STD
+    if name.startswith("layers."):
+        std /= model.width_ratio**0.5
     if ".lora_" in name:  # PEFT's variance for A. B is zero, so that the model starts unchanged.
         std = (3 * shape[1]) ** -0.5 if ".lora_A." in name else 0.0
     rows, columns = part

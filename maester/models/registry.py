@@ -11,6 +11,7 @@ from maester.errors import UserError
 from maester.models.family import Family, Table
 from maester.models.gemma import GEMMA3
 from maester.models.llama import LLAMA2, LLAMA3, SMOLLM2
+from maester.models.mup import with_mup
 from maester.models.qwen import QWEN3, QWEN3_MOE
 
 FAMILIES = {
@@ -79,7 +80,8 @@ def resolve_architecture(
             raise UserError(f"model.{key} does not apply to {name}. Remove it.")
     if "n_experts" in family_of(name).own_sizes and not (sizes | overrides).get("n_experts"):
         raise UserError(f"{name} needs model.n_experts.")
-    return make_architecture(sizes | overrides | {"model_name": name, "norm_type": norm_type})
+    model = make_architecture(sizes | overrides | {"model_name": name, "norm_type": norm_type})
+    return with_mup(model, settings, source)
 
 
 def differences(ours: Architecture, theirs: Architecture) -> dict[str, tuple[Any, Any]]:
@@ -89,7 +91,7 @@ def differences(ours: Architecture, theirs: Architecture) -> dict[str, tuple[Any
         return model.model_dump(exclude=_ONLY_IN_TRAINING) | {
             "model_name": family_of(model.model_name).hf_class,
             "norm_type": model.has_rmsnorm or model.norm_type,
-            "query_pre_attn_scalar": model.attention_scale,
+            "query_pre_attn_scalar": model.query_pre_attn_scalar or model.head_dim,
         }
 
     a, b = essence(ours), essence(theirs)

@@ -10,8 +10,8 @@ from torch import Tensor
 from maester.config import Config
 from maester.config.architecture import Architecture
 from maester.errors import UserError, first_line
+from maester.hardware.cards import peak_flops
 from maester.hardware.device import device_name, peak_memory_bytes
-from maester.hardware.peaks import peak_flops
 from maester.monitor.console import Console
 from maester.monitor.flops import flops_per_token
 from maester.monitor.sinks import Metrics, open_sinks
@@ -63,7 +63,9 @@ class Monitor:
             self.console.say(_line(step, self._config.train_num_steps, metrics))
             for line in _validation_lines(metrics):
                 self.console.say(line)
-        if any(key.startswith("eval/") for key in metrics):  # Its time is not training's.
+        if any(
+            key.startswith(("eval/", "coord/")) for key in metrics
+        ):  # Their time is not training's.
             self._logged_at = time.perf_counter()
 
     def __enter__(self) -> Self:

@@ -24,7 +24,7 @@ class Sink(Protocol):
 def open_sinks(config: Config, steps_done: int, warn: Callable[[str], None]) -> list[Sink]:
     """Steps after `steps_done` are about to be repeated, so their old records are dropped."""
     job = JobFolder.of(config)
-    sinks: list[Sink] = [_JsonLines(job.metrics, steps_done)]
+    sinks: list[Sink] = [_JsonLines(job, steps_done)]
     if config.enable_tensorboard:
         sinks.append(_TensorBoard(job.tensorboard, steps_done))
     if config.enable_wandb and config.wandb_mode != "disabled":
@@ -33,12 +33,11 @@ def open_sinks(config: Config, steps_done: int, warn: Callable[[str], None]) -> 
 
 
 class _JsonLines:
-    def __init__(self, path: Path, steps_done: int):
-        self._path = path
-        with writing(path):
-            old = path.read_text(encoding="utf-8-sig", errors="replace") if path.exists() else ""
-            kept = (line for line in old.splitlines() if _step_of(line) <= steps_done)
-            write_text(path, "".join(f"{line}\n" for line in kept))
+    def __init__(self, job: JobFolder, steps_done: int):
+        self._path = job.metrics
+        with writing(self._path):
+            kept = (line for line in job.read_metrics() if line["step"] <= steps_done)
+            write_text(self._path, "".join(f"{json.dumps(line)}\n" for line in kept))
 
     def write(self, step: int, metrics: Metrics) -> None:
         # JSON has no NaN.
@@ -54,13 +53,6 @@ class _JsonLines:
 
 def _numbers(metrics: Metrics) -> dict[str, float]:
     return {key: value for key, value in metrics.items() if not isinstance(value, list)}
-
-
-def _step_of(line: str) -> float:
-    try:
-        return float(json.loads(line)["step"])
-    except (ValueError, KeyError, TypeError):
-        return math.inf  # A kill cut it short.
 
 
 class _TensorBoard:

@@ -12,25 +12,38 @@ from torch.optim import Optimizer
 from maester.config.settings import OptimizerGroup, OptimizerSettings
 from maester.errors import UserError, first_line
 from maester.optimizers.classes import import_class
+from maester.optimizers.mup import rate_scale, scaled
 from maester.optimizers.schedules import make_scheduler
 
 
 class Optimizers:
-    def __init__(self, parameters: Mapping[str, Tensor], settings: OptimizerSettings, steps: int):
+    def __init__(
+        self,
+        parameters: Mapping[str, Tensor],
+        settings: OptimizerSettings,
+        steps: int,
+        width_ratio: float = 1,
+    ):
+        """With muP's `width_ratio`, a group has an optimizer for each scale of its rate."""
         self.parameters, groups = parameters, settings.optimizer_groups
         self.trained = [each for each in parameters.values() if each.requires_grad]
-        members = _assign(parameters, groups)
-        active = [n for n, group in enumerate(groups) if members[n] and not group.is_frozen]
-        if not active:
+        parts: dict[tuple[int, float], list[str]] = {}
+        for number, names in enumerate(_assign(parameters, groups)):
+            for name in names:
+                if not groups[number].is_frozen:
+                    scale = rate_scale(groups[number], name, parameters[name].ndim, width_ratio)
+                    parts.setdefault((number, scale), []).append(name)
+        if not parts:
             raise UserError("optimizer_groups leave no parameter to train.")
-        self.names = [members[number] for number in active]
+        self.names = list(parts.values())
+        self._numbers, self._scales = zip(*parts, strict=True)
         self.optimizers = [
-            _build(groups[number], number, [parameters[name] for name in members[number]])
-            for number in active
+            _build(groups[number], number, [parameters[name] for name in names])
+            for (number, _), names in parts.items()
         ]
         self._schedulers = [
             make_scheduler(optimizer, number, settings, steps)
-            for number, optimizer in zip(active, self.optimizers, strict=True)
+            for number, optimizer in zip(self._numbers, self.optimizers, strict=True)
         ]
         self._scheduled_step = 1
         self._configured = [_numbers(optimizer) for optimizer in self.optimizers]
@@ -43,18 +56,20 @@ class Optimizers:
                 for scheduler in self._schedulers:
                     scheduler.step()
         self._scheduled_step = step
-        return [float(optimizer.param_groups[0]["lr"]) for optimizer in self.optimizers]
+        one_each = dict(zip(self._numbers, self.optimizers, strict=True)).values()
+        return [float(optimizer.param_groups[0]["lr"]) for optimizer in one_each]
 
     def step(self, skip: Tensor) -> None:
         """Update the weights and free the gradients. If `skip` is 1.0, only free them."""
-        for optimizer in self.optimizers:
+        for optimizer, scale in zip(self.optimizers, self._scales, strict=True):
             # If fused SGD skips its first step itself, its momentum stays uninitialized.
             is_new_sgd = isinstance(optimizer, torch.optim.SGD) and not optimizer.state
-            if getattr(optimizer, "_step_supports_amp_scaling", False) and not is_new_sgd:
+            can_skip = getattr(optimizer, "_step_supports_amp_scaling", False) and not is_new_sgd
+            if can_skip:
                 vars(optimizer)["found_inf"] = skip  # It decides on the device.
-                optimizer.step()
-            elif not skip.item():
-                optimizer.step()
+            if can_skip or not skip.item():
+                with scaled(optimizer, scale):
+                    optimizer.step()
             optimizer.zero_grad()
 
     def create_state(self) -> None:
@@ -110,19 +125,33 @@ class Optimizers:
         return dict.fromkeys(self.parameters, "frozen") | kinds
 
 
-def rehearse(
-    parameters: Mapping[str, Tensor], settings: OptimizerSettings, steps: int
-) -> dict[str, str]:
-    """Try the groups and the schedule on tiny parameters. Returns `Optimizers.classes()`."""
+def trial_optimizers(
+    parameters: Mapping[str, Tensor],
+    settings: OptimizerSettings,
+    steps: int,
+    width_ratio: float = 1,
+) -> Optimizers:
+    """For tiny parameters of the same names, with their state."""
     tiny = {
         name: nn.Parameter(torch.zeros([2] * p.ndim), p.requires_grad)
         for name, p in parameters.items()
     }
-    optimizers = Optimizers(tiny, settings, steps)
+    optimizers = Optimizers(tiny, settings, steps, width_ratio)
     try:
         optimizers.create_state()
     except (TypeError, ValueError, RuntimeError) as error:
         raise UserError(f"optimizer_groups: a trial step failed: {first_line(error)}") from None
+    return optimizers
+
+
+def rehearse(
+    parameters: Mapping[str, Tensor],
+    settings: OptimizerSettings,
+    steps: int,
+    width_ratio: float = 1,
+) -> dict[str, str]:
+    """Try the groups and the schedule. Returns `Optimizers.classes()`."""
+    optimizers = trial_optimizers(parameters, settings, steps, width_ratio)
     try:
         json.dumps(optimizers.values())
     except TypeError as error:

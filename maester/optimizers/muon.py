@@ -14,7 +14,7 @@ from maester.optimizers.whole import compute_device, map_whole, plan_buckets
 from maester.parallel.shards import local
 
 # Matrices of one shape are orthogonalized together, up to this many elements.
-_BATCH_ELEMENTS = 2**26
+BATCH_ELEMENTS = 2**26
 
 
 class Muon(Optimizer):
@@ -95,7 +95,7 @@ def _orthogonalize_all(matrices: list[Tensor], steps: int) -> list[Tensor]:
         by_shape[matrix.shape].append(index)
     results: dict[int, Tensor] = {}
     for shape, indices in by_shape.items():
-        size = max(1, _BATCH_ELEMENTS // max(1, shape.numel()))
+        size = max(1, BATCH_ELEMENTS // max(1, shape.numel()))
         for batch in (indices[i : i + size] for i in range(0, len(indices), size)):
             stack = torch.stack([matrices[index] for index in batch])
             done = orthogonalize(stack.flatten(0, -3), steps).unflatten(0, stack.shape[:-2])

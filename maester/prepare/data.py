@@ -33,7 +33,9 @@ _MOST_HELD_OUT = 2**24
 
 
 def global_batch(config: Config, data_ranks: int) -> int:
-    microbatch = config.train_batch_size * data_ranks
+    if config.train_batch_size == "auto" and not config.global_batch_size:
+        raise UserError('train_batch_size = "auto" needs a global_batch_size to keep. Set one.')
+    microbatch = config.microbatch_size * data_ranks
     accumulated = microbatch * config.gradient_accumulation_steps
     size = config.global_batch_size or accumulated
     if size % microbatch:
@@ -45,9 +47,14 @@ def global_batch(config: Config, data_ranks: int) -> int:
         )
         raise UserError(
             f"global_batch_size ({size}) is not a multiple of train_batch_size "
-            f"({config.train_batch_size}) x {data_ranks} data-parallel ranks. {fix}"
+            f"({config.microbatch_size}) x {data_ranks} data-parallel ranks. {fix}"
         )
-    if "gradient_accumulation_steps" in config.model_fields_set and accumulated != size:
+    is_given = "gradient_accumulation_steps" in config.model_fields_set
+    if is_given and config.train_batch_size == "auto":
+        raise UserError(
+            'train_batch_size = "auto" decides gradient_accumulation_steps. Remove that.'
+        )
+    if is_given and accumulated != size:
         raise UserError(
             f"gradient_accumulation_steps is {config.gradient_accumulation_steps}, but "
             f"global_batch_size ({size}) makes it {size // microbatch}. Set only one of them."
@@ -62,7 +69,7 @@ def with_global_batch(config: Config) -> tuple[Config, list[str]]:
     if ran := JobFolder.of(config).saved_config():
         return config.model_copy(update={"global_batch_size": ran.global_batch_size}), []
     ranks = config.data_parallel_replicate_degree * max(1, config.data_parallel_shard_degree)
-    size = ranks * config.train_batch_size * config.gradient_accumulation_steps
+    size = ranks * config.microbatch_size * config.gradient_accumulation_steps
     return config.model_copy(update={"global_batch_size": size}), [
         f"global_batch_size is not set and the job has not run, so a step is taken to be that of "
         f"{ranks} data-parallel rank(s)."

@@ -8,12 +8,12 @@ from maester.config import Config
 from maester.config.architecture import Architecture
 from maester.errors import UserError, suggest
 from maester.hardware.device import (
-    has_bfloat16,
     has_host_memory_only,
     has_symmetric_memory,
     lacks_compiler,
 )
 from maester.models.decoder import build_on_meta
+from maester.models.folding import check_folding
 from maester.models.hf_format import architecture_to_hf
 from maester.parallel.degrees import Degrees
 from maester.parallel.fsdp import needs_fsdp
@@ -38,20 +38,18 @@ def unusable_features(
         reasons["enable_compiled_autograd"] = "it does not apply to experts"
     try:
         architecture_to_hf(model)
+        check_folding(model, config.export_dtype)
     except UserError as error:
         if config.model_weights_only and "model_weights_only" in config.model_fields_set:
             raise UserError(f"{error} Set model_weights_only = false.") from None
         reasons["model_weights_only"] = str(error)[0].lower() + str(error)[1:-1]
     wanted = {name: reason for name, reason in reasons.items() if getattr(config, name)}
-    return dict.fromkeys(wanted, False), [
+    return {name: None if name == "vram_fraction" else False for name in wanted}, [
         f"{name} stays off: {why}." for name, why in wanted.items()
     ]
 
 
 def _lacks_of(device: torch.device, config: Config, model: Architecture) -> dict[str, str]:
-    precisions = (config.mixed_precision_param, config.mixed_precision_reduce)
-    if "bfloat16" in precisions and not (has_host_memory_only(device) or has_bfloat16(device)):
-        raise UserError('This GPU has no bfloat16. Set mixed_precision_param = "float16".')
     reasons, inductor = {}, config.compile and config.compile_backend == "inductor"
     if inductor and lacks_compiler(device):
         reasons["compile"] = "there is no C++ compiler. Install g++, or name one in CXX"
@@ -60,6 +58,7 @@ def _lacks_of(device: torch.device, config: Config, model: Architecture) -> dict
         reasons["enable_async_tensor_parallel"] = "it needs NVIDIA GPUs, and compile with inductor"
     if has_host_memory_only(device):
         reasons["enable_memory_snapshot"] = "only a GPU's allocator keeps a history"
+        reasons["vram_fraction"] = "there is no GPU. ram_limit_gb limits a CPU's memory"
     elif model.sliding_window or config.document_masking or config.sft:
         reasons["enable_compiled_autograd"] = "it fails on FlexAttention"
     return reasons

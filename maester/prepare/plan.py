@@ -13,10 +13,12 @@ from maester.config.dormant import dormant_settings
 from maester.data.stream import Position
 from maester.data.text_data import TextData
 from maester.job import JobFolder
+from maester.models.mup import settings_of
 from maester.models.registry import CUSTOM
 from maester.optimizers.groups import rehearse
 from maester.parallel.assemble import plain_model
 from maester.parallel.degrees import Degrees, check_layout, resolve_degrees
+from maester.planning.case import Case
 from maester.prepare.data import (
     Data,
     ValidationSet,
@@ -27,6 +29,7 @@ from maester.prepare.data import (
     with_steps,
 )
 from maester.prepare.features import unusable_features
+from maester.prepare.memory import case_for, machine_for, memory_warnings
 from maester.prepare.restart import check_restart
 from maester.prepare.start import Start, find_model, newest_start
 from maester.prepare.tuning import tuning_warnings
@@ -37,13 +40,16 @@ class Plan:
     config: Config
     """With nothing left to derive."""
     stored_config: Config
-    """For `config.json`: the same, but still with the speed features that cannot apply here."""
+    """For `config.json`: the same, but still with the speed features that cannot apply here,
+    and with a microbatch of "auto"."""
     degrees: Degrees
     architecture: Architecture
     data: Data
     position: Position
     held_out: Sequence[ValidationSet]
     start: Start
+    case: Case
+    """For estimates of its memory."""
     warnings: list[str]
 
     @property
@@ -64,10 +70,14 @@ def prepare(
     tokenizer_name, tokenizer, architecture = find_model(config, start)
     check_layout(degrees, architecture, config.seq_len)
     turned_off, warnings = unusable_features(config, architecture, degrees, device)
+    machine = machine_for(config, device)
     parameters = dict(plain_model(architecture, config).named_parameters())
     data, remarks = open_data(config, start, tokenizer, architecture.vocab_size, degrees.data)
     config = with_steps(config, data, start)
-    optimizer_classes = rehearse(parameters, config, config.train_num_steps)
+    optimizer_classes = rehearse(
+        parameters, config, config.train_num_steps, architecture.width_ratio
+    )
+    case = case_for(config.model_copy(update=turned_off), architecture, degrees, machine)
     check_restart(config, job, start, architecture, optimizer_classes)
     position, changes = resume_position(data, start)
     held_out, notes = open_held_out(config, tokenizer, architecture.vocab_size, data)
@@ -93,8 +103,9 @@ def prepare(
         "norm_type": architecture.norm_type,
         "tokenizer_name": tokenizer_name,
         "forced_load_path": start.name,
-        "gradient_accumulation_steps": global_batch_size
-        // (degrees.data * config.train_batch_size),
+        "train_batch_size": case.config.train_batch_size,
+        "gradient_accumulation_steps": case.microbatches,
+        **settings_of(architecture),
         "dataset": config.dataset.model_copy(update=dataset),
     }
     if config.sft and (packed := config.sft.packed_path):
@@ -108,9 +119,11 @@ def prepare(
         *remarks,
         *changes,
         *notes,
+        *memory_warnings(case),
     ]
+    kept = [*turned_off.keys() - {"model_weights_only"}, "train_batch_size"]
+    wished = {name: getattr(config, name) for name in kept}
     config = config.model_copy(update=resolved | turned_off)
-    wished = {name: True for name in turned_off if name != "model_weights_only"}
     return Plan(
         config,
         config.model_copy(update=wished),
@@ -120,5 +133,6 @@ def prepare(
         position,
         held_out,
         start,
+        case,
         warnings,
     )

@@ -102,10 +102,10 @@ class Start:
         )  # Checked below.
         theirs = self.architecture.model_copy(update=tying)
         reshaped = parameter_shapes(model) != parameter_shapes(theirs)
-        if reshaped or changed.keys() & {"model_name", "norm_type", "n_heads", "n_kv_heads"}:
+        if reshaped or changed.keys() & {"model_name", "norm_type", "n_heads", "n_kv_heads", "mup"}:
             raise UserError(
                 f"{_SETTING}: the config's model is not that of {self.name}: {describe(changed)}. "
-                "Remove model_name, flavor and [model] to take its own."
+                "Remove model_name, flavor, [model] and muP's settings to take its own."
             )
         theirs_lora = self.state.lora if self.state else None
         if (theirs_lora or "optimizer" in self.parts) and (

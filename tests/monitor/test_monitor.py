@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.flop_counter import FlopCounterMode
 
-from maester.hardware.peaks import peak_flops
+from maester.hardware.cards import peak_flops
 from maester.job import JobFolder
 from maester.models.decoder import Decoder
 from maester.monitor import metrics as metrics_module

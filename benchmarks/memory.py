@@ -1,0 +1,142 @@
+"""The planned peak of a rank's tensors beside that of real steps."""
+
+import argparse
+import bisect
+import itertools
+import multiprocessing
+import os
+import socket
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from maester.config import Config
+from maester.data.toy import build_toy_corpus
+from maester.hardware.device import peak_memory_bytes
+from maester.launcher import Launch
+from maester.parallel.world import World, join
+from maester.planning.memory import estimate_memory
+from maester.prepare.plan import prepare
+from maester.trainer import Trainer
+
+_SIZES = {
+    "dim": 256,
+    "n_layers": 6,
+    "n_heads": 8,
+    "head_dim": 32,
+    "ffn_dim": 768,
+    "vocab_size": 4096,
+}
+_GEMMA: dict[str, Any] = {"model_name": "gemma3"}
+_SHORT: dict[str, Any] = {"seq_len": 64}
+_ADAMW = {"optimizer_groups": [{"opt_class": "torch.optim.AdamW", "opt_cfg": {"fused": True}}]}
+_EXPERTS = {"model_name": "qwen3_moe", "model": _SIZES | {"ffn_dim": 192}}
+CASES: dict[str, tuple[int, dict[str, Any]]] = {
+    "Llama": (1, {}),
+    "Llama, compiled": (1, {"compile": True}),
+    "Llama, bfloat16": (1, {"mixed_precision_param": "bfloat16"}),
+    "Llama, short, Muon": (1, _SHORT),
+    "Llama, short, AdamW, shard 2": (2, _SHORT | _ADAMW),
+    "Llama, shard 2, accumulating": (2, {"global_batch_size": 4}),
+    "Llama, tensor 2, selective": (2, {"tensor_parallel_degree": 2, "ac_mode": "selective"}),
+    "Llama, LoRA": (1, {"lora": {}}),
+    "Llama, QLoRA, shard 2, full": (2, {"lora": {"load_in_4bit": True}, "ac_mode": "full"}),
+    "Gemma, shard 2, full": (2, _GEMMA | {"ac_mode": "full"}),
+    "Gemma, context 2": (2, _GEMMA | {"context_parallel_degree": 2}),
+    "Gemma, shard 2, selective, compiled": (2, _GEMMA | {"ac_mode": "selective", "compile": True}),
+    "Gemma, tensor 2, short, bfloat16": (
+        2,
+        _GEMMA | _SHORT | {"tensor_parallel_degree": 2, "mixed_precision_param": "bfloat16"},
+    ),
+    "Qwen3-MoE, expert 2": (2, _EXPERTS | {"expert_parallel_degree": 2}),
+}
+
+
+def planned_and_measured(world: World, config: Config) -> tuple[float, float]:
+    """In GiB. A CPU's allocator keeps no count, so the profiler's record of it is added up."""
+    plan = prepare(config, world.size, world.device)
+    with torch.autograd.profiler.profile(profile_memory=True) as record:
+        trainer = Trainer(plan, world)
+        trainer.load()
+        with closing(trainer.batches()) as batches:
+            for _ in range(2):
+                trainer.train_step(next(batches))
+    on_cpu = world.device.type == "cpu"
+    peak = _recorded_peak(record.kineto_results) if on_cpu else peak_memory_bytes(world.device)
+    return estimate_memory(plan.case).peak, max(world.gather(peak)) / 2**30
+
+
+def _recorded_peak(results: Any) -> int:
+    """The record misses what gloo's threads free. That shows when the memory is given out again,
+    and such a tensor is taken to have ended with the first collective after it began."""
+    nodes, found = list(results.experimental_event_tree()), []
+    while nodes:
+        nodes += (node := nodes.pop()).children
+        if node.name == "[memory]":
+            found.append((node.start_time_ns, node.extra_fields.alloc_size, node.extra_fields.ptr))
+    ends = sorted(each.end_ns() for each in results.events() if each.name().startswith("gloo:"))
+    changes, live = [], dict[int, tuple[int, int]]()
+    for time, size, place in sorted(found):
+        if size > 0:
+            for old in [at for at, (_, n) in live.items() if at < place + size and place < at + n]:
+                began, lost = live.pop(old)
+                changes.append((min([time, *ends[bisect.bisect(ends, began) :][:1]]), -lost))
+            live[place] = time, size
+        if size > 0 or live.pop(place, None):
+            changes.append((time, size))
+    return max(itertools.accumulate(size for _, size in sorted(changes)))
+
+
+def _rank(launch: Launch, port: int, config: Config) -> tuple[float, float]:
+    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    torch.set_num_threads(1)
+    with join(launch, 600) as world:
+        return planned_and_measured(world, config)
+
+
+def config_of(name: str, tokenizer: Path, data: Path, dump_dir: Path) -> Config:
+    plain: dict[str, Any] = {
+        "dump_dir": dump_dir,
+        "model_name": "llama3",
+        "flavor": "debugmodel",
+        "model": _SIZES,
+        "tokenizer_name": tokenizer,
+        "dataset": {"data_dirs": [data], "num_data_workers": 0},
+        "seq_len": 1024,
+        "train_batch_size": 1,
+        "mixed_precision_param": "float32",
+        "compile": False,
+    }
+    return Config(**plain | CASES[name][1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="a part of the cases' names")
+    wanted, context = parser.parse_args().only, multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["maester.trainer"])
+    print("| Run | Planned, MiB | Measured | Error |\n|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        build_toy_corpus(toy := Path(folder, "toy"))
+        for name, (ranks, _) in ((k, v) for k, v in CASES.items() if wanted in k):
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                port, config = (
+                    probe.getsockname()[1],
+                    config_of(name, toy / "tokenizer", toy / "code", Path(folder)),
+                )
+            calls = [(Launch(rank, ranks, rank), port, config) for rank in range(ranks)]
+            with ProcessPoolExecutor(ranks, context) as pool:
+                (planned, measured), *_ = pool.map(_rank, *zip(*calls, strict=True))
+            error = planned / measured - 1
+            print(
+                f"| {name} | {planned * 1024:.0f} | {measured * 1024:.0f} | {error:+.0%} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

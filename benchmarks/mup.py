@@ -1,0 +1,128 @@
+"""muP's two checks, drawn into docs/images: activation sizes, and the best rate, by width."""
+
+import argparse
+import contextlib
+import itertools
+import json
+import multiprocessing
+import os
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from matplotlib.figure import Figure
+
+from maester.cli import main as maester
+from maester.data.toy import build_toy_corpus
+from maester.hardware.device import gpu_count
+from maester.launcher import usable_cores
+
+IMAGES = Path(__file__).resolve().parents[1] / "docs" / "images"
+KINDS = ["attention", "feed_forward", "residual", "logits"]
+WIDTHS, SWEPT_WIDTHS = [128, 256, 512, 1024], [64, 128, 256]
+RATES = {"AdamW": [2**n * 1e-3 for n in range(6)], "Muon": [2**n * 2.5e-3 for n in range(6)]}
+
+
+def train(settings: dict[str, Any]) -> dict[str, Any]:
+    """The last line of the metrics."""
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder, Path(os.devnull).open("w") as nowhere:
+        flags = [f"--{name}={json.dumps(value)}" for name, value in settings.items()]
+        common = ["--model-name=llama3", "--scheduler=constant", "--mixed-precision-param=float32"]
+        with contextlib.redirect_stdout(nowhere):
+            assert maester(["train", "demo", f"--dump-dir={folder}", *common, *flags]) == 0
+        return json.loads(Path(folder, "demo/metrics.jsonl").read_text().splitlines()[-1])
+
+
+def job(width: int, base: int | None, **settings: Any) -> dict[str, Any]:
+    """Without a `base`, the same shape has no muP."""
+    plain = {"model.n_layers": 2, "seq_len": 128, "train_batch_size": 4, "global_batch_size": 4}
+    plain |= dict.fromkeys(["compile", "enable_checkpoint", "model_weights_only"], False)
+    sizes = {"dim": width, "n_heads": width // 32, "n_kv_heads": width // 64, "ffn_dim": 3 * width}
+    widened = {"enable_mup": True, "base_model_width": base, "model_width": width}
+    shape = widened if base else {f"model.{name}": size for name, size in sizes.items()}
+    return plain | shape | {"dataset.num_data_workers": 0} | settings
+
+
+def groups(kind: str, rate: float, rest: float) -> list[dict[str, Any]]:
+    adamw = {"lr": rate if kind == "AdamW" else rest, "betas": [0.9, 0.95], "weight_decay": 0}
+    muon = {"opt_class": "maester.optimizers.Muon", "opt_cfg": {"lr": rate}, "min_dim": 2}
+    first = [muon | {"exclude_names": ["tok_embeddings", "output"]}] if kind == "Muon" else []
+    return [*first, {"opt_class": "torch.optim.AdamW", "opt_cfg": adamw}]
+
+
+def coordinates(pool: ProcessPoolExecutor) -> None:
+    figure = Figure(figsize=(11, 2.9), layout="constrained")
+    cases = itertools.product([("AdamW", 3e-3), ("Muon", 0.02)], [128, None])
+    for axes, ((kind, rate), base) in zip(figure.subplots(1, 4, sharey=True), cases, strict=True):
+        settings = {"optimizer_groups": groups(kind, rate, 3e-4), "dataset.eval_dirs": []}
+        settings |= {"train_num_steps": 10, "mup_log_coord_check": True}  # type: ignore[dict-item]
+        lines = list(pool.map(train, [job(width, base, **settings) for width in WIDTHS]))
+        title = f"{kind if kind == 'AdamW' else 'Default groups'}, {'muP' if base else 'no muP'}"
+        for name in KINDS:
+            sizes = [line[f"coord/{name}"] for line in lines]
+            axes.loglog(WIDTHS, sizes, "o-", label=name)
+            print(
+                f"{title}, {name}: {max(sizes) / min(sizes):.2f} times apart, "
+                f"{[round(x, 3) for x in sizes]}",
+                flush=True,
+            )
+        axes.set(title=title, xlabel="width")
+        axes.set_xticks(WIDTHS, map(str, WIDTHS))
+        axes.minorticks_off()
+    figure.axes[0].set_ylabel("mean size after 10 steps")
+    figure.legend(handles=figure.axes[0].lines, loc="outside right center")
+    figure.savefig(IMAGES / "mup-coordinates.png", dpi=90)
+
+
+def rates(pool: ProcessPoolExecutor) -> None:
+    figure = Figure(figsize=(11, 2.9), layout="constrained")
+    cases = [("AdamW", 64), ("AdamW", None), ("Muon", 64)]
+    for axes, (kind, base) in zip(figure.subplots(1, 3, sharey=True), cases, strict=True):
+        title = f"{kind if kind == 'AdamW' else 'Muon with AdamW'}, {'muP' if base else 'no muP'}"
+        for width in SWEPT_WIDTHS:
+            jobs = [
+                job(
+                    width,
+                    base,
+                    optimizer_groups=groups(kind, rate, 8e-3),
+                    train_num_steps=120,
+                    eval_num_batches=24,
+                )
+                for rate in RATES[kind]
+            ]
+            losses = [line["eval/held-out/loss"] for line in pool.map(train, jobs)]
+            (curve,) = axes.semilogx(RATES[kind], losses, ".-", label=f"width {width}")
+            best = RATES[kind][losses.index(min(losses))]
+            axes.plot(best, min(losses), "*", markersize=12, color=curve.get_color())
+            print(
+                f"{title}, width {width}: best at {best:g}, {[round(x, 3) for x in losses]}",
+                flush=True,
+            )
+        axes.set(title=title, xlabel="rate")
+        axes.set_xticks(RATES[kind], map("{:g}".format, RATES[kind]))
+        axes.minorticks_off()
+    figure.axes[0].set_ylabel("validation loss")
+    figure.legend(handles=figure.axes[0].lines[::2], loc="outside right center")
+    figure.savefig(IMAGES / "mup-rates.png", dpi=90)
+
+
+def main() -> None:
+    parts = {each.__name__: each for each in (coordinates, rates)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts, action="append")
+    names, context = parser.parse_args().only or parts, multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["maester.run", "matplotlib.figure"])
+    IMAGES.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        build_toy_corpus(Path("data/toy"))
+        workers = 1 if gpu_count() else usable_cores()
+        with ProcessPoolExecutor(workers, context, max_tasks_per_child=1) as pool:
+            for name in names:
+                parts[name](pool)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""`maester plan`"""
+
+import json
+from typing import Any
+
+from maester.cli.arguments import CONFIG_HELP, Parser, positive, warn_once
+from maester.config import load_config
+from maester.errors import UserError
+
+
+def run(words: list[str]) -> int:
+    about = (
+        "Estimate a job's memory, traffic and time, here or on --gpu NAME, and suggest a layout."
+    )
+    parser = Parser("plan", about, takes_settings=True)
+    parser.add_argument("config", metavar="CONFIG", help=CONFIG_HELP)
+    parser.add_argument(
+        "--gpus", type=positive, metavar="N", help="default: the config's, or this machine's"
+    )
+    parser.add_argument("--mfu", type=float, default=0.4, help="for the GPU hours; default: 0.4")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    arguments, overrides = parser.parse_with_overrides(words)
+    if not 0 < arguments.mfu <= 1:
+        raise UserError(f"--mfu should be a fraction, such as 0.4, but is {arguments.mfu:g}.")
+    config = load_config(arguments.config, overrides)
+
+    from maester.prepare.forecast import forecast
+
+    found = forecast(config, arguments.gpus, arguments.mfu)
+    for warning in found["warnings"]:
+        warn_once()(warning)
+    print(json.dumps(found, indent=2) if arguments.json else "\n".join(_lines(found)))
+    return 0
+
+
+def _lines(found: dict[str, Any]) -> list[str]:
+    from maester.planning.advice import as_toml
+
+    verdict = "It fits" if found["fits"] else "It DOES NOT FIT"
+    sent = ", ".join(f"{name} {size:,.2f}" for name, size in found["traffic_gib"].items() if size)
+    lines = [
+        f"{found['parameters']:,} parameters, and {found['trained_parameters']:,} to train",
+        f"{found['ranks']} x {found['device']} as {found['layout']}",
+        f"A rank takes {found['gradient_accumulation_steps']} x "
+        f"{found['train_batch_size']} sequences a step",
+        "\nGiB a rank, each kind at its largest:",
+        *(f"  {kind:<12}{size:>10,.2f}" for kind, size in found["memory_gib"].items()),
+        f"  {'at the peak':<12}{found['peak_memory_gib']:>10,.2f}",
+        f"{verdict} in the {found['capacity_gib']:,.1f} GiB that tensors can have.\n",
+        f"GiB that a rank sends in a step: {sent or 'none'}",
+    ]
+    if rate := found["gpu_hours_per_billion_tokens"]:
+        lines.append(f"GPU hours at an MFU of {found['mfu']:.0%}: {rate:,.1f} for a billion tokens")
+    if hours := found["gpu_hours"]:
+        lines[-1] += f", and {hours:,.1f} for the run, which takes {hours / found['ranks']:,.1f} h"
+    if not found["recommended"]:
+        return [*lines, "\nNo layout of these ranks fits. Use more, a shorter seq_len, or LoRA."]
+    heading = f"\n# Recommended, at {found['recommended_peak_memory_gib']:,.2f} GiB a rank:"
+    return [*lines, heading, *as_toml(found["recommended"])]

@@ -1,0 +1,65 @@
+"""The cards that we know, from their vendors' figures."""
+
+import re
+from typing import NamedTuple
+
+from maester.errors import UserError
+
+
+class Card(NamedTuple):
+    name: str
+    memory_gib: float
+    teraflops: float | None
+    """Dense, in 16 bits with float32 sums."""
+    has_bfloat16: bool = True
+    has_float8: bool = True
+
+
+# The first pattern that is found in a device's name counts.
+_CARDS = {
+    r"\bV100-SXM.*16GB": Card("V100-16GB", 15.8, 125, False, False),
+    r"\bV100-SXM": Card("V100", 31.7, 125, False, False),
+    r"\bV100-PCIE-32GB": Card("V100-PCIe", 31.7, 112, False, False),
+    r"\bT4$": Card("T4", 14.6, 65, False, False),
+    r"\bA100\b.*40GB": Card("A100-40GB", 39.4, 312, has_float8=False),
+    r"\bA100\b": Card("A100", 79.2, 312, has_float8=False),
+    r"\bH100\b.*\bPCIe\b": Card("H100-PCIe", 79.2, 756),
+    r"\bH100\b.*\bNVL\b": Card("H100-NVL", 93.1, 835),
+    r"\bH100\b.*\b(HBM3|SXM5?)\b": Card("H100", 79.2, 989),
+    r"\bH200\b.*\bNVL\b": Card("H200-NVL", 139.8, 835),
+    r"\bH200\b": Card("H200", 139.8, 989),
+    r"\bGH200\b": Card("GH200", 94.5, 989),
+    r"\bB200\b": Card("B200", 178.3, 2250),
+    r"\bGB200\b": Card("GB200", 184.0, 2500),
+    r"\bRTX 3090$": Card("RTX-3090", 23.6, 71, has_float8=False),
+    r"\bRTX 4090$": Card("RTX-4090", 23.5, 165),
+    r"\bRTX 5060 Ti$": Card("RTX-5060-Ti", 15.5, 47.4),
+    # One of the card's two dies, which is what a rank has.
+    r"\bMI250X\b": Card("MI250X", 64.0, 191.5, has_float8=False),
+    r"\bMI300X\b": Card("MI300X", 192.0, 1307),
+}
+LARGEST = max(_CARDS.values(), key=lambda card: card.memory_gib)
+
+
+def recognize(device_name: str) -> Card | None:
+    """None for an unknown card, or a slice of one: no figure is better than another's."""
+    found = (card for pattern, card in _CARDS.items() if re.search(pattern, device_name))
+    return None if "MIG" in device_name else next(found, None)
+
+
+def peak_flops(device_name: str) -> float | None:
+    card = recognize(device_name)
+    return card.teraflops * 1e12 if card and card.teraflops else None
+
+
+def card_named(name: str) -> Card:
+    """By its name in the table or its driver's. A100 is that of 80 GB, and H100 the SXM."""
+
+    def plain(text: str) -> str:
+        return re.sub(r"[\W_]|rtx|sxm$|80gb$", "", text.lower())
+
+    same = (card for card in _CARDS.values() if plain(card.name) == plain(name))
+    if (card := next(same, None) or recognize(name)) is None:
+        known = ", ".join(sorted(each.name for each in _CARDS.values()))
+        raise UserError(f"gpu: {name!r} is unknown. Use one of {known}.")
+    return card

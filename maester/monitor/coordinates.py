@@ -1,0 +1,54 @@
+"""The coordinate check: mean sizes of activations, which muP keeps the same at any width."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from maester.kernels.product import product
+from maester.models.decoder import Decoder
+from maester.monitor.sinks import Metrics
+from maester.parallel.fsdp import free_gathered_weights
+
+_KINDS = ("embedding", "attention", "feed_forward", "residual", "logits")
+
+
+@torch.no_grad()
+def coordinate_sizes(
+    model: Decoder, microbatches: Iterable[tuple[Tensor, Tensor]], device: torch.device
+) -> Metrics:
+    """In a forward pass of its own, without the compiler, which would not see the hooks."""
+    sums = torch.zeros(len(_KINDS), 2, device=device)
+
+    def note(kind: str, x: Any) -> None:
+        x = x[0] if isinstance(x, tuple) else x
+        sums[_KINDS.index(kind), 0] += x.abs().sum(dtype=torch.float32)
+        sums[_KINDS.index(kind), 1] += x.numel()
+
+    def head(hidden: Tensor, weight: Tensor) -> Tensor:
+        for chunk in hidden.flatten(0, -2).split(512):
+            note("logits", product(chunk, weight.T))
+        return hidden
+
+    def after(kind: str, module: Any, inputs: Any, output: Any) -> None:
+        note(kind, output)
+
+    with ExitStack() as hooks, torch.compiler.set_stance("force_eager"):
+        for kind, module in {"embedding": model.layers[0], "residual": model.norm}.items():
+            hooks.enter_context(
+                module.register_forward_pre_hook(lambda _, x, kind=kind: note(kind, x))
+            )
+        for name, module in model.named_modules():
+            if (kind := name.rpartition(".")[2].replace("moe", "feed_forward")) in _KINDS:
+                hooks.enter_context(module.register_forward_hook(partial(after, kind)))
+        for input_ids, position_ids in microbatches:
+            model(input_ids, position_ids, head)
+    free_gathered_weights(model)
+    dist.all_reduce(sums)
+    return {
+        f"coord/{kind}": x / count for kind, (x, count) in zip(_KINDS, sums.tolist(), strict=True)
+    }

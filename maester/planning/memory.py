@@ -1,0 +1,168 @@
+"""The peak of a rank's tensors in a step.
+
+It comes at one of a few moments: in or just after the loss, in the backward pass of the last block,
+the first or the embedding, or in the optimizer. `make bench-plan` compares this with real runs.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from maester.kernels.loss import chunk_tokens
+from maester.optimizers.muon import BATCH_ELEMENTS
+from maester.optimizers.whole import BUCKET_ELEMENTS
+from maester.parallel.recompute import recompute_interval
+from maester.planning.activations import in_passing, kept_selectively, kept_whole
+from maester.planning.case import Case
+
+_GIB = 2**30
+_LAYERS = ("blocks", "experts")
+
+
+@dataclass(frozen=True)
+class Memory:
+    """In GiB. Each kind is at its largest, and they are not all so at once."""
+
+    weights: float
+    gradients: float
+    optimizer: float
+    activations: float
+    buffers: float
+    """Gathered or cast weights, logits, and what collectives and optimizers work in."""
+    peak: float
+
+
+class _Moment(NamedTuple):
+    gradients: float
+    activations: float
+    buffers: float
+
+
+def estimate_memory(case: Case) -> Memory:
+    is_resident = case.machine.is_cpu or not case.config.enable_cpu_offload
+    weights, optimizer = (case.own(kind) * is_resident for kind in ("stored", "optimizer"))
+    moments = _moments(case, final=4 * case.own("trained") * is_resident)
+    gradients, activations, buffers = map(max, zip(*moments, strict=True))
+    peak = weights + optimizer + max(map(sum, moments))
+    kinds = weights, gradients, optimizer, activations, buffers, peak
+    return Memory(*(each / _GIB for each in kinds))
+
+
+def _moments(case: Case, final: float) -> list[_Moment]:
+    """`final` is the size of the gradients that the optimizers get."""
+    size, is_tied = case.itemsize, case.model.tie_embeddings
+    # What earlier microbatches have left. It stays unsharded until it is reduced.
+    defers = case.has_fsdp and not case.config.gradient_accumulation_sync_each_step
+    earlier = case.reduce_itemsize * case.whole("trained") if defers else final
+    earlier *= case.microbatches > 1
+
+    kept, repeated = _activations(case)
+    passing = case.tokens * in_passing(case)
+    block = case.whole("trained", *_LAYERS) / case.model.n_layers
+    head, embedding = (case.whole("trained", part) for part in (_head(case), "embedding"))
+    # A tied head, and its gradient, stay until backward has reached the embedding.
+    tied = is_tied * (_lent_head(case) + size * head)
+    of_head = 0 if is_tied or earlier else 4 * head / case.sharers
+    # For each element. FSDP2 holds a reduction's input until the next one begins.
+    reducing = case.reduce_itemsize * case.has_fsdp
+    at_the_end = _lent_head(case) + _gathered(case, 1)
+
+    in_loss = _Moment(earlier, kept, at_the_end + _loss(case))
+    after_loss = _Moment(earlier, kept, at_the_end + (2 * size + reducing * (not is_tied)) * head)
+    last_block = _Moment(
+        earlier + of_head,
+        kept + repeated + passing,
+        tied + _gathered(case, 3) + reducing * (block if is_tied else head),
+    )
+    first_block = _Moment(
+        max(earlier, final - 4 * embedding / case.sharers),
+        case.tokens * kept_whole(case) + passing,
+        tied + _gathered(case, 1) + (reducing + size) * block,
+    )
+    in_embedding = _Moment(
+        max(earlier, final),
+        0,
+        is_tied * _lent_head(case) + reducing * (block + embedding) + _lookup(case, bool(earlier)),
+    )
+    return [
+        in_loss,
+        after_loss,
+        last_block,
+        first_block,
+        in_embedding,
+        _Moment(final, 0, _muon(case)),
+    ]
+
+
+def fits(case: Case) -> bool:
+    return estimate_memory(case).peak <= case.capacity_gib
+
+
+def _head(case: Case) -> str:
+    return "embedding" if case.model.tie_embeddings else "head"
+
+
+def _activations(case: Case) -> tuple[float, float]:
+    """What forward keeps, and what recomputing a block adds."""
+    config, model, whole = case.config, case.model, kept_whole(case)
+    stream, layers = model.dim / case.degrees.tensor, model.n_layers
+    # Weights that were cast for a product are kept as its other input is.
+    if case.is_widened and not (config.lora and config.lora.load_in_4bit):
+        whole += 2 * case.whole("working", *_LAYERS) / layers / case.tokens
+    elif case.itemsize < 4 and not (case.has_fsdp or config.lora):
+        whole += case.whole("working", *_LAYERS) / layers / case.tokens
+    if every := recompute_interval(config):
+        count, left = layers // every, stream * case.itemsize
+    else:
+        count, left = layers * (config.ac_mode == "selective"), kept_selectively(case)
+    last_norm = stream * (case.itemsize if config.compile else 8) + model.dim * case.itemsize
+    kept = count * left + (layers - count) * whole + last_norm
+    return case.tokens * kept, case.tokens * (whole - left) * bool(count)
+
+
+def _lent_head(case: Case) -> float:
+    """The head, as the loss has it."""
+    is_copied = case.has_fsdp or (case.itemsize < 4 and not case.config.lora)
+    return case.whole("working", _head(case)) * is_copied
+
+
+def _gathered(case: Case, blocks: int) -> float:
+    """FSDP2 has the block at work, and in backward the next one in two buffers."""
+    count = case.model.n_layers if case.config.fsdp_reshard_after_forward == "never" else blocks
+    return case.has_fsdp * count * case.whole("working", *_LAYERS) / case.model.n_layers
+
+
+def _loss(case: Case) -> float:
+    chunk: float
+    config, model, size = case.config, case.model, 4 if case.is_widened else case.itemsize
+    vocab, tokens = model.vocab_size, case.tokens / case.degrees.tensor
+    if config.enable_loss_parallel:
+        vocab, tokens = vocab // case.degrees.tensor, case.tokens
+    chunk = config.loss_chunk_tokens or chunk_tokens(vocab, case.machine.is_cpu)
+    chunk = min(chunk, tokens) if config.enable_cut_cross_entropy else tokens
+    # The logits and their gradient; uncompiled, with the float32 steps between them.
+    logits = chunk * vocab * (2 * size if config.compile else 13 + size * (size < 4))
+    head = vocab * model.dim * bool(case.weights[_head(case)].trained)
+    summed = 4 * head * (chunk < tokens)
+    widened = case.is_widened * 4 * (vocab + tokens) * model.dim
+    product = 2 * chunk * vocab * size + head * (size if chunk < tokens else 4 + size * (size < 4))
+    return tokens * model.dim * size + widened + summed + max(logits, product)
+
+
+def _lookup(case: Case, accumulates: bool) -> float:
+    """A lookup's gradient is a whole table, before it joins the one that is stored."""
+    copies = case.has_fsdp or case.itemsize < 4 or accumulates or case.model.tie_embeddings
+    return case.whole("trained", "embedding") * (
+        case.itemsize * copies + 4 * (accumulates and case.itemsize < 4)
+    )
+
+
+def _muon(case: Case) -> float:
+    model, size = case.model, 2 if case.machine.card.has_bfloat16 else 4
+    bucket = min(BUCKET_ELEMENTS, case.own("in_muon") / 4)
+    if not bucket:
+        return 0
+    largest = model.dim * model.ffn_dim * max(1, model.n_experts / case.sharers)
+    batch = max(largest, min(BATCH_ELEMENTS, 0.5 * bucket))
+    travels = case.degrees.world > 1
+    bucket = max(bucket, largest)
+    return size * max(bucket * (2 + 2 * travels), bucket * (1.5 + travels) + 2.3 * batch)

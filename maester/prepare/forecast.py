@@ -1,0 +1,92 @@
+"""What `maester plan` says. It needs no GPU, data or tokenizer."""
+
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from maester.config import Config
+from maester.config.architecture import Architecture
+from maester.data.tokenizer import load_tokenizer
+from maester.hardware.device import device_type, gpu_count
+from maester.models.decoder import parameter_shapes
+from maester.models.registry import flavor_sizes, resolve_architecture
+from maester.monitor.flops import flops_per_token
+from maester.parallel.degrees import check_layout, resolve_degrees
+from maester.planning.advice import recommend, settings_of
+from maester.planning.memory import estimate_memory, fits
+from maester.planning.traffic import traffic
+from maester.prepare.data import global_batch
+from maester.prepare.features import unusable_features
+from maester.prepare.memory import case_for, machine_for
+from maester.prepare.start import Start, newest_start
+
+_USUAL_VOCABULARY = 32_768
+
+
+def forecast(config: Config, ranks: int | None, mfu: float) -> dict[str, Any]:
+    device = None if config.gpu else torch.device(device_type())
+    machine, (model, warnings) = machine_for(config, device), _architecture(config)
+    degrees = resolve_degrees(config, ranks or _ranks(config))
+    check_layout(degrees, model, config.seq_len)
+    turned_off = unusable_features(config, model, degrees, device)[0]
+    size = global_batch(config, degrees.data)
+    config = config.model_copy(update=turned_off | {"global_batch_size": size})
+    case = case_for(config, model, degrees, machine)
+    memory, best = asdict(estimate_memory(case)), recommend(case)
+
+    tokens = None if config.num_epochs else config.train_num_steps * size * config.seq_len
+    # Frozen weights need no gradient, which is a third of the products.
+    flops = flops_per_token(model, config.seq_len) * (2 / 3 if config.lora else 1)
+    peak = None if config.mixed_precision_param == "float32" else machine.card.teraflops
+    per_billion = 1e9 * flops / (peak * 1e12 * mfu) / 3600 if peak else None
+    return {
+        "parameters": sum(map(math.prod, parameter_shapes(model).values())),
+        "trained_parameters": round(sum(each.trained for each in case.weights.values())),
+        "device": machine.card.name,
+        "ranks": degrees.world,
+        "layout": str(degrees),
+        "train_batch_size": case.config.train_batch_size,
+        "gradient_accumulation_steps": case.microbatches,
+        "peak_memory_gib": memory.pop("peak"),
+        "memory_gib": memory,
+        "capacity_gib": case.capacity_gib,
+        "fits": fits(case),
+        "traffic_gib": {name: sent / 2**30 for name, sent in traffic(case).items()},
+        "tokens": tokens,
+        "mfu": mfu,
+        "gpu_hours_per_billion_tokens": per_billion,
+        "gpu_hours": per_billion * tokens / 1e9 if per_billion and tokens is not None else None,
+        "recommended": best and settings_of(best),
+        "recommended_peak_memory_gib": best and estimate_memory(best).peak,
+        "warnings": warnings,
+    }
+
+
+def _ranks(config: Config) -> int:
+    """Those that the config names, else this machine's GPUs or as few as its layout takes."""
+    if config.gpus_per_node or config.num_nodes > 1:
+        return config.num_nodes * (config.gpus_per_node or 8)
+    shared = max(config.data_parallel_shard_degree, 1) * config.context_parallel_degree
+    least = math.lcm(shared, config.expert_parallel_degree)
+    least *= config.data_parallel_replicate_degree * config.tensor_parallel_degree
+    is_free = config.data_parallel_shard_degree == -1 and not config.gpu
+    return max(least, gpu_count() // least * least) if is_free else least
+
+
+def _architecture(config: Config) -> tuple[Architecture, list[str]]:
+    """Starting weights are only asked for their sizes if the config has none."""
+    has_vocabulary = config.model.vocab_size or "vocab_size" in flavor_sizes(
+        config.model_name, config.flavor
+    )
+    is_named = "flavor" in config.model_fields_set and has_vocabulary
+    start = Start() if is_named or not config.forced_load_path else newest_start(config)
+    size, warnings = _USUAL_VOCABULARY, []
+    if not (has_vocabulary or start.architecture):
+        if Path(config.tokenizer_name).exists():
+            size = load_tokenizer(config.tokenizer_name, config.dataset).size
+        else:
+            warnings.append(f"The vocabulary is taken to be {size:,}. model.vocab_size sets it.")
+    return resolve_architecture(config, size, start.architecture), warnings
