@@ -4,7 +4,8 @@ import importlib
 import os
 import sys
 
-from maester.errors import UserError, report, suggest
+from maester.errors import UserError, suggest
+from maester.errors import report as report_error  # `report` is a command here.
 
 # Imported when they run, so that help and mistakes need not wait for torch.
 _COMMANDS = {
@@ -43,7 +44,7 @@ def main(argv: list[str] | None = None) -> int:
         print("usage: maester COMMAND [--help] ...\n\ncommands:", *lines, sep="\n")
         return 0 if words else 2
     except UserError as error:
-        return report(error)
+        return report_error(error)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # As in `maester data dump ... | head`.

@@ -46,6 +46,7 @@ def _lines(found: dict[str, Any]) -> list[str]:
         "\nGiB a rank, each kind at its largest:",
         *(f"  {kind:<12}{size:>10,.2f}" for kind, size in found["memory_gib"].items()),
         f"  {'at the peak':<12}{found['peak_memory_gib']:>10,.2f}",
+        *[f"  {'on the host':<12}{found['offloaded_gib']:>10,.2f}"] * bool(found["offloaded_gib"]),
         f"{verdict} in the {found['capacity_gib']:,.1f} GiB that tensors can have.\n",
         f"GiB that a rank sends in a step: {sent or 'none'}",
     ]
@@ -55,5 +56,7 @@ def _lines(found: dict[str, Any]) -> list[str]:
         lines[-1] += f", and {hours:,.1f} for the run, which takes {hours / found['ranks']:,.1f} h"
     if not found["recommended"]:
         return [*lines, "\nNo layout of these ranks fits. Use more, a shorter seq_len, or LoRA."]
-    heading = f"\n# Recommended, at {found['recommended_peak_memory_gib']:,.2f} GiB a rank:"
-    return [*lines, heading, *as_toml(found["recommended"])]
+    heading = f"\n# Recommended, at {found['recommended_peak_memory_gib']:,.2f} GiB a rank"
+    if offloaded := found["recommended_offloaded_gib"]:
+        heading += f", and {offloaded:,.0f} more of the host's memory"
+    return [*lines, f"{heading}:", *as_toml(found["recommended"])]

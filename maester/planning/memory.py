@@ -4,6 +4,7 @@ It comes at one of a few moments: in or just after the loss, in the backward pas
 the first or the embedding, or in the optimizer. `make bench-plan` compares this with real runs.
 """
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -93,8 +94,15 @@ def _moments(case: Case, final: float) -> list[_Moment]:
     ]
 
 
+def offloaded_gib(case: Case) -> float:
+    """The host memory that a rank's weights, gradients and optimizer state take."""
+    state = case.own("stored") + case.own("optimizer") + 4 * case.own("trained")
+    return case.config.enable_cpu_offload * state / _GIB
+
+
 def fits(case: Case) -> bool:
-    return estimate_memory(case).peak <= case.capacity_gib
+    host_has_room = offloaded_gib(case) <= (case.config.ram_limit_gb or math.inf)
+    return host_has_room and estimate_memory(case).peak <= case.capacity_gib
 
 
 def _head(case: Case) -> str:

@@ -16,7 +16,7 @@ from maester.models.registry import flavor_sizes, resolve_architecture
 from maester.monitor.flops import flops_per_token
 from maester.parallel.degrees import check_layout, resolve_degrees
 from maester.planning.advice import recommend, settings_of
-from maester.planning.memory import estimate_memory, fits
+from maester.planning.memory import estimate_memory, fits, offloaded_gib
 from maester.planning.traffic import traffic
 from maester.prepare.data import global_batch
 from maester.prepare.features import unusable_features
@@ -52,6 +52,7 @@ def forecast(config: Config, ranks: int | None, mfu: float) -> dict[str, Any]:
         "gradient_accumulation_steps": case.microbatches,
         "peak_memory_gib": memory.pop("peak"),
         "memory_gib": memory,
+        "offloaded_gib": offloaded_gib(case),
         "capacity_gib": case.capacity_gib,
         "fits": fits(case),
         "traffic_gib": {name: sent / 2**30 for name, sent in traffic(case).items()},
@@ -61,6 +62,7 @@ def forecast(config: Config, ranks: int | None, mfu: float) -> dict[str, Any]:
         "gpu_hours": per_billion * tokens / 1e9 if per_billion and tokens is not None else None,
         "recommended": best and settings_of(best),
         "recommended_peak_memory_gib": best and estimate_memory(best).peak,
+        "recommended_offloaded_gib": best and offloaded_gib(best),
         "warnings": warnings,
     }
 

@@ -68,7 +68,9 @@ def test_a_plan_by_hand_and_its_recommendation_pasted(capsys, tmp_path):
             capsys,
             "llama3_70b",
             "--gpu=T4",
-            "--gpus=8",
+            "--gpus=1",
+            "--tensor-parallel-degree=1",
+            "--seq-len=65536",
             "--mixed-precision-param=fp16",
             "--data-parallel-replicate-degree=1",
         )["recommended"]
