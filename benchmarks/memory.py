@@ -34,6 +34,7 @@ _SIZES = {
 _GEMMA: dict[str, Any] = {"model_name": "gemma3"}
 _SHORT: dict[str, Any] = {"seq_len": 64}
 _ADAMW = {"optimizer_groups": [{"opt_class": "torch.optim.AdamW", "opt_cfg": {"fused": True}}]}
+_WORDY = {"model": _SIZES | {"vocab_size": 32_000}}
 _EXPERTS = {"model_name": "qwen3_moe", "model": _SIZES | {"ffn_dim": 192}}
 CASES: dict[str, tuple[int, dict[str, Any]]] = {
     "Llama": (1, {}),
@@ -41,6 +42,15 @@ CASES: dict[str, tuple[int, dict[str, Any]]] = {
     "Llama, bfloat16": (1, {"mixed_precision_param": "bfloat16"}),
     "Llama, short, Muon": (1, _SHORT),
     "Llama, short, AdamW, shard 2": (2, _SHORT | _ADAMW),
+    "Llama, short, Muon, replicate 2": (2, _SHORT | {"data_parallel_replicate_degree": 2}),
+    "Llama, short, vocabulary 32,000, unfused AdamW": (
+        1,
+        _SHORT | _WORDY | {"optimizer_groups": [{"opt_class": "torch.optim.AdamW"}]},
+    ),
+    "Gemma, short, vocabulary 32,000, tensor 2": (
+        2,
+        _SHORT | _WORDY | _GEMMA | {"tensor_parallel_degree": 2},
+    ),
     "Llama, shard 2, accumulating": (2, {"global_batch_size": 4}),
     "Llama, tensor 2, selective": (2, {"tensor_parallel_degree": 2, "ac_mode": "selective"}),
     "Llama, LoRA": (1, {"lora": {}}),

@@ -25,7 +25,7 @@ from maester.guards.lock import JobLock
 from maester.guards.stopping import StopRequests, describe_request
 from maester.guards.watchdog import Watchdog
 from maester.hardware.device import device_name
-from maester.hardware.limits import cap_memory, is_out_of_memory
+from maester.hardware.limits import cap_memory, is_of_the_host, is_out_of_memory
 from maester.job import JobFolder
 from maester.launcher import SUBMITTED
 from maester.models.decoder import parameter_shapes
@@ -33,7 +33,7 @@ from maester.monitor.console import Console
 from maester.monitor.metrics import Monitor
 from maester.parallel.assemble import plain_model
 from maester.parallel.world import World
-from maester.prepare.memory import memory_advice
+from maester.prepare.memory import host_advice, memory_advice
 from maester.prepare.plan import Plan, prepare
 from maester.trainer import Trainer, train
 
@@ -68,8 +68,10 @@ def run_job(config: Config, world: World) -> int:
                 with suppress(UserError):  # The disk may be the cause.
                     job.write_status("failed", first_line(error))
             if is_out_of_memory(error):
+                on_host = is_of_the_host(error) and not plan.case.machine.is_cpu
+                advice = host_advice if on_host else memory_advice
                 raise UserError(
-                    f"Rank {world.rank} ran out of memory. {memory_advice(plan.case)}"
+                    f"Rank {world.rank} ran out of memory. {advice(plan.case)}"
                 ) from None
             raise
         if status:

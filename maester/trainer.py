@@ -55,7 +55,10 @@ class Trainer:
         self.validator = Validator(self.model, self.mesh, self.config, plan.held_out)
         self.parameters = dict(self.model.named_parameters())
         self.optimizers = Optimizers(
-            self.parameters, self.config, self.config.train_num_steps, plan.architecture.width_ratio
+            self.parameters,
+            self.config,
+            self.config.train_num_steps,
+            plan.architecture.mup_ratio,
         )
         scaled = self.config.mixed_precision_param == "float16"
         self.loss_scale = LossScale(world.device) if scaled else None
@@ -174,7 +177,7 @@ class Trainer:
             eos_token=data.tokenizer.eos,
             stop_token=data.tokenizer.stop,
             lora=self.config.lora,
-            base_model=start.state.base_model if start.state and start.state.lora else start.name,
+            base_model=start.base_model(self.plan.architecture),
             data=data.save(Position.merged(self.world.gather(self.position))),
             optimizer_classes=self.optimizers.classes(),
             optimizer_values=self.optimizers.values(),

@@ -59,6 +59,11 @@ def read_hf_architecture(folder: Path) -> Architecture:
 def locate_hf_weights(folder: Path, model: Architecture) -> HfWeights:
     """Check, from the files' headers, that they hold this model's weights and no others."""
     stored = _stored_tensors(folder)
+    if any(key.endswith("experts.gate_up_proj") for key in stored):
+        raise UserError(
+            f"forced_load_path: {folder} has its experts fused. Load it with transformers, and "
+            "save_pretrained() it with save_original_format=True."
+        )
     places: dict[str, list[tuple[Path, str]]] = {}
     for name, shape in parameter_shapes(model).items():
         for theirs in hf_tensor_names(name, model):

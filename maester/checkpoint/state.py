@@ -39,7 +39,7 @@ class State(BaseModel):
     """What ends an answer, if it was trained on conversations."""
     lora: LoraSettings | None = None
     base_model: str | None = None
-    """The starting weights' name."""
+    """The starting weights' name, if transformers can load them as they are used here."""
     routers: dict[str, Any] | None = None
     """The experts' last load, and the routers' biases."""
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from maester.cli.arguments import Parser, checkpoints_at
+from maester.cli.arguments import Parser, checkpoints_at, warn_once
 from maester.config.fields import PRECISIONS, precision_name
 
 
@@ -26,10 +26,16 @@ def run(words: list[str]) -> int:
     checkpoint = checkpoints_at(arguments.source)[-1]
 
     from maester.checkpoint.hf_export import export_adapter, export_checkpoint
+    from maester.checkpoint.state import read_state
     from maester.checkpoint.store import require_whole
 
     require_whole(checkpoint)
     export = export_adapter if arguments.adapter else export_checkpoint
     export(checkpoint, arguments.out, arguments.dtype)
+    if arguments.adapter and read_state(checkpoint).base_model is None:
+        warn_once()(
+            "The adapter names no base model, as the job's is not one that transformers has. The "
+            "same config with another job_name and train_num_steps = 0 exports it."
+        )
     print(f"Exported {checkpoint} to {arguments.out}")
     return 0

@@ -4,8 +4,10 @@ import json
 from typing import Any
 
 from maester.cli.arguments import CONFIG_HELP, Parser, positive, warn_once
+from maester.cluster.site import load_site
 from maester.config import load_config
 from maester.errors import UserError
+from maester.job import SCRIPT_FILE, JobFolder
 
 
 def run(words: list[str]) -> int:
@@ -23,6 +25,18 @@ def run(words: list[str]) -> int:
     if not 0 < arguments.mfu <= 1:
         raise UserError(f"--mfu should be a fraction, such as 0.4, but is {arguments.mfu:g}.")
     config = load_config(arguments.config, overrides)
+    if (
+        config.site != "cuda"
+        or config.num_nodes > 1
+        or (JobFolder.of(config).root / SCRIPT_FILE).exists()
+    ):
+        site = load_site(config.site)
+        cluster = {
+            name: getattr(config, name) or getattr(site, name) for name in ("gpu", "gpus_per_node")
+        }
+        config = config.model_copy(update=cluster)
+        if site.has_gpus and not config.gpu:
+            warn_once()("The site names no gpu, so this is for the device here. Give --gpu.")
 
     from maester.prepare.forecast import forecast
 
@@ -37,6 +51,8 @@ def _lines(found: dict[str, Any]) -> list[str]:
     from maester.planning.advice import as_toml
 
     verdict = "It fits" if found["fits"] else "It DOES NOT FIT"
+    room = f"the {found['capacity_gib']:,.1f} GiB that tensors can have"
+    room = room if found["host_has_room"] else "the host's ram_limit_gb"
     sent = ", ".join(f"{name} {size:,.2f}" for name, size in found["traffic_gib"].items() if size)
     lines = [
         f"{found['parameters']:,} parameters, and {found['trained_parameters']:,} to train",
@@ -46,17 +62,20 @@ def _lines(found: dict[str, Any]) -> list[str]:
         "\nGiB a rank, each kind at its largest:",
         *(f"  {kind:<12}{size:>10,.2f}" for kind, size in found["memory_gib"].items()),
         f"  {'at the peak':<12}{found['peak_memory_gib']:>10,.2f}",
-        *[f"  {'on the host':<12}{found['offloaded_gib']:>10,.2f}"] * bool(found["offloaded_gib"]),
-        f"{verdict} in the {found['capacity_gib']:,.1f} GiB that tensors can have.\n",
+        f"  {'on the host':<12}{found['host_gib']:>10,.2f}  (offload, and a checkpoint's copy)",
+        f"{verdict} in {room}.\n",
         f"GiB that a rank sends in a step: {sent or 'none'}",
     ]
     if rate := found["gpu_hours_per_billion_tokens"]:
         lines.append(f"GPU hours at an MFU of {found['mfu']:.0%}: {rate:,.1f} for a billion tokens")
+    else:
+        lines.append("GPU hours need 16-bit precision and a card whose peak is known.")
     if hours := found["gpu_hours"]:
         lines[-1] += f", and {hours:,.1f} for the run, which takes {hours / found['ranks']:,.1f} h"
     if not found["recommended"]:
         return [*lines, "\nNo layout of these ranks fits. Use more, a shorter seq_len, or LoRA."]
-    heading = f"\n# Recommended, at {found['recommended_peak_memory_gib']:,.2f} GiB a rank"
-    if offloaded := found["recommended_offloaded_gib"]:
-        heading += f", and {offloaded:,.0f} more of the host's memory"
-    return [*lines, f"{heading}:", *as_toml(found["recommended"])]
+    heading = (
+        f"\n# Recommended, at {found['recommended_peak_memory_gib']:,.2f} GiB a rank and "
+        f"{found['recommended_host_gib']:,.2f} on the host. These replace the config's own lines:"
+    )
+    return [*lines, heading, *as_toml(found["recommended"])]

@@ -141,8 +141,13 @@ class Architecture(Sizes):
         return (((self.mup and self.mup.base_head_dim) or self.head_dim) / self.head_dim) ** 0.5
 
     @property
+    def mup_ratio(self) -> float | None:
+        """Of the width to muP's base width."""
+        return self.dim / self.mup.base_width if self.mup else None
+
+    @property
     def width_ratio(self) -> float:
-        return self.dim / self.mup.base_width if self.mup else 1.0
+        return self.mup_ratio or 1.0
 
     @property
     def has_rmsnorm(self) -> bool:

@@ -25,7 +25,7 @@ def dormant_settings(config: Config) -> list[str]:
         "eval_interval eval_num_batches": (bool(config.dataset.eval_dirs), "dataset.eval_dirs"),
         "forced_load_parts": (config.forced_load_path is not None, "forced_load_path"),
         "base_model_width model_width base_head_dim mup_input_alpha mup_output_alpha": (
-            config.enable_mup or config.forced_load_path is not None,
+            config.enable_mup,
             "enable_mup = true",
         ),
         "profile_freq": (profiles, "enable_profiling or enable_memory_snapshot"),

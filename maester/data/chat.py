@@ -6,7 +6,9 @@ Every template, `chatml` too, is rendered with Jinja and tokenized as one text, 
 
 import json
 import re
+from collections.abc import Iterator
 from datetime import datetime
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, NamedTuple, NoReturn
 
@@ -59,33 +61,62 @@ class ChatTemplate:
             )
         self.stop_token: int = backend.token_to_id(ends[0])
         """What ends an answer."""
-        # Some tokenizers do not call their turn markers special.
-        before = re.findall(_any_of(added), probe.partition(_QUESTION)[0])
-        markers = {name for name, token in added.items() if token.special} | {ends[0], *before}
+        # Some tokenizers do not call their turn markers special. Reasoning's tags are an answer's.
+        self._added = re.compile(_any_of(added))
+        markers = {name for name, token in added.items() if token.special}
+        markers |= {name for name in self._added.findall(probe) if "think" not in name}
         self._markers = re.compile(_any_of([name for name in markers if name[1:].strip()]))
         self._stop_text = ends[0]
 
     def render(self, turns: Turns) -> Rendered:
         turns = [turn | {"content": self._defused(turn["content"])} for turn in turns]
         text = self._fill(turns, False)
-        numbers = [n for n, turn in enumerate(turns) if turn["role"] == "assistant"]
+        for turn in turns:  # Some templates leave out the reasoning of all but the last answer.
+            said = turn["content"].rpartition("</think>")[2].strip()
+            if said not in text and json.dumps(said, ensure_ascii=False)[1:-1] not in text:
+                raise BadRecord(
+                    f"the chat template leaves out a turn of {turn['role']!r}. Write its text into "
+                    "the user's turn"
+                )
+        # An opening turn answers nothing, and few templates can write a prompt for it.
+        numbers = [n for n, turn in enumerate(turns) if n and turn["role"] == "assistant"]
         numbers = {"all": [], "last_assistant": numbers[-1:]}.get(self._strategy, numbers)
         prompts = [self._fill(turns[:number], True) for number in numbers]
         if not all(map(text.startswith, prompts)):
             raise BadRecord(
                 "the chat template writes the conversation's start in one way as a prompt and in "
-                f"another with its answer, so that the answer cannot be found: {_OTHERWISE}"
+                f"another with its answer, so that the answer cannot be found. If it moves the system "
+                f"prompt, write that into the first turn. Or {_OTHERWISE}"
             )
         return Rendered(text, [len(prompt) - prompt.count(_CUT) for prompt in prompts])
 
     def encode(self, conversations: list[Rendered]) -> list[Encoded | BadRecord]:
-        pieces = [each.text.split(_CUT) for each in conversations]
-        flat = [piece for each in pieces for piece in each]
-        found = iter(self._backend.encode_batch(flat, add_special_tokens=False))
+        texts = [each.text.split(_CUT) for each in conversations]
+        firsts = self._backend.encode_batch([each[0] for each in texts], add_special_tokens=False)
         return [
-            self._encoded(rendered, [(len(piece), next(found)) for piece in own])
-            for rendered, own in zip(conversations, pieces, strict=True)
+            self._encoded(rendered, [(len(text), first), *self._continued(rest)])
+            for rendered, (text, *rest), first in zip(conversations, texts, firsts, strict=True)
         ]
+
+    def _continued(self, texts: list[str]) -> Iterator[tuple[int, Any]]:
+        """What follows a cut does not begin a text, before which some tokenizers put a space."""
+        for text in texts:
+            end = found.start() if (found := self._added.search(text)) else len(text)
+            for backend, part in ((self._spaceless, text[:end]), (self._backend, text[end:])):
+                yield len(part), backend.encode(part, add_special_tokens=False)
+
+    @cached_property
+    def _spaceless(self) -> Any:
+        def changed(step: dict[str, Any]) -> dict[str, Any]:
+            if step.get("type") == "Prepend":
+                return {"type": "Sequence", "normalizers": []}
+            never = {"prepend_scheme": "never", "add_prefix_space": False}
+            return step | {key: never[key] for key in never if "type" in step and key in step}
+
+        content = json.loads(self._backend.to_str())
+        for key in ("normalizer", "pre_tokenizer"):
+            content[key] = json.loads(json.dumps(content[key]), object_hook=changed)
+        return tokenizers.Tokenizer.from_str(json.dumps(content))
 
     def _encoded(self, rendered: Rendered, pieces: list[tuple[int, Any]]) -> Encoded | BadRecord:
         ids = np.array([i for _, piece in pieces for i in piece.ids], np.int32)

@@ -44,9 +44,11 @@ def _parquet_records(path: str, column: str, rules: Rules) -> Iterator[Record]:
             key = _key(file.schema_arrow.names, column)
         except BadRecord as problem:
             raise UserError(f"{path}: {problem}.") from None
-        batches = file.iter_batches(1024, columns=[key])
-        for number, value in enumerate(x for batch in batches for x in batch[key].to_pylist()):
-            yield Record(partial("{}, row {}".format, path, number + 1), partial(_turns, value))
+        beside = [name for name in ("system", "tools") if name in file.schema_arrow.names]
+        batches = file.iter_batches(1024, columns=[key, *beside])
+        for number, row in enumerate(x for batch in batches for x in batch.to_pylist()):
+            place = partial("{}, row {}".format, path, number + 1)
+            yield Record(place, partial(_in_record, row, key))
 
 
 def _json_records(path: str, column: str, rules: Rules) -> Iterator[Record]:
@@ -57,7 +59,8 @@ def _json_records(path: str, column: str, rules: Rules) -> Iterator[Record]:
     with closing(Lines(path)) as lines:
         check_line_ends(lines)
         name = path.rpartition(".")[0] if codec_of(path) else path
-        if not (name.lower().endswith(".json") and (whole := _as_one_value(path))):
+        may_be_whole = name.lower().endswith(".json") or lines.file.peek().lstrip()[:1] == b"["
+        if not (may_be_whole and (whole := _as_one_value(path))):
             for at, line in lines.between(0, math.inf, rules.most_bytes):
                 if line.removeprefix(codecs.BOM_UTF8).strip():
                     yield Record(partial(place_of, path, at), partial(of_line, line))
@@ -94,7 +97,14 @@ def _key(names: list[str], column: str) -> str:
 
 
 def _in_record(record: Any, column: str) -> Turns:
-    return _turns(record[_key(list(record), column)] if isinstance(record, dict) else record)
+    if not isinstance(record, dict):
+        return _turns(record)
+    turns = _turns(record[_key(list(record), column)])
+    if record.get("tools") not in (None, "", "[]", []):
+        raise BadRecord("the record has tools, which would be lost. Write them into a system turn")
+    if (system := record.get("system")) and turns[0] != {"role": "system", "content": system}:
+        turns.insert(0, _turn({"role": "system", "content": system}))
+    return turns
 
 
 def _is_turn(value: Any) -> bool:
@@ -110,8 +120,9 @@ def _turns(value: Any) -> Turns:
     if not (isinstance(value, list) and all(map(_is_turn, value))):
         raise BadRecord("this is not a list of turns with role and content, or from and value")
     turns = list(map(_turn, value))
-    if not any(turn["role"] == "assistant" and turn["content"].strip() for turn in turns):
-        raise BadRecord("the conversation has no answer: no turn of the assistant with text")
+    answers = [turn["content"].strip() for turn in turns[1:] if turn["role"] == "assistant"]
+    if not (answers and all(answers)):
+        raise BadRecord("the conversation has no answer, or an empty one")
     return turns
 
 
@@ -120,11 +131,12 @@ def _turn(turn: dict[str, Any]) -> dict[str, str]:
     role, content = str(turn[keys[0]]), turn.get(keys[1])
     if role.lower() not in _ROLES:
         raise BadRecord(f"the role {role!r} is unknown. The roles are {', '.join(_ROLES)}")
-    for key in ("tool_calls", "function_call", "reasoning_content"):
+    for key in ("tool_calls", "function_call", "reasoning_content", "reasoning", "thinking"):
         if turn.get(key):
             raise BadRecord(f"a turn has {key}, which would be lost. Write that into its text")
-    if turn.get("weight") not in (None, 1):
-        raise BadRecord("a turn has a weight, but only sft.mask_strategy says what is trained on")
+    for key in ("weight", "loss", "train"):
+        if _ROLES[role.lower()] == "assistant" and turn.get(key) not in (None, 1):
+            raise BadRecord(f"an answer has a {key!r}, but only sft.mask_strategy decides that")
     if isinstance(content, list) and all(_is_text_part(part) for part in content):
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):

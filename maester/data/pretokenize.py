@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
@@ -96,17 +96,11 @@ class Tokenization:
         return Counts(len(lengths), sum(lengths), skipped)
 
 
-def check_tokenized(name: str, tokenizer: Tokenizer) -> None:
+def check_tokenized(folders: Iterable[Path], tokenizer: Tokenizer) -> None:
     """Token files that were written here say whether they are whole, and by which tokenizer."""
-    root = Path(name)
-    for path in [
-        root / TOKENIZED_FILE,
-        root.parent / TOKENIZED_FILE,
-        *root.glob(f"*/{TOKENIZED_FILE}"),
-    ]:
-        if not path.exists():
+    for folder in sorted(folders):
+        if not (path := folder / TOKENIZED_FILE).exists():
             continue
-        folder = path.parent
         pop_format_version(stamp := read_json(path), FORMAT_VERSION, path)
         if stamp["vocabulary"] != tokenizer.vocabulary_digest:
             raise UserError(

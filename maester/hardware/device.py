@@ -79,7 +79,8 @@ def has_bfloat16(device: torch.device) -> bool:
     """Whether the device multiplies bfloat16 matrices in hardware."""
     if device.type == "cpu":
         return _CPU_MULTIPLIES[torch.bfloat16]
-    return torch.get_device_module(device).is_bf16_supported(including_emulation=False)
+    properties = torch.get_device_module(device).get_device_properties(device)
+    return torch.version.hip is not None or getattr(properties, "major", 8) >= 8
 
 
 def is_emulated(tensor: torch.Tensor) -> bool:

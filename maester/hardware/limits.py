@@ -1,10 +1,16 @@
 """Caps on a rank's memory, and knowing when one has been hit."""
 
+import re
 import resource
+from pathlib import Path
 
 import torch
 
 from maester.config.settings import MemorySettings
+from maester.errors import UserError
+
+_HEADROOM = 2**28
+"""For the stacks of the threads that are yet to start, which are mapped and hardly used."""
 
 
 def cap_memory(settings: MemorySettings, device: torch.device) -> None:
@@ -12,15 +18,32 @@ def cap_memory(settings: MemorySettings, device: torch.device) -> None:
         module = torch.get_device_module(device)
         module.set_per_process_memory_fraction(settings.vram_fraction, device)
     if settings.ram_limit_gb:
-        # Not the address space, of which a GPU's driver reserves terabytes.
-        limit, hard = (
-            int(settings.ram_limit_gb * 2**30),
-            resource.getrlimit(resource.RLIMIT_DATA)[1],
-        )
+        held, unused = _held_and_unused()
+        if (limit := int(settings.ram_limit_gb * 2**30)) < held + _HEADROOM:
+            raise UserError(
+                f"ram_limit_gb is {settings.ram_limit_gb:g}, and a rank holds {held / 2**30:.1f} "
+                "GiB before it has a model. Raise it."
+            )
+        # This counts what is mapped, used or not. But unlike a limit on the address space, it
+        # leaves out the terabytes that a GPU's driver reserves.
+        limit, hard = limit + unused + _HEADROOM, resource.getrlimit(resource.RLIMIT_DATA)[1]
         resource.setrlimit(resource.RLIMIT_DATA, (limit if hard < 0 else min(limit, hard), hard))
 
 
+def _held_and_unused() -> tuple[int, int]:
+    if not (status := Path("/proc/self/status")).exists():
+        return 0, 0
+    sizes = dict(re.findall(r"(VmRSS|VmData):\s*(\d+)", status.read_text()))
+    held, mapped = (1024 * int(sizes.get(name, 0)) for name in ("VmRSS", "VmData"))
+    return held, max(0, mapped - held)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
-    signs = ("DefaultCPUAllocator", "out of memory", "bad_alloc")
+    signs = ("DefaultCPUAllocator", "out of memory", "bad_alloc", "can't start new thread")
     is_plain = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     return is_plain or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def is_of_the_host(error: BaseException) -> bool:
+    """Of an error that `is_out_of_memory`."""
+    return not (isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error))

@@ -91,7 +91,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> Tens
 
 @functools.cache
 def _compiled_flex() -> Callable[..., Any]:
-    return torch.compile(flex_attention, dynamic=False)
+    """Also where the blocks are told to run uncompiled, as for the coordinate check."""
+    return torch.compiler.set_stance("default")(torch.compile(flex_attention, dynamic=False))
 
 
 def block_mask(first: Tensor, last: Tensor, keys: int) -> BlockMask:

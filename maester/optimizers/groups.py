@@ -22,7 +22,7 @@ class Optimizers:
         parameters: Mapping[str, Tensor],
         settings: OptimizerSettings,
         steps: int,
-        width_ratio: float = 1,
+        width_ratio: float | None = None,
     ):
         """With muP's `width_ratio`, a group has an optimizer for each scale of its rate."""
         self.parameters, groups = parameters, settings.optimizer_groups
@@ -129,7 +129,7 @@ def trial_optimizers(
     parameters: Mapping[str, Tensor],
     settings: OptimizerSettings,
     steps: int,
-    width_ratio: float = 1,
+    width_ratio: float | None = None,
 ) -> Optimizers:
     """For tiny parameters of the same names, with their state."""
     tiny = {
@@ -148,7 +148,7 @@ def rehearse(
     parameters: Mapping[str, Tensor],
     settings: OptimizerSettings,
     steps: int,
-    width_ratio: float = 1,
+    width_ratio: float | None = None,
 ) -> dict[str, str]:
     """Try the groups and the schedule. Returns `Optimizers.classes()`."""
     optimizers = trial_optimizers(parameters, settings, steps, width_ratio)

@@ -19,8 +19,9 @@ _POWERS: dict[tuple[str, ...], tuple[float, float, float]] = {
 }
 
 
-def rate_scale(group: OptimizerGroup, name: str, ndim: int, width_ratio: float) -> float:
-    if width_ratio == 1 or is_adapter(name):
+def rate_scale(group: OptimizerGroup, name: str, ndim: int, width_ratio: float | None) -> float:
+    # The norms of queries and keys are those of one head, and do not grow.
+    if width_ratio is None or is_adapter(name) or name.endswith(("q_norm.weight", "k_norm.weight")):
         return 1.0
     kind = group.opt_class.rpartition(".")[2].lower()
     powers = next((x for words, x in _POWERS.items() if any(word in kind for word in words)), None)

@@ -9,7 +9,6 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.distributed_c10d import _resolve_process_group
 
-from maester.hardware.device import to_device
 from maester.models.decoder import Decoder
 from maester.models.moe import Mixture
 from maester.parallel.mesh import Mesh
@@ -32,32 +31,37 @@ def split_experts(model: Decoder, mesh: Mesh) -> None:
 
 def _visit(compute: Callable[..., Tensor], x: Tensor, counts: Tensor, group: str) -> Tensor:
     """Every rank takes part in each exchange, also one that sends or gets no row."""
-    arriving = _swap_counts(counts, group)
-    plan = torch.stack([counts.view_as(arriving), arriving]).cpu()  # The one wait for the device.
-    rows = plan[1].sum().item()
-    torch._check(rows >= 0)
-    results = compute(_exchange(x, plan, rows, True, group), arriving.sum(0))
-    return _exchange(results, plan, x.size(0), False, group)
+    arriving, plan, total = _swap_counts(counts, group)
+    torch._check((rows := total.item()) >= 0)
+    order = _by_expert(arriving, rows)
+    results = compute(_exchange(x, plan, order, True, group, 0), arriving.sum(0))
+    return _exchange(results, plan, order, False, group, x.size(0))
 
 
 @torch.library.custom_op("maester::all_to_all_counts", mutates_args=())
-def _swap_counts(counts: Tensor, group: str) -> Tensor:
-    """(ranks, own experts): how many rows each rank has for each of this one's experts."""
+def _swap_counts(counts: Tensor, group: str) -> tuple[Tensor, Tensor, Tensor]:
+    """How many rows each rank has for each of this one's experts, (ranks, own experts). And on the
+    host, which waits for that: the rows that go to and come from each rank, and all that come."""
     ranks, arriving = _group(group), torch.empty_like(counts)
     dist.all_to_all_single(arriving, counts.contiguous(), group=ranks)
-    return arriving.view(ranks.size(), -1)
+    plan = torch.stack([counts, arriving]).view(2, ranks.size(), -1).sum(2).cpu()
+    return arriving.view(ranks.size(), -1), plan, plan[1].sum()
+
+
+@torch.library.custom_op("maester::by_expert", mutates_args=())
+def _by_expert(arriving: Tensor, rows: int) -> Tensor:
+    """The order that sorts rows by expert, which have arrived rank by rank."""
+    experts = torch.arange(arriving.size(1), device=arriving.device).repeat(len(arriving))
+    return experts.repeat_interleave(arriving.flatten(), output_size=rows).argsort(stable=True)
 
 
 @torch.library.custom_op("maester::all_to_all_rows", mutates_args=())
-def _exchange(x: Tensor, plan: Tensor, rows: int, outward: bool, group: str) -> Tensor:
-    """Rows to their experts' ranks, where they are sorted by expert, or the same way back.
-
-    plan: the counts that leave and that arrive on the way out. `rows` is the result's length.
-    """
-    leaving, arriving = plan.sum(2).tolist()
-    experts = torch.arange(plan.size(2)).repeat(plan.size(1)).repeat_interleave(plan[1].flatten())
-    order = to_device(experts.argsort(stable=True), x.device)
-    result = x.new_empty(rows, x.size(1))
+def _exchange(
+    x: Tensor, plan: Tensor, order: Tensor, outward: bool, group: str, own: int
+) -> Tensor:
+    """Rows to their experts' ranks and into `order`, or the rank's `own` rows the same way back."""
+    leaving, arriving = plan.tolist()
+    result = x.new_empty(len(order) if outward else own, x.size(1))
     if outward:
         dist.all_to_all_single(result, x.contiguous(), arriving, leaving, group=_group(group))
         return result.index_select(0, order)
@@ -71,15 +75,25 @@ def _group(name: Any) -> dist.ProcessGroup:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, plan, _, ctx.outward, ctx.group = inputs
-    ctx.rows = x.size(0)
-    ctx.save_for_backward(plan)
+    x, plan, order, ctx.outward, ctx.group, _ = inputs
+    ctx.own = x.size(0) if ctx.outward else 0
+    ctx.save_for_backward(plan, order)
 
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return _exchange(grad, *ctx.saved_tensors, ctx.rows, not ctx.outward, ctx.group), *[None] * 4
+    return _exchange(grad, *ctx.saved_tensors, not ctx.outward, ctx.group, ctx.own), *[None] * 5
 
 
-_swap_counts.register_fake(lambda x, group: torch.empty_like(x).view(_group(group).size(), -1))
-_exchange.register_fake(lambda x, plan, rows, *_: x.new_empty(rows, x.size(1)))
+@_swap_counts.register_fake
+def _(counts: Tensor, group: str) -> tuple[Tensor, Tensor, Tensor]:
+    on_host, ranks = partial(counts.new_empty, device="cpu"), _group(group).size()
+    return torch.empty_like(counts).view(ranks, -1), on_host(2, ranks), on_host(())
+
+
+@_exchange.register_fake
+def _(x: Tensor, plan: Tensor, order: Tensor, outward: bool, group: str, own: int) -> Tensor:
+    return x.new_empty(order.size(0) if outward else own, x.size(1))
+
+
+_by_expert.register_fake(lambda arriving, rows: arriving.new_empty(rows))
 _exchange.register_autograd(_differentiate, setup_context=_save)

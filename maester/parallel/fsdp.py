@@ -1,6 +1,8 @@
 """FSDP2: sharding, replication, mixed precision and offload of the weights."""
 
 from functools import partial
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,7 +22,6 @@ from maester.models.layers import Weighted
 from maester.models.moe import Experts
 from maester.parallel.degrees import Degrees
 from maester.parallel.mesh import Mesh
-from maester.parallel.shards import local
 
 
 def needs_fsdp(settings: ParallelSettings, degrees: Degrees) -> bool:
@@ -55,7 +56,7 @@ def shard_weights(model: Decoder, mesh: Mesh, settings: ParallelSettings) -> Non
             mesh=ranks,
             reshard_after_forward=policy == "always"
             or (policy == "default" and unit not in needed_first),
-            shard_placement_fn=partial(_placement, ranks=ranks.size(-1)),
+            shard_placement_fn=partial(_placement, ranks=ranks.size(-1), degrees=mesh.degrees),
             mp_policy=mixed,
             offload_policy=offload,
         )
@@ -65,6 +66,8 @@ def shard_weights(model: Decoder, mesh: Mesh, settings: ParallelSettings) -> Non
         sharded.set_force_sum_reduction_for_comms(True)
         if unit is model.tok_embeddings:  # A lookup's gradient does not need the table.
             sharded.set_unshard_in_backward(False)
+    if apart:
+        _prefetch_experts(model)
 
 
 def _experts_apart(model: Decoder) -> list[nn.Module]:
@@ -77,15 +80,19 @@ def _experts_apart(model: Decoder) -> list[nn.Module]:
     return units
 
 
-def _placement(weight: Tensor, ranks: int) -> Shard:
+def _prefetch_experts(model: Decoder) -> None:
+    """Left to itself FSDP2 looks one unit ahead, which is only the small rest of a block."""
+    units: list[Any] = [[block, block.get_submodule("moe.experts")] for block in model.layers]
+    for earlier, later in pairwise(units):
+        earlier[1].set_modules_to_forward_prefetch(later)
+        later[1].set_modules_to_backward_prefetch(earlier)
+
+
+def _placement(weight: Tensor, ranks: int, degrees: Degrees) -> Shard:
     """Too few experts to go round would be padded, so their matrices are cut instead."""
-    shape = local(weight).shape
-    cuts_rows = (
-        weight.ndim == 3
-        and shape[0] % ranks
-        and not (shape[1] % ranks or weight.size(1) % shape[1])
-    )
-    return Shard(1 if cuts_rows else 0)
+    if weight.ndim < 3 or weight.size(0) // degrees.expert % ranks == 0:
+        return Shard(0)
+    return Shard(0 if weight.size(1) % (ranks * degrees.tensor) else 1)
 
 
 def set_gradient_sync(model: nn.Module, enabled: bool) -> None:

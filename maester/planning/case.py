@@ -40,13 +40,17 @@ class Weights:
     trained: float = 0
     optimizer: float = 0
     in_muon: float = 0
+    unfused: float = 0
+    """In another optimizer, which is not fused."""
 
 
 def weights_of(config: Config, model: Architecture) -> dict[str, Weights]:
     """Of the `embedding`, the `head`, the `experts`, and the rest, which is mostly `blocks`."""
     parameters = dict(plain_model(model, config).named_parameters())
-    optimizers = trial_optimizers(parameters, config, 0)
+    optimizers = trial_optimizers(parameters, config, 0, model.mup_ratio)
     states, classes = optimizers.states(), optimizers.classes()
+    pairs = zip(optimizers.optimizers, optimizers.names, strict=True)
+    unfused = {name for each, names in pairs if not each.defaults.get("fused") for name in names}
     parts, size = (
         defaultdict[str, Weights](Weights),
         getattr(torch, config.mixed_precision_param).itemsize,
@@ -60,6 +64,7 @@ def weights_of(config: Config, model: Architecture) -> dict[str, Weights]:
         part.trained += weight.numel() * weight.requires_grad
         part.optimizer += weight.numel() * sum(each.itemsize for each in moments)
         part.in_muon += weight.nbytes * ("Muon" in classes[name])
+        part.unfused += weight.nbytes * (name in unfused and "Muon" not in classes[name])
     return {name: parts[name] for name in ("embedding", "head", "blocks", "experts")}
 
 

@@ -90,19 +90,27 @@ def _moments(case: Case, final: float) -> list[_Moment]:
         last_block,
         first_block,
         in_embedding,
-        _Moment(final, 0, _muon(case)),
+        _Moment(final, 0, max(_muon(case), _unfused(case))),
     ]
 
 
-def offloaded_gib(case: Case) -> float:
-    """The host memory that a rank's weights, gradients and optimizer state take."""
-    state = case.own("stored") + case.own("optimizer") + 4 * case.own("trained")
-    return case.config.enable_cpu_offload * state / _GIB
+def host_gib(case: Case) -> float:
+    """What a rank keeps in host memory besides: offloaded state, and an async checkpoint's copy."""
+    config, state = case.config, case.own("stored") + case.own("optimizer")
+    offloaded = (
+        config.enable_cpu_offload * (not case.machine.is_cpu) * (state + 4 * case.own("trained"))
+    )
+    return (offloaded + state * (config.enable_checkpoint and config.checkpoint_async)) / _GIB
+
+
+def host_has_room(case: Case) -> bool:
+    """Of a GPU's host, only `ram_limit_gb` is known."""
+    return case.machine.is_cpu or host_gib(case) <= (case.config.ram_limit_gb or math.inf)
 
 
 def fits(case: Case) -> bool:
-    host_has_room = offloaded_gib(case) <= (case.config.ram_limit_gb or math.inf)
-    return host_has_room and estimate_memory(case).peak <= case.capacity_gib
+    needed = estimate_memory(case).peak + host_gib(case) * case.machine.is_cpu
+    return host_has_room(case) and needed <= case.capacity_gib
 
 
 def _head(case: Case) -> str:
@@ -158,7 +166,8 @@ def _loss(case: Case) -> float:
 
 def _lookup(case: Case, accumulates: bool) -> float:
     """A lookup's gradient is a whole table, before it joins the one that is stored."""
-    copies = case.has_fsdp or case.itemsize < 4 or accumulates or case.model.tie_embeddings
+    copies = int(case.has_fsdp or case.itemsize < 4 or accumulates or case.model.tie_embeddings)
+    copies += case.model.tie_embeddings and case.degrees.tensor > 1  # DTensors add up in a third.
     return case.whole("trained", "embedding") * (
         case.itemsize * copies + 4 * (accumulates and case.itemsize < 4)
     )
@@ -170,7 +179,24 @@ def _muon(case: Case) -> float:
     if not bucket:
         return 0
     largest = model.dim * model.ffn_dim * max(1, model.n_experts / case.sharers)
-    batch = max(largest, min(BATCH_ELEMENTS, 0.5 * bucket))
-    travels = case.degrees.world > 1
-    bucket = max(bucket, largest)
-    return size * max(bucket * (2 + 2 * travels), bucket * (1.5 + travels) + 2.3 * batch)
+    # Replicas share the matrices out, too.
+    owned, travels = max(largest, bucket / case.degrees.replicate), case.degrees.world > 1
+    batch, bucket = max(largest, min(BATCH_ELEMENTS, 0.5 * owned)), max(bucket, largest)
+    return size * max(
+        2 * bucket + 2 * owned * travels, bucket + owned * (0.5 + travels) + 2.3 * batch
+    )
+
+
+def _unfused(case: Case) -> float:
+    """torch's optimizers then work on all tensors at once on a GPU, and one by one on a CPU."""
+    largest = (
+        4
+        * max(case.model.vocab_size, case.model.ffn_dim)
+        * case.model.dim
+        / case.sharers
+        / case.degrees.tensor
+    )
+    return min(
+        case.own("unfused") * (1 + case.machine.is_cpu),
+        2 * largest if case.machine.is_cpu else math.inf,
+    )

@@ -45,6 +45,11 @@ def open_chats(config: Config, tokenizer: Tokenizer, vocab_size: int) -> tuple[C
         files, warnings = conversation_files(settings.data_dirs, "dataset.data_dirs")
         file = packer.cached(files, packing_cache(config), _say)
     _check_ids(file, vocab_size)
+    is_default = "template" not in packer.settings.model_fields_set
+    if is_default and tokenizer.chat_template() not in (None, packer.template.text):
+        warnings.append(
+            'chatml replaces the tokenizer\'s own chat template. sft.template = "tokenizer" keeps it.'
+        )
     chats = Chats(file, packer.tokenizer, packer.settings.seed, settings.restart_changed_sources)
     return chats, [*warnings, *file.header.losses()]
 
@@ -60,6 +65,14 @@ def open_held_out_chats(
         files, notes = conversation_files([name], "dataset.eval_dirs")
         _check_ids(file := packer.cached(files, packing_cache(config), _say), vocab_size)
         found.append(HeldOutChats.of(short, file, tokenizer, most))
+        trained = (
+            conversation_files(config.dataset.data_dirs, "dataset.data_dirs")[0]
+            if not packer.settings.packed_path
+            else []
+        )
+        notes += [f"{path} is both trained and validated on." for path in files if path in trained][
+            :1
+        ]
         warnings += [*notes, *(f"In {name}, {loss}" for loss in file.header.losses())]
     return found, warnings
 

@@ -81,8 +81,9 @@ def open_sources(
 ) -> list[Source]:
     sources = []
     for name in getattr(rules.settings, setting):
-        check_tokenized(name, tokenizer)
+        check_tokenized([Path(name)], tokenizer)  # It may have no part yet.
         source = scan_source(str(Path(name).absolute()), rules, lanes, f"dataset.{setting}")
+        check_tokenized({Path(each).parent for each in source.files}, tokenizer)
         require_tokens(source, rules, tokenizer, f"dataset.{setting}")
         sources.append(source)
     return sources
@@ -178,6 +179,8 @@ def with_steps(config: Config, data: Data, start: Start) -> Config:
     assert config.global_batch_size
     size = data.size_in_tokens()
     step, done = (x.step, x.tokens) if (x := start.state_for("scheduler")) else (0, 0)
+    if isinstance(data, Chats):  # They may have been replaced, and then count from their start.
+        done = resume_position(data, start)[0].samples * config.seq_len
     left = (config.num_epochs * size - done) / (config.global_batch_size * config.seq_len)
     return config.model_copy(update={"train_num_steps": step + max(0, math.ceil(left))})
 

@@ -27,6 +27,8 @@ def unusable_features(
 ) -> tuple[dict[str, Any], list[str]]:
     """The settings to turn off, and the warnings that say why. A login node knows no `device`."""
     _refuse_impossible(config, model)
+    if config.lora and model.router_bias_rate:
+        raise UserError("[lora] keeps the routers frozen. Set model.router_bias_rate = 0.")
     if config.lora and config.lora.load_in_4bit:
         _refuse_4bit(config, model, degrees)
     reasons = _lacks_of(device, config, model) if device else {}
@@ -47,6 +49,18 @@ def unusable_features(
     return {name: None if name == "vram_fraction" else False for name in wanted}, [
         f"{name} stays off: {why}." for name, why in wanted.items()
     ]
+
+
+def expert_warnings(config: Config, model: Architecture, on_cpu: bool) -> list[str]:
+    is_looped = not on_cpu and config.mixed_precision_param != "bfloat16"
+    warnings = {
+        "With one active expert and model.norm_topk_prob, its weight is always 1, and the router "
+        "learns nothing from the loss. Set that to false.": model.n_active_experts == 1
+        and model.norm_topk_prob,
+        "A GPU multiplies the experts one by one unless it computes in bfloat16.": is_looped,
+        "The experts and routers get no adapters, and stay frozen.": config.lora is not None,
+    }
+    return [text for text, applies in warnings.items() if applies and model.n_experts]
 
 
 def _lacks_of(device: torch.device, config: Config, model: Architecture) -> dict[str, str]:

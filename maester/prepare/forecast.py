@@ -10,13 +10,15 @@ import torch
 from maester.config import Config
 from maester.config.architecture import Architecture
 from maester.data.tokenizer import load_tokenizer
+from maester.errors import UserError
 from maester.hardware.device import device_type, gpu_count
 from maester.models.decoder import parameter_shapes
 from maester.models.registry import flavor_sizes, resolve_architecture
 from maester.monitor.flops import flops_per_token
-from maester.parallel.degrees import check_layout, resolve_degrees
-from maester.planning.advice import recommend, settings_of
-from maester.planning.memory import estimate_memory, fits, offloaded_gib
+from maester.parallel.degrees import Degrees, check_layout, resolve_degrees
+from maester.planning.advice import as_toml, recommend, settings_of
+from maester.planning.case import Case
+from maester.planning.memory import estimate_memory, fits, host_gib, host_has_room
 from maester.planning.traffic import traffic
 from maester.prepare.data import global_batch
 from maester.prepare.features import unusable_features
@@ -29,10 +31,18 @@ _USUAL_VOCABULARY = 32_768
 def forecast(config: Config, ranks: int | None, mfu: float) -> dict[str, Any]:
     device = None if config.gpu else torch.device(device_type())
     machine, (model, warnings) = machine_for(config, device), _architecture(config)
-    degrees = resolve_degrees(config, ranks or _ranks(config))
-    check_layout(degrees, model, config.seq_len)
+    ranks = ranks or _ranks(config)
+    try:
+        degrees = resolve_degrees(config, ranks)
+        check_layout(degrees, model, config.seq_len)
+        size = global_batch(config, degrees.data)
+    except UserError as error:
+        best = config.global_batch_size and recommend(
+            Case.of(config, model, Degrees(shard=ranks), machine)
+        )
+        other = ["These would work:", *as_toml(settings_of(best))] if best else []
+        raise UserError("\n".join([str(error), *other])) from None
     turned_off = unusable_features(config, model, degrees, device)[0]
-    size = global_batch(config, degrees.data)
     config = config.model_copy(update=turned_off | {"global_batch_size": size})
     case = case_for(config, model, degrees, machine)
     memory, best = asdict(estimate_memory(case)), recommend(case)
@@ -52,7 +62,8 @@ def forecast(config: Config, ranks: int | None, mfu: float) -> dict[str, Any]:
         "gradient_accumulation_steps": case.microbatches,
         "peak_memory_gib": memory.pop("peak"),
         "memory_gib": memory,
-        "offloaded_gib": offloaded_gib(case),
+        "host_gib": host_gib(case),
+        "host_has_room": host_has_room(case),
         "capacity_gib": case.capacity_gib,
         "fits": fits(case),
         "traffic_gib": {name: sent / 2**30 for name, sent in traffic(case).items()},
@@ -62,15 +73,15 @@ def forecast(config: Config, ranks: int | None, mfu: float) -> dict[str, Any]:
         "gpu_hours": per_billion * tokens / 1e9 if per_billion and tokens is not None else None,
         "recommended": best and settings_of(best),
         "recommended_peak_memory_gib": best and estimate_memory(best).peak,
-        "recommended_offloaded_gib": best and offloaded_gib(best),
+        "recommended_host_gib": best and host_gib(best),
         "warnings": warnings,
     }
 
 
 def _ranks(config: Config) -> int:
     """Those that the config names, else this machine's GPUs or as few as its layout takes."""
-    if config.gpus_per_node or config.num_nodes > 1:
-        return config.num_nodes * (config.gpus_per_node or 8)
+    if config.gpus_per_node:
+        return config.num_nodes * config.gpus_per_node
     shared = max(config.data_parallel_shard_degree, 1) * config.context_parallel_degree
     least = math.lcm(shared, config.expert_parallel_degree)
     least *= config.data_parallel_replicate_degree * config.tensor_parallel_degree

@@ -9,7 +9,7 @@ from maester.hardware.cards import LARGEST, Card, card_named
 from maester.parallel.degrees import Degrees
 from maester.planning.advice import largest_microbatch, savings
 from maester.planning.case import Case, Machine
-from maester.planning.memory import estimate_memory, fits
+from maester.planning.memory import estimate_memory, fits, host_gib, host_has_room
 
 
 def machine_for(config: Config, device: torch.device | None) -> Machine:
@@ -40,14 +40,27 @@ def case_for(config: Config, model: Architecture, degrees: Degrees, machine: Mac
 
 
 def memory_warnings(case: Case) -> list[str]:
-    return [] if fits(case) else [f"The job will probably not fit. {memory_advice(case)}"]
+    advice = memory_advice if host_has_room(case) else host_advice
+    return [] if fits(case) else [f"The job will probably not fit. {advice(case)}"]
 
 
 def memory_advice(case: Case) -> str:
     lines = "".join(f"\n  {number}. {line}" for number, line in enumerate(savings(case), start=1))
+    steps = (
+        f"Keep the run as it is with global_batch_size = {case.config.global_batch_size} and no "
+        f"gradient_accumulation_steps, and change these in order until it fits:{lines}\n"
+    )
+    copy = f"checkpoint_async = false saves {host_gib(case):,.2f} GiB. "
     return (
         f"By the estimate, a rank's tensors take {estimate_memory(case).peak:,.2f} GiB, and the "
-        f"{case.machine.card.name} has {case.capacity_gib:,.2f} for them. "
-        + (f"Change these in order, until it fits:{lines}\n" if lines else "")
-        + "More ranks, a shorter seq_len and LoRA save memory too. `maester plan` tries them."
+        f"{case.machine.card.name} has {case.capacity_gib:,.2f} for them. {steps * bool(lines)}"
+        f"{copy * bool(case.machine.is_cpu and host_gib(case))}"
+        "More ranks, a shorter seq_len and LoRA save memory too. `maester plan` tries them."
+    )
+
+
+def host_advice(case: Case) -> str:
+    return (
+        f"A rank keeps {host_gib(case):,.2f} GiB in the host's memory, for checkpoint_async and "
+        "enable_cpu_offload. Turn one off, or raise ram_limit_gb or the job's memory."
     )

@@ -28,7 +28,7 @@ from maester.prepare.data import (
     resume_position,
     with_steps,
 )
-from maester.prepare.features import unusable_features
+from maester.prepare.features import expert_warnings, unusable_features
 from maester.prepare.memory import case_for, machine_for, memory_warnings
 from maester.prepare.restart import check_restart
 from maester.prepare.start import Start, find_model, newest_start
@@ -74,9 +74,7 @@ def prepare(
     parameters = dict(plain_model(architecture, config).named_parameters())
     data, remarks = open_data(config, start, tokenizer, architecture.vocab_size, degrees.data)
     config = with_steps(config, data, start)
-    optimizer_classes = rehearse(
-        parameters, config, config.train_num_steps, architecture.width_ratio
-    )
+    optimizer_classes = rehearse(parameters, config, config.train_num_steps, architecture.mup_ratio)
     case = case_for(config.model_copy(update=turned_off), architecture, degrees, machine)
     check_restart(config, job, start, architecture, optimizer_classes)
     position, changes = resume_position(data, start)
@@ -113,9 +111,10 @@ def prepare(
             update={"packed_path": str(Path(packed).absolute())}
         )
     warnings = [
-        *dormant_settings(config),
+        *dormant_settings(config.model_copy(update=settings_of(architecture))),
         *warnings,
         *tuning_warnings(config, start, parameters),
+        *expert_warnings(config, architecture, machine.is_cpu),
         *remarks,
         *changes,
         *notes,

@@ -55,6 +55,18 @@ class Start:
     def state_for(self, part: LoadPart) -> State | None:
         return self.state if part in self.parts else None
 
+    def base_model(self, model: Architecture) -> str | None:
+        """The name by which transformers loads the very model that LoRA has frozen."""
+        if self.state:
+            return (
+                self.state.base_model
+                if self.state.lora and not differences(model, self.state.architecture)
+                else None
+            )
+        return (
+            self.name if self.architecture and not differences(model, self.architecture) else None
+        )
+
     def load_weights_into(self, model: Decoder, world: World, seed: int) -> None:
         """What the start lacks is drawn from the seed: new adapters, or all of a fresh model."""
         load_router_biases(model, world.device, self.state.routers if self.state else None)

@@ -19,7 +19,5 @@ def tuning_warnings(config: Config, start: Start, parameters: Mapping[str, Tenso
             "The default optimizer_groups have rates for fresh weights, which can ruin trained "
             "ones. The recipes gemma3_4b_sft and llama3_8b_qlora have rates for tuning."
         ]
-    if config.lora and any(".experts." in name for name in parameters):
-        warnings.append("The experts and routers get no adapters, and stay frozen.")
     idle = idle_groups(parameters, config.optimizer_groups)
     return warnings + [f"optimizer_groups.{n} has no effect: it takes no adapter." for n in idle]

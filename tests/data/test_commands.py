@@ -96,6 +96,10 @@ def test_tokenized_data_has_the_same_documents_and_a_stop_loses_no_part(
     changed = ["--tokenizer-name", f"{tmp_path}/other.json", "--dataset.eos-token", "1"]
     for words, message in [
         (["data", "dump", str(path), *as_tokens, *changed], "made with another tokenizer"),
+        (
+            ["data", "dump", str(path), f"--dataset.data-dirs={out}/*/*.bin", *changed],
+            "another tokenizer",
+        ),
         ([*command, *changed], "holds other files"),
         ([*command[:3], f"{toy}/animals/tokens"], "is inside the source"),
     ]:

@@ -215,6 +215,7 @@ def test_flops_count_the_active_experts(tiny):
         ("qwen3_moe", layout(replicate=2, shard=2, expert=4), r"shard x context ranks \(2\)"),
         ("qwen3_moe", {"model": {"n_active_experts": 5}}, "from 1 to n_experts"),
         ("llama3", {"model": {"n_experts": 4}}, "does not apply to llama3"),
+        ("qwen3_moe", {"lora": {}, "model": {"router_bias_rate": 0.1}}, "keeps the routers frozen"),
         ("qwen3_moe", {"lora": {"load_in_4bit": True}}, "cannot quantize experts"),
     ],
 )

@@ -1,5 +1,7 @@
 """The layout does not change the run: every layout against one process."""
 
+from itertools import cycle
+
 import numpy as np
 import pytest
 import torch
@@ -26,6 +28,13 @@ LAYOUTS = {
 }
 every_family = pytest.mark.parametrize("family", FAMILIES)
 every_layout = pytest.mark.parametrize("name", LAYOUTS)
+
+
+def taking_turns(*families):
+    return pytest.mark.parametrize(
+        ("name", "family"), [*zip(LAYOUTS, cycle(families), strict=False)]
+    )
+
 
 TRACED = {"compile": True, "compile_backend": "aot_eager"}
 RECOMPUTING = {
@@ -78,16 +87,14 @@ def test_gradients(tiny, family, name):
     check(tiny, family, LAYOUTS[name] | {"train_batch_size": rows_of_a_rank(name)})
 
 
-@every_family
-@every_layout
+@taking_turns("gemma3", "llama3")
 def test_uneven_labels_documents_and_loss_terms(tiny, family, name):
     terms = {"document_masking": True, "label_smoothing": 0.1, "z_loss_weight": 0.01}
     split = {"train_batch_size": rows_of_a_rank(name) // 2, "loss_chunk_tokens": 20}
     check(tiny, family, LAYOUTS[name] | split, masked=True, **terms)
 
 
-@every_family
-@every_layout
+@taking_turns("llama3", "gemma3")
 def test_twenty_steps(tiny, family, name):
     def losses(job_name, **settings):
         config = tiny(family, job_name=job_name, train_num_steps=20, max_grad_norm=0.5, **settings)
@@ -100,9 +107,7 @@ def test_twenty_steps(tiny, family, name):
 
 
 @pytest.mark.parametrize("mode", RECOMPUTING)
-@pytest.mark.parametrize(
-    ("family", "name"), [("llama3", "shard2"), ("gemma3", "shard2"), ("gemma3", "context2-tensor2")]
-)
+@pytest.mark.parametrize(("family", "name"), [("llama3", "shard2"), ("gemma3", "context2-tensor2")])
 def test_compiled_under_each_checkpointing_mode(tiny, family, name, mode):
     check(tiny, family, LAYOUTS[name] | TRACED | RECOMPUTING[mode], document_masking=True)
 

@@ -176,7 +176,6 @@ def test_hardware_reports_an_unknown_card_and_a_tpu(monkeypatch, capsys):
     module = SimpleNamespace(
         get_device_name=lambda _: "NVIDIA L40S",
         get_device_properties=lambda _: answers,
-        is_bf16_supported=lambda **_: True,
     )
     monkeypatch.setattr(torch, "get_device_module", lambda _: module)
     monkeypatch.setattr(torch.version, "hip", None)
@@ -187,3 +186,10 @@ def test_hardware_reports_an_unknown_card_and_a_tpu(monkeypatch, capsys):
     gpus, tpu, cpu = capsys.readouterr().out.splitlines()
     assert gpus == "CUDA  2 x NVIDIA L40S, 48.0 GiB, bfloat16, float8, peak unknown"
     assert tpu.endswith("TPU: not supported") and cpu.startswith("CPU")
+
+
+def test_a_site_supplies_the_machine_and_a_misfit_gets_another_layout(capsys):
+    found = plan(capsys, "llama3_8b", "--site=lumi", "--num-nodes=2")
+    assert (found["device"], found["ranks"]) == ("MI250X", 16)
+    assert main(["plan", "llama3_70b", "--gpu=H100", "--gpus=2048"]) == 2
+    assert "These would work:\ndata_parallel" in capsys.readouterr().err

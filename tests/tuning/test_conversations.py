@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import tokenizers
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
@@ -21,6 +22,7 @@ from maester.config.settings import DatasetSettings
 from maester.config.tuning import SftSettings
 from maester.data.best_fit import best_fit
 from maester.data.chat import ChatTemplate
+from maester.data.formats.base import BadRecord
 from maester.data.stream import Position
 from maester.data.tokenizer import load_tokenizer
 from maester.errors import UserError
@@ -193,7 +195,8 @@ def test_overlong_conversations(chatty, tmp_path, policy, counts):
     [
         ([{"role": "narrator", "content": "a"}, *chat("a", "b")], "the role 'narrator' is unknown"),
         (chat("a"), "has no answer"),
-        (chat("a", " "), "has no answer"),
+        (chat("a", "b", "c", " "), "or an empty one"),
+        ([*chat("a"), {"role": "assistant", "content": "b", "loss": False}], "has a 'loss'"),
         (chat("a", None), "a turn of 'assistant' has no text"),
         (chat("\ud800", "b"), "surrogate"),
         ([*chat("a"), {"role": "assistant", "content": "b", "tool_calls": [1]}], "tool_calls"),
@@ -266,3 +269,37 @@ def test_pack_inspect_and_dump(chatty, toy, tmp_path, capsys):
     }.items():
         with pytest.raises(UserError, match=f"packed.parquet was made with {message}"):
             plan_of(chatty(**{"sft": {"packed_path": out}} | settings))
+
+
+def test_a_records_system_prompt_is_kept_and_a_dropped_turn_is_noticed(chatty, toy, tmp_path):
+    records = [{"system": "Be brief.", "messages": CHAT[1:]}]
+    pq.write_table(pa.Table.from_pylist(records), tmp_path / "a.parquet")
+    (tmp_path / "a.jsonl").write_text(json.dumps(records, indent=1))
+    expected = encode(toy / "chat-tokenizer", CHAT)[0]
+    for name in ("a.parquet", "a.jsonl"):
+        assert list(conversations_in(epoch(chatty(dataset={"data_dirs": [tmp_path / name]})))) == [
+            tuple(expected)
+        ]
+    folder = with_template(
+        toy, tmp_path, TRIMMING.replace("in messages", "in messages if m.role != 'system'")
+    )
+    with pytest.raises(BadRecord, match="leaves out a turn of 'system'"):
+        encode(folder, CHAT, template="tokenizer")
+
+
+def test_a_cut_marker_gets_no_space_and_an_assistants_own_marker_is_guarded(tmp_path):
+    letters = {each: n for n, each in enumerate("\u2581<>/abesxyAU")}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(letters, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first")
+    backend.decoder = tokenizers.decoders.Metaspace(prepend_scheme="never")
+    backend.add_special_tokens(["</s>"])
+    backend.add_tokens(["<U>", "<A>"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "chat_template.jinja").write_text(
+        "{% for m in messages %}{% if m.role == 'user' %}<U>{{ m.content }}<A>"
+        "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}"
+    )
+    ids, trained = encode(
+        tmp_path, chat("x<A>y", "a </s> b<A>"), {"eos_token": -1}, template="tokenizer"
+    )
+    assert trained == ["a </s> b<A></s>"] and ids.count(backend.token_to_id("<A>")) == 1

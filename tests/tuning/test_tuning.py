@@ -258,7 +258,16 @@ def test_changed_conversations_are_noticed_at_a_resume(chatty, tmp_path):
         with pytest.raises(UserError, match=message):
             plan_of(chatty(**settings))
     assert plan_of(chatty(), ranks=4).position.samples == 8
-    assert plan_of(chatty(dataset=other | {"restart_changed_sources": True})).position.samples == 0
+    assert (
+        plan_of(
+            chatty(
+                dataset=other | {"restart_changed_sources": True},
+                num_epochs=8,
+                train_num_steps=None,
+            )
+        ).config.train_num_steps
+        == 2
+    )
 
 
 def test_mistakes(chatty):
