@@ -22,7 +22,7 @@ from maester.launcher import usable_cores
 IMAGES = Path(__file__).resolve().parents[1] / "docs" / "images"
 KINDS = ["attention", "feed_forward", "residual", "logits"]
 WIDTHS, SWEPT_WIDTHS = [128, 256, 512, 1024], [64, 128, 256]
-RATES = {"AdamW": [2**n * 1e-3 for n in range(6)], "Muon": [2**n * 2.5e-3 for n in range(6)]}
+RATES = {"AdamW": [2**n * 2.5e-4 for n in range(6)], "Muon": [2**n * 5e-4 for n in range(6)]}
 
 
 def train(settings: dict[str, Any]) -> dict[str, Any]:

@@ -85,8 +85,8 @@ class ChatTemplate:
         if not all(map(text.startswith, prompts)):
             raise BadRecord(
                 "the chat template writes the conversation's start in one way as a prompt and in "
-                f"another with its answer, so that the answer cannot be found. If it moves the system "
-                f"prompt, write that into the first turn. Or {_OTHERWISE}"
+                f"another with its answer, so that the answer cannot be found. If it moves the "
+                f"system prompt, write that into the first turn. Or {_OTHERWISE}"
             )
         return Rendered(text, [len(prompt) - prompt.count(_CUT) for prompt in prompts])
 

@@ -48,7 +48,7 @@ def open_chats(config: Config, tokenizer: Tokenizer, vocab_size: int) -> tuple[C
     is_default = "template" not in packer.settings.model_fields_set
     if is_default and tokenizer.chat_template() not in (None, packer.template.text):
         warnings.append(
-            'chatml replaces the tokenizer\'s own chat template. sft.template = "tokenizer" keeps it.'
+            'chatml replaces the tokenizer\'s template. sft.template = "tokenizer" keeps it.'
         )
     chats = Chats(file, packer.tokenizer, packer.settings.seed, settings.restart_changed_sources)
     return chats, [*warnings, *file.header.losses()]
