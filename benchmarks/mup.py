@@ -101,8 +101,8 @@ def rates(pool: ProcessPoolExecutor) -> None:
                 f"{title}, width {width}: best at {best:g}, {[round(x, 3) for x in losses]}",
                 flush=True,
             )
-        axes.set(title=title, xlabel="rate")
-        axes.set_xticks(RATES[kind], map("{:g}".format, RATES[kind]))
+        axes.set(title=title, xlabel="rate, in thousandths")
+        axes.set_xticks(RATES[kind], [f"{1000 * rate:g}" for rate in RATES[kind]])
         axes.minorticks_off()
     figure.axes[0].set_ylabel("validation loss")
     figure.legend(handles=figure.axes[0].lines[::2], loc="outside right center")

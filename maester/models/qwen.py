@@ -51,7 +51,7 @@ def _to_hf(model: Architecture) -> Table:
 QWEN3_MOE = replace(
     QWEN3,
     flavors={
-        "debugmodel": sizes(128, 4, 4, 2, 192) | _COMMON | _experts(8, 2, 0.01),
+        "debugmodel": sizes(128, 4, 4, 2, 192) | _COMMON | _experts(8, 2, 0.05),
         "30B-A3B": sizes(2048, 48, 32, 4, 768) | _PUBLISHED | _experts(128, 8, 0.001),
     },
     hf_class="Qwen3MoeForCausalLM",

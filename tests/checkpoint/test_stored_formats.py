@@ -1,6 +1,6 @@
 """A job folder from each stored format must open in every later release. Never rewrite one.
 
-Each fixture has a job that two ranks took to step 3, its data, and in `unbroken.json` the losses
+Each fixture has a job that was taken to step 3, its data, and in `unbroken.json` the losses
 and the position in the data of the same job when it ran on without a stop.
 """
 
@@ -38,6 +38,15 @@ def test_an_old_job_verifies_exports_and_resumes(name, tmp_path, monkeypatch):
     assert column(metrics, "loss")[:6] == pytest.approx(unbroken["losses"], rel=1e-4)
     sources = read_state(Path("job/checkpoints/step-30")).data["sources"]
     assert column(sources, "cursors") == unbroken["data_at_step_30"]
+
+
+def test_an_old_qlora_job_on_packed_conversations_goes_on_with_its_dropout(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "format-1-tuning", tmp_path / "copy"))
+    assert main(["export", "job", "out"]) == 0
+    losses = column(run_job(load_config("job", {"train_num_steps": 12})), "loss")
+    assert losses == pytest.approx(
+        json.loads(Path("unbroken.json").read_text())["losses"], rel=1e-5
+    )
 
 
 def order_of_large_sources(folder):
