@@ -25,7 +25,7 @@ def test_examples_are_valid_configs_and_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
         assert path.exists()
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in path.read_text().lower()
+        assert not anchor or f"#-{anchor}\n" in path.read_text().lower().replace(" ", "-")
 
 
 def test_models_and_kernels_know_nothing_of_ranks():

@@ -217,7 +217,8 @@ def test_smollm2_by_name(tmp_path):
     run_job(untrained)
     assert_all_equal(stored(JobFolder.of(untrained).export), stored(original))
 
-    config = Config(job_name="trained", train_num_steps=3, **settings)
+    adamw = [{"opt_class": "torch.optim.AdamW", "opt_cfg": {"lr": 3e-3, "fused": True}}]
+    config = Config(job_name="trained", train_num_steps=3, optimizer_groups=adamw, **settings)
     plan = plan_of(config)
     with closing(BatchStream(plan.data.corpus, plan.position, 2, False)) as stream:
         batch = next(stream)
