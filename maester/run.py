@@ -31,7 +31,6 @@ from maester.launcher import SUBMITTED
 from maester.models.decoder import parameter_shapes
 from maester.monitor.console import Console
 from maester.monitor.metrics import Monitor
-from maester.parallel.assemble import plain_model
 from maester.parallel.world import World
 from maester.prepare.memory import host_advice, memory_advice
 from maester.prepare.plan import Plan, prepare
@@ -182,8 +181,7 @@ def _introduce(plan: Plan, world: World, console: Console) -> None:
     for warning in plan.warnings:
         console.warn(warning)
     count = sum(map(math.prod, parameter_shapes(plan.architecture).values()))
-    weights = plain_model(plan.architecture, config).parameters()
-    trained = sum(weight.numel() for weight in weights if weight.requires_grad)
+    trained = plan.case.trained_parameters
     which = "" if trained == count else f", and {trained:,} to train"
     console.say(f"{config.model_name} {config.flavor}: {count:,} parameters{which}")
     if isinstance(plan.data, Chats):

@@ -15,7 +15,7 @@ from torch import Tensor
 from maester.checkpoint.adapters import Adapted
 from maester.checkpoint.hf_import import INDEX_FILE
 from maester.checkpoint.manifest import identity
-from maester.checkpoint.state import TOKENIZER_FOLDER, State, load_weights, read_state
+from maester.checkpoint.state import TOKENIZER_FOLDER, State, load_weights, read_state, read_weight
 from maester.errors import UserError
 from maester.files import commit_folder, is_vacant, read_json, write_json, writing
 from maester.job import EXPORT_STAMP
@@ -111,12 +111,11 @@ def _write_weights(
         shards[-1].append(name)
 
     files: dict[str, str] = {}
+    adapted = Adapted(checkpoint, state) if state.lora else None
 
-    def plain(name: str) -> Tensor:
-        load_weights(checkpoint, None, {name: (weight := torch.empty(shapes[name]))})
-        return weight
+    def read(name: str) -> Tensor:
+        return adapted.merged(name) if adapted else read_weight(checkpoint, name, shapes[name])
 
-    read = Adapted(checkpoint, state).merged if state.lora else plain
     for number, names in enumerate(shards, start=1):
         file = (
             f"model-{number:05}-of-{len(shards):05}.safetensors"

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
@@ -71,6 +72,12 @@ def training_tensors(optimizers: Optimizers) -> dict[str, Tensor]:
 def load_weights(folder: Path, world: World | None, weights: Mapping[str, Tensor]) -> None:
     """Fill these parameters, from whatever layout saved them. Without a world, in this process."""
     read_tensors(_named(weights), folder, world.control if world else None)
+
+
+def read_weight(folder: Path, name: str, shape: tuple[int, ...]) -> Tensor:
+    """One whole parameter in float32, in this process."""
+    load_weights(folder, None, {name: (weight := torch.empty(shape))})
+    return weight
 
 
 def load_weights_and_optimizers(

@@ -54,7 +54,8 @@ class ChatTemplate:
         self._names = tokenizer.named_tokens()
 
         probe = self._compile_and_probe()
-        ends = re.search(_any_of(added), probe.rpartition(_ANSWER)[2])
+        self._added = re.compile(_any_of(added))
+        ends = self._added.search(probe.rpartition(_ANSWER)[2])
         if not ends:
             raise UserError(
                 f"The tokenizer's chat template ends an answer with no token: {_OTHERWISE}."
@@ -62,7 +63,6 @@ class ChatTemplate:
         self.stop_token: int = backend.token_to_id(ends[0])
         """What ends an answer."""
         # Some tokenizers do not call their turn markers special. Reasoning's tags are an answer's.
-        self._added = re.compile(_any_of(added))
         markers = {name for name, token in added.items() if token.special}
         markers |= {name for name in self._added.findall(probe) if "think" not in name}
         self._markers = re.compile(_any_of([name for name in markers if name[1:].strip()]))

@@ -32,6 +32,8 @@ class Chats:
     seed: int
     may_restart: bool
     """Whether other conversations than a checkpoint's are read from their start, or refused."""
+    sources: list[str]
+    """The files that were packed at the start, if any."""
 
     def batches(
         self, start: Position, size: int, rank: int = 0, ranks: int = 1

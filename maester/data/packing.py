@@ -1,5 +1,6 @@
 """Tokenizing conversations and packing them into a file. Memory does not follow their tokens."""
 
+import hashlib
 import json
 import tempfile
 from collections import Counter
@@ -149,8 +150,5 @@ def pack_tokens(
 
 
 def _digest(path: str) -> str:
-    digest = xxhash.xxh3_128()
     with reading(path), Path(path).open("rb") as file:
-        while chunk := file.read(2**22):
-            digest.update(chunk)
-    return digest.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

@@ -93,14 +93,12 @@ class Tokenizer:
     @cached_property
     def vocabulary_digest(self) -> str:
         """The same for tokenizers that give ids the same meaning."""
-        vocabulary = sorted(self.backend.get_vocab(with_added_tokens=False).items())
-        return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()[:16]
+        return _digest(self.backend.get_vocab(with_added_tokens=False))
 
     @cached_property
     def meaning_digest(self) -> str:
         """The same, but of the added tokens too."""
-        vocabulary = sorted(self.backend.get_vocab().items())
-        return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()[:16]
+        return _digest(self.backend.get_vocab())
 
     def named_tokens(self) -> dict[str, str]:
         """The special tokens by their roles, such as `bos_token`."""
@@ -172,6 +170,10 @@ class Tokenizer:
         folder.mkdir(exist_ok=True)
         for name, content in self.files.items():
             (folder / name).write_bytes(content)
+
+
+def _digest(vocabulary: dict[str, int]) -> str:
+    return hashlib.sha256(json.dumps(sorted(vocabulary.items())).encode()).hexdigest()[:16]
 
 
 def has_tokenizer(folder: Path) -> bool:

@@ -87,6 +87,10 @@ class Case:
         return replace(self, config=config, degrees=degrees or self.degrees)
 
     @property
+    def trained_parameters(self) -> int:
+        return round(sum(each.trained for each in self.weights.values()))
+
+    @property
     def capacity_gib(self) -> float:
         """What a rank's tensors may take."""
         memory, config = self.machine.card.memory_gib, self.config

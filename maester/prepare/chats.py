@@ -38,6 +38,7 @@ def open_chats(config: Config, tokenizer: Tokenizer, vocab_size: int) -> tuple[C
             "dataset.dataset_weights does not apply to [sft], which pools its sources. Remove it. "
             "A source that is listed twice counts twice."
         )
+    files: list[str] = []
     warnings: list[str] = []
     if name := packer.settings.packed_path:
         file = _given(Path(name).absolute(), packer)
@@ -50,12 +51,14 @@ def open_chats(config: Config, tokenizer: Tokenizer, vocab_size: int) -> tuple[C
         warnings.append(
             'chatml replaces the tokenizer\'s template. sft.template = "tokenizer" keeps it.'
         )
-    chats = Chats(file, packer.tokenizer, packer.settings.seed, settings.restart_changed_sources)
+    chats = Chats(
+        file, packer.tokenizer, packer.settings.seed, settings.restart_changed_sources, files
+    )
     return chats, [*warnings, *file.header.losses()]
 
 
 def open_held_out_chats(
-    config: Config, tokenizer: Tokenizer, vocab_size: int, most: int
+    config: Config, tokenizer: Tokenizer, vocab_size: int, most: int, trained: list[str]
 ) -> tuple[list[HeldOutChats], list[str]]:
     names, found, warnings = config.dataset.eval_dirs, [], []
     packer = make_packer(config, tokenizer, vocab_size)
@@ -65,14 +68,8 @@ def open_held_out_chats(
         files, notes = conversation_files([name], "dataset.eval_dirs")
         _check_ids(file := packer.cached(files, packing_cache(config), _say), vocab_size)
         found.append(HeldOutChats.of(short, file, tokenizer, most))
-        trained = (
-            conversation_files(config.dataset.data_dirs, "dataset.data_dirs")[0]
-            if not packer.settings.packed_path
-            else []
-        )
-        notes += [f"{path} is both trained and validated on." for path in files if path in trained][
-            :1
-        ]
+        if shared := set(files) & set(trained):
+            notes.append(f"{min(shared)} is both trained and validated on.")
         warnings += [*notes, *(f"In {name}, {loss}" for loss in file.header.losses())]
     return found, warnings
 

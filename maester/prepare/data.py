@@ -138,11 +138,14 @@ def open_held_out(
 ) -> tuple[Sequence[ValidationSet], list[str]]:
     """The validation sets, and warnings."""
     assert config.global_batch_size
+    if not config.dataset.eval_dirs:
+        return [], []
     batches = config.eval_num_batches
     most = batches * config.global_batch_size * config.seq_len if batches else _MOST_HELD_OUT
     found: list[ValidationSet]
     if config.sft:
-        chats, warnings = open_held_out_chats(config, tokenizer, vocab_size, most)
+        files = trained.sources if isinstance(trained, Chats) else []
+        chats, warnings = open_held_out_chats(config, tokenizer, vocab_size, most, files)
         found = [*chats]
     else:
         rules = Rules(config.dataset, vocab_size)

@@ -54,7 +54,7 @@ def forecast(config: Config, ranks: int | None, mfu: float) -> dict[str, Any]:
     per_billion = 1e9 * flops / (peak * 1e12 * mfu) / 3600 if peak else None
     return {
         "parameters": sum(map(math.prod, parameter_shapes(model).values())),
-        "trained_parameters": round(sum(each.trained for each in case.weights.values())),
+        "trained_parameters": case.trained_parameters,
         "device": machine.card.name,
         "ranks": degrees.world,
         "layout": str(degrees),

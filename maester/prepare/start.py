@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, get_args
 
-import torch
 from torch import Tensor
 
 from maester.checkpoint.hf_import import (
@@ -15,7 +14,7 @@ from maester.checkpoint.hf_import import (
     locate_hf_weights,
     read_hf_architecture,
 )
-from maester.checkpoint.state import TOKENIZER_FOLDER, State, load_weights, read_state
+from maester.checkpoint.state import TOKENIZER_FOLDER, State, load_weights, read_state, read_weight
 from maester.checkpoint.store import require_whole
 from maester.config import Config
 from maester.config.architecture import Architecture
@@ -100,8 +99,7 @@ class Start:
 
     def _read_whole(self, name: str, shape: tuple[int, ...], part: Part) -> Tensor:
         assert self.checkpoint
-        load_weights(self.checkpoint, None, {name: (matrix := torch.empty(shape))})
-        return matrix[part]
+        return read_weight(self.checkpoint, name, shape)[part]
 
     def with_weights_for(self, model: Architecture, lora: LoraSettings | None) -> "Start":
         """Check that the starting weights fit the model, and fetch them."""

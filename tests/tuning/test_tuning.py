@@ -18,6 +18,7 @@ from maester.kernels.nf4 import dequantize, quantize
 from maester.models.hf_format import hf_parameter_name
 from maester.models.layers import Noise
 from maester.models.lora import Dropout
+from maester.prepare.evaluation import prepare_evaluation
 from maester.seeds import derive_seed, odd_numbers
 from tests.support.compare import assert_all_close, assert_all_equal, relative_error
 from tests.support.jobs import checkpoint_tensors, first_step, layout, plan_of, repeatable, run_job
@@ -182,6 +183,11 @@ def test_exports_agree_and_carry_the_template(tuned, toy, tmp_path, capsys):
     config = tuned("gemma3", lora=LORA, export_dtype="fp32", dataset=dataset)
     metrics, job = run_job(config), JobFolder.of(config)
     assert main(["export", str(job.root), str(tmp_path / "a"), "--adapter", "--dtype=fp32"]) == 0
+    elsewhere = config.dataset.model_copy(update={"data_dirs": ["nowhere"]})
+    assert prepare_evaluation(
+        config.model_copy(update={"dataset": elsewhere}), 1, torch.device("cpu")
+    ).held_out
+    assert "both trained and validated on" in " ".join(plan_of(config).warnings)
     ids, merged = torch.arange(40)[None], load_hf(job.export)
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "a")
     assert relative_error(merged(ids).logits, adapted(ids).logits) < 1e-5
