@@ -24,7 +24,6 @@ test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 bench: setup
-	$(BIN)/pip install --quiet --constraint constraints.txt accelerate
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
 
 docs: setup

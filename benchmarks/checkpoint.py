@@ -1,6 +1,7 @@
 """How long a save holds training up, and what its checksums cost."""
 
 import argparse
+import os
 import statistics
 import tempfile
 import time
@@ -9,7 +10,7 @@ from contextlib import closing
 from pathlib import Path
 from unittest import mock
 
-from benchmarks import workload
+from benchmarks.workloads import WORKLOADS
 from maester.checkpoint.manifest import Checksum, find_damage
 from maester.checkpoint.saver import Saver
 from maester.checkpoint.store import remove_checkpoints
@@ -26,14 +27,14 @@ def stepped_trainer(folder: Path, world: World) -> Trainer:
     """The throughput benchmark's model after one short step, which gives it optimizer state."""
     build_toy_corpus(folder / "toy")
     settings = {
-        "model": {k: v for k, v in workload.MODELS["llama"].items() if k != "model_name"},
+        **WORKLOADS["A"].model_settings,
         "seq_len": 64,
         "compile": False,
         "tokenizer_name": folder / "toy" / "tokenizer",
         "dataset.data_dirs": [folder / "toy" / "code"],
         "dump_dir": folder,
     }
-    config = load_config(Path(__file__).with_name("maester.toml"), settings)
+    config = load_config(os.devnull, settings)
     trainer = Trainer(prepare(config, world.size, world.device), world)
     trainer.load()
     with closing(trainer.batches()) as batches:

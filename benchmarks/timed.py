@@ -1,104 +1,90 @@
-"""One rank of one trainer, timed by the same clock as the others: the end of each optimizer step.
+"""One rank of one trainer, on the same clock as the others: the end of each step of AdamW.
 
-python -m benchmarks.timed TRAINER MODEL PRECISION FOLDER
+python -m benchmarks.timed MODULE:FUNCTION JOB.json
 """
 
 import json
 import os
+import pkgutil
+import resource
 import sys
 import time
-from collections.abc import Callable
-from functools import partial
-from pathlib import Path
+from collections import defaultdict
+from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from benchmarks import workload
-from maester.hardware.device import device_type, gpu_count, peak_memory_bytes
-from maester.models.hf_format import architecture_to_hf
-from maester.models.registry import make_architecture
+from benchmarks.job import Job
 
-
-def run_maester(workload_name: str, precision: str, folder: Path) -> None:
-    """Through its command line, reading and tokenizing Parquet text as it goes."""
-    from maester.cli import main
-
-    sizes = dict(workload.MODELS[workload_name])
-    adamw = {"opt_class": "torch.optim.AdamW", "opt_cfg": workload.ADAMW | {"fused": True}}
-    settings = {
-        "model_name": sizes.pop("model_name"),
-        "model": json.dumps(sizes),
-        "optimizer_groups": json.dumps([adamw]),
-        "seq_len": workload.SEQ_LEN,
-        "train_batch_size": workload.SEQUENCES_PER_RANK,
-        "train_num_steps": workload.STEPS,
-        "max_grad_norm": workload.MAX_GRAD_NORM,
-        "mixed_precision_param": precision,
-        "tokenizer_name": folder / "toy" / "tokenizer",
-        "dataset.data_dirs": folder / "toy" / "code",
-        "dump_dir": folder,
-    }
-    config = Path(__file__).with_name("maester.toml")
-    if status := main(["train", str(config), *(f"--{k}={v}" for k, v in settings.items())]):
-        sys.exit(status)
-
-
-def run_hugging_face(
-    workload_name: str, precision: str, folder: Path, compiles: bool = True
-) -> None:
-    """On tokens that are ready in memory. On several ranks it uses DDP."""
-    import transformers
-
-    sizes = workload.MODELS[workload_name]
-    described = architecture_to_hf(make_architecture(sizes))
-    config = transformers.AutoConfig.for_model(**described, use_cache=False)
-    ranks = int(os.environ["WORLD_SIZE"])
-    count = workload.STEPS * workload.SEQUENCES_PER_RANK * ranks
-    tokens = torch.randint(sizes["vocab_size"], (count, workload.SEQ_LEN))
-    arguments = transformers.TrainingArguments(
-        output_dir=folder / "hugging-face",
-        per_device_train_batch_size=workload.SEQUENCES_PER_RANK,
-        max_steps=workload.STEPS,
-        max_grad_norm=workload.MAX_GRAD_NORM,
-        optim="adamw_torch_fused",
-        learning_rate=workload.ADAMW["lr"],
-        adam_beta2=workload.ADAMW["betas"][1],
-        bf16=precision == "bfloat16",
-        torch_compile=compiles,
-        use_cpu=gpu_count() == 0,
-        ddp_backend="gloo" if ranks > 1 and gpu_count() == 0 else None,
-        ddp_find_unused_parameters=False,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
-    samples = [{"input_ids": row, "labels": row} for row in tokens]
-    model = transformers.AutoModelForCausalLM.from_config(config)
-    transformers.Trainer(model, arguments, train_dataset=samples).train()
-
-
-TRAINERS: dict[str, Callable[..., None]] = {
-    "maester": run_maester,
-    "hugging-face": run_hugging_face,
-    "hugging-face-eager": partial(run_hugging_face, compiles=False),
+ON_GPU = torch.cuda.is_available()
+_PRODUCTS = ("aten::mm", "aten::addmm", "aten::addmm_", "aten::_scaled_mm", "aten::_grouped_mm")
+_WITHIN = {
+    "attention": ("attention",),
+    "optimizer": ("adamw",),
+    "collectives": ("fsdp::", "c10d"),
 }
 
 
-def main(trainer: str, workload_name: str, precision: str, folder: Path) -> None:
-    ends: list[float] = []
+class Clock:
+    def __init__(self, job: Job):
+        self._job, self._ends = job, list[float]()
+        self._profiler = torch.profiler.profile()
+        self.result: dict[str, Any] = {}
 
-    def note_the_time(*_: object) -> None:
-        if gpu_count():
-            torch.accelerator.synchronize()
-        ends.append(time.perf_counter())
+    def after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
+        weights = [each for group in optimizer.param_groups for each in group["params"]]
+        # Maester first tries its optimizer on tiny weights, and torchtitan wraps its own.
+        if type(optimizer) is not torch.optim.AdamW or max(x.numel() for x in weights) <= 8:
+            return
+        if ON_GPU:
+            torch.cuda.synchronize()
+        self._ends.append(time.perf_counter())
+        if len(self._ends) == self._job.steps:
+            self.result = {
+                "ends": list(self._ends),
+                "peak_bytes": _peak_bytes(),
+                "parameters": sum(each.numel() for each in weights),
+            }
+            if self._job.profiles:
+                self._profiler.start()
+                self._ends[-1] = time.perf_counter()
+        elif len(self._ends) > self._job.steps:
+            self._profiler.stop()
+            self.result["profile"] = _seconds(self._profiler, self._ends[-1] - self._ends[-2])
 
-    register_optimizer_step_post_hook(note_the_time)
-    TRAINERS[trainer](workload_name, precision, folder)
+
+def _peak_bytes() -> int:
+    if ON_GPU:
+        return torch.cuda.max_memory_allocated()
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def _seconds(profiler: Any, whole: float) -> dict[str, float]:
+    """Where a step went. gloo's own threads are left out: the step waits for them."""
+    seconds = defaultdict[str, float](float)
+    for event in profiler.events():
+        path, parent = event.name.lower(), event
+        while parent := parent.cpu_parent:
+            path += parent.name.lower()
+        kinds = [kind for kind, parts in _WITHIN.items() if any(part in path for part in parts)]
+        if event.name in _PRODUCTS:
+            kinds.append("products")
+        if kinds and "gloo:" not in path and event.device_type.name == "CPU":
+            own = event.self_device_time_total if ON_GPU else event.self_cpu_time_total
+            seconds[kinds[0]] += own / 1e6
+    named = {kind: seconds[kind] for kind in ("products", *_WITHIN)}
+    return named | {"other": whole - sum(named.values())}
+
+
+def main(trainer: str, job: Job) -> None:
+    clock = Clock(job)
+    register_optimizer_step_post_hook(clock.after_step)
+    pkgutil.resolve_name(trainer)(job)
     if os.environ["RANK"] == "0":
-        peak = peak_memory_bytes(torch.device(device_type()))
-        (folder / "timing.json").write_text(json.dumps({"ends": ends, "peak_bytes": peak}))
+        job.path("timing.json").write_text(json.dumps(clock.result))
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], sys.argv[3], Path(sys.argv[4]))
+    main(sys.argv[1], Job.load(sys.argv[2]))

@@ -28,6 +28,13 @@ def launcher_pid() -> int | None:
     return os.getppid() if {SPAWNED, "TORCHELASTIC_RUN_ID"} & os.environ.keys() else None
 
 
+def free_port() -> int:
+    """On loopback."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, Wri
 from maester.checkpoint.manifest import Entries
 from maester.checkpoint.storage import CarefulReader, ChecksummingWriter
 from maester.errors import SharedError, first_line
-from maester.hardware.device import host_buffer, wait_for_copies
+from maester.hardware.device import host_buffer, wait_for_device
 from maester.parallel.shards import local, own_part
 
 
@@ -80,7 +80,7 @@ class HostCopy:
             if name not in self._buffers or self._buffers[name].shape != values.shape:
                 self._buffers[name] = host_buffer(values)
             self._buffers[name].copy_(values, non_blocking=True)
-        wait_for_copies(self._device)
+        wait_for_device(self._device)
         return {name: Part(tensor, self._buffers[name]) for name, tensor in tensors.items()}
 
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from maester.config import Config
 from maester.errors import first_line
-from maester.hardware.device import device_name, has_bfloat16, has_host_memory_only, wait_for_copies
+from maester.hardware.device import device_name, has_bfloat16, has_host_memory_only, wait_for_device
 from maester.job import JobFolder
 from maester.launcher import node_name
 from maester.parallel.world import World
@@ -81,10 +81,10 @@ def _seconds(work: Callable[[], object], device: torch.device) -> float:
     """The best of a few runs."""
     times = []
     for _ in range(6):
-        wait_for_copies(device)
+        wait_for_device(device)
         began = time.perf_counter()
         work()
-        wait_for_copies(device)
+        wait_for_device(device)
         times.append(time.perf_counter() - began)
     return min(times)
 

@@ -126,7 +126,7 @@ def host_buffer(like: torch.Tensor) -> torch.Tensor:
     return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=not like.is_cpu)
 
 
-def wait_for_copies(device: torch.device) -> None:
+def wait_for_device(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
 

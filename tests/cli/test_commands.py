@@ -1,5 +1,6 @@
 """The commands as a user runs them."""
 
+from maester.launcher import free_port
 import contextlib
 import http.server
 import json
@@ -19,7 +20,6 @@ from maester.job import JobFolder
 from tests.support.jobs import column, contents, first_step, layout, metrics_of, run_job
 from tests.support.live import LiveJob
 from tests.support.oracle import load_hf
-from tests.support.ranks import free_port
 
 TRAIN_PY = Path(__file__).parents[2] / "train.py"
 MAESTER = [sys.executable, "-m", "maester"]

@@ -29,7 +29,7 @@ PHASES = {
     "loading": ("maester.checkpoint.state:read_tensors", 1, [0, 1]),
     "a step": ("maester.trainer:unscale_and_clip", 4, [0, 1]),
     "gathering the state": ("maester.trainer:training_tensors", 2, [0, 1]),
-    "copying to the host": ("maester.checkpoint.tensors:wait_for_copies", 2, [0, 1]),
+    "copying to the host": ("maester.checkpoint.tensors:wait_for_device", 2, [0, 1]),
     "writing a shard": ("maester.checkpoint.storage:_Stream.write", 1500, [0, 1]),
     "before the manifest": ("maester.checkpoint.store:write_manifest", 2, [0]),
     "before the rename": ("maester.checkpoint.store:commit_folder", 2, [0]),

@@ -14,7 +14,7 @@ from multiprocessing.connection import wait
 import torch
 
 from maester.hardware.device import gpu_count
-from maester.launcher import Launch
+from maester.launcher import Launch, free_port
 from maester.parallel.world import join
 
 _TIMEOUT_SECONDS = 600
@@ -26,12 +26,6 @@ context.set_forkserver_preload(
 
 class RankFailed(Exception):
     pass
-
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
 
 
 def environment_of(count):
