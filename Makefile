@@ -2,7 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo lint test chaos bench bench-checkpoint bench-data bench-tuning bench-plan bench-mup docs
+PARTS := window muon convergence checkpoint data tuning plan mup
+
+.PHONY: setup demo lint test chaos docs gpu-check bench $(PARTS:%=bench-%)
 
 setup: $(VENV)/.installed
 
@@ -29,20 +31,12 @@ bench: setup
 docs: setup
 	$(BIN)/python -m maester.config.reference > docs/settings.md
 
-bench-checkpoint: setup
-	$(BIN)/python -m benchmarks.checkpoint $(ARGS)
+$(PARTS:%=bench-%): bench-%: setup
+	$(BIN)/python -m benchmarks.$* $(ARGS)
 
-bench-data: setup
-	$(BIN)/python -m benchmarks.data $(ARGS)
-
-bench-tuning: setup
-	$(BIN)/python -m benchmarks.tuning $(ARGS)
-
-bench-plan: setup
-	$(BIN)/python -m benchmarks.memory $(ARGS)
-
-bench-mup: setup
-	$(BIN)/python -m benchmarks.mup $(ARGS)
+# Installs nothing. Without a finished setup it takes the Python that is there, as in a container.
+gpu-check:
+	$(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 chaos: setup
 	$(BIN)/python -m tests.support.chaos $(ARGS)

@@ -1,25 +1,14 @@
 """muP's two checks, drawn into docs/images: activation sizes, and the best rate, by width."""
 
 import argparse
-import contextlib
 import itertools
-import json
-import multiprocessing
-import os
-import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 from typing import Any
 
-import torch
 from matplotlib.figure import Figure
 
-from maester.cli import main as maester
-from maester.data.toy import build_toy_corpus
-from maester.hardware.device import gpu_count
-from maester.launcher import usable_cores
+from benchmarks.measuring import IMAGES, demo_pool, train_demo
 
-IMAGES = Path(__file__).resolve().parents[1] / "docs" / "images"
 KINDS = ["attention", "feed_forward", "residual", "logits"]
 WIDTHS, SWEPT_WIDTHS = [128, 256, 512, 1024], [64, 128, 256]
 RATES = {"AdamW": [2**n * 2.5e-4 for n in range(6)], "Muon": [2**n * 5e-4 for n in range(6)]}
@@ -27,23 +16,17 @@ RATES = {"AdamW": [2**n * 2.5e-4 for n in range(6)], "Muon": [2**n * 5e-4 for n 
 
 def train(settings: dict[str, Any]) -> dict[str, Any]:
     """The last line of the metrics."""
-    torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as folder, Path(os.devnull).open("w") as nowhere:
-        flags = [f"--{name}={json.dumps(value)}" for name, value in settings.items()]
-        common = ["--model-name=llama3", "--scheduler=constant", "--mixed-precision-param=float32"]
-        with contextlib.redirect_stdout(nowhere):
-            assert maester(["train", "demo", f"--dump-dir={folder}", *common, *flags]) == 0
-        return json.loads(Path(folder, "demo/metrics.jsonl").read_text().splitlines()[-1])
+    common = {"model_name": "llama3", "scheduler": "constant", "mixed_precision_param": "float32"}
+    return train_demo(common | settings)[-1]
 
 
 def job(width: int, base: int | None, **settings: Any) -> dict[str, Any]:
     """Without a `base`, the same shape has no muP."""
     plain = {"model.n_layers": 2, "seq_len": 128, "train_batch_size": 4, "global_batch_size": 4}
-    plain |= dict.fromkeys(["compile", "enable_checkpoint", "model_weights_only"], False)
     sizes = {"dim": width, "n_heads": width // 32, "n_kv_heads": width // 64, "ffn_dim": 3 * width}
     widened = {"enable_mup": True, "base_model_width": base, "model_width": width}
     shape = widened if base else {f"model.{name}": size for name, size in sizes.items()}
-    return plain | shape | {"dataset.num_data_workers": 0} | settings
+    return plain | shape | settings
 
 
 def groups(kind: str, rate: float, rest: float) -> list[dict[str, Any]]:
@@ -113,15 +96,10 @@ def main() -> None:
     parts = {each.__name__: each for each in (coordinates, rates)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts, action="append")
-    names, context = parser.parse_args().only or parts, multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["maester.run", "matplotlib.figure"])
-    IMAGES.mkdir(exist_ok=True)
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        build_toy_corpus(Path("data/toy"))
-        workers = 1 if gpu_count() else usable_cores()
-        with ProcessPoolExecutor(workers, context, max_tasks_per_child=1) as pool:
-            for name in names:
-                parts[name](pool)
+    names = parser.parse_args().only or parts
+    with demo_pool() as pool:
+        for name in names:
+            parts[name](pool)
 
 
 if __name__ == "__main__":

@@ -52,6 +52,10 @@ class JobFolder:
         return self.root / "export"
 
     @property
+    def compiled(self) -> Path:
+        return self.root / ".compiled"
+
+    @property
     def wandb_id(self) -> Path:
         return self.root / "wandb" / "run_id"
 

@@ -157,6 +157,7 @@ def _record_the_end(trainer: Trainer, job: JobFolder, request: int, console: Con
         console.say(f"Stopped after step {step}, for {describe_request(request)}{unsaved}")
     else:
         job.write_status("finished", None, step)
+        trainer.compile_cache.remove()
 
 
 def _open_folder(plan: Plan, job: JobFolder, lock: JobLock) -> None:

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
+from maester.checkpoint.compile_cache import CompileCache
 from maester.checkpoint.saver import Saver
 from maester.checkpoint.state import (
     State,
@@ -64,12 +65,14 @@ class Trainer:
         self.loss_scale = LossScale(world.device) if scaled else None
         self.guard = StepGuard(self.config, world.device)
         self.balancer = Balancer(self.model, world.device) if plan.architecture.n_experts else None
+        self.compile_cache = CompileCache(self.config, plan.degrees, world.rank)
         self.step, self.tokens, self.position = 0, 0, plan.position
         self.on_microbatch: Callable[[], None] = lambda: None
 
     def load(self) -> None:
         """Take the job's checkpoint, else the starting weights, else fresh ones."""
         start, device = self.plan.start, self.world.device
+        self.compile_cache.load()
         if state := start.state_for("scheduler"):
             self.step, self.tokens = state.step, state.tokens
         if start.checkpoint and (state := start.state_for("optimizer")):
@@ -238,6 +241,7 @@ def train(
                     saver.start(*trainer.snapshot())
 
             if step == first:
+                trainer.compile_cache.save()
                 gc.collect()
                 gc.freeze()  # What compiling left is there to stay, and slow to look through.
                 watchdog.allow("train_timeout_seconds")

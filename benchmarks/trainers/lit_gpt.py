@@ -1,6 +1,5 @@
 """LitGPT's pretraining loop, on tokens that are ready in memory. On CPUs it refuses FSDP."""
 
-from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -41,9 +40,7 @@ def train(job: Job) -> None:
         pretrain,
         get_dataloaders=lambda *_: (loader, loader),
         # Left to itself, it fuses AdamW only on GPUs.
-        instantiate_torch_optimizer=lambda _, weights, **__: partial(torch.optim.AdamW, **ADAMW)(
-            weights, fused=True
-        ),
+        instantiate_torch_optimizer=lambda _, x, **__: torch.optim.AdamW(x, **ADAMW, fused=True),
         validate=mock.DEFAULT,
         save_checkpoint=mock.DEFAULT,
     ):

@@ -42,9 +42,9 @@ def _print_samples(folder: Path) -> None:
     import torch
     import transformers
 
-    from maester.kernels.libraries import import_torchao
+    from maester.kernels.libraries import import_quietly
 
-    import_torchao("quantization")  # Or transformers would, less quietly.
+    import_quietly("torchao.quantization")  # Or transformers would, less quietly.
     transformers.logging.disable_progress_bar()
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)

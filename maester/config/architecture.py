@@ -110,7 +110,7 @@ def _optional_sizes() -> Any:
 
 SizeOverrides: Any = _optional_sizes()
 
-NormType = Literal["compiled_rmsnorm", "rmsnorm", "layernorm", "np_layernorm"]
+NormType = Literal["compiled_rmsnorm", "rmsnorm", "fused_rmsnorm", "layernorm", "np_layernorm"]
 
 
 class Mup(Group):

@@ -36,6 +36,7 @@ def dormant_settings(config: Config) -> list[str]:
         "enable_checkpoint": "checkpoint_interval checkpoint_interval_seconds checkpoint_async "
         "checkpoint_keep_last",
         "model_weights_only": "export_dtype",
+        "enable_float8": "float8_recipe enable_float8_all_gather",
         "enable_tensorboard": "save_tb_folder",
         "enable_wandb": "wandb_entity wandb_project wandb_mode",
         "enable_profiling": "traces_folder",

@@ -50,8 +50,8 @@ class ModelSettings(Group):
     model: SizeOverrides = SizeOverrides()
     """Overrides of the flavor's sizes."""
     norm_type: NormType = "compiled_rmsnorm"
-    """The two RMSNorms differ only in speed. `layernorm` has no bias, `np_layernorm` no
-    parameters, and transformers has no model to export either to."""
+    """`compiled_rmsnorm`, `rmsnorm` and Liger's `fused_rmsnorm` differ only in speed. `layernorm`
+    has no bias, `np_layernorm` no parameters, and transformers has no model to export either to."""
     tokenizer_name: PathText = "google/gemma-3-1b-pt"
     """A hub name, a folder, a `tokenizer.json` or a SentencePiece `.model`."""
     forced_load_path: PathText | None = None
@@ -236,7 +236,7 @@ class ParallelSettings(Group):
     """What gradients are accumulated and summed over ranks in."""
     fsdp_reshard_after_forward: Literal["default", "never", "always"] = "default"
     """Free gathered weights between forward and backward. `default` keeps only those that
-    backward needs first."""
+    backward needs first. What is kept also stays for the next microbatch."""
     gradient_accumulation_sync_each_step: bool = False
     """Reduce gradients after every microbatch: less memory, more traffic."""
     enable_cpu_offload: bool = False
@@ -253,6 +253,15 @@ class ParallelSettings(Group):
     """A `torch.compile` backend."""
     enable_compiled_autograd: bool = False
     """Compile the whole backward pass. Stays off under FSDP2, where its gradients are wrong."""
+    enable_liger: bool = False
+    """Use Liger's kernels for RMSNorm, the feed-forward gate and the loss. Needs a GPU and the
+    `liger` extra."""
+    enable_float8: bool = False
+    """Multiply the blocks' dense matrices in float8. This changes the run slightly."""
+    float8_recipe: Literal["tensorwise", "rowwise"] = "tensorwise"
+    """One scale for each matrix, or one for each row, which outliers disturb less."""
+    enable_float8_all_gather: bool = True
+    """With `tensorwise`, FSDP2 gathers those matrices in float8."""
 
     @field_validator("data_parallel_shard_degree")
     @classmethod

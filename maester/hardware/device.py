@@ -1,6 +1,7 @@
 """The questions whose answers depend on the kind of device. ROCm answers as `cuda`."""
 
 import ctypes
+import functools
 import os
 import pickle
 import platform
@@ -11,6 +12,8 @@ import sys
 from pathlib import Path
 
 import torch
+
+from maester.launcher import threads_to_use
 
 # Without AVX-512 a CPU multiplies 16-bit matrices 4 to 80 times slower than float32 ones.
 _MKLDNN = torch.backends.mkldnn.is_available()
@@ -31,10 +34,13 @@ def gpu_count() -> int:
 
 
 def select_device(local_rank: int) -> torch.device:
-    """Make this rank's device the current one."""
+    """Make this rank's device the current one, and set its threads and allocator."""
+    if threads := threads_to_use():
+        torch.set_num_threads(threads)
     if device_type() == "cpu":
         _keep_freed_memory()
         return torch.device("cpu")
+    _let_segments_grow()
     # With SLURM's --gpus-per-task=1 every task sees one GPU, whatever its local rank.
     index = local_rank % gpu_count()
     torch.accelerator.set_device_index(index)
@@ -48,6 +54,14 @@ def _keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(mmap_max, 0)
         mallopt(trim_threshold, -1)
+
+
+def _let_segments_grow() -> None:
+    """Against gaps between a GPU's tensors, unless the user has set the allocator. ROCm has no
+    such segments."""
+    is_set = any(name.endswith("ALLOC_CONF") for name in os.environ)
+    if torch.version.cuda and not is_set:
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
 def collective_backend(device: torch.device) -> str:
@@ -88,6 +102,21 @@ def is_emulated(tensor: torch.Tensor) -> bool:
     return tensor.device.type == "cpu" and not _CPU_MULTIPLIES.get(tensor.dtype, True)
 
 
+@functools.cache
+def has_widening_product(device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether it adds a product of 16-bit matrices into a float32 one. That depends on the card,
+    its libraries and torch, so this tries."""
+    if device.type != "cuda":
+        return False
+    a = torch.ones(32, 16, device=device, dtype=dtype)
+    try:
+        total = torch.mm(a.T, a, out_dtype=torch.float32)
+        torch.addmm(total, a.T, a, out_dtype=torch.float32, out=total)
+    except (RuntimeError, TypeError):
+        return False
+    return bool((total == 64).all())
+
+
 def has_grouped_product(tensor: torch.Tensor) -> bool:
     """Whether one kernel multiplies runs of its rows with different matrices."""
     return tensor.is_cpu or tensor.dtype == torch.bfloat16
@@ -117,8 +146,20 @@ def peak_memory_bytes(device: torch.device) -> int:
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Copy from the host without making it wait, which takes pinned memory."""
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+    """Copy from pinned memory on a stream of its own, beside the work that is still queued."""
+    if device.type == "cpu":
+        return tensor
+    streams, copying = torch.get_device_module(device), _copying_stream(device)
+    with streams.stream(copying):
+        copy = tensor.pin_memory().to(device, non_blocking=True)
+    streams.current_stream(device).wait_stream(copying)
+    copy.record_stream(streams.current_stream(device))
+    return copy
+
+
+@functools.cache
+def _copying_stream(device: torch.device) -> torch.Stream:
+    return torch.get_device_module(device).Stream(device)
 
 
 def host_buffer(like: torch.Tensor) -> torch.Tensor:

@@ -1,16 +1,38 @@
-"""Looking up rows of a table, with a gradient that is summed in float32 on every device."""
+"""Looking up rows of a table, with a backward pass that touches only those rows."""
+
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 
-def look_up(ids: Tensor, table: Tensor) -> Tensor:
-    rows = F.embedding(ids, table)
-    if table.device.type != "cpu" or table.dtype == torch.float32:
-        return rows
-    # A CPU sums in the table's precision, which loses 7% for a common token in bfloat16. So all
-    # places of a token take their row from one of them, and their gradients meet there.
-    flat, places = ids.flatten(), torch.arange(ids.numel())
-    chosen = flat.new_zeros(len(table)).scatter_reduce(0, flat, places, "amax").take(ids)
-    return F.embedding(chosen, rows.flatten(0, -2).float()).to(table.dtype)
+def look_up(ids: Tensor, table: Tensor, precision: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The rows, and the table again. If a tied head takes that one, the rows' gradient is added
+    into the head's, and needs no table of its own."""
+    return _LookUp.apply(ids, table, precision)
+
+
+class _LookUp(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, ids: Tensor, table: Tensor, precision: torch.dtype
+    ) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(ids.flatten())
+        ctx.set_materialize_grads(False)
+        ctx.shape, ctx.dtype = table.shape, table.dtype
+        return F.embedding(ids, table).to(precision), table.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, grad_table: Tensor | None) -> tuple[None, Tensor, None]:
+        (ids,) = ctx.saved_tensors
+        # The gradients of a token meet at one of its places, in float32: in bfloat16 a common
+        # token loses 7%. Its other places then add zeros, so the order of adding cannot matter.
+        places = torch.arange(len(ids), device=ids.device)
+        meeting = ids.new_zeros(ctx.shape[0]).scatter_reduce(0, ids, places, "amax").take(ids)
+        sums = torch.ops.aten.embedding_dense_backward(
+            grad.flatten(0, -2).float(), meeting, len(ids), -1, False
+        )
+        if grad_table is None:
+            grad_table = grad.new_zeros(ctx.shape, dtype=ctx.dtype)
+        return None, grad_table.index_add_(0, ids, sums.to(ctx.dtype)), None

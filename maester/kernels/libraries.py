@@ -5,10 +5,10 @@ import logging
 from typing import Any
 
 
-def import_torchao(module: str) -> Any:
-    """Without its notices about compiled extensions, none of which is used here."""
+def import_quietly(module: str) -> Any:
+    """Without torchao's notices about compiled extensions, none of which is used here."""
     logging.disable(logging.WARNING)
     try:
-        return importlib.import_module(f"torchao.{module}")
+        return importlib.import_module(module)
     finally:
         logging.disable(logging.NOTSET)

@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maester.config.settings import IGNORED, LossSettings
-from maester.kernels.product import product, widened
+from maester.kernels import liger
+from maester.kernels.product import add_product, product, widened
 
 
 @dataclass(frozen=True)
@@ -33,8 +34,9 @@ class LinearCrossEntropy:
         settings: LossSettings,
         compiled: Callable[[Any], Any] = lambda function: function,
         part: VocabularyPart | None = None,
+        with_liger: bool = False,
     ):
-        self.settings, self.part = settings, part
+        self.settings, self.part, self._with_liger = settings, part, with_liger and not part
         self._loss_and_gradient = compiled(_loss_and_gradient)
         self._plain_loss = compiled(_plain_loss)
 
@@ -55,25 +57,26 @@ class LinearCrossEntropy:
         terms = self.settings.label_smoothing, self.settings.z_loss_weight
         if self.settings.enable_cut_cross_entropy:
             size = self.settings.loss_chunk_tokens or chunk_tokens(len(weight), weight.is_cpu)
-            # Whole chunks, so that they compile once.
-            if most_labels is not None and (kept := -(-max(1, most_labels) // size) * size) < len(
-                labels
-            ):
+            most = len(labels) if most_labels is None else max(1, most_labels)
+            kept = -(-most // size) * size  # Whole chunks, so that they compile once.
+            if kept < len(labels):
                 chosen = (labels == IGNORED).byte().argsort(stable=True)[:kept]
                 hidden, labels = hidden.index_select(0, chosen), labels[chosen]
         elif self.part:
             size = len(hidden)
         else:
-            return self._plain_loss(product(hidden, weight.T), labels, *terms) * factor
+            logits = product(hidden, weight.to(hidden.dtype).T)
+            return self._plain_loss(logits, labels, *terms) * factor
 
         def per_chunk(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+            # Liger rounds the gradient before the factor, which float16 has too little range for.
+            if self._with_liger and hidden.dtype != torch.float16:
+                return liger.loss_and_gradient(logits, labels, factor, *terms)
             return self._loss_and_gradient(logits, labels, factor, *terms, self.part)
 
         if not torch.is_grad_enabled():
-            weight, chunks = (
-                widened(weight),
-                zip(hidden.split(size), labels.split(size), strict=True),
-            )
+            weight = widened(weight.to(hidden.dtype))
+            chunks = zip(hidden.split(size), labels.split(size), strict=True)
             return torch.stack([per_chunk(widened(x) @ weight.T, y)[0] for x, y in chunks]).sum()
         return _Chunked.apply(hidden, weight, labels, size, per_chunk)
 
@@ -92,7 +95,8 @@ class _Chunked(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, labels: Tensor, size: int, per_chunk: Any
     ) -> Tensor:
-        precision, hidden, weight = hidden.dtype, widened(hidden), widened(weight)
+        precision, stored = hidden.dtype, weight.dtype
+        hidden, weight = widened(hidden), widened(weight.to(precision))
         loss = hidden.new_zeros((), dtype=torch.float32)
         grad_hidden, grad_weight = torch.empty_like(hidden), None
         for start in range(0, len(hidden), size):
@@ -101,25 +105,17 @@ class _Chunked(torch.autograd.Function):
             loss += chunk_loss
             torch.mm(grad_logits, weight, out=grad_hidden[chunk])
             if ctx.needs_input_grad[1]:
-                part = grad_logits.T @ hidden[chunk]
                 # Summed in float32, so that the number of chunks does not show in the result.
-                grad_weight = part.float() if grad_weight is None else grad_weight.add_(part)
-                del part
+                grad_weight = add_product(grad_weight, grad_logits.T, hidden[chunk])
             del grad_logits
-        grad_weight = None if grad_weight is None else grad_weight.to(precision)
+        grad_weight = None if grad_weight is None else grad_weight.to(stored)
         ctx.save_for_backward(grad_hidden.to(precision), grad_weight)
         return loss
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad_hidden, grad_weight = ctx.saved_tensors
-        return (
-            grad_hidden * grad,
-            None if grad_weight is None else grad_weight * grad,
-            None,
-            None,
-            None,
-        )
+        scaled = (None if each is None else each.mul_(grad) for each in ctx.saved_tensors)
+        return *scaled, None, None, None
 
 
 def _loss_and_gradient(

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from maester.kernels.libraries import import_torchao
+from maester.kernels.libraries import import_quietly
 from maester.kernels.product import product
 
 _LEVELS, _BLOCK, _SCALES = 16, 64, 256
@@ -28,7 +28,7 @@ def quantized_size(elements: int) -> int:
 
 
 def quantize(matrix: Tensor) -> Tensor:
-    to_nf4 = import_torchao("quantization").to_nf4
+    to_nf4 = import_quietly("torchao.quantization").to_nf4
     flat = matrix.float().flatten()
     # Zeros would stretch the range of the last scales, so it is padded with its own values.
     padding = torch.arange(-len(flat) % (_BLOCK * _SCALES), device=flat.device) % len(flat)

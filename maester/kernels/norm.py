@@ -5,10 +5,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maester.config.architecture import NormType
+from maester.kernels import liger
 
 
 def normalize(x: Tensor, gain: Tensor | None, eps: float, kind: NormType) -> Tensor:
     """x: (..., dim) in any precision, which the result keeps. gain: (dim,) in float32."""
+    if kind == "fused_rmsnorm":
+        assert gain is not None
+        return liger.rms_norm(x, gain, eps)
     wide = x.float()
     if kind == "compiled_rmsnorm":
         # In elementary operations, which the compiler fuses with their neighbours.

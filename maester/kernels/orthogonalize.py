@@ -20,7 +20,24 @@ def orthogonalize(matrices: Tensor, steps: int) -> Tensor:
     tall = matrices.size(1) > matrices.size(2)
     x = matrices.mT if tall else matrices  # So that the Gram matrix is the smaller one.
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    for _ in range(steps):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C), x, beta=_A)
+    pairs = steps // 2 if x.size(2) >= 2 * x.size(1) else 0
+    for _ in range(pairs):
+        x = _two_steps(x @ x.mT) @ x
+    for _ in range(steps - 2 * pairs):
+        x = torch.baddbmm(x, _higher_terms(x @ x.mT), x, beta=_A)
     return x.mT if tall else x
+
+
+def _higher_terms(gram: Tensor) -> Tensor:
+    """A step multiplies the matrix by this plus `_A`."""
+    return torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C)
+
+
+def _two_steps(gram: Tensor) -> Tensor:
+    """What two steps multiply an oblong matrix by, from products of its small Gram matrix alone.
+    A third in a row would round up to three times worse in bfloat16."""
+    first = _higher_terms(gram)
+    half = torch.baddbmm(gram, first, gram, beta=_A)
+    second = _higher_terms(torch.baddbmm(half, half, first, beta=_A))
+    first.diagonal(dim1=1, dim2=2).add_(_A)
+    return torch.baddbmm(first, second, first, beta=_A)

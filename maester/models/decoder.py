@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from maester.config.architecture import Architecture
 from maester.kernels.attention import Mask, attention, make_mask
 from maester.models.folding import input_multiplier, output_multiplier
-from maester.models.layers import Embedding, Head, HeadFunction, Linear, Noise, Norm, activation_of
+from maester.models.layers import Embedding, Head, HeadFunction, Linear, Noise, Norm, gating_of
 from maester.models.moe import Mixture, Routing
 from maester.models.registry import family_of
 from maester.models.rope import rope_table, rotate
@@ -57,10 +57,10 @@ class FeedForward(nn.Module):
         self.gate_proj = Linear(model.dim, model.ffn_dim)
         self.up_proj = Linear(model.dim, model.ffn_dim)
         self.down_proj = Linear(model.ffn_dim, model.dim)
-        self.activation = activation_of(model)
+        self.gated = gating_of(model)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(self.activation(self.gate_proj(x)) * self.up_proj(x))
+        return self.down_proj(self.gated(self.gate_proj(x), self.up_proj(x)))
 
 
 class Block(nn.Module):
@@ -93,10 +93,11 @@ class Decoder(nn.Module):
 
     def __init__(self, model: Architecture, document_masking: bool = False):
         super().__init__()
-        self.architecture = model
+        self.architecture, self.document_masking = model, document_masking
+        self._masks: dict[object, Mask] = {}
         self.make_mask: Callable[..., Mask] = partial(make_mask, documents=document_masking)
         self.noise = Noise()
-        self.tok_embeddings = Embedding(model.vocab_size, model.dim)
+        self.tok_embeddings = Embedding(model)
         self.layers = nn.ModuleList(Block(model) for _ in range(model.n_layers))
         self.norm = Norm(model, model.dim)
         # A tied head is no parameter of its own, so nothing can untie it.
@@ -115,7 +116,7 @@ class Decoder(nn.Module):
         `noise` turns dropout on, and holds until the next call, for a backward that recomputes.
         """
         model, self.noise.keys = self.architecture, noise
-        x = self.tok_embeddings(input_ids)
+        x, tied = self.tok_embeddings(input_ids)
         if family_of(model.model_name).scaled_embeddings:
             # Rounded to the working precision first, as Gemma's published weights were trained.
             x = x * x.new_full((), model.dim**0.5)
@@ -123,7 +124,7 @@ class Decoder(nn.Module):
         if model.mup:
             x = x * input_multiplier(model)
         windows = [model.window(layer) for layer in range(model.n_layers)]
-        masks = {w: self.make_mask(position_ids, w, x.dtype) for w in set(windows)}
+        masks = {w: self._mask(position_ids, w, x.dtype) for w in set(windows)}
         tables = {w: rope_table(model, position_ids, windowed=w > 0) for w in set(windows)}
         for block, window in zip(self.layers, windows, strict=True):
             x, routing = block(x, *tables[window], masks[window])
@@ -135,7 +136,14 @@ class Decoder(nn.Module):
 
         if head is None:
             return x
-        return head(x, self.tok_embeddings.value()) if self.output is None else self.output(x, head)
+        return head(x, tied) if self.output is None else self.output(x, head)
+
+    def _mask(self, positions: Tensor, window: int, dtype: torch.dtype) -> Mask:
+        """Only a mask of documents depends on the batch. The others are made once."""
+        key = window, dtype, positions.shape, positions.device
+        if self.document_masking or key not in self._masks:
+            self._masks[key] = self.make_mask(positions, window, dtype)
+        return self._masks[key]
 
 
 def build_on_meta(model: Architecture, document_masking: bool = False) -> Decoder:

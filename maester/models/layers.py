@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from maester.config.architecture import Architecture
@@ -12,12 +13,20 @@ from maester.kernels.product import product
 from maester.models.registry import family_of
 
 HeadFunction = Callable[[Tensor, Tensor], Tensor]
-"""Takes the hidden states and the head's weight. `F.linear` gives logits."""
+"""Takes the hidden states and the head's weight, which it casts to their precision."""
 
 
-def activation_of(model: Architecture) -> nn.Module:
-    silu = family_of(model.model_name).activation == "silu"
-    return nn.SiLU() if silu else nn.GELU(approximate="tanh")
+def gating_of(model: Architecture) -> Callable[[Tensor, Tensor], Tensor]:
+    """From a feed-forward layer's `gate` and `up` to its features."""
+    return _swiglu if family_of(model.model_name).activation == "silu" else _geglu
+
+
+def _swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.silu(gate) * up
+
+
+def _geglu(gate: Tensor, up: Tensor) -> Tensor:
+    return F.gelu(gate, approximate="tanh") * up
 
 
 class Noise:
@@ -46,14 +55,24 @@ class Weighted(nn.Module):
 class Linear(Weighted):
     def __init__(self, inputs: int, outputs: int):
         super().__init__(outputs, inputs)
+        self.product: Callable[[Tensor, Tensor], Tensor] = product
 
     def forward(self, x: Tensor) -> Tensor:
-        return product(x, self.value().T)
+        return self.product(x, self.value().t())  # A weight in float8 has no `.T`.
 
 
 class Embedding(Weighted):
-    def forward(self, ids: Tensor) -> Tensor:
-        return look_up(ids, self.value())
+    def __init__(self, model: Architecture):
+        super().__init__(model.vocab_size, model.dim)
+        self.is_tied = model.tie_embeddings
+        self.precision: torch.dtype | None = None
+        """Of the rows, if that is not the table's."""
+
+    def forward(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The rows, and the weight of a tied head."""
+        table = self.value()
+        rows, table = look_up(ids, table, self.precision or table.dtype)
+        return rows, table if self.is_tied else None
 
 
 class Head(Weighted):
@@ -67,6 +86,8 @@ class Norm(Weighted):
     def __init__(self, model: Architecture, dim: int):
         super().__init__(dim)
         self.kind, self.eps = model.norm_type, model.norm_eps
+        if self.kind == "fused_rmsnorm":  # Liger's is swapped in where it can run.
+            self.kind = "compiled_rmsnorm"
         self.zero_centered = family_of(model.model_name).zero_centered_norms
         if self.kind == "np_layernorm":
             self.register_parameter("weight", None)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from maester.config.architecture import Architecture
 from maester.kernels.grouped import grouped_product, permute
-from maester.models.layers import Linear, Weighted, activation_of
+from maester.models.layers import Linear, Weighted, gating_of
 
 
 class Routing(NamedTuple):
@@ -51,13 +51,13 @@ class Experts(nn.Module):
         self.gate_proj = Weighted(model.n_experts, model.ffn_dim, model.dim)
         self.up_proj = Weighted(model.n_experts, model.ffn_dim, model.dim)
         self.down_proj = Weighted(model.n_experts, model.dim, model.ffn_dim)
-        self.activation = activation_of(model)
+        self.gated = gating_of(model)
 
     def compute(self, x: Tensor, counts: Tensor) -> Tensor:
         """x: (rows, dim), sorted by expert. counts: how many rows each has."""
         gate = grouped_product(x, self.gate_proj.value().mT, counts)
         up = grouped_product(x, self.up_proj.value().mT, counts)
-        return grouped_product(self.activation(gate) * up, self.down_proj.value().mT, counts)
+        return grouped_product(self.gated(gate, up), self.down_proj.value().mT, counts)
 
 
 class Mixture(nn.Module):

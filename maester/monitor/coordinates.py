@@ -31,7 +31,7 @@ def coordinate_sizes(
 
     def head(hidden: Tensor, weight: Tensor) -> Tensor:
         for chunk in hidden.flatten(0, -2).split(512):
-            note("logits", product(chunk, weight.T))
+            note("logits", product(chunk, weight.to(chunk.dtype).T))
         return hidden
 
     def after(kind: str, module: Any, inputs: Any, output: Any) -> None:

@@ -7,11 +7,15 @@ import torch
 from maester.config import Config
 from maester.config.architecture import Architecture
 from maester.config.settings import LossSettings, ParallelSettings
+from maester.kernels import liger
+from maester.kernels.float8 import Float8Product
 from maester.kernels.loss import LinearCrossEntropy
 from maester.models.decoder import Decoder, build_on_meta
 from maester.models.lora import add_adapters
+from maester.models.swaps import use_float8, use_liger_gates, use_liger_norms
 from maester.parallel.context import split_context
 from maester.parallel.expert import split_experts
+from maester.parallel.float8 import agree_on_scales, gathers_in_float8, mark_weights
 from maester.parallel.fsdp import shard_weights
 from maester.parallel.mesh import Mesh
 from maester.parallel.recompute import compiled, recompute_and_compile
@@ -35,22 +39,36 @@ def plain_model(
 def build_model(architecture: Architecture, mesh: Mesh, config: Config) -> Decoder:
     """This rank's part of the model, with memory but no values yet."""
     model = plain_model(architecture, config, mesh.device)
+    choose_kernels(model, config, mesh.device)
     parallelize(model, mesh, config)
     model.to_empty(device="cpu" if config.enable_cpu_offload else mesh.device)
+    agree_on_scales(model)
     return model
 
 
-def parallelize(model: Decoder, mesh: Mesh, settings: ParallelSettings) -> None:
+def choose_kernels(model: Decoder, config: Config, device: torch.device) -> None:
+    fused = config.enable_liger or model.architecture.norm_type == "fused_rmsnorm"
+    if fused and not liger.obstacle(device):
+        use_liger_norms(model)
+    if config.enable_liger:
+        use_liger_gates(model)
+    if config.enable_float8:
+        use_float8(model, Float8Product(config.float8_recipe, device))
+
+
+def parallelize(model: Decoder, mesh: Mesh, config: Config) -> None:
     """Takes a model on the meta device, and leaves it there."""
     if mesh.degrees.tensor > 1:
         split_tensors(model, mesh.tensor)
-        if settings.enable_async_tensor_parallel:
+        if config.enable_async_tensor_parallel:
             overlap_collectives(mesh.tensor)
     split_experts(model, mesh)
     if mesh.degrees.context > 1:
         split_context(model, mesh.context)
-    recompute_and_compile(model, settings)
-    shard_weights(model, mesh, settings)
+    recompute_and_compile(model, config)
+    if gathers_in_float8(config, mesh.degrees):
+        mark_weights(model, mesh.degrees)
+    shard_weights(model, mesh, config)
 
 
 def parallel_loss(
@@ -58,7 +76,8 @@ def parallel_loss(
 ) -> Loss:
     """The loss that fits the parallelized model. The ranks' results sum to the whole loss."""
     compiler = partial(compiled, settings=settings)
+    make = partial(LinearCrossEntropy, loss, compiler, with_liger=settings.enable_liger)
     if mesh.degrees.tensor == 1:
-        return LinearCrossEntropy(loss, compiler)
+        return make()
     vocab = model.architecture.vocab_size
-    return split_loss(loss, compiler, vocab, mesh.tensor, settings.enable_loss_parallel)
+    return split_loss(make, vocab, mesh.tensor, settings.enable_loss_parallel)

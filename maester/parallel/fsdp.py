@@ -18,7 +18,7 @@ from torch.distributed.tensor import Shard
 from maester.config.settings import ParallelSettings
 from maester.hardware.device import has_host_memory_only
 from maester.models.decoder import Decoder
-from maester.models.layers import Weighted
+from maester.models.layers import Embedding, Head, Weighted
 from maester.models.moe import Experts
 from maester.parallel.degrees import Degrees
 from maester.parallel.mesh import Mesh
@@ -33,8 +33,10 @@ def needs_fsdp(settings: ParallelSettings, degrees: Degrees) -> bool:
 def shard_weights(model: Decoder, mesh: Mesh, settings: ParallelSettings) -> None:
     precision = getattr(torch, settings.mixed_precision_param)
     if not needs_fsdp(settings, mesh.degrees):
+        # The lookup casts only its rows, and the loss hands the head a gradient in float32.
+        model.tok_embeddings.precision = precision
         for module in model.modules():
-            if isinstance(module, Weighted):
+            if isinstance(module, Weighted) and not isinstance(module, Embedding | Head):
                 module.transforms.append(partial(_cast, precision=precision))
         return
 
@@ -51,11 +53,12 @@ def shard_weights(model: Decoder, mesh: Mesh, settings: ParallelSettings) -> Non
     apart = _experts_apart(model) if mesh.degrees.expert > 1 else []
     for unit in [*apart, *model.layers, *ends, model]:
         ranks = mesh.expert_weights if isinstance(unit, Experts) else mesh.weights
+        stays = policy == "never" or (policy == "default" and unit in needed_first)
+        vars(unit)["stays_gathered"] = stays
         sharded = fully_shard(
             unit,
             mesh=ranks,
-            reshard_after_forward=policy == "always"
-            or (policy == "default" and unit not in needed_first),
+            reshard_after_forward=not stays,
             shard_placement_fn=partial(_placement, ranks=ranks.size(-1), degrees=mesh.degrees),
             mp_policy=mixed,
             offload_policy=offload,
@@ -96,9 +99,15 @@ def _placement(weight: Tensor, ranks: int, degrees: Degrees) -> Shard:
 
 
 def set_gradient_sync(model: nn.Module, enabled: bool) -> None:
-    """Whether the next backward pass sums its gradients over the ranks, or only collects them."""
-    if isinstance(model, FSDPModule):
-        model.set_requires_gradient_sync(enabled)
+    """Whether the next backward pass sums its gradients over the ranks, or only collects them.
+
+    Then what stays gathered after forward also stays for the next microbatch.
+    """
+    for unit in model.modules() if isinstance(model, FSDPModule) else []:
+        if isinstance(unit, FSDPModule):
+            unit.set_requires_gradient_sync(enabled, recurse=False)
+            stays = vars(unit)["stays_gathered"] and not enabled
+            unit.set_reshard_after_backward(not stays, recurse=False)
 
 
 def free_gathered_weights(model: nn.Module) -> None:

@@ -4,8 +4,11 @@ Both replace the block's `forward`, so parameter names stay as they are and FSDP
 outside the compiled code.
 """
 
+import functools
+import hashlib
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +19,7 @@ from torch.utils.checkpoint import (
     create_selective_checkpoint_contexts,
 )
 
+from maester import kernels
 from maester.config.settings import ParallelSettings
 from maester.kernels.grouped import grouped_product
 from maester.models.decoder import Decoder
@@ -27,13 +31,25 @@ Function = Callable[..., Any]
 # Costly to repeat, or, as the choice of experts, bound to come out the same. They are matched by
 # name, as each backend has its own attention.
 _ALWAYS_SAVED = ("attention", "reduce_scatter", "all_to_all", "topk")
-_PRODUCTS = (torch.ops.aten.mm.default, grouped_product._opoverload)
+_PRODUCTS = (
+    torch.ops.aten.mm.default,
+    torch.ops.aten._scaled_mm.default,
+    grouped_product._opoverload,
+)
 
 
 def compiled(function: Function, settings: ParallelSettings) -> Function:
     if not settings.compile:
         return function
+    torch.compiler.config.cache_key_tag = _kernels_digest()
     return torch.compile(function, backend=settings.compile_backend, dynamic=False, fullgraph=True)
+
+
+@functools.cache
+def _kernels_digest() -> str:
+    """PyTorch's caches know a custom operator by name, and would outlive a fix of its gradient."""
+    sources = sorted(Path(kernels.__file__).parent.glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
 def backward(loss: Tensor, settings: ParallelSettings) -> None:
@@ -60,7 +76,7 @@ def recompute_and_compile(model: Decoder, settings: ParallelSettings) -> None:
         else:
             forward = compiled(forward, settings)
         block.forward = forward
-    if model.architecture.norm_type == "compiled_rmsnorm":
+    if model.norm.kind == "compiled_rmsnorm":
         model.norm.forward = compiled(model.norm.forward, settings)  # type: ignore[method-assign]
 
 

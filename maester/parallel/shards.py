@@ -21,7 +21,10 @@ class Cut(NamedTuple):
 
 def local(tensor: Tensor) -> Tensor:
     """The rank's part, sharing its memory."""
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    if not isinstance(tensor, DTensor):
+        return tensor
+    # torchao wraps a weight that is gathered in float8.
+    return getattr(tensor._local_tensor, "_tensor", tensor._local_tensor)
 
 
 def chunk(size: int, count: int, index: int) -> slice:

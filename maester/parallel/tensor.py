@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
-from maester.config.settings import LossSettings
 from maester.kernels.loss import LinearCrossEntropy, VocabularyPart
 from maester.models.decoder import Attention, Decoder, FeedForward
 from maester.models.layers import Embedding, Norm, Weighted
@@ -60,8 +59,7 @@ def split_tensors(model: Decoder, mesh: DeviceMesh) -> None:
 
 
 def split_loss(
-    settings: LossSettings,
-    compiled: Callable[[Any], Any],
+    make_loss: Callable[..., LinearCrossEntropy],
     vocab: int,
     mesh: DeviceMesh,
     by_vocabulary: bool,
@@ -72,13 +70,13 @@ def split_loss(
         part = VocabularyPart(
             chunk(vocab, size, rank).start, vocab, partial(gather, dim=0, group=group)
         )
-        loss = LinearCrossEntropy(settings, compiled, part)
+        loss = make_loss(part=part)
         return lambda hidden, *args, **kw: loss(gather(hidden, _SEQUENCE, group), *args, **kw)
 
-    loss = LinearCrossEntropy(settings, compiled)
+    loss = make_loss()
 
     def by_tokens(hidden: Tensor, weight: Tensor, labels: Tensor, **kw: Any) -> Tensor:
-        padded = F.pad(weight, (0, 0, 0, chunk(vocab, size, 0).stop - len(weight)))
+        padded = F.pad(weight.to(hidden.dtype), (0, 0, 0, chunk(vocab, size, 0).stop - len(weight)))
         whole = gather(padded, 0, group)[:vocab]
         return loss(hidden, whole, labels.chunk(size, _SEQUENCE)[rank], **kw)
 
@@ -150,8 +148,11 @@ def _leave(module: nn.Module, args: tuple[Any, ...], output: Any, group: str) ->
     return sum_and_split(output, _SEQUENCE, group)
 
 
-def _look_up(embedding: Embedding, rows: slice, group: str, ids: Tensor) -> Tensor:
+def _look_up(
+    embedding: Embedding, rows: slice, group: str, ids: Tensor
+) -> tuple[Tensor, Tensor | None]:
     """Each token is found by one rank; the others add zeros."""
     nearest = ids.clamp(rows.start, rows.stop - 1)
-    found = Embedding.forward(embedding, nearest - rows.start)
-    return sum_and_split(torch.where((ids == nearest)[..., None], found, 0), _SEQUENCE, group)
+    found, tied = Embedding.forward(embedding, nearest - rows.start)
+    own = torch.where((ids == nearest)[..., None], found, 0)
+    return sum_and_split(own, _SEQUENCE, group), tied

@@ -12,12 +12,14 @@ from maester.hardware.device import (
     has_symmetric_memory,
     lacks_compiler,
 )
+from maester.kernels import liger
 from maester.models.decoder import build_on_meta
 from maester.models.folding import check_folding
 from maester.models.hf_format import architecture_to_hf
 from maester.parallel.degrees import Degrees
 from maester.parallel.fsdp import needs_fsdp
 from maester.parallel.recompute import linear_layers, recompute_interval
+from maester.prepare.float8 import check_float8, float8_warnings
 
 _FORCED = "per_op_sac_force_recompute_mm_shapes_by_fqns"
 
@@ -31,6 +33,8 @@ def unusable_features(
         raise UserError("[lora] keeps the routers frozen. Set model.router_bias_rate = 0.")
     if config.lora and config.lora.load_in_4bit:
         _refuse_4bit(config, model, degrees)
+    if config.enable_float8:
+        check_float8(config, model, degrees, device)
     reasons = _lacks_of(device, config, model) if device else {}
     if needs_fsdp(config, degrees):
         reasons["enable_compiled_autograd"] = "it gives wrong gradients under FSDP2"
@@ -46,9 +50,12 @@ def unusable_features(
             raise UserError(f"{error} Set model_weights_only = false.") from None
         reasons["model_weights_only"] = str(error)[0].lower() + str(error)[1:-1]
     wanted = {name: reason for name, reason in reasons.items() if getattr(config, name)}
-    return {name: None if name == "vram_fraction" else False for name in wanted}, [
-        f"{name} stays off: {why}." for name, why in wanted.items()
-    ]
+    warnings = [f"{name} stays off: {why}." for name, why in wanted.items()]
+    if model.norm_type == "fused_rmsnorm" and device and (why := liger.obstacle(device)):
+        warnings.append(f"norm_type fused_rmsnorm runs as compiled_rmsnorm: {why}.")
+    if config.enable_float8:
+        warnings += float8_warnings(config, model, device)
+    return {name: None if name == "vram_fraction" else False for name in wanted}, warnings
 
 
 def expert_warnings(config: Config, model: Architecture, on_cpu: bool) -> list[str]:
@@ -68,6 +75,8 @@ def _lacks_of(device: torch.device, config: Config, model: Architecture) -> dict
     if inductor and lacks_compiler(device):
         reasons["compile"] = "there is no C++ compiler. Install g++, or name one in CXX"
         reasons["enable_compiled_autograd"] = "it needs compile"
+    if config.enable_liger and (why := liger.obstacle(device)):
+        reasons["enable_liger"] = why
     if not (inductor and has_symmetric_memory(device)):
         reasons["enable_async_tensor_parallel"] = "it needs NVIDIA GPUs, and compile with inductor"
     if has_host_memory_only(device):

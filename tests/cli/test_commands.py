@@ -1,6 +1,5 @@
 """The commands as a user runs them."""
 
-from maester.launcher import free_port
 import contextlib
 import http.server
 import json
@@ -17,6 +16,7 @@ from maester.cli import main
 from maester.config import load_config
 from maester.hardware.device import gpu_count
 from maester.job import JobFolder
+from maester.launcher import free_port
 from tests.support.jobs import column, contents, first_step, layout, metrics_of, run_job
 from tests.support.live import LiveJob
 from tests.support.oracle import load_hf

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks.memory import CASES, config_of, planned_and_measured
+from benchmarks.plan import CASES, config_of, planned_and_measured
 from maester.cli import main
 from maester.config import load_config
 from maester.config.loading import recipes

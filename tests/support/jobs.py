@@ -97,10 +97,10 @@ def first_step(config, mask=None, adjust=None):
 
     `adjust` reads other values for the parameters that are trained, as `fill` wants them.
     """
-    return run_ranks(ranks_of(config), _first_step, config, mask, adjust)[0]
+    return run_ranks(ranks_of(config), first_step_on, config, mask, adjust)[0]
 
 
-def _first_step(world, config, mask, adjust):
+def first_step_on(world, config, mask=None, adjust=None):
     from maester.parallel.gradients import gradient_norm
 
     trainer = loaded_trainer(world, config)

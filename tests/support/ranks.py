@@ -7,7 +7,6 @@ and share no state between tests. They use NCCL where there are enough GPUs, and
 import multiprocessing
 import os
 import pickle
-import socket
 import traceback
 from multiprocessing.connection import wait
 

@@ -3,22 +3,18 @@
 import argparse
 import bisect
 import itertools
-import multiprocessing
-import os
-import socket
 import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from benchmarks.measuring import on_ranks
 from maester.config import Config
 from maester.data.toy import build_toy_corpus
 from maester.hardware.device import peak_memory_bytes
-from maester.launcher import Launch
-from maester.parallel.world import World, join
+from maester.parallel.world import World
 from maester.planning.memory import estimate_memory
 from maester.prepare.plan import prepare
 from maester.trainer import Trainer
@@ -101,13 +97,6 @@ def _recorded_peak(results: Any) -> int:
     return max(itertools.accumulate(size for _, size in sorted(changes)))
 
 
-def _rank(launch: Launch, port: int, config: Config) -> tuple[float, float]:
-    os.environ |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    torch.set_num_threads(1)
-    with join(launch, 600) as world:
-        return planned_and_measured(world, config)
-
-
 def config_of(name: str, tokenizer: Path, data: Path, dump_dir: Path) -> Config:
     plain: dict[str, Any] = {
         "dump_dir": dump_dir,
@@ -127,20 +116,13 @@ def config_of(name: str, tokenizer: Path, data: Path, dump_dir: Path) -> Config:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a part of the cases' names")
-    wanted, context = parser.parse_args().only, multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["maester.trainer"])
+    wanted = parser.parse_args().only
     print("| Run | Planned, MiB | Measured | Error |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         build_toy_corpus(toy := Path(folder, "toy"))
         for name, (ranks, _) in ((k, v) for k, v in CASES.items() if wanted in k):
-            with socket.create_server(("127.0.0.1", 0)) as probe:
-                port, config = (
-                    probe.getsockname()[1],
-                    config_of(name, toy / "tokenizer", toy / "code", Path(folder)),
-                )
-            calls = [(Launch(rank, ranks, rank), port, config) for rank in range(ranks)]
-            with ProcessPoolExecutor(ranks, context) as pool:
-                (planned, measured), *_ = pool.map(_rank, *zip(*calls, strict=True))
+            config = config_of(name, toy / "tokenizer", toy / "code", Path(folder))
+            planned, measured = on_ranks(ranks, planned_and_measured, config)
             error = planned / measured - 1
             print(
                 f"| {name} | {planned * 1024:.0f} | {measured * 1024:.0f} | {error:+.0%} |",

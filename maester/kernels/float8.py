@@ -1,0 +1,44 @@
+"""A product whose inputs torchao rounds to float8, in forward and in both products of backward."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from maester.kernels.libraries import import_quietly
+
+MULTIPLE = 16
+"""Of which every size of a float8 product must be one."""
+
+
+class Float8Product:
+    def __init__(self, recipe: str, device: torch.device):
+        """A CPU rounds the same, and multiplies in float32."""
+        library = import_quietly("torchao.float8.float8_linear")
+        # A power of two changes no digit. So a value is rounded alike whichever other values share
+        # its scale, and the layout hardly shows in the result.
+        self._config = replace(
+            library.Float8LinearConfig.from_recipe_name(recipe),
+            round_scales_to_power_of_2=True,
+            emulate=device.type == "cpu",
+        )
+        sample = library.Float8Linear(MULTIPLE, MULTIPLE, config=self._config, device="meta")
+        self._products = sample.linear_mm_config
+        self._function = library.matmul_with_hp_or_float8_args
+        if recipe == "rowwise":  # Else inductor may round a row and its scale differently.
+            from torch._inductor import config
+
+            config.emulate_precision_casts = True
+
+    def __call__(self, a: Tensor, b: Tensor) -> Tensor:
+        return self._function.apply(a, b, self._products, self._config)
+
+    def travelling(self, weight: Tensor) -> Tensor:
+        """`weight` as a tensor that FSDP2 rounds to float8 before it gathers it."""
+        kind = import_quietly("torchao.float8.fsdp_utils").WeightWithDynamicFloat8CastTensor
+        return kind(weight, self._products, self._config.cast_config_weight.target_dtype)
+
+    def scales(self, largest: Tensor) -> Tensor:
+        """For weights with these largest magnitudes."""
+        to_scale = import_quietly("torchao.float8.float8_utils").amax_to_scale
+        return to_scale(largest, self._config.cast_config_weight.target_dtype, True)

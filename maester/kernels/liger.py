@@ -1,0 +1,130 @@
+"""Liger's Triton kernels. They are custom operators here, so that a block still compiles whole."""
+
+import functools
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maester.config.settings import IGNORED
+from maester.errors import first_line
+from maester.kernels.libraries import import_quietly
+
+_IN_FLOAT32 = 1  # Liger's casting mode for Gemma, which is how every norm here computes.
+
+
+def obstacle(device: torch.device) -> str | None:
+    """Why the kernels cannot run."""
+    if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
+        return "Liger's kernels need a GPU"
+    try:
+        _module("rms_norm")
+    except ImportError as error:
+        return f"Liger does not import ({first_line(error)}). Install Maester's `liger` extra"
+    return None
+
+
+@functools.cache
+def _module(name: str) -> Any:
+    return import_quietly(f"liger_kernel.ops.{name}")
+
+
+def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    return _norm(x.contiguous(), gain, eps)[0]
+
+
+@torch.library.custom_op("maester::liger_norm", mutates_args=())
+def _norm(x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The result, and the factor of each row."""
+    result, _, factors, *_ = _module("rms_norm").rms_norm_forward(
+        x, gain, eps, 0.0, _IN_FLOAT32, None
+    )
+    return result, factors
+
+
+@torch.library.custom_op("maester::liger_norm_backward", mutates_args=())
+def _norm_backward(grad: Tensor, x: Tensor, gain: Tensor, factors: Tensor) -> tuple[Tensor, Tensor]:
+    launch = _module("utils").calculate_settings(len(gain))
+    return _module("rms_norm").rms_norm_backward(
+        grad, x.view(-1, len(gain)), gain, factors, 0.0, _IN_FLOAT32, *launch, False, None
+    )
+
+
+def _save_for_norm(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(*inputs[:2], output[1])
+
+
+@_norm.register_fake
+def _(x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(x.numel() // len(gain), dtype=torch.float32)
+
+
+_norm_backward.register_fake(lambda _, x, gain, __: (x.new_empty(x.shape), torch.empty_like(gain)))
+_norm.register_autograd(
+    lambda ctx, grad, _: (*_norm_backward(grad.contiguous(), *ctx.saved_tensors), None),
+    setup_context=_save_for_norm,
+)
+
+
+def gated(gate: Tensor, up: Tensor, is_silu: bool) -> Tensor:
+    """SiLU or tanh GELU of `gate`, times `up`."""
+    return _gated(gate.contiguous(), up.contiguous(), "swiglu" if is_silu else "geglu")
+
+
+@torch.library.custom_op("maester::liger_gated", mutates_args=())
+def _gated(gate: Tensor, up: Tensor, kind: str) -> Tensor:
+    return getattr(_module(kind), f"{kind}_forward")(gate, up)[2]
+
+
+@torch.library.custom_op("maester::liger_gated_backward", mutates_args=("gate", "up"))
+def _become_gradients(gate: Tensor, up: Tensor, grad: Tensor, kind: str) -> None:
+    getattr(_module(kind), f"{kind}_backward")(gate.flatten(0, -2), up.flatten(0, -2), grad)
+
+
+def _save_for_gated(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *tensors, ctx.kind = inputs
+    ctx.save_for_backward(*tensors)
+
+
+def _differentiate_gated(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    gate, up = (each.clone() for each in ctx.saved_tensors)  # Checkpointing may hold them too.
+    _become_gradients(gate, up, grad.contiguous(), ctx.kind)
+    return gate, up, None
+
+
+_gated.register_fake(lambda gate, *_: gate.new_empty(gate.shape))
+_gated.register_autograd(_differentiate_gated, setup_context=_save_for_gated)
+
+
+def loss_and_gradient(
+    logits: Tensor, labels: Tensor, factor: Tensor, smoothing: float, z_weight: float
+) -> tuple[Tensor, Tensor]:
+    """The gradient takes the logits' memory. This launches the kernel itself, as Liger's own
+    function makes the host wait three times."""
+    kernels, losses = _module("cross_entropy"), logits.new_zeros(len(logits), dtype=torch.float32)
+    absent = ("weight_ptr", "z_loss_ptr", "token_accuracy_ptr", "predicted_tokens_ptr", "softcap")
+    off = "RETURN_Z_LOSS RETURN_TOKEN_ACCURACY RETURN_PREDICTED_TOKENS HAS_WEIGHT HAS_SOFTCAPPING"
+    idle = "token_accuracy_stride predicted_tokens_stride sum_non_ignore_weight weight_sum"
+    kernels.liger_cross_entropy_kernel[(len(logits),)](
+        logits,
+        logits.stride(0),
+        labels.contiguous(),
+        1,
+        loss_ptr=losses,
+        loss_stride=1,
+        n_cols=logits.size(1),
+        n_non_ignore=len(logits),  # Only a mean would use it.
+        ignore_index=IGNORED,
+        lse_square_scale=z_weight,
+        label_smoothing=smoothing,
+        reduction="sum",
+        BLOCK_SIZE=min(kernels.MAX_FUSED_SIZE, 1 << (logits.size(1) - 1).bit_length()),
+        HAS_GRADIENTS=True,
+        num_warps=16,  # The most that AMD's cards take.
+        **dict.fromkeys(absent),
+        **dict.fromkeys(off.split(), False),
+        **dict.fromkeys(idle.split(), 0),
+    )
+    return losses.sum() * factor, logits.mul_(factor)
