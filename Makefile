@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 PARTS := window muon convergence checkpoint data tuning plan mup
 
-.PHONY: setup demo lint test chaos docs gpu-check bench $(PARTS:%=bench-%)
+.PHONY: setup demo lint test test-oldest test-newest chaos docs gpu-check bench $(PARTS:%=bench-%)
 
 setup: $(VENV)/.installed
 
@@ -24,6 +24,15 @@ lint: setup
 
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+# The two ends of the range of torch in pyproject.toml, each in an environment of its own.
+test-oldest: PINS := torch==2.10.0 torchao==0.16.0
+test-newest: PINS := torch==2.14.1 $(shell grep ^torchao constraints.txt)
+test-oldest test-newest: test-%:
+	$(PYTHON) -m venv .venv-$*
+	grep -v ^torch constraints.txt > .venv-$*/constraints.txt
+	.venv-$*/bin/pip install --quiet --constraint .venv-$*/constraints.txt $(PINS) --editable ".[dev]"
+	.venv-$*/bin/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 bench: setup
 	$(BIN)/python -m benchmarks.throughput $(ARGS)

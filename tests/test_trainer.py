@@ -1,12 +1,15 @@
 """Whole steps: against a loop of transformers and torch.optim, in float16, and without syncs."""
 
+import shutil
 from contextlib import closing
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from maester import run
 from maester.checkpoint.state import read_state
 from maester.data.stream import BatchStream
 from maester.job import JobFolder
@@ -191,3 +194,55 @@ def _norm_of_a_large_gradient(world):
 def test_the_norm_of_a_large_gradient_is_accurate():
     found, exact = run_ranks(1, _norm_of_a_large_gradient)[0]
     assert found == pytest.approx(exact, rel=1e-6)
+
+
+def _gathers_and_masks(world, config):
+    gathers = []
+
+    class Count(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            gathers.append("allgather" in str(function))
+            return function(*args, **kwargs or {})
+
+    trainer = loaded_trainer(world, config)
+    trainer.model.make_mask = mock.Mock(wraps=trainer.model.make_mask)
+    with closing(trainer.batches()) as batches, Count():
+        for _ in range(2):
+            trainer.train_step(next(batches))
+    return sum(gathers) / 2, trainer.model.make_mask.call_count
+
+
+def test_microbatches_repeat_only_the_gathers_and_masks_that_they_must(tiny):
+    def counts(**settings):
+        return run_ranks(2, _gathers_and_masks, tiny(**layout(shard=2), **settings))[0]
+
+    # Of 4 microbatches, with the units: embedding, two blocks, last norm, and head.
+    assert counts(fsdp_reshard_after_forward="never") == (5, 1)
+    assert counts() == (3 + 4 * 3, 1)
+    eager = {"gradient_accumulation_sync_each_step": True, "document_masking": True}
+    assert counts(**eager) == (4 * (3 + 3), 2 * 4)
+
+
+def _compile_and_stop(world, config):
+    """How many graphs inductor had to compile."""
+    with mock.patch("maester.guards.stopping.StopRequests.pending", side_effect=[0, 15]):
+        run.run_job(config, world)
+    return torch._dynamo.utils.counters["inductor"]["fxgraph_cache_miss"]
+
+
+def test_a_restart_on_a_node_with_an_empty_cache_compiles_no_graph(tiny, tmp_path, monkeypatch):
+    config = tiny(compile=True, model={"n_layers": 1}, train_num_steps=3, model_weights_only=False)
+    folder, cache = JobFolder.of(config).compiled, tmp_path / "inductor"
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(cache))
+
+    def start():
+        for name in ("fxgraph", "aotautograd"):  # A CPU's built kernels are not carried along.
+            shutil.rmtree(cache / name, ignore_errors=True)
+        return run_ranks(1, _compile_and_stop, config)[0]
+
+    assert start() > 0
+    assert start() == 0
+    (kept,) = folder.iterdir()
+    kept.write_bytes(kept.read_bytes()[:1000])
+    assert run_job(config)[-1]["step"] == 3
+    assert not folder.exists()

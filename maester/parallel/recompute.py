@@ -6,6 +6,7 @@ outside the compiled code.
 
 import functools
 import hashlib
+import logging
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -69,6 +70,7 @@ def recompute_and_compile(model: Decoder, settings: ParallelSettings) -> None:
         forward: Function = block.forward
         if selective and option == "op":
             contexts = partial(_selective_contexts, forced)
+            logging.getLogger("torch._higher_order_ops.wrap").addFilter(_is_news)
             forward = compiled(_recomputed(forward, context_fn=contexts), settings)
         elif every and number % every == 0:
             # Around the compiled block, so that all blocks share one graph.
@@ -102,6 +104,11 @@ def _forced_shapes(model: Decoder, names: list[str]) -> tuple[tuple[int, ...], .
     """The shapes of those layers' weights as a product's second operand."""
     layers = [layer for name in names for layer in linear_layers(model, name)]
     return tuple({tuple(local(layer.weight).shape[::-1]) for layer in layers})
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """The compiler warns of every policy that a block must not change tensors in place."""
+    return "context_fn is passed" not in record.getMessage()
 
 
 def _selective_contexts(forced: tuple[tuple[int, ...], ...]) -> Any:

@@ -61,14 +61,17 @@ def _moments(case: Case, final: float) -> list[_Moment]:
     block = case.whole("trained", *_LAYERS) / case.model.n_layers
     head, embedding = (case.whole("trained", part) for part in (_head(case), "embedding"))
     # A tied head, and its gradient, stay until backward has reached the embedding.
-    tied = is_tied * (_lent_head(case) + size * head)
+    lent, of_an_end = case.has_fsdp * _lent_head(case), size if case.has_fsdp else 4
+    stays = defers and case.microbatches > 1 and case.config.fsdp_reshard_after_forward != "always"
+    tied = (is_tied or stays) * lent + is_tied * of_an_end * head
     of_head = 0 if is_tied or earlier else 4 * head / case.sharers
     # For each element. FSDP2 holds a reduction's input until the next one begins.
     reducing = case.reduce_itemsize * case.has_fsdp
-    at_the_end = _lent_head(case) + _gathered(case, 1)
 
-    in_loss = _Moment(earlier, kept, at_the_end + _loss(case))
-    after_loss = _Moment(earlier, kept, at_the_end + (2 * size + reducing * (not is_tied)) * head)
+    in_loss = _Moment(earlier, kept, _lent_head(case) + _gathered(case, 1) + _loss(case))
+    after_loss = _Moment(
+        earlier, kept, lent + _gathered(case, 1) + (of_an_end + reducing * (not is_tied)) * head
+    )
     last_block = _Moment(
         earlier + of_head,
         kept + repeated + passing,
@@ -77,12 +80,16 @@ def _moments(case: Case, final: float) -> list[_Moment]:
     first_block = _Moment(
         max(earlier, final - 4 * embedding / case.sharers),
         case.tokens * kept_whole(case) + passing,
-        tied + _gathered(case, 1) + (reducing + size) * block,
+        tied + _gathered(case, 1 + stays) + (reducing + size) * block,
     )
     in_embedding = _Moment(
         max(earlier, final),
         0,
-        is_tied * _lent_head(case) + reducing * (block + embedding) + _lookup(case, bool(earlier)),
+        (is_tied or stays) * lent
+        + stays * _gathered(case, 1)
+        + reducing * (block + embedding)
+        # The table's gradient, unless that is already the one that is stored.
+        + of_an_end * embedding * (case.has_fsdp or bool(earlier)),
     )
     return [
         in_loss,
@@ -160,17 +167,9 @@ def _loss(case: Case) -> float:
     head = vocab * model.dim * bool(case.weights[_head(case)].trained)
     summed = 4 * head * (chunk < tokens)
     widened = case.is_widened * 4 * (vocab + tokens) * model.dim
-    product = 2 * chunk * vocab * size + head * (size if chunk < tokens else 4 + size * (size < 4))
-    return tokens * model.dim * size + widened + summed + max(logits, product)
-
-
-def _lookup(case: Case, accumulates: bool) -> float:
-    """A lookup's gradient is a whole table, before it joins the one that is stored."""
-    copies = int(case.has_fsdp or case.itemsize < 4 or accumulates or case.model.tie_embeddings)
-    copies += case.model.tie_embeddings and case.degrees.tensor > 1  # DTensors add up in a third.
-    return case.whole("trained", "embedding") * (
-        case.itemsize * copies + 4 * (accumulates and case.itemsize < 4)
-    )
+    rounded = size * (size < 4 and (case.machine.is_cpu or case.has_fsdp))
+    product = chunk * vocab * size + head * (4 + rounded)
+    return tokens * model.dim * size + widened + max(summed + logits, product)
 
 
 def _muon(case: Case) -> float:

@@ -21,10 +21,9 @@ def traffic(case: Case) -> dict[str, float]:
         rest = (case.whole(kind) - experts) * others(case.sharers)
         return rest + experts * others(case.sharers / degrees.expert)
 
-    gathers = case.microbatches * (1 if config.fsdp_reshard_after_forward == "never" else 2)
-    sums = case.reduce_itemsize * (
-        case.microbatches if config.gradient_accumulation_sync_each_step else 1
-    )
+    reductions = case.microbatches if config.gradient_accumulation_sync_each_step else 1
+    gathers = reductions if config.fsdp_reshard_after_forward == "never" else 2 * case.microbatches
+    sums = case.reduce_itemsize * reductions
     copies = 2 * others(degrees.replicate)
     muon = case.own("in_muon") / 2  # In 16 bits, to a matrix's owner and back.
     passes = 2 + _repeated_blocks(case)

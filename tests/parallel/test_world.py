@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 import time
 from unittest import mock
 
@@ -93,3 +95,14 @@ def _wait_for_a_late_rank(world):
 @pytest.mark.skipif(gpu_count() > 0, reason="NCCL ends the process on a timeout.")
 def test_the_timeout_reaches_the_meshs_groups():
     assert all(run_ranks(4, _wait_for_a_late_rank))
+
+
+@pytest.mark.parametrize(("users", "threads"), [({}, "4"), ({"OMP_NUM_THREADS": "1"}, "None")])
+def test_ranks_share_the_cores_unless_the_user_has_set_the_threads(users, threads):
+    """The parent stands in for torchrun, which sets one thread where nothing is set."""
+    rank = "import maester.launcher as x; x.usable_cores = lambda: 8; print(x.threads_to_use())"
+    given = {"OMP_NUM_THREADS": "1", "TORCHELASTIC_RUN_ID": "0", "LOCAL_WORLD_SIZE": "2"}
+    parent = f"import os, subprocess as s, sys; os.environ |= {given}; s.run(sys.argv[1:])"
+    environment = {k: v for k, v in os.environ.items() if k != "OMP_NUM_THREADS"} | users
+    command = [sys.executable, "-c", parent, sys.executable, "-c", rank]
+    assert subprocess.check_output(command, env=environment, text=True).strip() == threads
