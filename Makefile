@@ -26,11 +26,11 @@ test: lint
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # The two ends of the range of torch in pyproject.toml, each in an environment of its own.
-test-oldest: PINS := torch==2.10.0 torchao==0.16.0
-test-newest: PINS := torch==2.14.1 $(shell grep ^torchao constraints.txt)
+test-oldest: PINS := torch==2.10.0
+test-newest: PINS := torch==2.14.1
 test-oldest test-newest: test-%:
 	$(PYTHON) -m venv .venv-$*
-	grep -v ^torch constraints.txt > .venv-$*/constraints.txt
+	grep -v ^torch== constraints.txt > .venv-$*/constraints.txt
 	.venv-$*/bin/pip install --quiet --constraint .venv-$*/constraints.txt $(PINS) --editable ".[dev]"
 	.venv-$*/bin/pytest --numprocesses 2 --dist worksteal $(ARGS)
 

@@ -76,7 +76,17 @@ class _Stream(io.BufferedWriter):
 class CarefulReader(FileSystemReader):
     """DCP reads tensors safely, but unpickles its index and any other value without a check."""
 
+    failure: Exception | None = None
+    """Why the index could not be read, which torch 2.10 does not pass on."""
+
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        try:
+            return self._checked_metadata()
+        except Exception as error:
+            self.failure = error
+            raise
+
+    def _checked_metadata(self) -> Metadata:
         with Path(self.path, ".metadata").open("rb") as file:
             metadata = _Unpickler(file).load()
         entries = metadata.state_dict_metadata.values()

@@ -96,18 +96,18 @@ def read_tensors(
     tensors: Mapping[str, Tensor], folder: Path, group: dist.ProcessGroup | None
 ) -> None:
     """Fill the tensors. Without a group, in this process alone."""
-    with _explained(f"Cannot read the checkpoint {folder}"), warnings.catch_warnings():
+    reader = CarefulReader(folder)
+    with _explained(f"Cannot read the checkpoint {folder}", reader), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        reader = CarefulReader(folder)
         dcp.load(
             dict(parts_of(tensors)), storage_reader=reader, process_group=group, no_dist=not group
         )
 
 
 @contextmanager
-def _explained(what: str) -> Iterator[None]:
+def _explained(what: str, reader: CarefulReader | None = None) -> Iterator[None]:
     try:
         yield
     except dcp.CheckpointException as error:  # No `Exception`. Every rank gets it.
-        cause, _ = next(iter(error.failures.values()))
+        cause = (reader and reader.failure) or next(iter(error.failures.values()))[0]
         raise SharedError(f"{what}: {first_line(cause).rstrip('.')}.") from None

@@ -42,12 +42,12 @@ def _print_samples(folder: Path) -> None:
     import torch
     import transformers
 
-    from maester.kernels.libraries import import_quietly
+    from maester.kernels.libraries import quietly
 
-    import_quietly("torchao.quantization")  # Or transformers would, less quietly.
     transformers.logging.disable_progress_bar()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with quietly():  # transformers imports torchao.
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     torch.manual_seed(0)
     print(f"\nSamples from {folder}, loaded by transformers:")
     for prompt in _PROMPTS:

@@ -2,13 +2,21 @@
 
 import importlib
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
-def import_quietly(module: str) -> Any:
-    """Without torchao's notices about compiled extensions, none of which is used here."""
+@contextmanager
+def quietly() -> Iterator[None]:
+    """Without the notices that torchao logs as it loads, of parts that are not used here."""
     logging.disable(logging.WARNING)
     try:
-        return importlib.import_module(module)
+        yield
     finally:
         logging.disable(logging.NOTSET)
+
+
+def import_quietly(module: str) -> Any:
+    with quietly():
+        return importlib.import_module(module)

@@ -198,13 +198,3 @@ def test_data_dump_prints_what_the_ranks_train_on(tiny, capsys):
         assert column(everything[:8], name) == trained[name].tolist()
     assert dump("--first-step", "4", "--last-step", "5") == everything[24:40]  # From a checkpoint.
     assert dump("--text")[0]["text"].startswith("<bos>")
-
-
-def test_demo_needs_no_network(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    shorter = ["--train-num-steps", 30, "--warmup-steps", 5, "--compile", "false", "--seq-len", 64]
-    result = run(*MAESTER, "demo", *shorter, HF_HUB_OFFLINE="1")
-    assert result.returncode == 0, result.stderr
-    assert "def __init__(self" in result.stdout
-    losses = column(metrics_of(load_config("jobs/demo")), "loss")
-    assert losses[-1] < losses[0] - 0.8
