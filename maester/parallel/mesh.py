@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from maester.parallel.degrees import Degrees
+from maester.parallel.world import without_greetings
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Mesh:
     """Ranks with the same one get the same samples."""
 
     @classmethod
+    @without_greetings()
     def build(cls, degrees: Degrees, device: torch.device) -> "Mesh":
         shape = (degrees.replicate, degrees.shard * degrees.context, degrees.tensor)
         grid = init_device_mesh(device.type, shape, mesh_dim_names=("replicate", "shard", "tensor"))

@@ -111,18 +111,37 @@ def join(launch: Launch, timeout_seconds: int) -> Iterator[World]:
     if launch.is_one_node:
         # Else gloo looks up the host's name, which often fails on a laptop or in a container.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    dist.init_process_group(
-        collective_backend(device),
-        rank=launch.rank,
-        world_size=launch.size,
-        store=dist.HashStore() if launch.size == 1 else None,
-        timeout=timedelta(seconds=timeout_seconds),
-    )
+    with without_greetings():
+        dist.init_process_group(
+            collective_backend(device),
+            rank=launch.rank,
+            world_size=launch.size,
+            store=dist.HashStore() if launch.size == 1 else None,
+            timeout=timedelta(seconds=timeout_seconds),
+        )
     yield World(launch.rank, launch.size, device, _control_group())
     # Not after an exception: the other ranks may be in a collective, and this would wait for them.
     dist.destroy_process_group()
 
 
+@contextmanager
+def without_greetings() -> Iterator[None]:
+    """In torch 2.10, gloo prints a line on each rank for each new group."""
+    if torch.__version__ >= "2.13":
+        yield
+        return
+    sys.stdout.flush()
+    screen, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 1)
+    try:
+        yield
+    finally:
+        os.dup2(screen, 1)
+        os.close(screen)
+        os.close(nowhere)
+
+
+@without_greetings()
 def _control_group() -> dist.ProcessGroup:
     group = dist.new_group(backend="gloo", timeout=_CONTROL_TIMEOUT)
     assert isinstance(group, dist.ProcessGroup)
