@@ -36,6 +36,8 @@ def _step_and_kernels(world, config):
 
 def with_liger(config):
     pytest.importorskip("liger_kernel")
+    if not gpu_count():
+        pytest.importorskip("triton", "3.7")  # An earlier one's interpreter fails on these kernels.
     if 0 < gpu_count() < ranks_of(config):
         pytest.skip("Too few GPUs")
     return run_ranks(ranks_of(config), _step_and_kernels, config)[0]
