@@ -40,8 +40,7 @@ def train(job: Job) -> None:
     )
     config.activation_checkpoint, config.compile.enable, config.metrics.log_freq = None, True, 10
     config.comm.train_timeout_seconds = config.comm.init_timeout_seconds = 1800
-    if not ON_GPU:
-        config.parallelism.spmd_backend = "partial_dtensor"
+    config.parallelism.spmd_backend = "partial_dtensor"  # Its default needs a newer torch.
     trainer = config.build()
     for module in trainer.model_parts[0].modules():
         if isinstance(module, FSDPModule) and not ON_GPU:  # gloo has no scaled sum.

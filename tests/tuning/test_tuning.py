@@ -30,6 +30,11 @@ LORA = {"r": 3, "alpha": 5}
 TRACED = {"compile": True, "compile_backend": "aot_eager"}
 
 
+def skip_without_sharded_bytes(four_bits):
+    if four_bits and torch.__version__ < "2.13":
+        pytest.skip("QLoRA under FSDP2 is refused before torch 2.13")
+
+
 @pytest.fixture
 def tuned(chatty, tmp_path):
     def config(family="llama3", **settings):
@@ -114,6 +119,8 @@ def test_gradients_match_peft(tuned, family, lora):
     ],
 )
 def test_no_layout_changes_lora_or_its_dropout(chatty, family, four_bits, settings):
+    skip_without_sharded_bytes(four_bits)
+
     def step(dropout, **settings):
         lora = LORA | {"dropout": dropout, "load_in_4bit": four_bits}
         config = chatty(family, lora=lora, global_batch_size=4, loss_chunk_tokens=32, **settings)
@@ -148,6 +155,8 @@ def test_nf4_is_torchaos():
 
 @pytest.mark.parametrize("four_bits", [False, True])
 def test_resume_is_exact_and_frozen_weights_have_no_state(tuned, toy, four_bits):
+    skip_without_sharded_bytes(four_bits)
+
     def config(name, steps):
         lora = LORA | {"dropout": 0.3, "load_in_4bit": four_bits}
         settings = {"scheduler": "constant", "mixed_precision_param": "bf16", **layout(shard=2)}
