@@ -30,7 +30,7 @@ test-oldest: PINS := torch==2.10.0
 test-newest: PINS := torch==2.14.1
 test-oldest test-newest: test-%:
 	$(PYTHON) -m venv .venv-$*
-	grep -v ^torch== constraints.txt > .venv-$*/constraints.txt
+	grep -Ev '^(torch|triton)==' constraints.txt > .venv-$*/constraints.txt
 	.venv-$*/bin/pip install --quiet --constraint .venv-$*/constraints.txt $(PINS) --editable ".[dev]"
 	.venv-$*/bin/pytest --numprocesses 2 --dist worksteal $(ARGS)
 

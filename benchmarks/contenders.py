@@ -60,7 +60,11 @@ class Contender:
         if not stamp.exists() or stamp.read_text().split() != wanted:
             print(f"Installing {' '.join(wanted)} in {folder}", flush=True)
             subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-            subprocess.run([python, "-m", "pip", "install", "--quiet", *wanted], check=True)
+            if subprocess.run([python, "-m", "pip", "install", "--quiet", *wanted]).returncode:
+                raise RunFailed(
+                    "pip could not install it. If this build of torch is not on the package "
+                    "index, name the index that has it in PIP_EXTRA_INDEX_URL"
+                )
             stamp.write_text(" ".join(wanted))
         return python
 
@@ -101,10 +105,11 @@ def run_until(
         except subprocess.TimeoutExpired:
             process.send_signal(signal.SIGINT)  # So that it ends its own children.
             try:
-                process.communicate(timeout=5)
-            except subprocess.TimeoutExpired:
+                output = process.communicate(timeout=10)[0]
+            except subprocess.TimeoutExpired as late:
                 process.kill()
-            return "", "it ran out of time"
+                output = (late.output or b"").decode(errors="replace")
+            return output, "it ran out of time"
     if "SIGKILL" in output or "out of memory" in output:
         return output, "it ran out of memory" if process.returncode else None
     return output, output[-6000:] if process.returncode else None

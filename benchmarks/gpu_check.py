@@ -1,6 +1,7 @@
 """On one GPU and with no network: test every kernel, then time Llama 3 1B and Gemma 3 1B."""
 
 import argparse
+import re
 import sys
 import tempfile
 import time
@@ -32,11 +33,15 @@ def test_kernels(seconds: float) -> bool:
     if why := lacking("pytest", "hypothesis"):
         print(f"Skipped the kernels' tests: {why}.")
         return True
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "kernel", "tests/kernels"]
+    command = [sys.executable, "-m", "pytest", "-v", "--no-header", "-m", "kernel", "tests/kernels"]
     if not lacking("xdist"):  # Most of their time goes to compiling.
         command += [f"--numprocesses={min(6, usable_cores())}", "--dist=worksteal"]
     output, failure = run_until(command, seconds, {"HF_HUB_OFFLINE": "1"})
-    print(output or f"The kernels' tests did not finish: {failure}.", flush=True)
+    print(
+        *(line for line in output.splitlines() if not re.fullmatch(r"(tests/\S+)? ?", line)),
+        sep="\n",
+    )
+    print("Not all of the kernels' tests finished and passed." if failure else "", flush=True)
     return failure is None
 
 
@@ -64,10 +69,12 @@ def time_models(workloads: dict[str, Workload], deadline: float) -> bool:
         for turn in zip(*(variants(job).items() for job in jobs), strict=True):
             for model, (name, (contender, job, why)) in zip(workloads, turn, strict=True):
                 left = deadline - time.monotonic()
-                if why := why or ("no time was left" if left < 20 else None):
+                if why:
                     print(f"| {model} | {name} | skipped: {why} | | |")
                     continue
                 try:
+                    if left < 20:
+                        raise RunFailed("no time was left")
                     timing = contender.time(job, left)
                 except RunFailed as failure:
                     print(f"| {model} | {name} | failed: {failure} | | |", flush=True)
@@ -82,7 +89,7 @@ def time_models(workloads: dict[str, Workload], deadline: float) -> bool:
 
 def main(words: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=8, help="what does not fit is skipped")
+    parser.add_argument("--minutes", type=float, default=8, help="what does not fit is cut short")
     parser.add_argument("--rehearse", action="store_true", help="with tiny models, on a CPU too")
     options, start = parser.parse_args(words), time.monotonic()
     if DEVICE.type == "cpu" and not options.rehearse:

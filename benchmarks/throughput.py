@@ -50,7 +50,7 @@ def report(timings: dict[str, list[Timing]], ceilings: list[float], flops: float
         pairs = zip(timings.get("maester", []), rates, strict=False)
         ratios = [ours.tokens_per_second / theirs for ours, theirs in pairs if name != "maester"]
         share = statistics.median(rates) * flops / statistics.median(ceilings)
-        peak = f"{max(each.peak_gib for each in runs):.2f}"
+        peak = f"{statistics.median(each.peak_gib for each in runs):.2f}"
         ratio = spread(ratios, ".2f") if ratios else ""
         speeds.add_row(name, spread(rates, ",.0f"), f"{share:.0%}", peak, ratio)
         if profile := runs[0].profile:

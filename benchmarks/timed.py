@@ -4,12 +4,14 @@ python -m benchmarks.timed MODULE:FUNCTION JOB.json
 """
 
 import json
+import multiprocessing
 import os
 import pkgutil
 import resource
 import sys
 import time
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -44,7 +46,7 @@ class Clock:
             self.result = {
                 "ends": list(self._ends),
                 "peak_bytes": _peak_bytes(),
-                "parameters": sum(each.numel() for each in weights),
+                "parameters": _count(weights),
             }
             if self._job.profiles:
                 self._profiler.start()
@@ -58,7 +60,23 @@ def _peak_bytes() -> int:
     if ON_GPU:
         return torch.cuda.max_memory_allocated()
     unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit + _peak_of_workers()
+
+
+def _peak_of_workers() -> int:
+    """Maester reads its data in another process."""
+    files = (Path(f"/proc/{each.pid}/status") for each in multiprocessing.active_children())
+    lines = (line for file in files if file.exists() for line in file.read_text().splitlines())
+    return 1024 * sum(int(line.split()[1]) for line in lines if line.startswith("VmHWM"))
+
+
+def _count(weights: list[torch.Tensor]) -> int:
+    count = sum(each.numel() for each in weights)
+    if not hasattr(weights[0], "_fsdp_flattened"):
+        return count
+    total = torch.tensor(count, device=weights[0].device)  # FSDP1 shows a rank only its shards.
+    torch.distributed.all_reduce(total)
+    return int(total)
 
 
 def _seconds(profiler: Any, whole: float) -> dict[str, float]:

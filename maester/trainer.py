@@ -65,7 +65,7 @@ class Trainer:
         self.loss_scale = LossScale(world.device) if scaled else None
         self.guard = StepGuard(self.config, world.device)
         self.balancer = Balancer(self.model, world.device) if plan.architecture.n_experts else None
-        self.compile_cache = CompileCache(self.config, plan.degrees, world.rank)
+        self.compile_cache = CompileCache(self.config, plan.degrees, world)
         self.step, self.tokens, self.position = 0, 0, plan.position
         self.on_microbatch: Callable[[], None] = lambda: None
 

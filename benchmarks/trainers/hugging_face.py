@@ -34,7 +34,9 @@ def train(job: Job, compiles: str = "model") -> None:
             sample["position_ids"] = torch.tensor(positions_of(each["document_ids"]))
         samples.append(sample)
     config = transformers.AutoConfig.for_model(**job.hf_config, use_cache=False)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    # Under a mask SDPA leaves its flash kernel, and FlexAttention has a backward only on GPUs.
+    kernel = "flex_attention" if job.document_masking and ON_GPU else "sdpa"
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation=kernel)
     if compiles == "blocks":
         for block in model.model.layers:
             block.compile()

@@ -10,19 +10,22 @@ from maester.config import Config
 from maester.files import write_bytes
 from maester.job import JobFolder
 from maester.parallel.degrees import Degrees
+from maester.parallel.world import World
 from maester.seeds import derive_seed
 
 
 class CompileCache:
     """It only saves time, so nothing that goes wrong with it is an error."""
 
-    def __init__(self, config: Config, degrees: Degrees, rank: int):
+    def __init__(self, config: Config, degrees: Degrees, world: World):
         self._job = JobFolder.of(config)
         inductor = config.compile and config.compile_backend == "inductor"
         self._is_on = inductor and config.enable_checkpoint
-        # A graph with collectives names its rank's groups. Else all ranks compile the same.
-        self._author = rank * (degrees.tensor * degrees.context * degrees.expert > 1)
-        self._writes = self._is_on and self._author == rank
+        # A graph names its GPU's index, and with collectives its rank's groups too. Without
+        # those, the first node's ranks have compiled what all nodes need.
+        has_collectives = degrees.tensor * degrees.context * degrees.expert > 1
+        self._author = world.rank if has_collectives else world.device.index or 0
+        self._writes = self._is_on and self._author == world.rank
 
     def load(self) -> None:
         if self._is_on:

@@ -127,4 +127,5 @@ def loss_and_gradient(
         **dict.fromkeys(off.split(), False),
         **dict.fromkeys(idle.split(), 0),
     )
-    return losses.sum() * factor, logits.mul_(factor)
+    # With no dimension, a GPU would round the factor to the logits' precision.
+    return losses.sum() * factor, logits.mul_(factor.view(1))

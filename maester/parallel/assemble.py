@@ -66,7 +66,7 @@ def parallelize(model: Decoder, mesh: Mesh, config: Config) -> None:
     if mesh.degrees.context > 1:
         split_context(model, mesh.context)
     recompute_and_compile(model, config)
-    if gathers_in_float8(config, mesh.degrees):
+    if gathers_in_float8(model, config, mesh.degrees):
         mark_weights(model, mesh.degrees)
     shard_weights(model, mesh, config)
 

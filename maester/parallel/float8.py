@@ -15,11 +15,11 @@ from maester.parallel.degrees import Degrees
 from maester.parallel.shards import local
 
 
-def gathers_in_float8(config: Config, degrees: Degrees) -> bool:
+def gathers_in_float8(model: Decoder, config: Config, degrees: Degrees) -> bool:
     """Rows' scales differ between forward and backward. Offloaded weights would lose theirs on
     the way, and gloo cannot gather a block of nothing but float8."""
     wanted = config.enable_float8 and config.enable_float8_all_gather
-    able = config.float8_recipe == "tensorwise" and config.norm_type != "np_layernorm"
+    able = config.float8_recipe == "tensorwise" and model.norm.weight is not None
     plain = not (config.enable_cpu_offload or config.lora)
     return wanted and able and plain and degrees.shard * degrees.context > 1
 

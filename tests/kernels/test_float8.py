@@ -90,7 +90,7 @@ TRACED = {"compile": True, "compile_backend": "aot_eager", "ac_mode": "selective
     ("shared", "settings", "share"),
     [
         ({}, layout(shard=2) | TRACED, 0.1),
-        ({}, layout(shard=2, tensor=2), 0.1),
+        ({}, layout(replicate=2, shard=2, tensor=2), 0.1),
         ({"float8_recipe": "rowwise"}, layout(context=2, tensor=2), 0.1),
         # Tensor ranks that share a key head round their shares of its gradient, and not the sum.
         ({"family": "gemma3"}, layout(shard=2, tensor=2), 1),

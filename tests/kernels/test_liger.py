@@ -20,12 +20,21 @@ COMPILED = {"compile": True, "compile_backend": "inductor" if gpu_count() else "
 ALL = {"rms_norm", "swiglu", "cross_entropy"}
 
 
-def _step_and_kernels(world, config):
-    if world.device.type == "cpu":  # The interpreter has none of a GPU's own math library.
-        import triton.language as tl
+def _help_the_interpreter():
+    """It has none of a GPU's own math library, and leaves a kernel's floats as Python's."""
+    import triton.language as tl
+    from triton.runtime.interpreter import TensorHandle
 
-        liger._module("rms_norm").rsqrt = lambda x: tl.rsqrt(x)
-        liger._module("geglu").tanh = lambda x: 1 - 2 / (tl.exp(2 * x) + 1)
+    liger._module("rms_norm").rsqrt = lambda x: tl.rsqrt(x)
+    liger._module("geglu").tanh = lambda x: 1 - 2 / (tl.exp(2 * x) + 1)
+    liger._module("swiglu").float = lambda x: tl.tensor(
+        TensorHandle(np.float32([x]), tl.float32), tl.float32
+    )
+
+
+def _step_and_kernels(world, config):
+    if world.device.type == "cpu":
+        _help_the_interpreter()
     with (
         mock.patch.object(liger, "obstacle", return_value=None),
         mock.patch.object(liger, "_module", wraps=liger._module) as module,

@@ -87,6 +87,7 @@ def test_experts():
 
 
 def test_nf4():
+    pytest.importorskip("torchao")
     stored = quantize(torch.randn(128, 256, generator=torch.manual_seed(0)))
     matrix, stored = dequantize(stored, 128, 256, torch.float64).to(DEVICE), stored.to(DEVICE)
     ours = compiled(lambda x: nf4_product(x, stored, 128, True))

@@ -2,12 +2,13 @@
 
 import pytest
 import torch
-import transformers
 
 from maester.errors import UserError
 from maester.hub import fetch
 from maester.models.decoder import Decoder
 from maester.models.hf_format import hf_parameter_name
+
+transformers = pytest.importorskip("transformers")  # `make gpu-check` does without.
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 
