@@ -5,6 +5,8 @@ from torch import Tensor
 
 from maester.hardware.device import has_widening_product, is_emulated
 
+_ROWS = 4096
+
 
 def widened(x: Tensor) -> Tensor:
     """`x` in a precision that its device multiplies quickly."""
@@ -21,7 +23,16 @@ def add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     if a.dtype == torch.float32:
         return a @ b if total is None else total.addmm_(a, b)
     if not has_widening_product(a.device, a.dtype):
-        return (a @ b).float() if total is None else total.add_(a @ b)
+        return _add_by_rows(total, a, b)
     if total is None:
         return torch.mm(a, b, out_dtype=torch.float32)
     return torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
+
+
+def _add_by_rows(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+    """A CPU would hold the whole product twice more: as it is, and in float32."""
+    result = a.new_empty(len(a), b.size(1), dtype=torch.float32) if total is None else total
+    rows = _ROWS if a.is_cpu else len(a)
+    for part, factor in zip(result.split(rows), a.split(rows), strict=True):
+        (part.copy_ if total is None else part.add_)(factor @ b)
+    return result

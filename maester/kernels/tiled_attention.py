@@ -39,11 +39,11 @@ def _backward(
         sum_k, sum_v = torch.zeros(2, *keys.shape, dtype=torch.float32, device=k.device)
         for tile, seen, queries, weights in _tiles(q[row], keys, first, last, row, scale):
             grad_tile = _gather(grad[row, tile], keys.size(0))
-            sum_v[:, seen] += weights.mT @ grad_tile
+            sum_v[:, seen].add_(weights.mT @ grad_tile)
             grad_weights = grad_tile @ values[:, seen].mT
             grad_scores = torch._softmax_backward_data(grad_weights, weights, -1, q.dtype)
             _scatter(_scaled_product(grad_scores, keys[:, seen], scale), grad_q[row, tile])
-            sum_k[:, seen] += _scaled_product(grad_scores.mT, queries, scale)
+            sum_k[:, seen].add_(_scaled_product(grad_scores.mT, queries, scale))
         grad_k[row], grad_v[row] = sum_k.transpose(0, 1), sum_v.transpose(0, 1)
     return grad_q, grad_k, grad_v
 
@@ -69,7 +69,7 @@ def _tiles(
                 edge = torch.arange(begin, end, device=q.device)
                 hidden = (edge < first[tile]) | (edge > last[tile])
                 bias = torch.where(hidden, -torch.inf, 0).to(q.dtype)
-                by_query[..., begin - low : end - low] += bias[:, None]
+                by_query[..., begin - low : end - low].add_(bias[:, None])
         yield tile, slice(low, high + 1), queries, scores.softmax(-1)
 
 

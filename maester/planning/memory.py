@@ -167,7 +167,7 @@ def _loss(case: Case) -> float:
     head = vocab * model.dim * bool(case.weights[_head(case)].trained)
     summed = 4 * head * (chunk < tokens)
     widened = case.is_widened * 4 * (vocab + tokens) * model.dim
-    rounded = size * (size < 4 and (case.machine.is_cpu or case.has_fsdp))
+    rounded = size * (size < 4 and case.has_fsdp)
     product = chunk * vocab * size + head * (4 + rounded)
     return tokens * model.dim * size + widened + max(summed + logits, product)
 

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from maester.config.settings import IGNORED, LossSettings
 from maester.kernels.loss import LinearCrossEntropy
 from maester.kernels.norm import normalize
+from maester.kernels.product import add_product
 from tests.support.compare import assert_all_close
 
 
@@ -80,3 +81,10 @@ def test_norms_match_their_formulas(kind):
     torch.testing.assert_close(
         normalize(x, gain, 0.1, kind), expected * (1 if gain is None else gain)
     )
+
+
+def test_a_tall_product_is_summed_in_float32():
+    a, b = torch.randint(-3, 4, (2, 9000, 5)).bfloat16(), torch.randint(-3, 4, (2, 5, 6)).bfloat16()
+    total = add_product(None, a[0] * 1024, b[0])
+    assert add_product(total, a[1], b[1]) is total
+    assert torch.equal(total, 1024 * a[0].float() @ b[0].float() + a[1].float() @ b[1].float())
