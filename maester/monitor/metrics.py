@@ -40,7 +40,7 @@ class Monitor:
         tokens: int,
     ):
         self._config, self._world, self.console = config, world, console
-        self._flops = flops_per_token(model, config.seq_len)
+        self._flops = flops_per_token(model, config.seq_len, frozen=bool(config.lora))
         full_precision = config.mixed_precision_param == "float32"  # The peaks are for 16 bits.
         self._peak = None if full_precision else peak_flops(device_name(world.device))
         self._sinks = open_sinks(config, step, console.warn) if world.rank == 0 else []

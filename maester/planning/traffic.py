@@ -45,7 +45,7 @@ def step_seconds(case: Case) -> float:
     config, degrees, sent = case.config, case.degrees, traffic(case)
     tokens = case.tokens * case.microbatches / degrees.tensor
     is_selective = config.ac_mode == "selective" and not recompute_interval(config)
-    work = flops_per_token(case.model, config.seq_len) * (
+    work = flops_per_token(case.model, config.seq_len, frozen=bool(config.lora)) * (
         1 + (0.4 if is_selective else _repeated_blocks(case)) / 3
     )
     rate = (case.machine.card.teraflops or 100) * 1e12 * _MFU

@@ -56,8 +56,8 @@ def test_tensorboards_reader_finds_each_loss_once(tiny):
     assert [event.value for event in reader.Scalars("loss")] == pytest.approx(column(lines, "loss"))
 
 
-def wandb_history(path):
-    """The rows in a run's transaction log: protocol buffers in LevelDB's blocks of 32 KiB."""
+def wandb_records(path):
+    """A run's transaction log: protocol buffers in LevelDB's blocks of 32 KiB."""
     from wandb.proto.wandb_internal_pb2 import Record
 
     data, place, record = path.read_bytes(), 7, b""
@@ -67,18 +67,23 @@ def wandb_history(path):
         _, length, kind = struct.unpack_from("<IHB", data, place)
         record, place = record + data[place + 7 : place + 7 + length], place + 7 + length
         if kind in (1, 4):  # A whole record, or the last piece of one.
-            items, record = Record.FromString(record).history.item, b""
-            if items:
-                yield {
-                    item.key or item.nested_key[0]: json.loads(item.value_json) for item in items
-                }
+            yield Record.FromString(record)
+            record = b""
+
+
+def wandb_history(path):
+    rows = filter(None, (record.history.item for record in wandb_records(path)))
+    return [{x.key or x.nested_key[0]: json.loads(x.value_json) for x in row} for row in rows]
 
 
 def test_the_wandb_client_records_one_run_across_a_restart(tiny):
-    config = tiny(enable_wandb=True, wandb_mode="offline", checkpoint_interval=4)
+    names = {"wandb_entity": "team", "wandb_project": "toys"}
+    config = tiny(enable_wandb=True, wandb_mode="offline", checkpoint_interval=4, **names)
     losses = column(restarted_at_step_4(config), "loss")
     files = sorted(JobFolder.of(config).root.glob("wandb/offline-run-*/*.wandb"))
     assert len(files) == 2 and files[0].name == files[1].name
+    run = next(record.run for record in wandb_records(files[0]) if record.HasField("run"))
+    assert (run.entity, run.project) == ("team", "toys")
     rows = [row for path in files for row in wandb_history(path)]
     assert column(rows, "step") == [1, 2, 3, 4, 5, 6, 5, 6]
     assert column(rows, "loss") == losses + losses[4:]
@@ -110,17 +115,20 @@ def test_traces_and_logs_of_every_rank(tiny):
     assert job.log(1).read_text().count("rank 1  loss share") == 6
 
 
-def test_flops_are_the_counted_products_plus_the_visible_keys(tiny):
+@pytest.mark.parametrize("frozen", [False, True])
+def test_flops_are_the_counted_products_plus_the_visible_keys(tiny, frozen):
     model = plan_of(tiny("gemma3")).architecture
     ids = torch.zeros(1, 48, dtype=torch.long)
+    decoder = Decoder(model).requires_grad_(not frozen)
+    decoder.layers[0].attention_norm.requires_grad_()  # So that backward goes through all.
     with FlopCounterMode(display=False) as counter:
-        Decoder(model)(ids, ids, F.linear).sum().backward()
+        decoder(ids, ids, F.linear).sum().backward()
     products = counter.get_flop_counts()["Global"][torch.ops.aten.mm]
     pairs = sum(
         min(place, 11) + place for place in range(1, 49)
     )  # A windowed layer and a full one.
     attention = pairs * 4 * 8 * 2 * 2 * 3  # Heads, their width, two products, 2 FLOP, three passes.
-    assert flops_per_token(model, 48) * 48 == pytest.approx(products + attention)
+    assert flops_per_token(model, 48, frozen) * 48 == pytest.approx(products + attention)
 
 
 def _train_on_a_known_card(world, config):
