@@ -38,3 +38,10 @@ def tiny(toy, tmp_path):
 @pytest.fixture
 def chatty(toy, tmp_path):
     return partial(tiny_sft, toy, tmp_path / "jobs")
+
+
+@pytest.fixture
+def on_the_cpu(monkeypatch):
+    """For the processes that the test starts."""
+    for kind in ("CUDA", "HIP"):
+        monkeypatch.setenv(f"{kind}_VISIBLE_DEVICES", "")

@@ -121,3 +121,13 @@ def _refuse_impossible(config: Config, model: Architecture) -> None:
                 f"{_FORCED}: no linear layer has {name!r} in its name. They are named like "
                 "attention.q_proj and feed_forward.up_proj."
             )
+
+
+def check_optimizers(classes: dict[str, str], config: Config, degrees: Degrees) -> None:
+    """In torch 2.13 these two use operators that DTensors lack. The trial step has plain ones."""
+    if degrees.tensor > 1 or needs_fsdp(config, degrees):
+        for name in {"Adafactor", "Rprop"} & set(classes.values()):
+            raise UserError(
+                f"optimizer_groups: {name} cannot update sharded weights. Use another optimizer, "
+                "or one rank."
+            )

@@ -53,12 +53,6 @@ def narrow(tiny):
     return make
 
 
-@pytest.fixture
-def on_the_cpu(monkeypatch):
-    for kind in ("CUDA", "HIP"):
-        monkeypatch.setenv(f"{kind}_VISIBLE_DEVICES", "")
-
-
 def error_of(found, expected):
     joined = (torch.cat([each[name].flatten() for name in expected]) for each in (found, expected))
     return relative_error(*joined)

@@ -36,6 +36,7 @@ from tests.support.jobs import contents, layout, plan_of, run_job
         ({"dataset": {"num_lanes": 6}}, 4, "Use one of 1, 2, 3, 6 ranks"),
         ({"model": {"vocab_size": 299}}, 1, "has 300 tokens, and the model's vocabulary only 299"),
         ({"mixed_precision_reduce": "fp16"}, 1, "loss scaling"),
+        ({"optimizer_groups": [{"opt_class": "torch.optim.Adafactor"}]}, 2, "sharded weights"),
         ({"compile": True, "compile_backend": "inductr"}, 1, "Did you mean 'inductor'?"),
         ({"per_op_sac_force_recompute_mm_shapes_by_fqns": ["wq"]}, 1, "no linear layer has 'wq'"),
         ({"norm_type": "layernorm", "model_weights_only": True}, 1, "cannot be exported"),
@@ -68,9 +69,8 @@ def test_a_speed_setting_that_cannot_apply_gives_one_warning(tiny, name, setting
     assert not getattr(plan.config, name)
 
 
-def test_without_a_cxx_compiler_a_job_warns_and_runs_eagerly(tiny, monkeypatch):
+def test_without_a_cxx_compiler_a_job_warns_and_runs_eagerly(tiny, monkeypatch, on_the_cpu):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     config = tiny(compile=True)
     assert len(run_job(config)) == 6
     assert JobFolder.of(config).log(0).read_text().count("no C++ compiler") == 1
