@@ -60,7 +60,7 @@ class Contender:
         if not stamp.exists() or stamp.read_text().split() != wanted:
             print(f"Installing {' '.join(wanted)} in {folder}", flush=True)
             subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-            if subprocess.run([python, "-m", "pip", "install", "--quiet", *wanted]).returncode:
+            if subprocess.run([python, "-m", "pip", "install", "-qq", *wanted]).returncode:
                 raise RunFailed(
                     "pip could not install it. If this build of torch is not on the package "
                     "index, name the index that has it in PIP_EXTRA_INDEX_URL"

@@ -7,7 +7,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.measuring import IMAGES, demo_pool, train_demo
+from benchmarks.measuring import IMAGES, demo_pool, optimizer_groups, train_demo
 
 KINDS = ["attention", "feed_forward", "residual", "logits"]
 WIDTHS, SWEPT_WIDTHS = [128, 256, 512, 1024], [64, 128, 256]
@@ -30,10 +30,8 @@ def job(width: int, base: int | None, **settings: Any) -> dict[str, Any]:
 
 
 def groups(kind: str, rate: float, rest: float) -> list[dict[str, Any]]:
-    adamw = {"lr": rate if kind == "AdamW" else rest, "betas": [0.9, 0.95], "weight_decay": 0}
-    muon = {"opt_class": "maester.optimizers.Muon", "opt_cfg": {"lr": rate}, "min_dim": 2}
-    first = [muon | {"exclude_names": ["tok_embeddings", "output"]}] if kind == "Muon" else []
-    return [*first, {"opt_class": "torch.optim.AdamW", "opt_cfg": adamw}]
+    """`kind` has the `rate`. Beside Muon, AdamW has the `rest`."""
+    return optimizer_groups(rate, rest) if kind == "Muon" else optimizer_groups(None, rate)
 
 
 def coordinates(pool: ProcessPoolExecutor) -> None:

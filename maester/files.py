@@ -59,6 +59,12 @@ def pop_format_version(content: dict[str, Any], newest: int, path: Path) -> None
         )
 
 
+def read_stored(path: Path, newest: int) -> dict[str, Any]:
+    """What `write_stored` wrote, in a format version up to `newest`."""
+    pop_format_version(content := read_json(path), newest, path)
+    return content
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Report a full disk or a missing permission as the user's to mend."""
@@ -81,6 +87,10 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 def write_json(path: Path, content: dict[str, Any]) -> None:
     write_text(path, json.dumps(content, indent=2) + "\n")
+
+
+def write_stored(path: Path, version: int, content: dict[str, Any]) -> None:
+    write_json(path, {"format_version": version, **content})
 
 
 def is_vacant(folder: Path) -> bool:

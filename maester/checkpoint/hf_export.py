@@ -17,13 +17,14 @@ from maester.checkpoint.hf_import import INDEX_FILE
 from maester.checkpoint.manifest import identity
 from maester.checkpoint.state import TOKENIZER_FOLDER, State, load_weights, read_state, read_weight
 from maester.errors import UserError
-from maester.files import commit_folder, is_vacant, read_json, write_json, writing
+from maester.files import commit_folder, is_vacant, read_json, write_json, write_stored, writing
 from maester.job import EXPORT_STAMP
 from maester.models.decoder import parameter_shapes
 from maester.models.folding import check_folding, folded
 from maester.models.hf_format import architecture_to_hf, hf_tensor_names
 
 SHARD_BYTES = 4 * 10**9
+_STAMP_VERSION = 1
 
 
 def export_checkpoint(
@@ -84,7 +85,7 @@ def _new_folder(
                 (partial / path.name).write_bytes(content)
             write_json(partial / "generation_config.json", _token_ids(state))
             stamp = {"step": state.step, "dtype": dtype, "checkpoint": identity(checkpoint)}
-            write_json(partial / EXPORT_STAMP, {"format_version": 1, **stamp})
+            write_stored(partial / EXPORT_STAMP, _STAMP_VERSION, stamp)
             yield partial
             commit_folder(partial, out, replace)
         finally:

@@ -9,7 +9,7 @@ from typing import Any
 import xxhash
 
 from maester.errors import UserError, first_line
-from maester.files import pop_format_version, write_json
+from maester.files import pop_format_version, write_stored
 from maester.job import MANIFEST_FILE
 
 FORMAT_VERSION = 1
@@ -39,8 +39,7 @@ def write_manifest(folder: Path, known: Entries) -> None:
             raise UserError(f"Rank 0 finds that {damage}. All nodes must share dump_dir.")
     names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     files = known | {name: _entry(folder / name) for name in names if name not in known}
-    content = {"format_version": FORMAT_VERSION, "files": dict(sorted(files.items()))}
-    write_json(folder / MANIFEST_FILE, content)
+    write_stored(folder / MANIFEST_FILE, FORMAT_VERSION, {"files": dict(sorted(files.items()))})
 
 
 def identity(folder: Path) -> str:

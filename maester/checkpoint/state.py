@@ -12,7 +12,7 @@ from maester.checkpoint.tensors import read_tensors
 from maester.config.architecture import Architecture
 from maester.config.tuning import LoraSettings
 from maester.errors import UserError
-from maester.files import pop_format_version, read_json, write_json
+from maester.files import read_stored, write_stored
 from maester.job import STATE_FILE
 from maester.optimizers.groups import Optimizers
 from maester.parallel.world import World
@@ -46,12 +46,11 @@ class State(BaseModel):
 
 
 def write_state(folder: Path, state: State) -> None:
-    write_json(folder / STATE_FILE, {"format_version": FORMAT_VERSION, **state.model_dump()})
+    write_stored(folder / STATE_FILE, FORMAT_VERSION, state.model_dump())
 
 
 def read_state(folder: Path) -> State:
-    content = read_json(folder / STATE_FILE)
-    pop_format_version(content, FORMAT_VERSION, folder / STATE_FILE)
+    content = read_stored(folder / STATE_FILE, FORMAT_VERSION)
     try:
         return State(**content)
     except ValidationError as error:

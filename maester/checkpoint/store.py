@@ -65,18 +65,25 @@ def require_whole(folder: Path, world: World | None = None, tensors: bool = True
         raise kind(f"The checkpoint {folder} is damaged: {damage}. Use an earlier one.")
 
 
-def damaged_newest(job: JobFolder, world: World) -> dict[int, str]:
-    """The steps after the job's newest good checkpoint, with their damage. Changes nothing."""
-    steps, aside = world.from_rank0(lambda: (job.saved_steps(), job.set_aside()))
+def damaged_newest(job: JobFolder, world: World | None = None) -> dict[int, str]:
+    """The steps after the job's newest good checkpoint, with their damage. Changes nothing.
+
+    Without a world, as on a login node, the tensors' files are only measured.
+    """
+
+    def listing() -> tuple[list[int], list[Path]]:
+        return job.saved_steps(), job.set_aside()
+
+    steps, aside = world.from_rank0(listing) if world else listing()
     damaged: dict[int, str] = {}
     for step in reversed(steps):
-        if (damage := damage_of(job.checkpoint(step), world)) is None:
+        if (damage := damage_of(job.checkpoint(step), world, bool(world))) is None:
             return damaged
         damaged[step] = damage
     if damaged or aside:
         reasons = [f"step-{step}: {damage}" for step, damage in damaged.items()]
         reasons += [f"{path.name} was set aside" for path in aside]
-        raise SharedError(
+        raise (SharedError if world else UserError)(
             f"No checkpoint in {job.checkpoints} is whole ({'; '.join(reasons)}). Restore one from "
             "a backup. To start over, use another job_name or remove that folder."
         )

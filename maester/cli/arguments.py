@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from maester.config.catalog import all_settings
+from maester.config.settings import DatasetSettings
 from maester.errors import UserError
 from maester.job import find_checkpoints
 
@@ -64,6 +65,13 @@ def checkpoints_at(path: Path, damaged_too: bool = False) -> list[Path]:
             "jobs/demo/checkpoints/step-100."
         )
     return found
+
+
+def refuse_inside_the_data(out: Path, dataset: DatasetSettings) -> None:
+    """The next reading of that source would take `out` for a part of it."""
+    for source in [*dataset.data_dirs, *dataset.eval_dirs]:
+        if out.is_relative_to(Path(source).resolve()):
+            raise UserError(f"{out} is inside the source {source}. Give a place outside the data.")
 
 
 def _take_value(name: str, rest: list[str]) -> str:

@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from maester.cli.arguments import CONFIG_HELP, Parser, warn_once
+from maester.cli.arguments import CONFIG_HELP, Parser, refuse_inside_the_data, warn_once
 from maester.config import load_config
 from maester.errors import UserError
 
@@ -21,9 +21,7 @@ def run(words: list[str]) -> int:
         raise UserError("Give the file to write, as OUT or as sft.packed_path.")
     if (out := Path(name).resolve()).exists():
         raise UserError(f"{out} exists, and a job may be reading it. Remove it, or give another.")
-    for source in [*config.dataset.data_dirs, *config.dataset.eval_dirs]:
-        if out.is_relative_to(Path(source).resolve()):
-            raise UserError(f"{out} is inside the source {source}. Give a file outside the data.")
+    refuse_inside_the_data(out, config.dataset)
 
     from maester.prepare.chats import conversation_files, make_packer
     from maester.prepare.start import find_model, newest_start

@@ -4,7 +4,7 @@ import json
 from contextlib import closing
 from pathlib import Path
 
-from maester.cli.arguments import CONFIG_HELP, Parser, positive
+from maester.cli.arguments import CONFIG_HELP, Parser, positive, refuse_inside_the_data
 from maester.config import load_config
 from maester.errors import UserError
 from maester.launcher import usable_cores
@@ -20,9 +20,7 @@ def run(words: list[str]) -> int:
     config, out = load_config(arguments.config, overrides), arguments.out.resolve()
     if config.sft:
         raise UserError("The config has [sft]. `maester data pack` tokenizes conversations.")
-    for name in [*config.dataset.data_dirs, *config.dataset.eval_dirs]:
-        if out.is_relative_to(Path(name).resolve()):
-            raise UserError(f"{out} is inside the source {name}. Give a folder outside the data.")
+    refuse_inside_the_data(out, config.dataset)
 
     from maester.data.formats.base import Rules
     from maester.data.listing import short_names

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from maester.config.cluster import ClusterSettings
-from maester.files import pop_format_version, read_json, tail, write_json
+from maester.files import read_stored, tail, write_stored
 from maester.job import JobFolder, slurm_log
 
 FORMAT_VERSION = 1
@@ -42,9 +42,7 @@ class Attempt(BaseModel):
 def read_attempts(job: JobFolder) -> list[Attempt]:
     if not job.attempts.exists():
         return []
-    content = read_json(job.attempts)
-    pop_format_version(content, FORMAT_VERSION, job.attempts)
-    return [Attempt(**each) for each in content["attempts"]]
+    return [Attempt(**each) for each in read_stored(job.attempts, FORMAT_VERSION)["attempts"]]
 
 
 def begin(job: JobFolder, settings: ClusterSettings, slurm_job: str) -> tuple[int, str]:
@@ -142,4 +140,4 @@ def _error(log: str, status: dict[str, Any]) -> str:
 
 def _write(job: JobFolder, attempts: list[Attempt]) -> None:
     dumped = [each.model_dump(exclude_none=True) for each in attempts]
-    write_json(job.attempts, {"format_version": FORMAT_VERSION, "attempts": dumped})
+    write_stored(job.attempts, FORMAT_VERSION, {"attempts": dumped})

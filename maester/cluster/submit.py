@@ -4,7 +4,6 @@ import shutil
 import subprocess
 from collections.abc import Callable
 from contextlib import closing
-from itertools import takewhile
 from pathlib import Path
 
 import maester
@@ -76,15 +75,12 @@ def checked(config: Config, site: Site, warn: Warn) -> Config:
 
 
 def resolved(config: Config, ranks: int, warn: Warn, ranks_are: str = "--nproc") -> Config:
-    from maester.checkpoint.store import damage_of
+    from maester.checkpoint.store import damaged_newest
     from maester.prepare.plan import prepare
 
-    job = JobFolder.of(config)  # The job itself will verify the tensors, and set these aside.
-    damaged = takewhile(
-        lambda n: damage_of(job.checkpoint(n), tensors=False), job.saved_steps()[::-1]
-    )
+    damaged = damaged_newest(JobFolder.of(config))
     try:
-        plan = prepare(config, ranks, None, list(damaged))
+        plan = prepare(config, ranks, None, damaged.keys())
     except UserError as error:
         raise UserError(
             f"{error} (The ranks are {ranks_are}.)" if "ranks" in str(error) else error

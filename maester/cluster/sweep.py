@@ -22,7 +22,11 @@ from maester.config import Config, load_config
 from maester.config.cluster import ClusterSettings
 from maester.config.loading import is_job_folder, load_with_grid
 from maester.errors import UserError
-from maester.files import pop_format_version, read_json, write_json, writing
+from maester.files import (
+    read_stored,
+    write_stored,
+    writing,
+)
 from maester.job import SCRIPT_FILE, JobFolder
 
 FORMAT_VERSION = 1
@@ -43,9 +47,7 @@ class Sweep:
     def at(cls, root: Path) -> "Sweep":
         if not (root / SWEEP_FILE).exists():
             return cls(root, [])
-        content = read_json(root / SWEEP_FILE)
-        pop_format_version(content, FORMAT_VERSION, root / SWEEP_FILE)
-        return cls(root, content["points"])
+        return cls(root, read_stored(root / SWEEP_FILE, FORMAT_VERSION)["points"])
 
     def folder(self, number: int) -> Path:
         return self.root / f"{number:03}"
@@ -110,9 +112,7 @@ def write_sweep(
     for config in configs.values():
         write_job(config)
     with writing(sweep.root):
-        write_json(
-            sweep.root / SWEEP_FILE, {"format_version": FORMAT_VERSION, "points": sweep.points}
-        )
+        write_stored(sweep.root / SWEEP_FILE, FORMAT_VERSION, {"points": sweep.points})
     if site and script:
         check_python(write_script_and_code(script, sweep.root), base, site, warn)
     return sweep, list(configs)

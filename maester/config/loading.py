@@ -15,7 +15,12 @@ from maester.config.catalog import all_settings
 from maester.config.fields import PathText, parse_literal
 from maester.config.settings import Config, OptimizerGroup, OptimizerSettings
 from maester.errors import UserError, first_line, suggest
-from maester.files import pop_format_version, read_json, read_text, write_json
+from maester.files import (
+    read_json,
+    read_stored,
+    read_text,
+    write_stored,
+)
 
 CONFIG_FILE = "config.json"
 FORMAT_VERSION = 1
@@ -72,7 +77,7 @@ def _load(layers: list[Layer], overrides: Mapping[str, Any] | None) -> Config:
 
 
 def save_config(config: Config, folder: Path) -> None:
-    write_json(folder / CONFIG_FILE, {"format_version": FORMAT_VERSION, **config.model_dump()})
+    write_stored(folder / CONFIG_FILE, FORMAT_VERSION, config.model_dump())
 
 
 def is_job_folder(path: Path) -> bool:
@@ -128,8 +133,7 @@ def read_toml(path: Path) -> Table:
 
 
 def _read_resolved(path: Path) -> Table:
-    table = read_json(path)
-    pop_format_version(table, FORMAT_VERSION, path)
+    table = read_stored(path, FORMAT_VERSION)
     # The global batch is what defines the run; on other hardware the accumulation differs.
     table.pop("gradient_accumulation_steps", None)
     if table.get("num_epochs"):
@@ -153,13 +157,16 @@ def _merge(values: Table, layer: Table) -> None:
 
 def _override_layer(overrides: Mapping[str, Any], values: Table) -> Table:
     layer: Table = {}
-    for name, value in overrides.items():
+    # A whole table comes before its entries, which would otherwise be lost under it.
+    for name, value in sorted(overrides.items(), key=lambda item: item[0].count(".")):
         *parents, key = path = name.replace("-", "_").split(".")
         if parents and parents[0] == "optimizer_groups":
             groups = OptimizerSettings().model_dump() | values
             layer.setdefault(parents[0], copy.deepcopy(groups[parents[0]]))
-        if isinstance(value, str) and {"opt_cfg", "scheduler_cfg"} & set(parents):
-            value = parse_literal(value)  # Free-form tables have no types to convert text by.
+        is_free_form = {"opt_cfg", "scheduler_cfg"} & set(parents)  # It has no types to convert by.
+        has_entries = any(x.replace("-", "_").startswith(f"{'.'.join(path)}.") for x in overrides)
+        if is_free_form or has_entries:
+            value = parse_literal(value) if isinstance(value, str) else copy.deepcopy(value)
         node: Any = layer
         try:
             for part in parents:

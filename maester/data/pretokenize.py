@@ -19,7 +19,7 @@ from maester.data.listing import TOKENIZED_FILE
 from maester.data.source import SliceReader, Source
 from maester.data.tokenizer import Tokenizer
 from maester.errors import UserError
-from maester.files import is_vacant, pop_format_version, read_json, sync, write_json, writing
+from maester.files import is_vacant, read_json, read_stored, sync, write_json, writing
 
 FORMAT_VERSION = 1
 _SMALLEST_PART, _LARGEST_PART, _PARTS = 2**22, 2**28, 256
@@ -101,7 +101,7 @@ def check_tokenized(folders: Iterable[Path], tokenizer: Tokenizer) -> None:
     for folder in sorted(folders):
         if not (path := folder / TOKENIZED_FILE).exists():
             continue
-        pop_format_version(stamp := read_json(path), FORMAT_VERSION, path)
+        stamp = read_stored(path, FORMAT_VERSION)
         if stamp["vocabulary"] != tokenizer.vocabulary_digest:
             raise UserError(
                 f"{folder} was made with another tokenizer. Set tokenizer_name to that one, or "

@@ -10,7 +10,7 @@ import pytest
 from maester.cli import main
 from maester.cluster.site import site_names
 from maester.job import JobFolder
-from tests.support.jobs import layout, plan_of
+from tests.support.jobs import layout, plan_of, run_job
 from tests.support.live import write_config
 
 pytestmark = pytest.mark.usefixtures("no_slurm")
@@ -114,6 +114,14 @@ def test_a_bad_site_is_named(write_job, tmp_path, capsys, text, message):
     (site := tmp_path / "mine.toml").write_text(f'extends = "cuda"\n{text}')
     assert write_job(site=site) is None
     assert re.search(f"mine.toml: .*{message}", capsys.readouterr().err)
+
+
+def test_a_job_with_no_whole_checkpoint_does_not_reach_the_queue(write_job, tiny, capsys):
+    run_job(config := tiny(checkpoint_interval=3))
+    for step, is_written in ((6, True), (3, False)):
+        next(JobFolder.of(config).checkpoint(step).glob("*.distcp")).write_bytes(b"short")
+        assert bool(write_job(gpus_per_node=1)) == is_written
+    assert "No checkpoint in" in capsys.readouterr().err
 
 
 def test_without_sbatch(tiny, tmp_path, capsys):

@@ -46,6 +46,13 @@ def test_command_line_beats_toml_beats_environment_beats_dotenv(toml, monkeypatc
     assert (config.dataset.text_column, config.dataset.num_lanes) == ("body", 5)
 
 
+def test_a_table_and_its_entries_combine_in_either_order(toml):
+    table, entry = ("--lora", '{"alpha": 3, "r": 9}'), ("--lora.r", "4")
+    for words in (table + entry, entry + table):
+        lora = from_words(toml(), *words).lora
+        assert (lora.alpha, lora.r) == (3, 4)
+
+
 def test_spellings_on_the_command_line(toml):
     config = from_words(
         "--enable-wandb",
