@@ -22,13 +22,20 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
+# The oldest transformers that pyproject.toml allows, for the test that compares exports in it.
+OLD_TRANSFORMERS := .venv-transformers-4/.installed
+$(OLD_TRANSFORMERS): | setup
+	$(BIN)/pip install --quiet --upgrade --no-deps --target $(@D) \
+		transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
+	touch $@
+
+test: lint $(OLD_TRANSFORMERS)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 # The two ends of the range of torch in pyproject.toml, each in an environment of its own.
 test-oldest: PINS := torch==2.10.0
 test-newest: PINS := torch==2.14.1
-test-oldest test-newest: test-%:
+test-oldest test-newest: test-%: $(OLD_TRANSFORMERS)
 	$(PYTHON) -m venv .venv-$*
 	grep -Ev '^(torch|triton)==' constraints.txt > .venv-$*/constraints.txt
 	.venv-$*/bin/pip install --quiet --constraint .venv-$*/constraints.txt $(PINS) --editable ".[dev]"

@@ -1,6 +1,8 @@
 """Rules of the repository that no linter holds."""
 
 import re
+import subprocess
+import sys
 import tomllib
 from pathlib import Path
 
@@ -26,6 +28,24 @@ def test_examples_are_valid_configs_and_links_lead_somewhere(page):
         path = page.parent / target if target else page
         assert path.exists()
         assert not anchor or f"#-{anchor}\n" in path.read_text().lower().replace(" ", "-")
+
+
+def test_the_declared_range_of_torch_is_the_tested_one():
+    oldest, newest = re.findall(r"PINS := torch==2\.(\d+)", (ROOT / "Makefile").read_text())
+    needed = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    assert f"torch>=2.{oldest},<2.{int(newest) + 1}" in needed
+
+
+def test_help_and_a_bad_config_load_nothing_that_is_slow():
+    program = (
+        "import contextlib, sys; from maester.cli import _COMMANDS, main\n"
+        "assert main(['--help']) == 0 and main(['train', 'demo', '--no-such-setting']) == 2\n"
+        "for name in _COMMANDS:\n"
+        "    with contextlib.suppress(SystemExit): main([*name.split(), '--help'])\n"
+        "sys.exit(' '.join({'torch', 'transformers', 'matplotlib', 'wandb'} & {*sys.modules}) or 0)"
+    )
+    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_models_and_kernels_know_nothing_of_ranks():

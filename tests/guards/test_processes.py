@@ -159,6 +159,16 @@ def test_a_frozen_rank_ends_the_others(tiny, victim):
     assert "all_reduce" in live.folder.stacks(1 - victim).read_text()
 
 
+def _hang_in_the_first_step(rank, pids):
+    before_call(IN_A_STEP, 1, stuck_here)
+
+
+def test_the_first_step_has_a_limit_of_its_own(tiny):
+    with LiveJob(tiny(init_timeout_seconds=4), _hang_in_the_first_step) as live:
+        assert live.statuses() == [1]
+        assert "raise init_timeout_seconds" in live.output()
+
+
 def _hang_in(what, rank, pids):
     def compile_for_ever():
         torch.compile(lambda x: x + 1, backend=lambda *_: stuck_here())(torch.ones(1))
