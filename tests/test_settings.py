@@ -126,7 +126,7 @@ def test_vram_fraction_reaches_the_allocator(tiny):
 
 @pytest.mark.parametrize("cache", [True, False])
 def test_a_cached_row_group_is_decoded_once(tmp_path, cache):
-    texts = [f"{number:09} " * 2000 for number in range(300)]
+    texts = [f"{number:09} " * 2000 for number in range(1000)]  # Too many to be read whole.
     pq.write_table(pa.table({"text": texts}), tmp_path / "all.parquet", compression="none")
     source = scan_source(str(tmp_path), rules := rules_of(cache_row_groups=cache), 64)
     reader = SliceReader(rules)
