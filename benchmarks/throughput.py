@@ -17,6 +17,8 @@ from benchmarks.job import Job
 from benchmarks.measuring import DEVICE, PRECISION, describe_machine, matmul_ceiling, spread
 from benchmarks.workloads import WORKLOADS
 
+_MOST_SECONDS = 1800
+
 
 def alternate(job: Job, names: list[str], runs: int) -> tuple[dict[str, list[Timing]], list[float]]:
     """Each trainer's runs, and the ceiling before every run. The first ones end with a profile."""
@@ -27,7 +29,9 @@ def alternate(job: Job, names: list[str], runs: int) -> tuple[dict[str, list[Tim
             ceilings.append(matmul_ceiling(job.precision))
             torch.cuda.empty_cache()
             try:
-                timing = CONTENDERS[name].time(replace(job, profiles=job.profiles and run == 0))
+                timing = CONTENDERS[name].time(
+                    replace(job, profiles=job.profiles and run == 0), _MOST_SECONDS
+                )
             except RunFailed as failure:
                 print(f"{name} failed: {failure}", flush=True)
                 del timings[name]

@@ -36,13 +36,20 @@ def train(job: Job) -> None:
         log_interval=10,
         tie_embeddings=job.hf_config["tie_word_embeddings"],
     )
-    with mock.patch.multiple(
-        pretrain,
-        get_dataloaders=lambda *_: (loader, loader),
-        # Left to itself, it fuses AdamW only on GPUs.
-        instantiate_torch_optimizer=lambda _, x, **__: torch.optim.AdamW(x, **ADAMW, fused=True),
-        validate=mock.DEFAULT,
-        save_checkpoint=mock.DEFAULT,
+    # On a CPU, the compiler had not finished its whole Gemma after 15 minutes.
+    compiler = torch.compile if job.hf_config["model_type"] == "llama" else _compile_blocks
+    with (
+        mock.patch.object(torch, "compile", compiler),
+        mock.patch.multiple(
+            pretrain,
+            get_dataloaders=lambda *_: (loader, loader),
+            # Left to itself, it fuses AdamW only on GPUs.
+            instantiate_torch_optimizer=lambda _, x, **__: torch.optim.AdamW(
+                x, **ADAMW, fused=True
+            ),
+            validate=mock.DEFAULT,
+            save_checkpoint=mock.DEFAULT,
+        ),
     ):
         unused = ("initial_checkpoint_dir", "resume", "data", "tokenizer_dir", "tokenizer")
         pretrain.main(
@@ -56,6 +63,12 @@ def train(job: Job) -> None:
             optimizer="AdamW",
             **dict.fromkeys(unused),
         )
+
+
+def _compile_blocks(model: Any, compiler: Any = torch.compile) -> Any:
+    for part in [*model.transformer.h, model.transformer.ln_f]:
+        part.forward = compiler(part.forward)
+    return model
 
 
 def _model(job: Job) -> Config:
