@@ -36,8 +36,7 @@ def train(job: Job) -> None:
         log_interval=10,
         tie_embeddings=job.hf_config["tie_word_embeddings"],
     )
-    # On a CPU, the compiler had not finished its whole Gemma after 15 minutes.
-    compiler = torch.compile if job.hf_config["model_type"] == "llama" else _compile_blocks
+    compiler = torch.compile if job.hf_config["model_type"] == "llama" else _compile_parts
     with (
         mock.patch.object(torch, "compile", compiler),
         mock.patch.multiple(
@@ -65,9 +64,12 @@ def train(job: Job) -> None:
         )
 
 
-def _compile_blocks(model: Any, compiler: Any = torch.compile) -> Any:
-    for part in [*model.transformer.h, model.transformer.ln_f]:
-        part.forward = compiler(part.forward)
+def _compile_parts(model: Any, compiler: Any = torch.compile) -> Any:
+    """Its attention fills a window's mask row by row in Python. The compiler unrolls that loop,
+    and at 4,096 rows has not finished after 15 minutes. So it gets only the rest of a block."""
+    for name, part in model.named_modules():
+        if name.endswith(".mlp") or type(part).__name__ == "RMSNorm":
+            part.forward = compiler(part.forward)
     return model
 
 
