@@ -20,6 +20,7 @@ from maester.planning.memory import estimate_memory, fits
 from maester.planning.traffic import traffic
 from maester.prepare.plan import prepare
 from tests.support.jobs import layout, plan_of, run_job
+from tests.support.oracle import SMOLLM2, downloaded
 from tests.support.ranks import run_ranks
 
 
@@ -42,6 +43,13 @@ def test_the_estimate_is_within_a_tenth_of_a_real_step(toy, tmp_path, name):
 def test_recipes_plan_without_data_or_a_network(capsys, recipe):
     ranks = {"demo": 2, "llama3_8b_qlora": 1, "llama3_70b": 1024}.get(recipe, 32)
     assert plan(capsys, recipe, "--gpu", "H100", "--gpus", ranks)["fits"]
+
+
+@pytest.mark.parametrize("recipe", [name for name in recipes() if "smollm2" in name])
+def test_recipes_plan_from_their_starting_weights_config(capsys, recipe):
+    downloaded(SMOLLM2, weights=False)
+    found = plan(capsys, recipe, "--gpu", "H100", "--gpus", 1)
+    assert (found["parameters"], found["fits"]) == (134_515_008, True)
 
 
 def test_a_plan_by_hand_and_its_recommendation_pasted(capsys, tmp_path):
