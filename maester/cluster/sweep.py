@@ -22,11 +22,7 @@ from maester.config import Config, load_config
 from maester.config.cluster import ClusterSettings
 from maester.config.loading import is_job_folder, load_with_grid
 from maester.errors import UserError
-from maester.files import (
-    read_stored,
-    write_stored,
-    writing,
-)
+from maester.files import read_stored, write_stored, writing
 from maester.job import SCRIPT_FILE, JobFolder
 
 FORMAT_VERSION = 1

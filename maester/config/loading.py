@@ -12,15 +12,10 @@ from pydantic_settings import SettingsError
 
 from maester.config.architecture import RopeScaling
 from maester.config.catalog import all_settings
-from maester.config.fields import PathText, parse_literal
+from maester.config.fields import Group, PathText, kinds_of, parse_literal
 from maester.config.settings import Config, OptimizerGroup, OptimizerSettings
 from maester.errors import UserError, first_line, suggest
-from maester.files import (
-    read_json,
-    read_stored,
-    read_text,
-    write_stored,
-)
+from maester.files import read_json, read_stored, read_text, write_stored
 
 CONFIG_FILE = "config.json"
 FORMAT_VERSION = 1
@@ -165,7 +160,7 @@ def _override_layer(overrides: Mapping[str, Any], values: Table) -> Table:
             layer.setdefault(parents[0], copy.deepcopy(groups[parents[0]]))
         is_free_form = {"opt_cfg", "scheduler_cfg"} & set(parents)  # It has no types to convert by.
         has_entries = any(x.replace("-", "_").startswith(f"{'.'.join(path)}.") for x in overrides)
-        if is_free_form or has_entries:
+        if is_free_form or has_entries or (not parents and _is_table(key)):
             value = parse_literal(value) if isinstance(value, str) else copy.deepcopy(value)
         node: Any = layer
         try:
@@ -173,11 +168,17 @@ def _override_layer(overrides: Mapping[str, Any], values: Table) -> Table:
                 node = node[int(part)] if isinstance(node, list) else node.setdefault(part, {})
             node[int(key) if isinstance(node, list) else key] = value
         except (ValueError, IndexError, AttributeError, TypeError):
-            raise UserError(
-                f"The command line: there is no {'.'.join(path)}. "
-                "Entries of a list are numbered from 0, as in optimizer_groups.0.opt_cfg.lr."
-            ) from None
+            why = "Entries of a list are numbered from 0, as in optimizer_groups.0.opt_cfg.lr."
+            if not isinstance(node, list | dict):
+                why = f"It would be part of {node!r}, which is not a table in JSON or TOML."
+            raise UserError(f"The command line: there is no {'.'.join(path)}. {why}") from None
     return layer
+
+
+def _is_table(name: str) -> bool:
+    field = Config.model_fields.get(name)
+    kinds = kinds_of(field.annotation) if field else ()
+    return any(isinstance(kind, type) and issubclass(kind, dict | Group) for kind in kinds)
 
 
 def problem(error: ErrorDetails) -> str:

@@ -53,6 +53,15 @@ def test_a_table_and_its_entries_combine_in_either_order(toml):
         assert (lora.alpha, lora.r) == (3, 4)
 
 
+def test_a_table_on_the_command_line_merges_with_the_file_s(toml):
+    path = toml("[lora]\nalpha = 3\nr = 9")
+    lora = from_words(path, "--lora", '{"r": 4}').lora
+    assert (lora.alpha, lora.r) == (3, 4)
+    assert from_words(path, "--lora", "none").lora is None
+    with pytest.raises(UserError, match="r=3', which is not a table"):
+        from_words(path, "--lora", "{r=3", "--lora.r", "4")
+
+
 def test_spellings_on_the_command_line(toml):
     config = from_words(
         "--enable-wandb",
