@@ -33,6 +33,8 @@ def unusable_features(
         raise UserError("[lora] keeps the routers frozen. Set model.router_bias_rate = 0.")
     if config.lora and config.lora.load_in_4bit:
         _refuse_4bit(config, model, degrees)
+    if degrees.tensor > 1 or needs_fsdp(config, degrees):
+        _refuse_unshardable_optimizers(config)
     if config.enable_float8:
         check_float8(config, model, degrees, device)
     reasons = _lacks_of(device, config, model) if device else {}
@@ -123,11 +125,11 @@ def _refuse_impossible(config: Config, model: Architecture) -> None:
             )
 
 
-def check_optimizers(classes: dict[str, str], config: Config, degrees: Degrees) -> None:
+def _refuse_unshardable_optimizers(config: Config) -> None:
     """In torch 2.13 these two use operators that DTensors lack. The trial step has plain ones."""
-    if degrees.tensor > 1 or needs_fsdp(config, degrees):
-        for name in {"Adafactor", "Rprop"} & set(classes.values()):
-            raise UserError(
-                f"optimizer_groups: {name} cannot update sharded weights. Use another optimizer, "
-                "or one rank."
-            )
+    classes = {group.opt_class.rpartition(".")[2] for group in config.optimizer_groups}
+    for name in {"Adafactor", "Rprop"} & classes:
+        raise UserError(
+            f"optimizer_groups: {name} cannot update sharded weights. Use another optimizer, or "
+            'one rank without enable_cpu_offload and fsdp_reshard_after_forward = "always".'
+        )

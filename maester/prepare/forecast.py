@@ -48,7 +48,6 @@ def forecast(config: Config, ranks: int | None, mfu: float) -> dict[str, Any]:
     memory, best = asdict(estimate_memory(case)), recommend(case)
 
     tokens = None if config.num_epochs else config.train_num_steps * size * config.seq_len
-    # Frozen weights need no gradient, which is a third of the products.
     flops = flops_per_token(model, config.seq_len, frozen=bool(config.lora))
     peak = None if config.mixed_precision_param == "float32" else machine.card.teraflops
     per_billion = 1e9 * flops / (peak * 1e12 * mfu) / 3600 if peak else None

@@ -28,7 +28,7 @@ from maester.prepare.data import (
     resume_position,
     with_steps,
 )
-from maester.prepare.features import check_optimizers, expert_warnings, unusable_features
+from maester.prepare.features import expert_warnings, unusable_features
 from maester.prepare.memory import case_for, machine_for, memory_warnings
 from maester.prepare.restart import check_restart
 from maester.prepare.start import Start, find_model, newest_start
@@ -75,7 +75,6 @@ def prepare(
     data, remarks = open_data(config, start, tokenizer, architecture.vocab_size, degrees.data)
     config = with_steps(config, data, start)
     optimizer_classes = rehearse(parameters, config, config.train_num_steps, architecture.mup_ratio)
-    check_optimizers(optimizer_classes, config, degrees)
     case = case_for(config.model_copy(update=turned_off), architecture, degrees, machine)
     check_restart(config, job, start, architecture, optimizer_classes)
     position, changes = resume_position(data, start)
