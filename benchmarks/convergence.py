@@ -68,7 +68,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=200)
     steps = parser.parse_args().steps
     with demo_pool() as pool:
-        draw(*tune(pool, [(0.02, 0.04), (None, 0.032)], steps))
+        draw(*tune(pool, [(0.005, 0.01), (None, 0.002)], steps))
 
 
 if __name__ == "__main__":
