@@ -24,8 +24,9 @@ lint: setup
 
 # The oldest transformers that pyproject.toml allows, for the test that compares exports in it.
 OLD_TRANSFORMERS := .venv-transformers-4/.installed
-$(OLD_TRANSFORMERS): | setup
-	$(BIN)/pip install --quiet --upgrade --no-deps --target $(@D) \
+$(OLD_TRANSFORMERS): Makefile | setup
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-deps --target $(@D) \
 		transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
 	touch $@
 

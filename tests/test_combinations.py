@@ -16,7 +16,9 @@ from tests.support.oracle import load_hf
 # The first choice of each is the plain one.
 FEATURES = {
     "family": {name: {"family": name} for name in ("llama3", "gemma3", "qwen3_moe")},
-    "layout": {"alone": {}} | {x: layout(**{x: 2}) for x in ("shard", "tensor", "context")},
+    "layout": {"alone": {}}
+    | {x: layout(**{x: 2}) for x in ("shard", "tensor", "context", "replicate")}
+    | {"expert": layout(shard=2, expert=2)},
     "recomputing": {"": {}} | {mode: {"ac_mode": mode} for mode in ("full", "selective")},
     "compile": {"": {}, "compiled": {"compile": True, "compile_backend": "aot_eager"}},
     "precision": {x: {"mixed_precision_param": x} for x in ("fp32", "bf16", "fp16")},
@@ -32,9 +34,11 @@ REFUSED = {
     ("qwen3_moe", "mup"): "for dense models",
     ("qwen3_moe", "qlora"): "cannot quantize experts",
     ("tensor", "qlora"): "quantized blocks",
+    ("llama3", "expert"): "expert_parallel_degree",
+    ("gemma3", "expert"): "expert_parallel_degree",
 }
 if torch.__version__ < "2.13":
-    REFUSED |= {(x, "qlora"): "needs torch 2.13" for x in ("shard", "context")}
+    REFUSED |= {(x, "qlora"): "needs torch 2.13" for x in ("shard", "context", "replicate")}
     REFUSED |= {("qlora", "offload"): "needs torch 2.13"}
 SETTINGS = {name: each for choices in FEATURES.values() for name, each in choices.items()}
 

@@ -36,7 +36,9 @@ for folder in folders:
 """
 
 
-@pytest.mark.skipif(not OLD.exists(), reason="`make test` installs transformers 4.57 for it.")
+@pytest.mark.skipif(
+    not (OLD.exists() or os.environ.get("CI")), reason="`make test` installs transformers 4.57."
+)
 def test_both_versions_get_the_same_tokens_and_logits(tiny, tmp_path):
     sizes = {
         "llama3": {"rope_scaling": LLAMA3, "rope_theta": 300},

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -23,7 +24,7 @@ compile = false
 mixed_precision_param = "float32"
 """
 PRETRAINING = """
-job_name = "base"
+job_name = "pretrained"
 model_name = "llama3"
 flavor = "debugmodel"
 model.n_layers = 1
@@ -63,7 +64,7 @@ def test_the_whole_journey(slurm, toy, tmp_path, monkeypatch, capsys):
     Path("tuned.toml").write_text((SHARED + TUNING).format(toy=toy))
     job = JobFolder.of(load_config("base.toml"))
 
-    assert "300" in maester("data", "inspect", "base.toml")
+    assert re.findall(r"documents +(\d+)", maester("data", "inspect", "base.toml")) == ["300", "20"]
     assert json.loads(maester("plan", "base.toml", "--gpu", "H100", "--gpus", 2, "--json"))["fits"]
     maester("submit", "base.toml")
     wait_until(lambda: len(job.read_metrics()) >= 3)
@@ -88,4 +89,4 @@ def test_the_whole_journey(slurm, toy, tmp_path, monkeypatch, capsys):
     assert changed == {name for name in base if "_proj" in name}
 
     maester("report", job.root, "jobs/tuned", "--out", "report.html")
-    assert all(name in Path("report.html").read_text() for name in ("base", "tuned", "<svg"))
+    assert all(x in Path("report.html").read_text() for x in ("pretrained", "tuned", "<svg"))

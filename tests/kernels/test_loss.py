@@ -1,3 +1,5 @@
+from collections import defaultdict
+
 import hypothesis.strategies as st
 import pytest
 import torch
@@ -55,21 +57,27 @@ def test_no_labels_add_exactly_zero(cut):
     assert (loss, hidden.grad.abs().max(), weight.grad.abs().max()) == (0, 0, 0)
 
 
+class Results(TorchDispatchMode):
+    """The number of elements of every operator's result, by its dtype."""
+
+    def __init__(self):
+        super().__init__()
+        self.sizes = defaultdict(list)
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        if isinstance(result, torch.Tensor):
+            self.sizes[result.dtype].append(result.numel())
+        return result
+
+
 def test_the_full_logits_never_exist():
-    sizes = []
-
-    class Watch(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            result = function(*args, **kwargs or {})
-            sizes.append(result.numel() if isinstance(result, torch.Tensor) else 0)
-            return result
-
     arguments = inputs(256, 1000)
-    with Watch():
+    with Results() as results:
         LinearCrossEntropy(LossSettings(loss_chunk_tokens=32))(
             *arguments, torch.tensor(1.0)
         ).backward()
-    assert max(sizes) == 32 * 1000
+    assert max(results.sizes[torch.float32]) == 32 * 1000
 
 
 @pytest.mark.parametrize("kind", ["compiled_rmsnorm", "rmsnorm", "layernorm", "np_layernorm"])
@@ -83,8 +91,10 @@ def test_norms_match_their_formulas(kind):
     )
 
 
-def test_a_tall_product_is_summed_in_float32():
+def test_a_tall_product_is_summed_in_float32_and_in_parts():
     a, b = torch.randint(-3, 4, (2, 9000, 5)).bfloat16(), torch.randint(-3, 4, (2, 5, 6)).bfloat16()
-    total = add_product(None, a[0] * 1024, b[0])
-    assert add_product(total, a[1], b[1]) is total
+    total, factors = add_product(None, a[0] * 1024, b[0]), (a[1], b[1])
+    with Results() as results:
+        assert add_product(total, *factors) is total
+    assert max(results.sizes[torch.bfloat16]) < total.numel() / 2
     assert torch.equal(total, 1024 * a[0].float() @ b[0].float() + a[1].float() @ b[1].float())
