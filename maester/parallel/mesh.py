@@ -45,9 +45,10 @@ class Mesh:
     def set_timeout(self, seconds: int) -> None:
         """How long the collectives of a step wait for the other ranks."""
         meshes = (self.weights, self.context, self.tensor, self.expert_weights, self.experts)
+        # It has had a public name since torch 2.14, where the private one warns.
+        limit = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
         for group in [None, *(group for mesh in meshes for group in mesh.get_all_groups())]:
-            # torch 2.13 has no public name for it.
-            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=seconds), group)
+            limit(timedelta(seconds=seconds), group)
 
 
 def _expert_meshes(degrees: Degrees, device: torch.device) -> tuple[DeviceMesh, DeviceMesh]:
