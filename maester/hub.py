@@ -1,6 +1,7 @@
 """Folders that may be local, or on the Hugging Face hub."""
 
 import re
+import sys
 from pathlib import Path
 
 from maester.errors import UserError, first_line
@@ -15,7 +16,10 @@ def fetch(name: str, patterns: list[str], setting: str) -> Path:
 
     from huggingface_hub import snapshot_download
     from huggingface_hub.errors import GatedRepoError
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
+    if not sys.stderr.isatty():
+        disable_progress_bars()  # Each rank would draw them into the log, also for cached files.
     try:
         return Path(snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # The client lets its HTTP library's errors through.

@@ -159,6 +159,7 @@ def test_a_gated_tokenizer(job, tmp_path):
         )
         hub.shutdown()
     assert_one_message(result, "tokenizer_name: some/model is gated")
+    assert "Fetching" not in result.stderr  # The hub's progress bars are for a terminal.
 
 
 def test_help_and_config_errors_do_not_import_torch(job):
