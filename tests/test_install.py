@@ -1,10 +1,11 @@
-"""Installed outside the checkout, with this environment's packages but for Liger and Triton."""
+"""Installed outside the checkout, with this environment's packages but for the Liger extra."""
 
 import os
 import shutil
 import subprocess
 import sys
 import sysconfig
+from importlib.metadata import requires
 from pathlib import Path
 
 import pytest
@@ -34,8 +35,11 @@ def installed(tmp_path_factory):
 
     run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=folder)
     (packages,) = folder.glob("venv/lib/*/site-packages")
+    left_out = ["maester", "liger"]
+    if not any("triton" in each for each in requires("torch")):  # A build for GPUs brings it.
+        left_out.append("triton")
     for package in Path(sysconfig.get_path("purelib")).iterdir():
-        if not any(name in package.name for name in ("maester", "liger", "triton")):
+        if not any(name in package.name for name in left_out):
             (packages / package.name).symlink_to(package)
     pip, offline = [folder / "venv/bin/python", "-m", "pip"], ["--no-deps", "--no-build-isolation"]
     run(*pip, "wheel", *offline, "./source", cwd=folder)
