@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
@@ -13,6 +14,9 @@ from torch.distributed.checkpoint.filesystem import FileSystem
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from maester.checkpoint.manifest import Checksum, Entries
+
+# torch 2.10's writer warns of its own code. It may run in a thread, so the filter has to stay.
+warnings.filterwarnings("ignore", "TypedStorage is deprecated", module=FileSystem.__module__)
 
 _ALLOWED = {
     "torch": {"Size"},
