@@ -8,10 +8,11 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 from benchmarks.workloads import WORKLOADS
-from maester.checkpoint.manifest import Checksum, find_damage
+from maester.checkpoint.manifest import find_damage
 from maester.checkpoint.saver import Saver
 from maester.checkpoint.store import remove_checkpoints
 from maester.config import load_config
@@ -21,6 +22,8 @@ from maester.launcher import Launch
 from maester.parallel.world import World, join
 from maester.prepare.plan import prepare
 from maester.trainer import Trainer
+
+_NO_HASH = SimpleNamespace(update=lambda data: None, hexdigest=str)
 
 
 def stepped_trainer(folder: Path, world: World) -> Trainer:
@@ -59,7 +62,7 @@ def measure(trainer: Trainer, runs: int) -> None:
         timed("verifying, from the page cache", lambda: find_damage(checkpoint))
         size = sum(path.stat().st_size for path in checkpoint.rglob("*"))
         remove_checkpoints([checkpoint])
-        with mock.patch.object(Checksum, "add", lambda *_: None):
+        with mock.patch("xxhash.xxh3_128", lambda: _NO_HASH):
             timed("the same without checksums", lambda: saver.save(*trainer.snapshot()))
         remove_checkpoints([checkpoint])
         timed("stall of an async save", lambda: saver.start(*trainer.snapshot()))
