@@ -60,13 +60,14 @@ def test_an_export_gives_the_models_logits(tiny, family, settings):
 
 def test_the_base_width_changes_nothing_and_logging_neither(tiny):
     settings = {"train_num_steps": 3, "train_batch_size": 8, "model_weights_only": False}
-    settings["optimizer_groups"] = [ADAMW]  # Muon in bfloat16 turns a last bit into 1e-3.
     logging = {"mup_log_coord_check": True, **MUP, "model_width": 40}
     plain, alone = (
         run_job(tiny("gemma3", job_name="a", **settings)),
         run_job(tiny("gemma3", **logging, **settings)),
     )
     assert repeatable(alone) == repeatable(plain)
+    settings["optimizer_groups"] = [ADAMW]  # Muon in bfloat16 turns a last bit into 1e-3.
+    whole = run_job(tiny("gemma3", job_name="c", **logging, **settings))
     settings |= {
         "compile": True,
         "compile_backend": "eager",
@@ -76,7 +77,7 @@ def test_the_base_width_changes_nothing_and_logging_neither(tiny):
     split = run_job(tiny("gemma3", job_name="b", **logging, **settings))
     for kind in ("embedding", "attention", "feed_forward", "residual", "logits"):
         assert column(split, f"coord/{kind}") == pytest.approx(
-            column(alone, f"coord/{kind}"), rel=1e-5
+            column(whole, f"coord/{kind}"), rel=1e-5
         )
 
 
