@@ -15,10 +15,10 @@ from maester.config.architecture import Architecture
 from maester.config.settings import ModelSettings
 from maester.data.toy import build_toy_corpus
 from maester.models.family import sizes
+from maester.models.flops import flops_per_token
 from maester.models.hf_format import architecture_to_hf
 from maester.models.registry import resolve_architecture
 from maester.models.spec import ModelSpec
-from maester.monitor.flops import flops_per_token
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,14 @@ function imports what it needs of it.
 
 import logging
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -271,6 +273,39 @@ def forget_forward_passes(unit: Any) -> None:
     state._comm_ctx.post_forward_order.clear()
     for group in filter(None, (x._fsdp_param_group for x in state._state_ctx.all_states)):
         group._post_forward_indices.clear()
+
+
+def run_post_backward(unit: Any) -> None:
+    """What an FSDP2 unit does with its gradients in backward. The root does it for those that have
+    not yet, and then ends the pass."""
+    state = unit._get_fsdp_state()
+    if state._is_root:
+        state._root_post_backward_final_callback()
+    else:
+        state._fsdp_param_group.post_backward()
+
+
+def pipeline_order(name: str, owners: list[int], microbatches: int) -> list[list[tuple[int, Any]]]:
+    """For each rank, the stage and the letter of each pass in one of PyTorch's schedules. `owners`
+    are the stages' ranks. In torch 2.13, 1F1B numbers the last rank's microbatches wrongly."""
+    from torch.distributed import pipelining
+
+    kind: Any = {
+        "gpipe": pipelining.ScheduleGPipe,
+        "1f1b": pipelining.Schedule1F1B,
+        "interleaved_1f1b": pipelining.ScheduleInterleaved1F1B,
+        "zbv": pipelining.ScheduleZBVZeroBubble,
+    }[name]
+    ranks = max(owners) + 1
+    place = {"num_stages": len(owners), "group_size": ranks, "group_rank": 0, "submod": None}
+    stages = [SimpleNamespace(stage_index=n, **place) for n, x in enumerate(owners) if x == 0]
+    if len(stages) == 1:
+        order = kind(stages[0], microbatches)._get_pipeline_order()
+    else:  # Without its sends and receives, which take long to work out.
+        bare = type(name, (kind,), {"_prepare_schedule_with_comms": lambda *_: None})
+        order = bare(stages, microbatches).pipeline_order
+    passes = (re.findall(r"(\d+)([FBIW])\d", repr(order[rank])) for rank in range(ranks))
+    return [[(int(stage), letter) for stage, letter in own] for own in passes]
 
 
 def allow_two_reductions(unit: Any) -> None:

@@ -5,6 +5,7 @@ import hypothesis
 import pytest
 import torch
 
+from tests.support.tasks import write_tasks
 from tests.support.tiny import tiny_config, tiny_sft, write_toy
 
 hypothesis.settings.register_profile(
@@ -45,3 +46,16 @@ def on_the_cpu(monkeypatch):
     """For the processes that the test starts."""
     for kind in ("CUDA", "HIP"):
         monkeypatch.setenv(f"{kind}_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture(scope="session")
+def tasks(tmp_path_factory):
+    return write_tasks(tmp_path_factory.mktemp("tasks"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache_of_data_sets(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_DATASETS_CACHE", str(tmp_path_factory.mktemp("datasets")))
+        patch.setenv("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+        yield

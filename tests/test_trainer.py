@@ -13,7 +13,9 @@ from maester.checkpoint.state import read_state
 from maester.data.text.stream import BatchStream
 from maester.job import JobFolder
 from maester.kernels import attention
+from maester.parallel.dims import ParallelDims
 from maester.parallel.gradients import gradient_norm
+from maester.parallel.mesh import Mesh
 from maester.training import startup
 from tests.support.compare import assert_all_close, assert_all_equal
 from tests.support.jobs import (
@@ -191,7 +193,8 @@ def test_each_checkpointing_mode_repeats_what_it_should(tiny):
 def _norm_of_a_large_gradient(world):
     parameter = torch.empty(20_000, 1000)
     parameter.grad = torch.randn(parameter.shape)
-    return gradient_norm([parameter]).item(), parameter.grad.double().norm().item()
+    mesh = Mesh.build(ParallelDims(), world.device)
+    return gradient_norm([parameter], mesh).item(), parameter.grad.double().norm().item()
 
 
 def test_the_norm_of_a_large_gradient_is_accurate():

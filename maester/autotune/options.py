@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from maester.config.settings import AttentionBackend
-from maester.divisors import divisors
 from maester.kernels import backends, liger
 from maester.kernels.loss import chunk_tokens
+from maester.parallel.batch import microbatch_sizes
 from maester.parallel.dims import other_chunks
 from maester.parallel.model import has_compiled_loss
 from maester.planning.estimate import Estimate
@@ -27,7 +27,7 @@ def changes_to_try(estimate: Estimate, device: torch.device) -> list[Change]:
     """Those that promise most come first. Each is tried on top of the best so far."""
     step, dims, is_cpu = estimate.step, estimate.dims, estimate.machine.is_cpu
     own, dtype = step.microbatch_size, getattr(torch, step.mixed_precision_param)
-    sizes = divisors(step.global_batch // dims.data)
+    sizes = microbatch_sizes(step, dims)
     larger, smaller = [n for n in sizes if n > own], [n for n in sizes if n < own]
     usual = chunk_tokens(estimate.model.architecture.vocab_size, is_cpu, has_compiled_loss(step))
     chunk = min(step.loss_chunk_tokens or usual, int(estimate.tokens))

@@ -94,7 +94,9 @@ def _step_seconds(trainer: Trainer, world: World) -> float:
     size = trainer.settings.microbatch_size
     count = trainer.settings.global_batch // trainer.mesh.dims.data // size
     # A step of many microbatches lies on the line through two shorter ones.
-    few, more = (_FEW, _MORE) if count > _FEW + _MORE else (count, count)
+    few, more = (each * trainer.mesh.dims.pipeline for each in (_FEW, _MORE))
+    first = min(count, few)
+    few, more = (few, more) if count > few + more else (count, count)
     with closing(trainer.batches()) as batches:
 
         def seconds_of(microbatches: int) -> float:
@@ -107,7 +109,7 @@ def _step_seconds(trainer: Trainer, world: World) -> float:
             return world.all_reduce_max(time.perf_counter() - began)[0]
 
         trainer.load()
-        seconds_of(min(count, _FEW))
+        seconds_of(first)
         rounds: list[list[float]] = []
         while sum(map(sum, rounds)) < _SECONDS and len(rounds) < _MOST_ROUNDS:
             rounds.append([seconds_of(each) for each in sorted({few, more})])

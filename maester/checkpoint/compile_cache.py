@@ -23,9 +23,9 @@ class CompileCache:
         inductor = settings.compile and settings.compile_backend == "inductor"
         self._job = job if inductor else None
         # A graph names its GPU's index, and with collectives its rank's groups too. Without
-        # those, the first node's ranks have compiled what all nodes need.
-        has_collectives = dims.tensor * dims.context * dims.stack > 1
-        self._author = world.rank if has_collectives else world.device.index or 0
+        # those or a pipeline, the first node's ranks have compiled what all nodes need.
+        is_its_own = dims.tensor * dims.context * dims.stack * dims.pipeline > 1
+        self._author = world.rank if is_its_own else world.device.index or 0
         self._writes = self._author == world.rank
 
     def load(self) -> None:

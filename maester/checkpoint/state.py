@@ -1,6 +1,6 @@
 """What a checkpoint holds: `state.json`, and the tensors' names."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -77,15 +77,16 @@ def stored_tokenizer(folder: Path, state: State) -> Tokenizer:
 
 
 def training_tensors(
-    optimizers: Optimizers, buffers: Mapping[str, Tensor] = {}
+    optimizers: Optimizers, buffers: Mapping[str, Tensor] = {}, without: Container[str] = ()
 ) -> dict[str, Tensor]:
     moments = {
         f"optimizer.{name}.{key}": value
         for name, state in optimizers.states().items()
         for key, value in state.items()
-        if isinstance(value, Tensor)
+        if isinstance(value, Tensor) and name not in without
     }
-    return _named({**optimizers.parameters, **buffers}) | moments
+    weights = {name: x for name, x in optimizers.parameters.items() if name not in without}
+    return _named({**weights, **buffers}) | moments
 
 
 class StoredWeights:

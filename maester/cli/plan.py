@@ -19,6 +19,8 @@ def run(words: list[str]) -> int:
         "--gpus", type=positive, metavar="N", help="default: the config's, or this machine's"
     )
     parser.add_argument("--mfu", type=float, default=0.4, help="for the GPU hours; default: 0.4")
+    about = "Gbit/s that a GPU gets between nodes, for the suggestion; default: 320"
+    parser.add_argument("--network", type=positive, metavar="GBIT", help=about)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     arguments, overrides = parser.parse_with_overrides(words)
     if not 0 < arguments.mfu <= 1:
@@ -39,7 +41,7 @@ def run(words: list[str]) -> int:
 
     from maester.planning.report import plan_report
 
-    found = plan_report(config, arguments.gpus, arguments.mfu)
+    found = plan_report(config, arguments.gpus, arguments.mfu, arguments.network)
     for warning in found["warnings"]:
         warn_once()(warning)
     print(json.dumps(found, indent=2) if arguments.json else printable("\n".join(_stages(found))))
@@ -58,6 +60,19 @@ def _stages(found: dict[str, Any]) -> list[str]:
     return [*lines, f"The stages take {found['tokens']:,} tokens{hours}. {verdict}."]
 
 
+def _pipeline(found: dict[str, Any]) -> list[str]:
+    rows = (
+        f"  {rank:>4}{' + '.join(map(str, x['blocks'])):>9}{x['microbatches_in_flight']:>24}"
+        f"{x['activations_gib']:>20,.2f}{x['peak_memory_gib']:>17,.2f}"
+        for rank, x in enumerate(found["ranks"])
+    )
+    return [
+        f"\nThe pipeline's bubble is {found['bubble']:.1%} of a step, with {found['schedule']}:",
+        "  rank   blocks  microbatches in flight  GiB of activations  GiB at the peak",
+        *rows,
+    ]
+
+
 def _lines(found: dict[str, Any], what: str) -> list[str]:
     from maester.planning.advice import as_toml
 
@@ -71,6 +86,7 @@ def _lines(found: dict[str, Any], what: str) -> list[str]:
         f"In a step, a rank takes {found['gradient_accumulation_steps']} microbatch(es) of "
         f"{found['train_batch_size']} sequence(s)",
         *found["automatic"],
+        *(_pipeline(found["pipeline"]) if found["pipeline"] else []),
         "\nGiB a rank, each kind at its largest:",
         *(f"  {kind:<12}{size:>10,.2f}" for kind, size in found["memory_gib"].items()),
         f"  {'at the peak':<12}{found['peak_memory_gib']:>10,.2f}",

@@ -31,6 +31,7 @@ AttentionBackend = Literal["auto", "flash", "flash3", "cudnn", "flex"]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Kernel = Literal["attention", "loss", "norm", "gate", "grouped_matmul", "float8_matmul"]
 LoadPart = Literal["model", "optimizer", "scheduler", "data"]
+PipelineSchedule = Literal["1f1b", "gpipe", "interleaved_1f1b", "zbv"]
 TokenId = Annotated[int, Field(ge=-1)]
 
 
@@ -317,6 +318,11 @@ class ParallelSettings(Group):
     expert_parallel_chunks: Annotated[int, Field(ge=1, le=2)] | None = None
     """With 2, half of a microbatch's tokens travel while the experts work on the other half.
     Unset, it is 2 on GPUs and 1 on CPUs."""
+    pipeline_parallel_degree: PositiveInt = 1
+    """Ranks that each have some of the blocks, and hand microbatches on to each other."""
+    pipeline_schedule: PipelineSchedule = "1f1b"
+    """The order of their passes: `1f1b`, `gpipe`, or with two stages on each rank and less waiting,
+    `interleaved_1f1b` or `zbv`."""
     enable_loss_parallel: bool = True
     """Under tensor parallelism the vocabulary stays split in the loss. When false, each rank
     gathers the lm_head and takes a share of the tokens."""
@@ -582,3 +588,7 @@ class Config(
     @property
     def masks_documents(self) -> bool:
         return self.document_masking or self.sft is not None
+
+    @property
+    def has_plain_objective(self) -> bool:
+        return not self.distillation and self.objective == ObjectiveSettings().objective

@@ -23,6 +23,10 @@ def unused_settings(config: Config) -> list[str]:
             config.tensor_parallel_degree > 1,
             "tensor_parallel_degree above 1",
         ),
+        "pipeline_schedule": (
+            config.pipeline_parallel_degree > 1,
+            "pipeline_parallel_degree above 1",
+        ),
         "z_loss_weight label_smoothing": (
             not config.distillation or config.distillation.weight < 1,
             "a distillation.weight below 1",

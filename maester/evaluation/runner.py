@@ -23,6 +23,7 @@ from maester.models.layers.base import chunk, declared, modules_of
 from maester.parallel.collectives import all_gather
 from maester.parallel.fsdp import free_gathered_weights, keeping_gathered
 from maester.parallel.mesh import Mesh
+from maester.parallel.pipeline.links import Links
 from maester.parallel.world import World
 
 Consumer = Callable[[slice, Tensor], None]
@@ -34,7 +35,7 @@ class Interrupted(Exception):
 
 
 class Runner:
-    """Tensor ranks run the same tokens. Context ranks work as data ranks do, on their own.
+    """Tensor and pipeline ranks run the same tokens. Context ranks work as data ranks do.
 
     A pass needs all ranks for their weights, so one that has run out of work keeps
     making empty passes until all have.
@@ -52,6 +53,7 @@ class Runner:
         """`should_stop` is asked before each pass."""
         self.model, self.world, self.device = model, world, mesh.device
         self._mesh, self._limits, self._should_stop = mesh, limits, should_stop
+        self._links = Links(model, mesh, step)
         dims, on_cpu = mesh.dims, has_host_memory_only(mesh.device)
         self.shares = dims.data * dims.context
         self.share = mesh.data_rank * dims.context + mesh.context.get_local_rank()
@@ -70,8 +72,9 @@ class Runner:
     def working(self) -> Iterator[None]:
         """All ranks enter it, and in it each makes as many passes as it has work for. A quarter
         of the spare memory is for the cache, and half may hold the gathered weights."""
-        (negative,) = self.world.all_reduce_max(-spare_bytes(self._limits, self.device))
-        self.cache_tokens = int(2 ** int(math.log2(max(1, -negative / 4))) / self._token_bytes)
+        spare = spare_bytes(self._limits, self.device)
+        negative, token_bytes = self.world.all_reduce_max(-spare, self._token_bytes)
+        self.cache_tokens = int(2 ** int(math.log2(max(1, -negative / 4))) / token_bytes)
         gathers_once = self._weight_bytes < -negative / 2
         kept = keeping_gathered(self.model) if gathers_once else nullcontext()
         try:
@@ -126,17 +129,22 @@ class Runner:
     ) -> None:
         ranks, vocab = self._mesh.dims.tensor, self.model.architecture.vocab_size
         group, size = self._mesh.tensor.get_group().group_name, max(64, self._logits // vocab)
+        parts = [slice(start, start + size) for start in range(0, len(wanted), size)]
 
         def lm_head(hidden: Tensor, weight: Tensor) -> Tensor:
             tokens = all_gather(hidden, 1, group) if ranks > 1 else hidden
             tokens, weight = tokens[0, self.sent(wanted)], upcast(weight.to(hidden.dtype))
-            for part in (slice(start, start + size) for start in range(0, len(wanted), size)):
+            for part in parts:
                 logits = upcast(tokens[part]) @ weight.T
                 if ranks > 1:
                     logits = F.pad(logits, (0, chunk(vocab, ranks, 0).stop - len(weight)))
                     logits = all_gather(logits, 1, group)[:, :vocab]
-                consume(part, capped(logits.float(), self.model.architecture.logit_softcap))
+                logits = capped(logits.float(), self.model.architecture.logit_softcap)
+                consume(part, self._links.from_last(logits.contiguous()))
             return hidden
 
-        inputs = (self.sent(self._padded(each))[None] for each in (ids, positions))
-        self.model(*inputs, lm_head, inference=how)
+        own_ids, places = (self.sent(self._padded(each))[None] for each in (ids, positions))
+        if self._links.forward(own_ids, places, lm_head, inference=how) is None:
+            for part in parts:
+                logits = torch.empty(len(wanted[part]), vocab, device=self.device)
+                consume(part, self._links.from_last(logits))

@@ -1,6 +1,7 @@
 """The decoder of every family. It knows nothing of ranks: parallelism is applied from outside."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -25,6 +26,20 @@ class Noise:
     """(batch, length). None outside training."""
 
 
+@dataclass(frozen=True)
+class Segment:
+    """Consecutive blocks. The first segment also has the embedding, and the last the lm_head."""
+
+    start: int
+    stop: int
+    is_first: bool = True
+    is_last: bool = True
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+
 class Decoder(Layer):
     """`ModelSpec.build` makes one."""
 
@@ -47,7 +62,9 @@ class Decoder(Layer):
         self.noise = Noise()
         self.tok_embeddings = Embedding(model)
         self.block_inputs = family.block_inputs(model)
-        self.blocks = [family.block(model, index) for index in range(model.n_layers)]
+        self.all_blocks = [family.block(model, index) for index in range(model.n_layers)]
+        self.blocks, self.segments = self.all_blocks, {0: Segment(0, model.n_layers)}
+        """Those that it holds."""
         self.layers = nn.ModuleList(self.blocks)
         self.norm = family.norm(model, model.dim)
         # A tied lm_head is no parameter of its own, so nothing can untie it.
@@ -63,6 +80,8 @@ class Decoder(Layer):
         inputs_embeds: Tensor | None = None,
         document_starts: NDArray[Any] | None = None,
         inference: Inference | None = None,
+        segment: Segment | None = None,
+        hidden: Tensor | None = None,
     ) -> Tensor:
         """Hidden states, (batch, length, dim), or what `lm_head` makes of them.
 
@@ -70,13 +89,16 @@ class Decoder(Layer):
         ids. `noise` turns dropout on, and holds until the next call, as backward may need it.
         With `document_starts`, the host's (batch, length) of booleans, documents can take flash
         attention. `inference` says what each token sees, in place of the causal mask.
+        A `segment` runs alone, from the `hidden` states that the one before it has returned.
         """
         self.noise.keys = noise
         ids = torch.full_like(position_ids, -1) if input_ids is None else input_ids
-        x, tied = self.embed(ids, inputs_embeds)
+        segment = segment or self.segments[0]
+        x, tied = self.embed(ids, inputs_embeds) if hidden is None else (hidden, None)
         shared = self.block_inputs(ids.clamp(min=0), x) if self.block_inputs else {}
-        x = self.run_blocks(x, shared, position_ids, on_side_output, document_starts, inference)
-        return self.head(x, tied, lm_head)
+        how = position_ids, on_side_output, document_starts, inference
+        x = self.run_blocks(self.blocks_of(segment), x, shared, *how)
+        return self.head(x, tied, lm_head) if segment.is_last else x
 
     def embed(self, ids: Tensor, vectors: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """Also returns the weight of a tied lm_head."""
@@ -93,6 +115,7 @@ class Decoder(Layer):
 
     def run_blocks(
         self,
+        blocks: list[Block],
         x: Tensor,
         shared: dict[str, Tensor],
         positions: Tensor,
@@ -104,10 +127,10 @@ class Decoder(Layer):
             window: Inferring(inference, window)
             if inference
             else self._mask(positions, window, x.dtype, document_starts)
-            for window in {block.window for block in self.blocks}
+            for window in {block.window for block in blocks}
         }
-        tables = {rope: rope.table(positions) for rope in {x.rope for x in self.blocks}}
-        for block in self.blocks:
+        tables = {rope: rope.table(positions) for rope in {x.rope for x in blocks}}
+        for block in blocks:
             read = (shared[name] for name in block.reads)
             x, side_output, *written = block(x, *tables[block.rope], masks[block.window], *read)
             shared |= zip(block.writes, written, strict=True)
@@ -121,7 +144,31 @@ class Decoder(Layer):
             x = x * self.output_multiplier
         if function is None:
             return x
-        return function(x, tied) if tied is not None else self.output(x, function)  # type: ignore[misc]
+        if self.output:
+            return self.output(x, function)
+        return function(x, self.tok_embeddings.table() if tied is None else tied)
+
+    def blocks_of(self, segment: Segment) -> list[Block]:
+        return self.all_blocks[segment.start : segment.stop]
+
+    def modules_in(self, segment: Segment) -> list[nn.Module]:
+        """A tied embedding is in the first and in the last."""
+        last = [self.norm, self.output or self.tok_embeddings] * segment.is_last
+        return [*[self.tok_embeddings] * segment.is_first, *self.blocks_of(segment), *last]
+
+    def keep_only(self, segments: dict[int, Segment]) -> None:
+        """The others' modules no longer count as its submodules. Names do not change."""
+        kept = {module for each in segments.values() for module in self.modules_in(each)}
+        self.segments, self.blocks = segments, [x for x in self.all_blocks if x in kept]
+        for name, module in list(self.named_children()):
+            if module is not self.layers and module not in kept:
+                delattr(self, name)
+                vars(self)[name] = module
+        for index, block in enumerate(self.all_blocks):
+            self.layers.register_module(str(index), block if block in kept else None)
+
+    def holds(self, module: nn.Module) -> bool:
+        return module in self.children()
 
     @cached_property
     def block_kinds(self) -> dict[Block, int]:

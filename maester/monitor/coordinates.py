@@ -10,19 +10,19 @@ import torch.distributed as dist
 from torch import Tensor
 
 from maester.kernels.matmul import matmul
-from maester.models.decoder import Decoder
 from maester.monitor.sinks import Metrics
 from maester.parallel.fsdp import free_gathered_weights
+from maester.parallel.model import ParallelModel
 
 _KINDS = ("embedding", "attention", "feed_forward", "residual", "logits")
 
 
 @torch.no_grad()
 def coordinate_sizes(
-    model: Decoder, microbatches: Iterable[tuple[Tensor, Tensor]], device: torch.device
+    parallel: ParallelModel, microbatches: Iterable[tuple[Tensor, Tensor]]
 ) -> Metrics:
     """In a forward pass of its own, without the compiler, which would not see the hooks."""
-    sums = torch.zeros(len(_KINDS), 2, device=device)
+    model, sums = parallel.decoder, torch.zeros(len(_KINDS), 2, device=parallel.mesh.device)
 
     def note(kind: str, x: Any) -> None:
         x = x[0] if isinstance(x, tuple) else x
@@ -38,7 +38,7 @@ def coordinate_sizes(
         note(kind, output)
 
     with ExitStack() as hooks, torch.compiler.set_stance("force_eager"):
-        for kind, module in {"embedding": model.layers[0], "residual": model.norm}.items():
+        for kind, module in {"embedding": model.all_blocks[0], "residual": model.norm}.items():
             hooks.enter_context(
                 module.register_forward_pre_hook(lambda _, x, kind=kind: note(kind, x))
             )
@@ -46,7 +46,7 @@ def coordinate_sizes(
             for kind, layer in zip(("attention", "feed_forward"), block.sublayers, strict=False):
                 hooks.enter_context(layer.register_forward_hook(partial(after, kind)))
         for input_ids, position_ids in microbatches:
-            model(input_ids, position_ids, lm_head)
+            parallel.links.forward(input_ids, position_ids, lm_head)
     free_gathered_weights(model)
     dist.all_reduce(sums)
     return {

@@ -22,7 +22,7 @@ from maester.parallel.world import World
 class SourceLosses:
     def __init__(self, names: list[str], batch: Batch, mesh: Mesh):
         assert batch.sources is not None
-        self._names, self._copies = names, mesh.dims.tensor * mesh.dims.context
+        self._names, self._copies = names, mesh.dims.world // mesh.dims.data
         self._labels = np.bincount(batch.sources[batch["labels"] != IGNORED], minlength=len(names))
         self._sources = shard_batch({"": np.array(batch.sources)}, mesh)[""]
         self._numbers = torch.arange(len(names), device=mesh.device)[:, None]
@@ -49,13 +49,13 @@ class SourceLosses:
 class LayerNorms:
     """Of the trained parameters. It holds a copy of the rank's until they are updated."""
 
-    def __init__(self, parameters: Mapping[str, Tensor], loss_scale: Tensor | None):
+    def __init__(self, parameters: Mapping[str, Tensor], loss_scale: Tensor | None, mesh: Mesh):
         """Before the gradients are clipped."""
         self._blocks: dict[str, list[Tensor]] = {}
         for name, parameter in parameters.items():
             if parameter.requires_grad and (block := re.match(r"layers\.\d+", name)):
                 self._blocks.setdefault(block[0], []).append(parameter)
-        self._loss_scale = loss_scale
+        self._loss_scale, self._ranks = loss_scale, mesh.dims.stage
         self._squares: dict[str, Tensor] = {}
         self._add("grad_norm", lambda each: local(each.grad))
         own = (each for block in self._blocks.values() for each in block)
@@ -66,14 +66,15 @@ class LayerNorms:
         self._add("update_norm", lambda each: self._before.pop(each).sub_(local(each).detach()))
 
     def metrics(self, world: World) -> Metrics:
-        if not self._squares:
-            return {}
-        own = torch.stack(list(self._squares.values())).tolist()
-        norms = np.sqrt(np.array(world.all_reduce_sum([own])[0]) / world.size).tolist()
+        values = torch.stack([*self._squares.values()]).tolist() if self._squares else []
+        sums = world.all_reduce(
+            dict(zip(self._squares, values, strict=True)),
+            lambda a, b: {name: a.get(name, 0) + b.get(name, 0) for name in a | b},
+        )
         scale = 1 if self._loss_scale is None else self._loss_scale.item()
         return {
-            name: norm / scale if name.startswith("grad") else norm
-            for name, norm in zip(self._squares, norms, strict=True)
+            name: (total / self._ranks) ** 0.5 / (scale if name.startswith("grad") else 1)
+            for name, total in sums.items()
         }
 
     def _add(self, kind: str, values_of: Callable[[Any], Tensor]) -> None:

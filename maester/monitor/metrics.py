@@ -12,9 +12,9 @@ from maester.config.settings import MonitorSettings, StepSettings
 from maester.hardware.cards import peak_flops
 from maester.hardware.device import device_name, peak_memory_bytes
 from maester.models.decoder import Decoder
+from maester.models.flops import flops_per_token, torchtitan_flops_per_token
 from maester.monitor.console import Console
 from maester.monitor.details import LayerNorms, SourceLosses
-from maester.monitor.flops import flops_per_token, torchtitan_flops_per_token
 from maester.monitor.sinks import Metrics, Sample, Sink
 from maester.parallel.world import World
 

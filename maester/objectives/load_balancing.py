@@ -5,6 +5,7 @@ plain sum over tokens, and neither the layout nor accumulation can change it.
 """
 
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -20,8 +21,12 @@ from maester.torch_compat import foreach_add_
 
 
 class LoadBalancing(Objective):
-    def __init__(self, model: Decoder, device: torch.device):
-        self._sizes, self._routers = (sizes := model.architecture), modules_of(model, Router)
+    def __init__(self, model: Decoder, device: torch.device, pipeline_ranks: int = 1):
+        self._sizes, self._pipeline_ranks = (sizes := model.architecture), pipeline_ranks
+        by_block = [modules_of(block, Router) for block in model.all_blocks]
+        self._routers, self._held = [x for y in by_block for x in y], {*model.modules()}
+        self._first_rows = [0, *accumulate(map(len, by_block))]
+        """Of each block, in the tables of all routers."""
         self._load = torch.ones(len(self._routers), sizes.n_experts, device=device)
         """Each expert's tokens in the last step, as a multiple of its fair share."""
         self._counts = torch.zeros_like(self._load, dtype=torch.int64)
@@ -29,11 +34,12 @@ class LoadBalancing(Objective):
 
     @staticmethod
     def applies_to(model: Decoder) -> bool:
-        return bool(modules_of(model, Router))
+        return any(modules_of(block, Router) for block in model.all_blocks)
 
     def begin_step(self, batch: Mapping[str, Tensor]) -> None:
         self._tokens = (batch["document_ids"] >= 0).sum()
         dist.all_reduce(self._tokens)  # Tensor ranks count theirs again, as they do in the loss.
+        self._tokens //= self._pipeline_ranks
         self._counts.zero_()
         self._loss = torch.zeros_like(self._loss)
 
@@ -43,13 +49,17 @@ class LoadBalancing(Objective):
         That is transformers' for each layer on its own, averaged over the layers.
         """
         routings = [each for each in microbatch.side_outputs if isinstance(each, Routing)]
-        is_real = microbatch["document_ids"] >= 0
+        if not routings:
+            return self._load.new_zeros(())
+        first = self._first_rows[microbatch.segment.start if microbatch.segment else 0]
+        rows, is_real = slice(first, first + len(routings)), microbatch["document_ids"] >= 0
         chosen = torch.stack([each.chosen for each in routings])
         ones = is_real[..., None].long().expand_as(chosen)
-        self._counts.scatter_add_(1, chosen.flatten(1), ones.flatten(1))
-        pairs = zip(routings, self._load, strict=True)
+        self._counts[rows].scatter_add_(1, chosen.flatten(1), ones.flatten(1))
+        pairs = zip(routings, self._load[rows], strict=True)
         crowding = torch.stack([each.probabilities @ load for each, load in pairs]).mean(0)
-        share = (crowding * is_real).sum() * self._sizes.n_active_experts / self._tokens
+        weight = self._sizes.n_active_experts * len(routings) / len(self._routers)
+        share = (crowding * is_real).sum() * weight / self._tokens
         self._loss = self._loss + share.detach()
         return share * self._sizes.router_aux_loss_coef * microbatch.loss_scale
 
@@ -59,9 +69,9 @@ class LoadBalancing(Objective):
         totals, keeps = self._counts.sum(1, keepdim=True), skip.to(self._load.device).bool()
         scaled = self._counts * self._sizes.n_experts
         self._load = torch.where(keeps, self._load, (scaled / totals.double()).float())
-        if rate := self._sizes.router_bias_rate:
+        if (rate := self._sizes.router_bias_rate) and (biases := self._biases()):
             changes = (totals - scaled).sign() * rate * ~keeps
-            foreach_add_(self._biases(), changes.unbind())
+            foreach_add_([*biases.values()], [changes[row] for row in biases])
 
     def metrics(self) -> dict[str, Any]:
         return {
@@ -76,10 +86,11 @@ class LoadBalancing(Objective):
 
     def load_state(self, state: dict[str, Any], weights_only: bool) -> None:
         # Format version 1 has the biases here, and not among the tensors.
-        for bias, saved in zip(self._biases(), state.get("bias", []), strict=False):
-            bias.copy_(torch.tensor(saved))
+        for row, bias in self._biases().items() if state.get("bias") else []:
+            bias.copy_(torch.tensor(state["bias"][row]))
         if not weights_only:
             self._load = self._load.new_tensor(state["load"])
 
-    def _biases(self) -> list[Tensor]:
-        return [router.bias for router in self._routers if router.has_bias]
+    def _biases(self) -> dict[int, Tensor]:
+        """The rank's own, by their rows."""
+        return {n: x.bias for n, x in enumerate(self._routers) if x.has_bias and x in self._held}

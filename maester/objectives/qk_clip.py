@@ -33,13 +33,14 @@ class QkClip(Objective):
     """It adds nothing to the loss. A head's logits are those of the whole global batch."""
 
     def __init__(self, model: Decoder, mesh: Mesh, threshold: float):
-        self._layers = [x.attention for x in model.blocks if modules_of(x, DotProduct)]
+        blocks = [each for each in model.all_blocks if modules_of(each, DotProduct)]
+        self._layers = {n: x.attention for n, x in enumerate(blocks) if x in model.blocks}
         self._threshold, heads = threshold, model.architecture.n_heads
-        self._peaks = torch.zeros(len(self._layers), heads, device=mesh.device)
+        self._peaks = torch.zeros(len(blocks), heads, device=mesh.device)
         own = chunk(heads, mesh.dims.tensor, mesh.tensor.get_local_rank())
-        for layer, row in zip(self._layers, self._peaks, strict=True):
-            peaks = torch.zeros_like(row[own], requires_grad=True)
-            peaks.register_post_accumulate_grad_hook(partial(_keep_largest, row[own]))
+        for row, layer in self._layers.items():
+            peaks = torch.zeros_like(self._peaks[row, own], requires_grad=True)
+            peaks.register_post_accumulate_grad_hook(partial(_keep_largest, self._peaks[row, own]))
             modules_of(layer, DotProduct)[0].peaks = peaks
 
     def begin_step(self, batch: Mapping[str, Tensor]) -> None:
@@ -53,9 +54,9 @@ class QkClip(Objective):
         dist.all_reduce(self._peaks, dist.ReduceOp.MAX)
         is_clipped = (self._peaks > self._threshold) & (skip.to(self._peaks.device) == 0)
         factors = torch.where(is_clipped, self._threshold / self._peaks, 1)
-        for layer, own in zip(self._layers, factors, strict=True):
+        for row, layer in self._layers.items():
             for name, powers in layer.logit_powers().items():
-                by_power = {each: own**each for each in {*powers}}
+                by_power = {each: factors[row] ** each for each in {*powers}}
                 rows = torch.stack([by_power[each] for each in powers], 1).flatten()
                 for weight in getattr(layer, name).parameters():
                     part = rows[own_part(weight)[0]].to(local(weight).device)

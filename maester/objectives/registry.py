@@ -54,7 +54,7 @@ def auxiliary_objectives(model: Decoder, mesh: Mesh, step: StepSettings) -> Obje
     """They read what the main objective's forward and backward passes have left."""
     found: Objectives = {}
     if LoadBalancing.applies_to(model):
-        found["routers"] = LoadBalancing(model, mesh.device)
+        found["routers"] = LoadBalancing(model, mesh.device, mesh.dims.pipeline)
     if step.qk_clip_threshold:
         found["qk_clip"] = QkClip(model, mesh, step.qk_clip_threshold)
     return found

@@ -3,6 +3,7 @@
 import json
 import warnings
 from collections.abc import Mapping
+from itertools import compress
 from typing import Any
 
 import torch
@@ -28,10 +29,12 @@ class Optimizers:
         settings: OptimizerSettings,
         steps: int,
         specs: Specs | None = None,
+        held: Mapping[str, Tensor] | None = None,
     ):
-        """A group has an optimizer for each scale that `specs` give its learning rate."""
-        self.parameters, groups = parameters, settings.optimizer_groups
-        self.trained = [each for each in parameters.values() if each.requires_grad]
+        """A group has an optimizer for each scale that `specs` give its learning rate. It trains
+        the `held` parameters of those names, which in a pipeline are not all."""
+        held, groups = parameters if held is None else held, settings.optimizer_groups
+        self.parameters, self.trained = held, [x for x in held.values() if x.requires_grad]
         parts: dict[tuple[int, float], list[str]] = {}
         for number, names in enumerate(_assign(parameters, groups)):
             for name in names:
@@ -40,12 +43,16 @@ class Optimizers:
                     parts.setdefault((number, scale), []).append(name)
         if not parts:
             raise UserError("optimizer_groups leave no parameter to train.")
-        self.names = list(parts.values())
+        self.names = [[name for name in names if name in held] for names in parts.values()]
         self._numbers, self._scales = zip(*parts, strict=True)
         self.optimizers = [
-            _build(groups[number], number, [parameters[name] for name in names])
-            for (number, _), names in parts.items()
+            # One with nothing to train still follows its schedule.
+            _build(groups[number], number, [held[x] for x in own] or [_tiny(parameters[names[0]])])
+            for ((number, _), names), own in zip(parts.items(), self.names, strict=True)
         ]
+        pairs = zip(self.optimizers, parts.values(), strict=True)
+        kinds = {name: type(optimizer).__name__ for optimizer, names in pairs for name in names}
+        self._classes = dict.fromkeys(parameters, "frozen") | kinds
         self._schedulers = [
             make_scheduler(optimizer, number, settings, steps)
             for number, optimizer in zip(self._numbers, self.optimizers, strict=True)
@@ -66,7 +73,9 @@ class Optimizers:
 
     def step(self, skip: Tensor) -> None:
         """Update the weights and free the gradients. If `skip` is 1.0, only free them."""
-        for optimizer, scale in zip(self.optimizers, self._scales, strict=True):
+        for optimizer, scale in compress(
+            zip(self.optimizers, self._scales, strict=True), self.names
+        ):
             # If fused SGD skips its first step itself, its momentum stays uninitialized.
             is_new_sgd = isinstance(optimizer, torch.optim.SGD) and not optimizer.state
             can_skip = skips_on_device(optimizer) and not is_new_sgd
@@ -81,7 +90,7 @@ class Optimizers:
         """Most optimizers make their state in their first step, and a checkpoint needs it to load
         into. So take a step on zeros. It may change the weights."""
         for optimizer, names in zip(self.optimizers, self.names, strict=True):
-            if not optimizer.state:
+            if names and not optimizer.state:
                 for name in names:
                     self.parameters[name].grad = torch.zeros_like(self.parameters[name])
                 optimizer.step()
@@ -125,9 +134,17 @@ class Optimizers:
 
     def classes(self) -> dict[str, str]:
         """The name of each parameter's optimizer."""
-        pairs = zip(self.optimizers, self.names, strict=True)
-        kinds = {name: type(optimizer).__name__ for optimizer, names in pairs for name in names}
-        return dict.fromkeys(self.parameters, "frozen") | kinds
+        return self._classes
+
+
+def merged_values(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
+    """Of two ranks' `Optimizers.values()`."""
+    groups = [b | a for a, b in zip(ours["groups"], theirs["groups"], strict=True)]
+    return {"groups": groups, "parameters": ours["parameters"] | theirs["parameters"]}
+
+
+def _tiny(like: Tensor) -> Tensor:
+    return nn.Parameter(torch.zeros([2] * like.ndim), like.requires_grad)
 
 
 def trial_optimizers(
@@ -137,10 +154,7 @@ def trial_optimizers(
     specs: Specs | None = None,
 ) -> Optimizers:
     """For tiny parameters of the same names, with their state."""
-    tiny = {
-        name: nn.Parameter(torch.zeros([2] * p.ndim), p.requires_grad)
-        for name, p in parameters.items()
-    }
+    tiny = {name: _tiny(each) for name, each in parameters.items()}
     optimizers = Optimizers(tiny, settings, steps, specs)
     try:
         optimizers.create_state()

@@ -1,14 +1,18 @@
 """The size of the global batch."""
 
+from functools import partial
+
 from maester.config import Config
-from maester.config.settings import TrainingSettings
+from maester.config.settings import StepSettings
 from maester.config.stages import stage_configs
 from maester.divisors import divisors, listed
 from maester.errors import UserError
 from maester.job import JobFolder
+from maester.parallel.dims import ParallelDims
+from maester.parallel.pipeline.schedules import usable_microbatches
 
 
-def global_batch(settings: TrainingSettings, data_ranks: int) -> int:
+def global_batch(settings: Config, data_ranks: int) -> int:
     if settings.train_batch_size == "auto" and not settings.global_batch_size:
         raise UserError('train_batch_size = "auto" needs a global_batch_size to keep. Set one.')
     microbatch = settings.microbatch_size * data_ranks
@@ -35,7 +39,32 @@ def global_batch(settings: TrainingSettings, data_ranks: int) -> int:
             f"gradient_accumulation_steps is {settings.gradient_accumulation_steps}, but "
             f"global_batch_size ({size}) makes it {size // microbatch}. Set only one of them."
         )
+    _check_microbatches(settings, size // microbatch, microbatch)
     return size
+
+
+def _check_microbatches(settings: Config, count: int, sequences: int) -> None:
+    schedule, ranks = settings.pipeline_schedule, settings.pipeline_parallel_degree
+    if (needed := usable_microbatches(schedule, ranks, count)) != count:
+        fix = (
+            f"Set global_batch_size = {needed * sequences}, or use a smaller train_batch_size or "
+            "fewer data-parallel ranks."
+            if settings.global_batch_size
+            else f"Set gradient_accumulation_steps = {needed}."
+        )
+        raise UserError(
+            f'A step has {count} microbatch(es), and pipeline_schedule = "{schedule}" needs '
+            f"{needed} with pipeline_parallel_degree = {ranks}. {fix}"
+        )
+
+
+def microbatch_sizes(step: StepSettings, dims: ParallelDims) -> list[int]:
+    """Those that keep the global batch, in rising order."""
+    rows, usable = (
+        step.global_batch // dims.data,
+        partial(usable_microbatches, step.pipeline_schedule, dims.pipeline),
+    )
+    return [size for size in divisors(rows) if usable(rows // size) == rows // size]
 
 
 def guess_global_batch(config: Config, stage: int = 0) -> tuple[int, list[str]]:

@@ -21,6 +21,7 @@ SETTING_NAMES = {
     "context": "context_parallel_degree",
     "tensor": "tensor_parallel_degree",
     "expert": "expert_parallel_degree",
+    "pipeline": "pipeline_parallel_degree",
 }
 
 
@@ -32,6 +33,7 @@ class ParallelDims:
     tensor: int = 1
     expert: int = 1
     """Of the shard and context ranks."""
+    pipeline: int = 1
 
     @property
     def data(self) -> int:
@@ -39,8 +41,13 @@ class ParallelDims:
         return self.replicate * self.shard
 
     @property
-    def world(self) -> int:
+    def stage(self) -> int:
+        """Ranks that have the same blocks."""
         return self.data * self.context * self.tensor
+
+    @property
+    def world(self) -> int:
+        return self.stage * self.pipeline
 
     @property
     def stack(self) -> int:
@@ -52,23 +59,25 @@ class ParallelDims:
         """Over how many neighbouring ranks each dimension's collectives reach."""
         inner = {"context": self.context, "expert": self.expert, "shard": self.shard * self.context}
         spans = {name: self.tensor * size for name, size in inner.items()}
-        return {"tensor": self.tensor, **spans, "replicate": self.world}
+        return {"tensor": self.tensor, **spans, "replicate": self.stage, "pipeline": self.world}
 
     def used_by(self, model: Decoder) -> "ParallelDims":
         """A dense teacher shares the ranks of a student with experts."""
         return self if experts_of(model) else replace(self, expert=1)
 
     def __str__(self) -> str:
-        grid = " x ".join(f"{name} {n}" for name, n in vars(self).items() if name != "expert")
+        names = [*["pipeline"] * (self.pipeline > 1), "replicate", "shard", "context", "tensor"]
+        grid = " x ".join(f"{name} {getattr(self, name)}" for name in names)
         return f"{grid}, with experts over {self.expert}" if self.expert > 1 else grid
 
 
 def resolve_dims(settings: ParallelSettings, world_size: int) -> ParallelDims:
     replicate, shard = settings.data_parallel_replicate_degree, settings.data_parallel_shard_degree
     context, tensor = settings.context_parallel_degree, settings.tensor_parallel_degree
-    left = max(1, world_size // (replicate * context * tensor))
+    expert, pipeline = settings.expert_parallel_degree, settings.pipeline_parallel_degree
+    left = max(1, world_size // (replicate * context * tensor * pipeline))
     dims = ParallelDims(
-        replicate, left if shard == -1 else shard, context, tensor, settings.expert_parallel_degree
+        replicate, left if shard == -1 else shard, context, tensor, expert, pipeline
     )
     if settings.expert_parallel_chunks and dims.expert == 1:
         raise UserError(
@@ -115,7 +124,11 @@ def other_chunks(settings: ParallelSettings, on_cpu: bool) -> dict[str, list[int
 def fewest_ranks(settings: ParallelSettings) -> int:
     shared = max(settings.data_parallel_shard_degree, 1) * settings.context_parallel_degree
     others = settings.data_parallel_replicate_degree * settings.tensor_parallel_degree
-    return math.lcm(shared, settings.expert_parallel_degree) * others
+    return (
+        math.lcm(shared, settings.expert_parallel_degree)
+        * others
+        * settings.pipeline_parallel_degree
+    )
 
 
 def check_layout(dims: ParallelDims, model: Decoder, seq_len: int, infers: bool = False) -> None:
@@ -131,8 +144,8 @@ def check_layout(dims: ParallelDims, model: Decoder, seq_len: int, infers: bool 
     if not _splits(seq_len, dims.context, dims.tensor):
         pairs = [
             f"{context} and {tensor}"
-            for context in divisors(dims.world // dims.replicate)
-            for tensor in divisors(dims.world // dims.replicate // context)
+            for context in divisors(dims.stage // dims.replicate)
+            for tensor in divisors(dims.stage // dims.replicate // context)
             if _splits(seq_len, context, tensor) and not _tensor_problem(tensor, model)
         ]
         multiple = next(
@@ -146,7 +159,7 @@ def check_layout(dims: ParallelDims, model: Decoder, seq_len: int, infers: bool 
 
 
 def layouts(world: int, model: Decoder, seq_len: int) -> Iterator[ParallelDims]:
-    """All that `check_layout` accepts."""
+    """All without a pipeline that `check_layout` accepts."""
     for tensor in (each for each in divisors(world) if not _tensor_problem(each, model)):
         for context in divisors(world // tensor):
             try:

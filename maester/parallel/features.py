@@ -18,6 +18,7 @@ from maester.models.transforms.kernels import blocks_without_flash
 from maester.parallel.activation_checkpointing import checkpointing_of, linear_layers
 from maester.parallel.dims import ParallelDims
 from maester.parallel.fsdp import needs_fsdp
+from maester.parallel.pipeline.stages import check_pipeline
 from maester.torch_compat import FSDP_SHARDS_BYTES
 
 _FORCED = "per_op_sac_force_recompute_mm_shapes_by_fqns"
@@ -38,6 +39,8 @@ def usable_settings(
     is_grouped = bool(modules_of(model, GroupedLinear))
     if needs_fsdp(step, dims):
         reasons["enable_compiled_autograd"] = "it gives wrong gradients under FSDP2"
+    elif dims.pipeline > 1:
+        reasons["enable_compiled_autograd"] = "a pipeline runs backward in pieces"
     elif step.ac_mode == "auto" or "full" in checkpointing_of(step, len(model.blocks)):
         reasons["enable_compiled_autograd"] = "it cannot trace the checkpointing of whole blocks"
     elif is_grouped:
@@ -91,6 +94,7 @@ def _lacks_of(device: torch.device, step: StepSettings, model: Decoder) -> dict[
 
 
 def _refuse_impossible(step: StepSettings, model: Decoder, dims: ParallelDims) -> None:
+    check_pipeline(model, step)
     if step.mixed_precision_reduce == "float16" and step.mixed_precision_param != "float16":
         raise UserError(
             'mixed_precision_reduce = "float16" needs the loss scaling of '

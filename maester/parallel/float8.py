@@ -13,6 +13,7 @@ from maester.models.decoder import Decoder
 from maester.models.layers.base import declared
 from maester.models.layers.linear import Linear
 from maester.parallel.dims import ParallelDims
+from maester.parallel.mesh import Mesh
 from maester.parallel.shards import local
 from maester.torch_compat import foreach_norm, is_gathered_in_float8, set_float8_scale
 
@@ -42,7 +43,7 @@ def mark_weights(model: Decoder, dims: ParallelDims) -> None:
         layer.weight = nn.Parameter(marked, layer.weight.requires_grad)
 
 
-def agree_on_scales(model: Decoder) -> None:
+def agree_on_scales(model: Decoder, mesh: Mesh) -> None:
     """Before each forward pass, in one collective, where each weight would make its own.
 
     torchao's function for this finds only its own linear layers, and does not round to powers of
@@ -54,11 +55,12 @@ def agree_on_scales(model: Decoder) -> None:
         return
     weights, matmul = [each.weight for each in marked], marked[0].matmul
     assert isinstance(matmul, Float8Matmul)
+    group = mesh.stage.get_group() if mesh.stage else None
 
     @torch.no_grad()
     def before_forward(*_: object) -> None:
         largest = torch.stack(foreach_norm([local(each) for each in weights], math.inf))
-        dist.all_reduce(largest, dist.ReduceOp.MAX)
+        dist.all_reduce(largest, dist.ReduceOp.MAX, group)
         for weight, scale in zip(weights, matmul.scales(largest), strict=True):
             set_float8_scale(weight, scale)
 

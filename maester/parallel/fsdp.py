@@ -20,13 +20,13 @@ from torch.distributed.tensor import Shard
 
 from maester.config.settings import ParallelSettings, StepSettings
 from maester.hardware.device import has_host_memory_only
-from maester.models.decoder import Decoder
+from maester.models.decoder import Decoder, Segment
 from maester.models.layers.base import declared, modules_of
 from maester.models.layers.block import Block
 from maester.models.layers.embedding import Embedding
 from maester.parallel.dims import ParallelDims
 from maester.parallel.mesh import Mesh
-from maester.torch_compat import allow_two_reductions
+from maester.torch_compat import allow_two_reductions, run_post_backward
 
 
 class InnerUnit(NamedTuple):
@@ -70,8 +70,8 @@ def apply_fsdp(model: Decoder, mesh: Mesh, settings: StepSettings, inner: list[I
 
     # A tied embedding is used at both ends, and so stays with the root.
     tables = [each for each in modules_of(model, Embedding) if not each.is_tied]
-    ends: list[nn.Module] = [*tables, *([] if model.output is None else [model.output])]
-    needed_first = (*model.layers[-1].modules(), model.output, model)
+    ends: list[nn.Module] = [*tables, *filter(model.holds, [model.output] if model.output else [])]
+    needed_first = (*(x for last in model.blocks[-1:] for x in last.modules()), model.output, model)
     count = gathered_units(settings, len(model.blocks))
     last = [*reversed(model.blocks), model.tok_embeddings][:count]
     kept = {x for part in last for x in part.modules()} | ({*needed_first} if count else set())
@@ -80,7 +80,7 @@ def apply_fsdp(model: Decoder, mesh: Mesh, settings: StepSettings, inner: list[I
     for block, module, _ in inner:
         # FSDP2 gathers a unit when it is called, which must be outside compiled code.
         block.wrap(partial(partial, module))
-    for unit in [*meshes, *model.layers, *ends, model]:
+    for unit in [*meshes, *model.blocks, *ends, model]:
         ranks = meshes.get(unit, mesh.weights)
         stays = unit in kept or (policy != "always" and unit in needed_first)
         vars(unit).update(stays_gathered=stays, is_kept=unit in kept)
@@ -98,16 +98,19 @@ def apply_fsdp(model: Decoder, mesh: Mesh, settings: StepSettings, inner: list[I
         sharded.set_force_sum_reduction_for_comms(True)
         if unit in tables:  # A lookup's gradient does not need the table.
             sharded.set_unshard_in_backward(False)
+    if inner or mesh.dims.pipeline > 1:
+        for segment in model.segments.values():
+            _prefetch(model.blocks_of(segment), inner, mesh.dims.pipeline > 1)
     if inner:
-        _prefetch(model, inner)
         allow_two_reductions(model)  # A block's two begin together, and compute would await one.
 
 
-def _prefetch(model: Decoder, inner: list[InnerUnit]) -> None:
-    """Left to itself FSDP2 looks one unit ahead, which is only the small rest of a block."""
-    units: list[Any] = [
-        [x, *(each.module for each in inner if each.block is x)] for x in model.blocks
-    ]
+def _prefetch(blocks: list[Block], inner: list[InnerUnit], is_staged: bool) -> None:
+    """Left to itself FSDP2 looks one unit ahead, which may be only the small rest of a block. In
+    backward it goes by the last forward passes, which in a pipeline were of other microbatches."""
+    units: list[Any] = [[x, *(each.module for each in inner if each.block is x)] for x in blocks]
+    for unit in (each for group in units for each in group) if is_staged else []:
+        unit.set_modules_to_backward_prefetch([unit])  # An empty list would mean the default.
     for earlier, later in pairwise(units):
         earlier[-1].set_modules_to_forward_prefetch(later)
         later[-1].set_modules_to_backward_prefetch(earlier)
@@ -120,17 +123,41 @@ def _placement(weight: Tensor, ranks: int, dims: ParallelDims) -> Shard:
     return Shard(0 if weight.size(1) % (ranks * dims.tensor) else 1)
 
 
-def begin_microbatch(model: nn.Module, settings: ParallelSettings, is_last: bool) -> None:
-    """Say which sums over the ranks its backward pass makes, and what stays gathered after it."""
-    reduces = is_last or settings.gradient_accumulation_sync_each_step
-    # Replicas sum once in a step, unless that would keep offloaded gradients on the device.
-    all_reduces = is_last or (reduces and settings.enable_cpu_offload)
-    for unit in model.modules() if isinstance(model, FSDPModule) else []:
-        if isinstance(unit, FSDPModule):
-            unit.set_requires_gradient_sync(reduces, recurse=False)
-            unit.set_requires_all_reduce(all_reduces, recurse=False)
-            stays = vars(unit)["is_kept" if reduces else "stays_gathered"] and not is_last
-            unit.set_reshard_after_backward(not stays, recurse=False)
+def begin_microbatch(
+    model: Decoder,
+    settings: ParallelSettings,
+    is_last: bool,
+    segment: Segment | None = None,
+    is_half: bool = False,
+    ends_step: bool = False,
+) -> None:
+    """Say which sums over the ranks its backward pass makes, and what stays gathered after it.
+
+    A pipeline runs the pass of one `segment`, of which the first half leaves the weights'
+    gradients for later. Segments may share the root, which waits for the pass that `ends_step`.
+    """
+    if not isinstance(model, FSDPModule):
+        return
+    running = {x for part in model.modules_in(segment) for x in part.modules()} if segment else None
+    for unit in (each for each in model.modules() if isinstance(each, FSDPModule)):
+        is_idle = running is not None and unit not in running
+        ends = (ends_step and unit is model) if is_idle else is_last
+        reduces = ends or (
+            settings.gradient_accumulation_sync_each_step and not (is_idle or is_half)
+        )
+        unit.set_requires_gradient_sync(reduces, recurse=False)
+        # Replicas sum once in a step, unless that would keep offloaded gradients on the device.
+        unit.set_requires_all_reduce(
+            ends or (reduces and settings.enable_cpu_offload), recurse=False
+        )
+        stays = is_idle or vars(unit)["is_kept" if reduces else "stays_gathered"]
+        unit.set_reshard_after_backward(ends or not stays, recurse=False)
+
+
+def end_backward(module: nn.Module) -> None:
+    """For gradients that no backward pass has shown to FSDP2. The model comes last."""
+    if isinstance(module, FSDPModule):
+        run_post_backward(module)
 
 
 @contextmanager

@@ -8,34 +8,37 @@ import torch.distributed as dist
 from torch import Tensor
 
 from maester.kernels.norm import sum_of_squares
-from maester.parallel.shards import compute_device, local, piece_count
+from maester.parallel.mesh import Mesh
+from maester.parallel.shards import local, piece_count
 from maester.torch_compat import foreach_mul_, update_loss_scale_
 
 _FIRST_SCALE = 2.0**16
 _GOOD_STEPS_TO_DOUBLE = 2000
 
 
-def gradient_norm(parameters: Iterable[Tensor]) -> Tensor:
-    """The norm of all gradients together, with one collective. The same on every rank."""
+def gradient_norm(parameters: Iterable[Tensor], mesh: Mesh) -> Tensor:
+    """The norm of all gradients together, with one collective. The same on every rank, and beside
+    its gradients. A pipeline's rank may have none."""
     by_copies: dict[int, list[Tensor]] = {}
     for parameter in parameters:
         assert parameter.grad is not None
-        copies = dist.get_world_size() // piece_count(parameter)
+        copies = mesh.dims.stage // piece_count(parameter)
         by_copies.setdefault(copies, []).append(local(parameter.grad))
     squares = [sum_of_squares(gradients) / copies for copies, gradients in by_copies.items()]
-    total = torch.stack(squares).sum()
-    dist.all_reduce(shared := total.to(compute_device(parameter)))
+    total = torch.stack(squares).sum() if squares else torch.zeros((), device=mesh.device)
+    dist.all_reduce(shared := total.to(mesh.device))
     return shared.sqrt().to(total.device)
 
 
-def unscale_and_clip(parameters: list[Tensor], scale: Tensor | None, max_norm: float) -> Tensor:
-    """Divide out the loss scale and clip, in one pass. Returns the norm before clipping."""
-    norm = gradient_norm(parameters)
+def unscale_and_clip(
+    parameters: list[Tensor], norm: Tensor, scale: Tensor | None, max_norm: float
+) -> Tensor:
+    """Divide out the loss scale and clip, in one pass. Returns the unscaled norm before that."""
     factor = torch.ones_like(norm) if scale is None else 1 / scale.to(norm.device)
     norm = norm * factor
     if max_norm:
         factor = factor * (max_norm / (norm + 1e-6)).clamp(max=1)
-    if max_norm or scale is not None:
+    if parameters and (max_norm or scale is not None):
         foreach_mul_([local(p.grad) for p in parameters if p.grad is not None], factor)
     return norm
 

@@ -1,4 +1,4 @@
-"""The ranks as a grid of replicate x shard x context x tensor, the last varying fastest."""
+"""The ranks as a grid of pipeline x replicate x shard x context x tensor. The last is inmost."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -27,6 +27,13 @@ class Mesh:
     """What splits the experts before that, if there are expert ranks: those, and tensor ranks."""
     data_rank: int
     """Ranks with the same one get the same samples."""
+    pipeline: DeviceMesh | None
+    stage: DeviceMesh | None
+    """The ranks that have the same blocks. Without a pipeline those are all."""
+
+    @property
+    def pipeline_rank(self) -> int:
+        return self.pipeline.get_local_rank() if self.pipeline else 0
 
     @staticmethod
     def build(dims: ParallelDims, device: torch.device, offloads: bool = False) -> "Mesh":
@@ -38,7 +45,7 @@ class Mesh:
 
     def set_timeout(self, seconds: int) -> None:
         """How long the collectives of a step wait for the other ranks."""
-        meshes = (self.weights, self.context, self.tensor, self.expert_weights, self.experts)
+        meshes = [each for each in vars(self).values() if isinstance(each, DeviceMesh)]
         for group in [None, *(group for mesh in meshes for group in mesh.get_all_groups())]:
             set_group_timeout(seconds, group)
 
@@ -47,17 +54,23 @@ class Mesh:
 @without_gloo_greetings()
 def _mesh(dims: ParallelDims, device: torch.device, backend: str | None, world: object) -> Mesh:
     shard = dims.shard * dims.context
-    grid = _grid(device, backend, replicate=dims.replicate, shard=shard, tensor=dims.tensor)
+    grid = _grid(device, backend, dims, replicate=dims.replicate, shard=shard, tensor=dims.tensor)
     weights = grid["replicate", "shard"] if dims.replicate > 1 else grid["shard"]
-    inputs = _grid(device, None, data=dims.data, context=dims.context, same=dims.tensor)
+    inputs = _grid(device, None, dims, data=dims.data, context=dims.context, same=dims.tensor)
     data_rank = inputs.get_local_rank("data")
     of_experts = (
         _expert_meshes(dims, device, backend) if dims.expert > 1 else (weights, grid["tensor"])
     )
-    return Mesh(dims, device, weights, inputs["context"], grid["tensor"], *of_experts, data_rank)
+    pipeline = grid["pipeline"] if dims.pipeline > 1 else None
+    stage = _grid(device, None, dims, stage=dims.stage)["stage"] if pipeline else None
+    inner = weights, inputs["context"], grid["tensor"], *of_experts
+    return Mesh(dims, device, *inner, data_rank, pipeline, stage)
 
 
-def _grid(device: torch.device, backend: str | None, **sizes: int) -> DeviceMesh:
+def _grid(
+    device: torch.device, backend: str | None, dims: ParallelDims, **sizes: int
+) -> DeviceMesh:
+    sizes = {"pipeline": dims.pipeline} | sizes if dims.pipeline > 1 else sizes
     backends: Any = dict.fromkeys(sizes, backend) if backend else None
     return init_device_mesh(
         device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes), backend_override=backends
@@ -71,5 +84,5 @@ def _expert_meshes(
     left = dims.shard * dims.context // dims.expert
     shape = (dims.replicate, left, dims.expert, dims.tensor)
     names = ("replicate", "shard", "expert", "tensor")
-    grid = _grid(device, backend, **dict(zip(names, shape, strict=True)))
+    grid = _grid(device, backend, dims, **dict(zip(names, shape, strict=True)))
     return grid[names[int(dims.replicate == 1) : 2]], grid[names[2 : 3 + (dims.tensor > 1)]]

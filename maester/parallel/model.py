@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -12,10 +13,11 @@ from maester.config.settings import StepSettings
 from maester.errors import UserError
 from maester.kernels.loss import LinearCrossEntropy, Tally, Teacher, capped
 from maester.kernels.matmul import matmul
-from maester.models.decoder import Decoder
+from maester.models.decoder import Decoder, Segment
 from maester.models.layers.embedding import LMHeadFunction
 from maester.parallel.activation_checkpointing import compiled
 from maester.parallel.mesh import Mesh
+from maester.parallel.pipeline.links import Links
 from maester.parallel.tensor import Loss, gather_lm_head, split_loss
 
 
@@ -34,6 +36,10 @@ class Microbatch:
     """What the blocks returned beside their results, in its last forward pass."""
     tally: Tally | None = None
     """In a logged step, it sums the tokens' losses by their sources."""
+    segment: Segment | None = None
+    hidden: Tensor | None = None
+    """In a pipeline, the stage that is to run and its input. All but the last return the next
+    one's input in place of a loss."""
 
     def __getitem__(self, name: str) -> Tensor:
         return self.arrays[name]
@@ -44,6 +50,7 @@ class ParallelModel:
 
     def __init__(self, decoder: Decoder, mesh: Mesh, settings: StepSettings):
         self.decoder, self.mesh, self._vocab = decoder, mesh, decoder.architecture.vocab_size
+        self.links = Links(decoder, mesh, settings)
         make, by_vocabulary = (
             loss_maker(settings, decoder.architecture.logit_softcap),
             settings.enable_loss_parallel,
@@ -91,7 +98,8 @@ class ParallelModel:
 
     def _forward(self, microbatch: Microbatch, lm_head: LMHeadFunction) -> Tensor:
         microbatch.side_outputs.clear()
-        return self.decoder(
+        own = partial(self.decoder, segment=microbatch.segment, hidden=microbatch.hidden)
+        result = (own if microbatch.segment else self.links.forward)(
             microbatch["input_ids"],
             microbatch["position_ids"],
             lm_head,
@@ -100,6 +108,7 @@ class ParallelModel:
             inputs_embeds=microbatch.arrays.get("inputs_embeds"),
             document_starts=microbatch.document_starts,
         )
+        return torch.zeros_like(microbatch.factor) if result is None else result
 
 
 def has_compiled_loss(settings: StepSettings) -> bool:

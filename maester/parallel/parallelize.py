@@ -2,6 +2,8 @@
 
 from functools import partial
 
+import torch
+
 from maester.config.settings import StepSettings
 from maester.hardware.device import has_host_memory_only
 from maester.kernels.attention import watched
@@ -17,6 +19,8 @@ from maester.parallel.float8 import agree_on_scales, gathers_in_float8, mark_wei
 from maester.parallel.fsdp import apply_fsdp
 from maester.parallel.joint import join_projections
 from maester.parallel.mesh import Mesh
+from maester.parallel.pipeline.postponed import Postponed, make_placeholder
+from maester.parallel.pipeline.stages import deal
 from maester.parallel.tensor import apply_tensor_parallel
 from maester.torch_compat import enable_async_tensor_parallel
 
@@ -32,7 +36,7 @@ def build_model(spec: ModelSpec, mesh: Mesh, settings: StepSettings) -> Decoder:
     for layer in modules_of(model, Layer):  # Buffers are never offloaded.
         for name in layer.buffer_starts:
             setattr(layer, name, getattr(layer, name).to(mesh.device))
-    agree_on_scales(model)
+    agree_on_scales(model, mesh)
     return model
 
 
@@ -44,6 +48,8 @@ def build_teacher(spec: ModelSpec, mesh: Mesh, settings: StepSettings) -> Decode
 
 def parallelize(model: Decoder, mesh: Mesh, settings: StepSettings) -> None:
     """Takes a model on the meta device, and leaves it there."""
+    if mesh.dims.pipeline > 1:
+        _keep_own_stages(model, mesh, settings)
     if mesh.dims.tensor > 1:
         apply_tensor_parallel(model, mesh.tensor)
         if settings.enable_async_tensor_parallel:
@@ -56,3 +62,13 @@ def parallelize(model: Decoder, mesh: Mesh, settings: StepSettings) -> None:
         mark_weights(model, mesh.dims)
     apply_fsdp(model, mesh, settings, expert_units(model, mesh))
     join_projections(model, mesh, settings)
+
+
+def _keep_own_stages(model: Decoder, mesh: Mesh, settings: StepSettings) -> None:
+    dims, precision = mesh.dims, getattr(torch, settings.mixed_precision_param)
+    stages = deal(model, dims.pipeline, settings.pipeline_schedule, settings.seq_len)
+    model.keep_only(stages.of_rank(mesh.pipeline_rank))
+    tokens = settings.microbatch_size * settings.seq_len // dims.context
+    placeholder = partial(make_placeholder, tokens, precision, mesh.device)
+    for block in model.blocks if settings.pipeline_schedule == "zbv" else []:
+        vars(block)["postponed"] = Postponed(block, placeholder, dims.tensor)

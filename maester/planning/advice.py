@@ -2,18 +2,26 @@
 
 import itertools
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
+from maester.config.settings import PipelineSchedule
 from maester.divisors import divisors
+from maester.parallel.batch import microbatch_sizes
 from maester.parallel.dims import SETTING_NAMES, ParallelDims, layouts
+from maester.parallel.pipeline.stages import pipeline_problem
 from maester.planning.automatic import decided, largest_microbatch
 from maester.planning.estimate import Estimate
 from maester.planning.memory import estimate_memory, fits
 from maester.planning.traffic import step_seconds
 
-_MOST_TENSOR_RANKS = 8
+_MOST_TENSOR_RANKS, _MOST_PIPELINE_RANKS = 8, 16
+_SCHEDULES: tuple[PipelineSchedule, ...] = ("1f1b", "interleaved_1f1b")
+_PIPELINE_GAIN = 1.05
+"""What a pipeline must win by, as the figures behind `step_seconds` are round."""
 _CHOSEN = (
     "train_batch_size",
     "ac_mode",
@@ -27,18 +35,70 @@ def recommend(estimate: Estimate) -> Estimate | None:
     """The quickest way for these ranks and this global batch that fits."""
     for offloads in (False, True):
         found = []
-        for dims, mode, syncs, policy in itertools.product(
-            _layouts(estimate), ("none", "selective", "full"), (False, True), ("default", "never")
-        ):
-            settings = dict(zip(_CHOSEN, (1, mode, policy, syncs, offloads), strict=True))
-            option = estimate.changed(dims, selective_ac_option="op", **settings)
-            if fits(option):
+        for dims in _layouts(estimate):
+            for option in filter(
+                fits, _options(estimate.changed(dims, train_batch_size=1), offloads)
+            ):
                 found.append(option.changed(train_batch_size=largest_microbatch(option)))
-        if found:  # "auto" can also choose what lies between those.
-            best = min(found, key=step_seconds)
-            finer = decided(best.changed(ac_mode="auto", fsdp_reshard_after_forward="auto"))
-            return min(filter(fits, [finer, best]), key=step_seconds)
+        best = _refined(min(found, key=step_seconds)) if found else None
+        to_beat = step_seconds(best) / _PIPELINE_GAIN if best else math.inf
+        if best := _quickest_pipeline(estimate, offloads, to_beat) or best:
+            return best
     return None
+
+
+def _options(estimate: Estimate, offloads: bool) -> Iterator[Estimate]:
+    modes, policies = ("none", "selective", "full"), ("default", "never")
+    for mode, syncs, policy in itertools.product(modes, (False, True), policies):
+        settings = dict(
+            zip(
+                _CHOSEN, (estimate.step.microbatch_size, mode, policy, syncs, offloads), strict=True
+            )
+        )
+        yield estimate.changed(None, selective_ac_option="op", **settings)
+
+
+def _refined(best: Estimate) -> Estimate:
+    """What lies between the options, which "auto" can choose."""
+    finer = decided(best.changed(ac_mode="auto", fsdp_reshard_after_forward="auto"))
+    return min(filter(fits, [finer, best]), key=step_seconds)
+
+
+def _quickest_pipeline(estimate: Estimate, offloads: bool, to_beat: float) -> Estimate | None:
+    """Each rank's memory has to be worked out, so options that cannot win are passed over."""
+
+    def at_best(layout: Estimate) -> float:
+        roomy = layout.changed(
+            None, **dict(zip(_CHOSEN, (1, "none", "never", False, offloads), strict=True))
+        )
+        return min(map(step_seconds, _sizes(roomy)), default=math.inf)
+
+    best = None
+    for bound, layout in sorted(((at_best(x), x) for x in _pipelines(estimate)), key=itemgetter(0)):
+        if bound >= to_beat:
+            break
+        timed = ((step_seconds(y), y) for x in _sizes(layout) for y in _options(x, offloads))
+        better = sorted((each for each in timed if each[0] < to_beat), key=itemgetter(0))
+        to_beat, best = next((each for each in better if fits(each[1])), (to_beat, best))
+    return best and _refined(best)
+
+
+def _sizes(layout: Estimate) -> list[Estimate]:
+    """Few and large microbatches make a large bubble."""
+    sizes = microbatch_sizes(layout.step, layout.dims)[:3]
+    return [layout.changed(train_batch_size=size) for size in sizes]
+
+
+def _pipelines(estimate: Estimate) -> Iterator[Estimate]:
+    """Only between nodes, where they save slow traffic, and for the plain objective."""
+    world, is_possible = estimate.dims.world, estimate.has_plain_objective
+    for ranks in divisors(world)[1:] if is_possible else []:
+        if ranks > _MOST_PIPELINE_RANKS or world // ranks < estimate.machine.node_size:
+            return
+        for schedule in (x for x in _SCHEDULES if not pipeline_problem(estimate.model, ranks, x)):
+            for dims in _layouts(estimate, ranks):
+                if dims.replicate == 1:  # Such few shards would hardly gain by it.
+                    yield estimate.changed(dims, pipeline_schedule=schedule)
 
 
 def settings_of(estimate: Estimate) -> dict[str, Any]:
@@ -49,6 +109,8 @@ def settings_of(estimate: Estimate) -> dict[str, Any]:
         "gradient_accumulation_steps": estimate.microbatches,
     }
     option = {"selective_ac_option": "op"} if estimate.step.ac_mode == "selective" else {}
+    if estimate.dims.pipeline > 1:
+        dims["pipeline_schedule"] = estimate.step.pipeline_schedule
     return dims | batch | {name: getattr(estimate.step, name) for name in _CHOSEN} | option
 
 
@@ -78,8 +140,10 @@ def _changes(estimate: Estimate) -> Iterator[dict[str, Any]]:
     step, dims = estimate.step, estimate.dims
     if not step.enable_cut_cross_entropy:
         yield {"enable_cut_cross_entropy": True}
-    smaller = divisors(step.microbatch_size)[:-1]
+    smaller = [n for n in microbatch_sizes(step, dims) if step.microbatch_size % n == 0][:-1]
     yield from ({"train_batch_size": size} for size in dict.fromkeys([*smaller[-1:], 1]))
+    if step.pipeline_schedule != "1f1b":
+        yield {"pipeline_schedule": "1f1b"}
     yield {"gradient_accumulation_sync_each_step": True}
     if step.fsdp_reshard_after_forward in ("never", "auto"):
         yield {"fsdp_reshard_after_forward": "default"}
@@ -89,15 +153,15 @@ def _changes(estimate: Estimate) -> Iterator[dict[str, Any]]:
         yield {"loss_chunk_tokens": 128}
     for name in ("tensor", "context"):
         wider = replace(dims, replicate=1, shard=dims.data // 2, **{name: 2 * getattr(dims, name)})
-        if wider in _layouts(estimate):
+        if wider in _layouts(estimate, dims.pipeline):
             yield {SETTING_NAMES[x]: getattr(wider, x) for x in (name, "replicate", "shard")}
             break
     yield {"enable_cpu_offload": True}
 
 
-def _layouts(estimate: Estimate) -> Iterator[ParallelDims]:
+def _layouts(estimate: Estimate, pipeline: int = 1) -> Iterator[ParallelDims]:
     step = estimate.step
-    for dims in layouts(estimate.dims.world, estimate.model, step.seq_len):
+    for dims in layouts(estimate.dims.world // pipeline, estimate.model, step.seq_len):
         is_shared = not (step.global_batch % dims.data or (estimate.lanes or 0) % dims.data)
         if is_shared and dims.tensor <= _MOST_TENSOR_RANKS:
-            yield dims
+            yield replace(dims, pipeline=pipeline)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 
-from maester.divisors import divisors
+from maester.parallel.batch import microbatch_sizes
 from maester.planning.estimate import Estimate
 from maester.planning.memory import fits
 from maester.planning.traffic import step_seconds
@@ -16,8 +16,8 @@ def decided(estimate: Estimate) -> Estimate:
     step = estimate.step
     if step.train_batch_size != "auto":
         best = _with_blocks(estimate)
-    elif "auto" in (step.ac_mode, step.fsdp_reshard_after_forward):
-        sizes = divisors(step.global_batch // estimate.dims.data)
+    elif "auto" in (step.ac_mode, step.fsdp_reshard_after_forward) or estimate.dims.pipeline > 1:
+        sizes = microbatch_sizes(step, estimate.dims)
         options = [_with_blocks(estimate.changed(train_batch_size=size)) for size in sizes]
         best = min(filter(_has_room, options), key=step_seconds, default=options[0])
     else:
@@ -27,7 +27,7 @@ def decided(estimate: Estimate) -> Estimate:
 
 def largest_microbatch(estimate: Estimate) -> int | None:
     """Of those that keep the global batch."""
-    sizes = divisors(estimate.step.global_batch // estimate.dims.data)
+    sizes = microbatch_sizes(estimate.step, estimate.dims)
     return next((n for n in reversed(sizes) if fits(estimate.changed(train_batch_size=n))), None)
 
 
@@ -74,4 +74,5 @@ def describe_choices(estimate: Estimate) -> list[str]:
         parts.append(f"{full} with full and {selective} with selective activation checkpointing")
     if step.fsdp_reshard_after_forward == "auto" and estimate.has_fsdp:
         parts.append(f"{min(blocks, step.gathered_units)} gathered only once in a step")
-    return [f"{blocks} blocks: {', '.join(parts)}"] if parts else []
+    which = " on a pipeline's rank, at most" * (estimate.dims.pipeline > 1)
+    return [f"{blocks} blocks{which}: {', '.join(parts)}"] if parts else []

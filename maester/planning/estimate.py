@@ -2,8 +2,10 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,15 +15,17 @@ from maester.config import Config
 from maester.config.settings import MemorySettings, StepSettings
 from maester.hardware.cards import Card
 from maester.hardware.detection import card_of
-from maester.models.decoder import Decoder
+from maester.models.decoder import Decoder, Segment
+from maester.models.flops import flops_per_token
 from maester.models.layers.base import parameter_specs
 from maester.models.layers.block import Block
 from maester.models.layers.footprint import Footprint, Workload
-from maester.monitor.flops import flops_per_token
 from maester.optimizers.groups import trial_optimizers
 from maester.parallel.activation_checkpointing import Checkpointing, checkpointing_of
 from maester.parallel.dims import ParallelDims
 from maester.parallel.fsdp import gathered_units, needs_fsdp
+from maester.parallel.pipeline.schedules import bubble
+from maester.parallel.pipeline.stages import Stages, deal
 
 # For the driver, the collectives' buffers and the allocator's gaps; on a CPU, for the program.
 _RESERVED_GIB, _USABLE = 1.0, 0.92
@@ -37,6 +41,8 @@ class Machine:
     """Else the card is only the largest that there is."""
     node_size: int = 8
     """The ranks that share a node's fast links."""
+    network: float = 40e9
+    """The bytes that a rank sends to other nodes in a second."""
 
     @classmethod
     def of(cls, device: torch.device) -> "Machine":
@@ -63,6 +69,9 @@ class Weights:
     unfused: float = 0
     """In another optimizer, which is not fused."""
 
+    def times(self, share: float) -> "Weights":
+        return Weights(*(each * share for each in vars(self).values()))
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -83,8 +92,11 @@ class Estimate:
     is mostly the blocks'."""
     shapes: dict[str, set[tuple[int, ...]]]
     """Of the parameters `in_muon`, and of the `unfused` ones."""
+    has_plain_objective: bool = True
     teacher: Decoder | None = None
-    _footprints: dict[object, Footprint] = field(default_factory=dict)
+    pipeline_rank: int | None = None
+    """If it has only that rank's `weights`."""
+    _known: dict[object, Any] = field(default_factory=dict)
     """Its changed copies share this."""
 
     @classmethod
@@ -137,6 +149,7 @@ class Estimate:
             flops,
             parts,
             shapes,
+            config.has_plain_objective,
             teacher.model.build() if (teacher := find_teacher(config)) else None,
         )
 
@@ -145,16 +158,65 @@ class Estimate:
         return replace(self, step=self.step.changed(**settings), dims=dims or self.dims)
 
     @cached_property
+    def stages(self) -> Stages:
+        how = self.dims.pipeline, self.step.pipeline_schedule, self.step.seq_len
+        if how not in self._known:
+            self._known[how] = deal(self.model, *how)
+        return self._known[how]
+
+    @property
+    def segments(self) -> dict[int, Segment]:
+        return self.stages.of_rank(self.pipeline_rank or 0)
+
+    def of_ranks(self) -> Iterator["Estimate"]:
+        """Of each of a pipeline's."""
+        return map(self.of_rank, self._ranks)
+
+    def of_rank(self, rank: int) -> "Estimate":
+        if self.dims.pipeline == 1 or self.pipeline_rank is not None:
+            return self
+        if (own := tuple(self.stages.of_rank(rank).values())) not in self._known:
+            first, last = any(x.is_first for x in own), any(x.is_last for x in own)
+            shares = self._shares(own) | {"lm_head": last, "table": first}
+            shares["embedding"] = first or (last and self.model.architecture.tie_embeddings)
+            self._known[own] = {part: x.times(shares[part]) for part, x in self.weights.items()}
+        return replace(self, weights=self._known[own], pipeline_rank=rank)
+
+    @property
+    def _ranks(self) -> Sequence[int]:
+        return range(self.dims.pipeline) if self.pipeline_rank is None else [self.pipeline_rank]
+
+    def _shares(self, segments: tuple[Segment, ...]) -> dict[str, float]:
+        """Of all blocks' stacks, and of the rest of them."""
+
+        def sizes(blocks: list[Block]) -> dict[str, int]:
+            own = [x for block in blocks for x in block.parameters()]
+            stacks = sum(x.numel() for x in own if x.ndim == 3)
+            return {"stack": stacks, "rest": sum(x.numel() for x in own) - stacks}
+
+        if "blocks" not in self._known:
+            self._known["blocks"] = sizes(self.model.blocks)
+        own = sizes([x for each in segments for x in self.model.blocks_of(each)])
+        return {part: own[part] / (self._known["blocks"][part] or 1) for part in own}
+
+    @cached_property
+    def bubble(self) -> float:
+        if (ranks := self.dims.pipeline) == 1:
+            return 0
+        return bubble(self.step.pipeline_schedule, ranks, self.microbatches, self.stages.costs)
+
+    @cached_property
     def block(self) -> Footprint:
         """The mean of the blocks'."""
         length = self.step.seq_len / self.dims.context
-        if (key := (self.dims, self.itemsize, self.step.compile, length)) not in self._footprints:
+        if (key := (self.dims, self.itemsize, self.step.compile, length)) not in self._known:
             work = Workload(vars(self.dims), self.itemsize, self.is_upcast, self.step.compile)
-            self._footprints[key] = self._mean_footprint(work._replace(length=length))
-        return self._footprints[key]
+            self._known[key] = self._mean_footprint(work._replace(length=length))
+        return self._known[key]
 
     def _mean_footprint(self, work: Workload) -> Footprint:
-        shares = [(x.footprint(work), n / self.layers) for x, n in self.model.block_kinds.items()]
+        kinds, count = self.model.block_kinds, len(self.model.blocks)
+        shares = [(x.footprint(work), n / count) for x, n in kinds.items()]
         return Footprint(
             saved=sum(each.saved * share for each, share in shares),
             saved_selectively=sum(each.saved_selectively * share for each, share in shares),
@@ -183,9 +245,12 @@ class Estimate:
         """A token's. Frozen, a model's backward pass would cost about as much as its forward."""
         return flops_per_token(self.teacher, self.step.seq_len) / 2 if self.teacher else 0
 
-    @property
+    @cached_property
     def layers(self) -> int:
-        return len(self.model.blocks)
+        """A rank's blocks: the most that any has, unless it is of one."""
+        if self.dims.pipeline == 1:
+            return len(self.model.blocks)
+        return max(1, *(self.stages.blocks[rank] for rank in self._ranks))
 
     @cached_property
     def checkpointing(self) -> list[Checkpointing]:

@@ -14,6 +14,7 @@ from maester.optimizers.muon import BATCH_ELEMENTS
 from maester.optimizers.unsharded import BUCKET_ELEMENTS
 from maester.parallel.model import has_compiled_loss
 from maester.planning.estimate import Estimate
+from maester.planning.in_flight import in_flight
 
 _GIB, _MIB = 2**30, 2**20
 _LAYERS = ("rest", "stack")
@@ -39,6 +40,11 @@ class _Moment(NamedTuple):
 
 
 def estimate_memory(estimate: Estimate) -> Memory:
+    """Of the rank that needs the most."""
+    return max(map(_of_a_rank, estimate.of_ranks()), key=lambda each: each.peak)
+
+
+def _of_a_rank(estimate: Estimate) -> Memory:
     is_resident = estimate.machine.is_cpu or not estimate.step.enable_cpu_offload
     weights, optimizer = (estimate.own(kind) * is_resident for kind in ("stored", "optimizer"))
     of_teacher, block, head = estimate.teacher_bytes  # Its last block and lm_head stay gathered.
@@ -58,7 +64,8 @@ def _moments(estimate: Estimate, final: float) -> list[_Moment]:
     earlier = estimate.reduce_itemsize * estimate.gathered("trained") if defers else final
     earlier *= estimate.microbatches > 1
 
-    kept, repeated = _activations(estimate)
+    kept, others, repeated = _activations(estimate)
+    has_head = any(each.is_last for each in estimate.segments.values())
     passing = estimate.tokens * estimate.block.temporary + _plain_attention(estimate)
     block = estimate.gathered("trained", *_LAYERS) / estimate.layers
     head, embedding = (
@@ -74,7 +81,9 @@ def _moments(estimate: Estimate, final: float) -> list[_Moment]:
     reducing = estimate.reduce_itemsize * estimate.has_fsdp
 
     in_loss = _Moment(
-        earlier, kept, _lent_lm_head(estimate) + _gathered_blocks(estimate, 1) + _loss(estimate)
+        earlier,
+        kept,
+        _lent_lm_head(estimate) + _gathered_blocks(estimate, 1) + has_head * _loss(estimate),
     )
     after_loss = _Moment(
         earlier,
@@ -88,12 +97,12 @@ def _moments(estimate: Estimate, final: float) -> list[_Moment]:
     )
     first_block = _Moment(
         max(earlier, final - 4 * embedding / estimate.sharers),
-        estimate.tokens * estimate.block.saved + passing,
+        others + estimate.tokens * estimate.block.saved + passing,
         tied + _gathered_blocks(estimate, 1 + stays) + (reducing + size) * block,
     )
     in_embedding = _Moment(
         max(earlier, final),
-        0,
+        others,
         (is_tied or stays) * lent
         + stays * _gathered_blocks(estimate, 1)
         + reducing * (block + embedding)
@@ -117,6 +126,10 @@ def _moments(estimate: Estimate, final: float) -> list[_Moment]:
 
 def host_gib(estimate: Estimate) -> float:
     """What a rank keeps in host memory besides: offloaded state, and an async checkpoint's copy."""
+    return max(map(_host_gib_of_a_rank, estimate.of_ranks()))
+
+
+def _host_gib_of_a_rank(estimate: Estimate) -> float:
     step, state = estimate.step, estimate.own("stored") + estimate.own("optimizer")
     offloaded = (
         step.enable_cpu_offload
@@ -134,8 +147,11 @@ def host_has_room(estimate: Estimate) -> bool:
 
 
 def fits(estimate: Estimate, share: float = 1.0) -> bool:
-    needed = estimate_memory(estimate).peak + host_gib(estimate) * estimate.machine.is_cpu
-    return host_has_room(estimate) and needed <= share * estimate.capacity_gib
+    def has_room(rank: Estimate) -> bool:
+        needed = _of_a_rank(rank).peak + host_gib(rank) * estimate.machine.is_cpu
+        return host_has_room(rank) and needed <= share * estimate.capacity_gib
+
+    return all(map(has_room, estimate.of_ranks()))
 
 
 def _workspaces(estimate: Estimate) -> float:
@@ -159,8 +175,9 @@ def _head(estimate: Estimate) -> str:
     return "embedding" if estimate.model.architecture.tie_embeddings else "lm_head"
 
 
-def _activations(estimate: Estimate) -> tuple[float, float]:
-    """What forward saves, and what running a checkpointed block again adds."""
+def _activations(estimate: Estimate) -> tuple[float, float, float]:
+    """The most that forward passes have saved, what of that outlasts a backward pass, and what
+    running a checkpointed block again adds."""
     step, model, saved = estimate.step, estimate.model.architecture, estimate.block.saved
     stream, layers = model.dim / estimate.dims.tensor, estimate.layers
     # Weights that were cast for a matmul are saved as its other input is.
@@ -175,8 +192,9 @@ def _activations(estimate: Estimate) -> tuple[float, float]:
     }
     modes = estimate.checkpointing
     last_norm = stream * (estimate.itemsize if step.compile else 8) + model.dim * estimate.itemsize
-    kept = sum(left[mode] for mode in modes) + last_norm
-    return estimate.tokens * kept, estimate.tokens * (saved - min(left[x] for x in {*modes}))
+    repeated = estimate.tokens * (saved - min(left[x] for x in {*modes}))
+    blocks = [estimate.tokens * left[mode] for mode in modes]
+    return *in_flight(estimate, blocks, estimate.tokens * last_norm), repeated
 
 
 def _lent_lm_head(estimate: Estimate) -> float:
@@ -231,7 +249,7 @@ def _muon(estimate: Estimate) -> float:
         for shape in estimate.shapes["in_muon"]
     )
     # Replicas share the matrices out, too.
-    owned, travels = max(largest, bucket / estimate.dims.replicate), estimate.dims.world > 1
+    owned, travels = max(largest, bucket / estimate.dims.replicate), estimate.dims.stage > 1
     batch, bucket = max(largest, min(BATCH_ELEMENTS, 0.5 * owned)), max(bucket, largest)
     return size * max(
         2 * bucket + 2 * owned * travels, bucket + owned * (0.5 + travels) + 2.3 * batch

@@ -19,10 +19,12 @@ from maester.models.spec import ModelSpec
 from maester.parallel.batch import global_batch
 from maester.parallel.dims import ParallelDims, check_layout, fewest_ranks, resolve_dims
 from maester.parallel.features import usable_settings
+from maester.parallel.pipeline.stages import check_objective
 from maester.planning.advice import as_toml, recommend, settings_of
 from maester.planning.automatic import decided, describe_choices
 from maester.planning.estimate import Estimate
 from maester.planning.fit import machine_for
+from maester.planning.in_flight import most_microbatches
 from maester.planning.memory import estimate_memory, fits, host_gib, host_has_room
 from maester.planning.summary import gpu_hours
 from maester.planning.traffic import traffic
@@ -30,7 +32,9 @@ from maester.planning.traffic import traffic
 _USUAL_VOCABULARY = 32_768
 
 
-def plan_report(config: Config, ranks: int | None, mfu: float) -> dict[str, Any]:
+def plan_report(
+    config: Config, ranks: int | None, mfu: float, gbit: int | None = None
+) -> dict[str, Any]:
     """Of a job with `stages`, the figures of the first, but the whole run's tokens and hours."""
     ranks = ranks or max(map(_ranks, stage_configs(config)))
     spans = spans_of(config, lambda _, each: global_batch(each, resolve_dims(each, ranks).data))
@@ -38,7 +42,7 @@ def plan_report(config: Config, ranks: int | None, mfu: float) -> dict[str, Any]
     for span in spans:
         with blaming(config, span.number):
             place = {"stage": span.number, "first_step": span.first, "last_step": span.last}
-            stages.append(place | _report(span.config, span.steps, ranks, mfu))
+            stages.append(place | _report(span.config, span.steps, ranks, mfu, gbit))
     if not config.stages:
         return {key: value for key, value in stages[0].items() if key not in place}
     hours = [each["gpu_hours"] for each in stages]
@@ -50,11 +54,13 @@ def plan_report(config: Config, ranks: int | None, mfu: float) -> dict[str, Any]
     }
 
 
-def _report(config: Config, steps: int, ranks: int, mfu: float) -> dict[str, Any]:
+def _report(config: Config, steps: int, ranks: int, mfu: float, gbit: int | None) -> dict[str, Any]:
+    check_objective(config)
     device = None if config.gpu else torch.device(device_type())
     machine, (architecture, warnings) = machine_for(config, device), _architecture(config)
     model, step = ModelSpec.of(architecture, config).build(), config.part(StepSettings)
     machine = replace(machine, node_size=config.gpus_per_node or machine.node_size)
+    machine = replace(machine, network=gbit * 1e9 / 8) if gbit else machine
     try:
         dims = resolve_dims(config, ranks)
         check_layout(dims, model, config.seq_len)
@@ -84,6 +90,7 @@ def _report(config: Config, steps: int, ranks: int, mfu: float) -> dict[str, Any
         "automatic": describe_choices(estimate),
         "peak_memory_gib": memory.pop("peak"),
         "memory_gib": memory,
+        "pipeline": _pipeline(estimate) if dims.pipeline > 1 else None,
         "host_gib": host_gib(estimate),
         "host_has_room": host_has_room(estimate),
         "capacity_gib": estimate.capacity_gib,
@@ -98,6 +105,19 @@ def _report(config: Config, steps: int, ranks: int, mfu: float) -> dict[str, Any
         "recommended_host_gib": best and host_gib(best),
         "warnings": warnings,
     }
+
+
+def _pipeline(estimate: Estimate) -> dict[str, Any]:
+    ranks = [
+        {
+            "blocks": [each.size for each in rank.segments.values()],
+            "microbatches_in_flight": most_microbatches(rank),
+            "activations_gib": (memory := estimate_memory(rank)).activations,
+            "peak_memory_gib": memory.peak,
+        }
+        for rank in estimate.of_ranks()
+    ]
+    return {"schedule": estimate.step.pipeline_schedule, "bubble": estimate.bubble, "ranks": ranks}
 
 
 def _ranks(config: Config) -> int:

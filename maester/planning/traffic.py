@@ -4,12 +4,13 @@ from maester.parallel.activation_checkpointing import Checkpointing
 from maester.planning.estimate import Estimate
 
 # Round figures for a present cluster. They only rank layouts against each other.
-_IN_NODE, _BETWEEN_NODES, _TO_HOST = 150e9, 40e9, 10e9
+_IN_NODE, _TO_HOST = 150e9, 10e9
 _MFU, _TOKENS_FOR_HALF_SPEED = 0.45, 400
 
 
 def traffic(estimate: Estimate) -> dict[str, float]:
-    """Bytes, by what they are for."""
+    """Bytes, by what they are for. In a pipeline, of the rank with the most blocks."""
+    estimate = estimate.of_rank(estimate.stages.blocks.index(estimate.layers))
     step, dims = estimate.step, estimate.dims
 
     def others(ranks: float) -> float:
@@ -30,6 +31,8 @@ def traffic(estimate: Estimate) -> dict[str, float]:
     passes = 2 + _share(estimate, "full")
     tokens = passes * estimate.microbatches * estimate.layers * estimate.tokens
     of_layers = {name: tokens * estimate.block.sent[name] for name in dims.spans}
+    stream = estimate.tokens * estimate.model.architecture.dim / dims.tensor * estimate.itemsize
+    handed_on = 2 * len(estimate.segments) * (dims.pipeline > 1) * estimate.microbatches * stream
     return {
         "shard": gathers * sharded("working")
         + estimate.microbatches * estimate.teacher_bytes[0] * others(estimate.sharers)
@@ -37,29 +40,31 @@ def traffic(estimate: Estimate) -> dict[str, float]:
         + 2 * muon * others(estimate.sharers * dims.tensor),
         "replicate": copies * (all_sums * estimate.own("trained") + muon),
         **{name: sent for name, sent in of_layers.items() if name not in ("shard", "replicate")},
+        "pipeline": handed_on,
     }
 
 
 def step_seconds(estimate: Estimate) -> float:
     """FSDP2's collectives mostly overlap with computing, and the others do not."""
     step, dims, sent = estimate.step, estimate.dims, traffic(estimate)
-    tokens = estimate.tokens * estimate.microbatches / dims.tensor
+    tokens = estimate.tokens * estimate.microbatches / dims.tensor / dims.pipeline
     repeated = 0.4 * _share(estimate, "op") + _share(estimate, "full")
     work = estimate.flops_per_token * (1 + repeated / 3)
     work += estimate.teacher_flops
     rate = (estimate.machine.card.teraflops or 100) * 1e12 * _MFU
     computing = tokens * work / rate * (1 + _TOKENS_FOR_HALF_SPEED * dims.tensor / estimate.tokens)
-    node = estimate.machine.node_size
+    node, network = estimate.machine.node_size, estimate.machine.network
     # Rings get slower as they grow.
     seconds = {
-        name: sent[name] / (_IN_NODE if span <= node else _BETWEEN_NODES) * (1 + span / 512)
+        name: sent[name] / (_IN_NODE if span <= node else network) * (1 + span / 512)
         for name, span in dims.spans.items()
     }
     overlapping = seconds.pop("shard") + seconds.pop("replicate")
     offloading = (
         step.enable_cpu_offload * 12 * estimate.own("stored") / 4 * estimate.microbatches / _TO_HOST
     )
-    return max(computing, overlapping) + 0.1 * overlapping + sum(seconds.values()) + offloading
+    busy = max(computing, overlapping) + 0.1 * overlapping + sum(seconds.values())
+    return (busy + offloading / dims.pipeline) / (1 - estimate.bubble)
 
 
 def _share(estimate: Estimate, mode: Checkpointing) -> float:

@@ -54,6 +54,7 @@ from maester.parallel.batch import global_batch
 from maester.parallel.dims import ParallelDims, check_layout, resolve_dims
 from maester.parallel.features import usable_settings
 from maester.parallel.fsdp import needs_fsdp
+from maester.parallel.pipeline.stages import check_objective
 from maester.parallel.probes import probe_layers
 from maester.planning import automatic
 from maester.planning.estimate import Estimate
@@ -117,6 +118,7 @@ def _resolve(
 ) -> tuple[RunSpec, Estimate, dict[str, str]]:
     """Also gives each parameter's optimizer."""
     main_objective(config := span.config)
+    check_objective(config)
     job, dims = JobFolder.of(config), resolve_dims(config, world_size)
     step = config.part(StepSettings).changed(global_batch_size=global_batch(config, dims.data))
 

@@ -129,8 +129,10 @@ def resolve_for_ranks(config: Config, world: World, damaged: Collection[int] = (
 
     def without_position() -> RunSpec:
         spec = resolve(config, world.size, world.device, damaged)
-        copies = world.size // spec.dims.data
-        positions.extend(x for x in spec.position.shares(spec.dims.data) for _ in range(copies))
+        dims, shares = spec.dims, spec.position.shares(spec.dims.data)
+        positions.extend(
+            [x for x in shares for _ in range(dims.stage // dims.data)] * dims.pipeline
+        )
         return replace(spec, position=Position())
 
     return replace(world.from_rank0(without_position), position=world.scatter(positions))
@@ -189,7 +191,9 @@ def _train_and_finish(
                 else []
             )
             done = trainer.step, trainer.tokens, spec.last_step
-            monitor = Monitor(spec.monitor, spec.step, trainer.model, world, console, sinks, *done)
+            monitor = Monitor(
+                spec.monitor, spec.step, trainer.plain_model, world, console, sinks, *done
+            )
             cleanup.enter_context(monitor)
             saver = Saver(spec.checkpoints, spec.job, world, spec.data.tokenizer, console.say)
             evaluations = Evaluations(trainer, monitor, watchdog, requests)

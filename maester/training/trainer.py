@@ -1,6 +1,7 @@
 """A rank's part of the model and the optimizers, and the training step."""
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 import torch
@@ -19,14 +20,14 @@ from maester.monitor.details import LayerNorms, SourceLosses
 from maester.monitor.metrics import StepResult
 from maester.monitor.sinks import Metrics
 from maester.objectives.registry import auxiliary_objectives, main_objective, state_of
-from maester.optimizers.groups import Optimizers
-from maester.parallel.activation_checkpointing import backward
+from maester.optimizers.groups import Optimizers, merged_values
 from maester.parallel.context import shard_batch
-from maester.parallel.fsdp import begin_microbatch
-from maester.parallel.gradients import LossScale, unscale_and_clip
+from maester.parallel.gradients import LossScale, gradient_norm, unscale_and_clip
 from maester.parallel.mesh import Mesh
+from maester.parallel.microbatches import run_in_turn
 from maester.parallel.model import Microbatch, ParallelModel
 from maester.parallel.parallelize import build_model, build_teacher
+from maester.parallel.pipeline.runner import PipelineRunner
 from maester.parallel.tensor import align_gradients
 from maester.parallel.world import World
 from maester.seeds import derive_seed, odd_numbers
@@ -49,8 +50,19 @@ class Trainer:
         self.objectives |= auxiliary_objectives(self.model, self.mesh, spec.step)
         self.validator = Validator(self.model, self.mesh, spec.step, spec.held_out)
         self.parameters = dict(self.model.named_parameters())
+        self.plain_model = plain = spec.model.build()
+        """All of it, on the meta device."""
         self.optimizers = Optimizers(
-            self.parameters, spec.optimizers, spec.step.train_num_steps, parameter_specs(self.model)
+            dict(plain.named_parameters()),
+            spec.optimizers,
+            spec.step.train_num_steps,
+            parameter_specs(plain),
+            held=self.parameters,
+        )
+        self.run_microbatches = (
+            PipelineRunner(self.parallel_model, spec.step)
+            if spec.dims.pipeline > 1
+            else partial(run_in_turn, self.parallel_model, spec.step)
         )
         is_scaled = spec.step.mixed_precision_param == "float16"
         self.loss_scale = LossScale(device) if is_scaled else None
@@ -89,8 +101,9 @@ class Trainer:
 
         scale = self.loss_scale.value.clone() if self.loss_scale else None
         has_norms = is_logged and self.spec.monitor.log_layer_norms
-        by_layer = LayerNorms(self.parameters, scale) if has_norms else None
-        norm = unscale_and_clip(self.optimizers.trained, scale, self.settings.max_grad_norm)
+        by_layer = LayerNorms(self.parameters, scale, self.mesh) if has_norms else None
+        trained, most = self.optimizers.trained, self.settings.max_grad_norm
+        norm = unscale_and_clip(trained, self.gradient_norm(), scale, most)
         skip = self.guard.judge(self.step, loss, norm, scale)
         self.optimizers.step(skip)
         if by_layer:
@@ -116,25 +129,33 @@ class Trainer:
         count = (arrays["labels"] != IGNORED).sum()
         dist.all_reduce(count)
         scale = self.loss_scale.value if self.loss_scale else 1.0
-        factor = scale / (count // self.mesh.dims.tensor).clamp(min=1)
+        factor = scale / (count // (self.mesh.dims.tensor * self.mesh.dims.pipeline)).clamp(min=1)
 
         objectives, size = self.objectives.values(), self.settings.microbatch_size
         for objective in objectives:
             objective.begin_step(arrays)
-        total, starts = torch.zeros_like(factor), batch.document_starts
-        for start in range(0, len(batch["labels"]), size):
-            rows, is_last = slice(start, start + size), start + size == len(batch["labels"])
-            begin_microbatch(self.model, self.settings, is_last)
+        starts = batch.document_starts
+
+        def microbatch_at(number: int) -> Microbatch:
+            rows = slice(number * size, (number + 1) * size)
             most_labels = int((batch["labels"][rows] != IGNORED).sum())
             own = {name: array[rows] for name, array in arrays.items()}
             tally = by_source.tally(rows, factor) if by_source else None
-            microbatch = Microbatch(own, factor, scale, most_labels, starts[rows], tally=tally)
-            loss, *auxiliary = (each.loss(self.parallel_model, microbatch) for each in objectives)
-            total += loss.detach()
-            backward(sum(auxiliary, loss), self.settings)
-            self.on_microbatch()
+            return Microbatch(own, factor, scale, most_labels, starts[rows], tally=tally)
+
+        def losses(microbatch: Microbatch) -> list[Tensor]:
+            return [each.loss(self.parallel_model, microbatch) for each in objectives]
+
+        total = self.run_microbatches(
+            len(batch["labels"]) // size, microbatch_at, losses, self.on_microbatch
+        )
         align_gradients(self.optimizers.trained)
+        self.parallel_model.links.sum_tied_gradients()
         return total / scale
+
+    def gradient_norm(self) -> Tensor:
+        copies = {*self.parallel_model.links.tied_copies.values()}
+        return gradient_norm((x for x in self.optimizers.trained if x not in copies), self.mesh)
 
     def noise(self, batch: Batch) -> NDArray[np.int32]:
         """Dropout's random numbers, which follow from each token's place in the whole run."""
@@ -161,10 +182,10 @@ class Trainer:
     def coordinates(self, batch: Batch) -> Metrics:
         arrays, size = shard_batch(batch.arrays, self.mesh), self.settings.microbatch_size
         ids, positions = (arrays[name].split(size) for name in ("input_ids", "position_ids"))
-        return coordinate_sizes(self.model, zip(ids, positions, strict=True), self.world.device)
+        return coordinate_sizes(self.parallel_model, zip(ids, positions, strict=True))
 
     def snapshot(self) -> tuple[State, dict[str, Tensor]]:
-        """All that a checkpoint holds. The tensors are the live ones. Rank 0 has the position."""
+        """All that a checkpoint holds. The tensors are the live ones. Rank 0 has all the state."""
         spec, tokenizer = self.spec, self.spec.data.tokenizer
         states = {key: state_of(objective) for key, objective in self.objectives.items()}
         positions = self.world.gather_on_rank0(self.position)
@@ -181,10 +202,11 @@ class Trainer:
             generation=spec.start.generation,
             data=spec.data.save(Position.merged(positions)) if positions else {},
             optimizer_classes=self.optimizers.classes(),
-            optimizer_values=self.optimizers.values(),
+            optimizer_values=self.world.tree.reduce(self.optimizers.values(), merged_values),
             loss_scale=self.loss_scale.state() if self.loss_scale else None,
             step_guard=self.guard.state(),
             **spec.model.stored(),
             **{key: each for key, each in states.items() if each is not None},
         )
-        return state, training_tensors(self.optimizers, dict(self.model.named_buffers()))
+        buffers, copies = dict(self.model.named_buffers()), self.parallel_model.links.tied_copies
+        return state, training_tensors(self.optimizers, buffers, without=copies)

@@ -101,7 +101,7 @@ def settings_for(config, ranks, corpus, folder):
 
 
 def test_no_recipe_is_left_out():
-    assert {*RANKS, "llama3_8b_staged"} == recipes().keys()
+    assert {*RANKS, "llama3_8b_staged", "llama3_405b"} == recipes().keys()
 
 
 @pytest.mark.parametrize("recipe", RANKS)

@@ -12,10 +12,10 @@ from torch.utils.flop_counter import FlopCounterMode
 from maester.config.settings import ModelSettings
 from maester.hardware.cards import peak_flops
 from maester.job import JobFolder
+from maester.models.flops import flops_per_token, torchtitan_flops_per_token
 from maester.models.registry import resolve_architecture
 from maester.models.spec import ModelSpec
 from maester.monitor import metrics as metrics_module
-from maester.monitor.flops import flops_per_token, torchtitan_flops_per_token
 from maester.monitor.sinks import open_sinks
 from tests.support.jobs import (
     column,

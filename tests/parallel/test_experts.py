@@ -14,7 +14,7 @@ from maester.cli import main
 from maester.errors import UserError
 from maester.job import JobFolder
 from maester.kernels.grouped import grouped_matmul
-from maester.monitor.flops import flops_per_token
+from maester.models.flops import flops_per_token
 from maester.optimizers import Muon
 from tests.support.compare import assert_all_close, assert_all_equal, relative_error
 from tests.support.jobs import (

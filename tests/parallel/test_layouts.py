@@ -11,7 +11,7 @@ import torch
 import torch.distributed._symmetric_memory as symmetric_memory
 
 from tests.support.compare import assert_all_close, assert_all_equal, relative_error
-from tests.support.jobs import column, first_step, first_step_on, layout, run_job
+from tests.support.jobs import column, first_step, first_step_on, layout, run_job, uneven_mask
 from tests.support.ranks import run_ranks
 from tests.support.tiny import FAMILIES
 
@@ -60,14 +60,6 @@ def once(key, work):
 def rows_of_a_rank(name):
     degrees = LAYOUTS[name]
     return 8 // (degrees["data_parallel_replicate_degree"] * degrees["data_parallel_shard_degree"])
-
-
-def uneven_mask():
-    """Rows from empty to full. The middle half, which is one of two context ranks', has nothing."""
-    shares = np.array([1.0, 0.0, 0.05, 0.0, 0.9, 0.0, 0.5, 0.1])[:, None]
-    mask = np.random.default_rng(0).random((8, 48)) < shares
-    mask[:, 12:36] = False
-    return mask
 
 
 def check(tiny, family, settings, masked=False, **shared):

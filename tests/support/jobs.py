@@ -18,20 +18,35 @@ from maester.models.initialization import initial_weights
 from maester.models.layers.base import parameter_specs
 from maester.models.spec import ModelSpec
 from maester.parallel.shards import fill, local, own_part
+from maester.seeds import derive_seed
 from maester.training import startup
 from maester.training.resolve import resolve
 from maester.training.trainer import Trainer
 from tests.support.ranks import run_ranks
 
 
-def layout(replicate=1, shard=1, context=1, tensor=1, expert=1):
+def layout(replicate=1, shard=1, context=1, tensor=1, expert=1, pipeline=1):
     return {
         "data_parallel_replicate_degree": replicate,
         "data_parallel_shard_degree": shard,
         "context_parallel_degree": context,
         "tensor_parallel_degree": tensor,
         "expert_parallel_degree": expert,
+        "pipeline_parallel_degree": pipeline,
     }
+
+
+def uneven_mask():
+    """Rows from empty to full. The middle half, which is one of two context ranks', has nothing."""
+    shares = np.array([1.0, 0.0, 0.05, 0.0, 0.9, 0.0, 0.5, 0.1])[:, None]
+    mask = np.random.default_rng(0).random((8, 48)) < shares
+    mask[:, 12:36] = False
+    return mask
+
+
+def nonzero(name, shape, part):
+    """For `adjust`. With LoRA's B at zero, A would have no gradient."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(derive_seed(name)))[part] / 9
 
 
 def ranks_of(config):
@@ -96,11 +111,12 @@ def loaded_trainer(world, config):
 
 def whole(world, tensors):
     """The named tensors, put together from all ranks. Copies of a part must be equal."""
-    mine = {name: (own_part(t), local(t).detach().cpu().clone()) for name, t in tensors.items()}
-    result = {name: torch.zeros(t.shape, dtype=t.dtype) for name, t in tensors.items()}
-    seen = {name: torch.zeros(t.shape, dtype=torch.bool) for name, t in tensors.items()}
+    mine = {x: (t.shape, own_part(t), local(t).detach().cpu().clone()) for x, t in tensors.items()}
+    result, seen = {}, {}
     for parts in world.gather(mine):
-        for name, (place, part) in parts.items():
+        for name, (shape, place, part) in parts.items():
+            result.setdefault(name, torch.zeros(shape, dtype=part.dtype))
+            seen.setdefault(name, torch.zeros(shape, dtype=torch.bool))
             is_new = not seen[name][place].any()
             assert is_new or torch.equal(result[name][place], part), f"Copies of {name} differ"
             result[name][place], seen[name][place] = part, True
@@ -117,8 +133,6 @@ def first_step(config, mask=None, adjust=None):
 
 
 def first_step_on(world, config, mask=None, adjust=None):
-    from maester.parallel.gradients import gradient_norm
-
     trainer = loaded_trainer(world, config)
     if adjust:
         fill({name: p for name, p in trainer.parameters.items() if p.requires_grad}, adjust)
@@ -140,7 +154,7 @@ def first_step_on(world, config, mask=None, adjust=None):
     return {
         "samples": {n: np.stack([x[r] for r in sorted(x)]) for n, x in samples.items()},
         "loss": sum(world.gather(loss)),
-        "norm": gradient_norm(trainer.optimizers.trained).item(),
+        "norm": trainer.gradient_norm().item(),
         "compiled": compilations(),
         "weights": whole(world, trainer.parameters),
         "gradients": whole(

@@ -20,7 +20,15 @@ from maester.models.decoder import Noise
 from maester.models.transforms.lora import Dropout
 from maester.seeds import derive_seed, odd_numbers
 from tests.support.compare import assert_all_close, assert_all_equal, relative_error
-from tests.support.jobs import checkpoint_tensors, first_step, layout, repeatable, run_job, spec_of
+from tests.support.jobs import (
+    checkpoint_tensors,
+    first_step,
+    layout,
+    nonzero,
+    repeatable,
+    run_job,
+    spec_of,
+)
 from tests.support.oracle import by_our_names, hf_model, hf_names, load_hf
 from tests.support.tiny import write_chats
 
@@ -43,11 +51,6 @@ def tuned(chatty, tmp_path):
         return chatty(None, **defaults | settings)
 
     return config
-
-
-def nonzero(name, shape, part):
-    """With B at zero, A would have no gradient."""
-    return torch.randn(shape, generator=torch.Generator().manual_seed(derive_seed(name)))[part] / 9
 
 
 def one_by_one(model, samples):

@@ -47,6 +47,7 @@ LLAMA3 = Family(
         "3B": sizes(3072, 28, 24, 8, 8192) | _llama3(32, tied=True),
         "8B": sizes(4096, 32, 32, 8, 14_336) | _llama3(8, tied=False),
         "70B": sizes(8192, 80, 64, 8, 28_672) | _llama3(8, tied=False),
+        "405B": sizes(16_384, 126, 128, 8, 53_248) | _llama3(8, tied=False),
     },
     block=_block,
     hf=LLAMA_HF,

@@ -4,6 +4,7 @@ import math
 
 from maester.models.decoder import Decoder
 from maester.models.layers.base import Declared, Layer, declared, modules_of
+from maester.models.layers.block import Block
 
 
 def flops_per_token(model: Decoder, seq_len: int) -> float:
@@ -13,10 +14,13 @@ def flops_per_token(model: Decoder, seq_len: int) -> float:
     ignores document masking, which depends on the data. A frozen weight needs no matmul for its
     gradient.
     """
-    matrices = (each for each in _used(model) if len(each.spec.shape) > 1)
-    weights = sum((6 if x.parameter.requires_grad else 4) * _active(x) for x in matrices)
     keys = [_mean_keys(seq_len, block.window) for block in model.blocks]
-    return weights + _beside_weights(model, keys)
+    return _of_weights(model) + _beside_weights(model.blocks, keys)
+
+
+def block_flops(block: Block, seq_len: int) -> float:
+    """The same of one block."""
+    return _of_weights(block) + _beside_weights([block], [_mean_keys(seq_len, block.window)])
 
 
 def torchtitan_flops_per_token(model: Decoder, seq_len: int) -> float:
@@ -26,10 +30,15 @@ def torchtitan_flops_per_token(model: Decoder, seq_len: int) -> float:
     all keys, whatever the mask or the window.
     """
     weights = 6 * sum(map(_active, _used(model)))
-    return weights + _beside_weights(model, [seq_len] * len(model.blocks))
+    return weights + _beside_weights(model.blocks, [seq_len] * len(model.blocks))
 
 
-def _used(model: Decoder) -> list[Declared]:
+def _of_weights(model: Layer) -> float:
+    matrices = (each for each in _used(model) if len(each.spec.shape) > 1)
+    return sum((6 if x.parameter.requires_grad else 4) * _active(x) for x in matrices)
+
+
+def _used(model: Layer) -> list[Declared]:
     """Looking a token up is free, so an embedding counts only if it is the lm_head too."""
     own = (each for each in declared(model).values() if not each.spec.is_added)
     return [x for x in own if x.spec.role != "embedding" or getattr(x.layer, "is_tied", False)]
@@ -39,8 +48,8 @@ def _active(each: Declared) -> int:
     return round(math.prod(each.spec.shape) * each.spec.active_share)
 
 
-def _beside_weights(model: Decoder, keys: list[float]) -> float:
-    pairs = zip(model.blocks, keys, strict=True)
+def _beside_weights(blocks: list[Block], keys: list[float]) -> float:
+    pairs = zip(blocks, keys, strict=True)
     return 3 * sum(layer.flops(n) for block, n in pairs for layer in modules_of(block, Layer))
 
 

@@ -1,0 +1,34 @@
+"""Running a step's microbatches one after the other. A pipeline is the other way."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from maester.config.settings import StepSettings
+from maester.parallel.activation_checkpointing import backward
+from maester.parallel.fsdp import begin_microbatch
+from maester.parallel.model import Microbatch, ParallelModel
+
+MicrobatchAt = Callable[[int], Microbatch]
+Losses = Callable[[Microbatch], list[Tensor]]
+"""Runs a forward pass. The first is the one that is logged."""
+
+
+def run_in_turn(
+    model: ParallelModel,
+    settings: StepSettings,
+    count: int,
+    microbatch_at: MicrobatchAt,
+    losses: Losses,
+    on_progress: Callable[[], None],
+) -> Tensor:
+    """Forward and backward. Returns the sum of the logged loss."""
+    total = torch.zeros_like(microbatch_at(0).factor)
+    for number in range(count):
+        begin_microbatch(model.decoder, settings, is_last=number == count - 1)
+        loss, *auxiliary = losses(microbatch_at(number))
+        total += loss.detach()
+        backward(sum(auxiliary, loss), settings)
+        on_progress()
+    return total

@@ -1,0 +1,1 @@
+"""Pipeline parallelism: ranks that have different blocks, and hand microbatches on."""

@@ -1,0 +1,139 @@
+"""Running a rank's part of a schedule.
+
+PyTorch's own runner would keep a buffer for every microbatch of a step, override what FSDP2 has
+been told, and run a forward pass of its own to learn the shapes.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from maester.config.settings import StepSettings
+from maester.parallel.fsdp import begin_microbatch, end_backward
+from maester.parallel.microbatches import Losses, MicrobatchAt
+from maester.parallel.model import Microbatch, ParallelModel
+from maester.parallel.pipeline.schedules import Action, timeline
+from maester.parallel.pipeline.stages import deal
+
+
+class _InFlight(NamedTuple):
+    hidden: Tensor | None
+    result: Tensor
+    """The next stage's input, or the loss."""
+    auxiliary: list[Tensor]
+    noise: Tensor | None
+
+
+class PipelineRunner:
+    def __init__(self, model: ParallelModel, settings: StepSettings):
+        self._model, self._links, self._settings = model.decoder, model.links, settings
+        self._segments, self._ranks = self._model.segments, model.mesh.dims.pipeline
+        self._count, self._actions = 0, list[Action]()
+        self._flying: dict[tuple[int, int], _InFlight] = {}
+        self._inbox: dict[tuple[int | None, bool, int], tuple[Tensor, dist.Work | None]] = {}
+
+    def _plan(self, count: int) -> None:
+        """Its own actions, and those of others that it gets a result from. Every rank sends and
+        receives in the order of one timeline, so that no two can wait for each other."""
+        schedule, own, ranks = self._settings.pipeline_schedule, self._segments, self._ranks
+        costs = deal(self._model, ranks, schedule, self._settings.seq_len).costs
+        actions = (each for _, each in timeline(schedule, ranks, count, costs))
+        self._count = count
+        self._actions = [x for x in actions if x.stage in own or x.receiver in own]
+
+    def __call__(
+        self,
+        count: int,
+        microbatch_at: MicrobatchAt,
+        losses: Losses,
+        on_progress: Callable[[], None],
+    ) -> Tensor:
+        """As `run_in_turn`."""
+        if count != self._count:
+            self._plan(count)
+        total = torch.zeros_like(microbatch_at(0).factor)
+        for action in self._actions:
+            if action.stage not in self._segments:
+                positions = microbatch_at(action.microbatch)["position_ids"]
+                self._inbox[_address(action)] = self._links.receive(positions, action.stage)
+                continue
+            if action.kind == "F":
+                self._forward(action, microbatch_at(action.microbatch), losses, total)
+            elif action.kind == "W":
+                self._backward_for_weights(action)
+            else:
+                self._backward(action)
+            on_progress()
+        self._links.flush()
+        return total
+
+    def _forward(
+        self, action: Action, microbatch: Microbatch, losses: Losses, total: Tensor
+    ) -> None:
+        segment = self._segments[action.stage]
+        hidden = None if segment.is_first else self._arrival(action).requires_grad_()
+        result, *auxiliary = losses(replace(microbatch, segment=segment, hidden=hidden))
+        flight = _InFlight(hidden, result, auxiliary, self._model.noise.keys)
+        self._flying[action.stage, action.microbatch] = flight
+        if segment.is_last:
+            total += result.detach()
+        else:
+            self._hand_on(action, result)
+
+    def _backward(self, action: Action) -> None:
+        segment = self._segments[action.stage]
+        hidden, result, auxiliary, noise = self._flying.pop((action.stage, action.microbatch))
+        pairs = [(result, None if segment.is_last else self._arrival(action))]
+        pairs = [x for x in [*pairs, *((each, None) for each in auxiliary)] if x[0].requires_grad]
+        self._model.noise.keys = noise  # A checkpointed block reads them again.
+        self._tell_fsdp(action)
+        if pairs:
+            torch.autograd.backward([x for x, _ in pairs], [grad for _, grad in pairs])
+        else:  # A frozen first stage.
+            end_backward(self._model)
+        if hidden is not None:
+            assert hidden.grad is not None
+            self._hand_on(action, hidden.grad)
+            hidden.grad = None
+        if action.kind == "I":
+            for block in self._model.blocks_of(segment):
+                vars(block)["postponed"].note()
+
+    def _backward_for_weights(self, action: Action) -> None:
+        self._tell_fsdp(action)
+        for block in reversed(self._model.blocks_of(self._segments[action.stage])):
+            vars(block)["postponed"].settle()
+            end_backward(block)
+        end_backward(self._model)
+
+    def _tell_fsdp(self, action: Action) -> None:
+        is_last = action.kind != "I" and action.microbatch == self._count - 1
+        begin_microbatch(
+            self._model,
+            self._settings,
+            is_last,
+            self._segments[action.stage],
+            is_half=action.kind == "I",
+            ends_step=action == self._actions[-1],
+        )
+
+    def _hand_on(self, action: Action, x: Tensor) -> None:
+        assert action.receiver is not None
+        if action.receiver in self._segments:
+            self._inbox[_address(action)] = x.detach(), None
+        else:
+            self._links.send(x, action.receiver)
+
+    def _arrival(self, action: Action) -> Tensor:
+        x, work = self._inbox.pop((action.stage, action.kind == "F", action.microbatch))
+        if work:
+            work.wait()
+        return x
+
+
+def _address(action: Action) -> tuple[int | None, bool, int]:
+    return action.receiver, action.kind == "F", action.microbatch

@@ -1,0 +1,79 @@
+"""A pipeline does not change the run: each schedule against one process."""
+
+import pytest
+import torch
+
+from tests.support.compare import assert_all_close, assert_all_equal
+from tests.support.jobs import first_step, first_step_on, layout, nonzero, ranks_of, uneven_mask
+from tests.support.ranks import run_ranks
+
+SCHEDULES = ("gpipe", "1f1b", "interleaved_1f1b", "zbv")
+TRACED = {"compile": True, "compile_backend": "aot_eager"}
+SYNCING = {"gradient_accumulation_sync_each_step": True}
+
+
+def _first_steps(world, configs, mask, adjust):
+    return [first_step_on(world, each, mask, adjust) for each in configs]
+
+
+def check(make, family, settings, schedules=SCHEDULES, mask=None, adjust=None, **shared):
+    expected = first_step(make(family, train_batch_size=8, **shared), mask, adjust)
+    configs = [make(family, pipeline_schedule=x, **settings | shared) for x in schedules]
+    for found in run_ranks(ranks_of(configs[0]), _first_steps, configs, mask, adjust)[0]:
+        assert_all_equal(found["weights"], expected["weights"])
+        assert_all_close(found["gradients"], expected["gradients"], 1e-4)
+        assert found["loss"] == pytest.approx(expected["loss"], rel=1e-5)
+        norm = torch.cat([x.flatten() for x in expected["gradients"].values()]).double().norm()
+        assert found["norm"] == pytest.approx(norm.item(), rel=1e-4)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize(("ranks", "blocks"), [(2, 5), (4, 7)])
+def test_each_schedule(tiny, ranks, blocks, is_tied):
+    model = {"n_layers": blocks, "tie_embeddings": is_tied}
+    check(tiny, "llama3", layout(pipeline=ranks), mask=uneven_mask(), model=model)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("gemma3", layout(pipeline=2, shard=2)),
+        ("llama3", layout(pipeline=4, shard=2) | {"fsdp_reshard_after_forward": "never"}),
+        ("gemma3", layout(pipeline=2, replicate=2, shard=2) | SYNCING),
+        ("gemma3", layout(pipeline=2, tensor=2) | {"ac_mode": "full"}),
+        ("llama3", layout(pipeline=2, context=2) | {"ac_mode": "selective"}),
+        ("llama3", layout(pipeline=2, shard=2, tensor=2) | {"enable_loss_parallel": False}),
+        ("gemma3", layout(pipeline=2, replicate=2) | SYNCING | {"enable_cpu_offload": True}),
+        ("qwen3_moe", layout(pipeline=2, shard=2, expert=2)),
+    ],
+    ids=["fsdp", "kept", "hsdp", "tensor", "context", "3d", "offload", "expert"],
+)
+def test_with_the_other_kinds_of_parallelism(tiny, family, settings):
+    shared = {"model": {"n_layers": 7}, "document_masking": True}
+    check(tiny, family, settings, mask=uneven_mask(), **shared)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [layout(pipeline=2, shard=2), layout(pipeline=2, tensor=2) | {"ac_mode": "selective"}],
+    ids=["fsdp", "tensor"],
+)
+def test_compiled(tiny, settings):
+    check(tiny, "llama3", settings | TRACED, ["zbv"], model={"n_layers": 3})
+
+
+def test_adapters_with_dropout_on_packed_conversations(chatty):
+    """Checkpointed blocks must find the dropout of their own microbatch again."""
+    shared = {"lora": {"dropout": 0.3, "first_new_token": 300}, "model": {"n_layers": 3}}
+    settings = layout(pipeline=2, shard=2) | {"ac_mode": "full"}
+    check(chatty, "gemma3", settings, ["1f1b", "zbv"], adjust=nonzero, **shared)
+
+
+@pytest.mark.parametrize("trained", ["layers.2.", "tok_embeddings"])
+def test_a_rank_may_have_nothing_to_train(tiny, trained):
+    groups = [
+        {"opt_class": "torch.optim.AdamW", "include_names": [trained]},
+        {"opt_class": "frozen"},
+    ]
+    shared = {"optimizer_groups": groups, "model": {"n_layers": 3}}
+    check(tiny, "llama3", layout(pipeline=2, shard=2), ["1f1b", "zbv"], **shared)
