@@ -281,8 +281,11 @@ def run_post_backward(unit: Any) -> None:
     state = unit._get_fsdp_state()
     if state._is_root:
         state._root_post_backward_final_callback()
-    else:
-        state._fsdp_param_group.post_backward()
+        return
+    for weight in state._fsdp_param_group.fsdp_params:  # It reduces only gradients of one type.
+        weight.accumulate_unsharded_grad_if_needed()
+        weight.to_accumulated_grad_if_needed()
+    state._fsdp_param_group.post_backward()
 
 
 def pipeline_order(name: str, owners: list[int], microbatches: int) -> list[list[tuple[int, Any]]]:

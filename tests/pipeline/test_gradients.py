@@ -1,9 +1,11 @@
 """A pipeline does not change the run: each schedule against one process."""
 
+from functools import partial
+
 import pytest
 import torch
 
-from tests.support.compare import assert_all_close, assert_all_equal
+from tests.support.compare import assert_all_close, assert_all_equal, relative_error
 from tests.support.jobs import first_step, first_step_on, layout, nonzero, ranks_of, uneven_mask
 from tests.support.ranks import run_ranks
 
@@ -60,6 +62,18 @@ def test_with_the_other_kinds_of_parallelism(tiny, family, settings):
 )
 def test_compiled(tiny, settings):
     check(tiny, "llama3", settings | TRACED, ["zbv"], model={"n_layers": 3})
+
+
+@pytest.mark.parametrize("settings", [{}, SYNCING], ids=["accumulating", "syncing"])
+def test_in_bfloat16_it_gives_what_the_same_shards_give_without_one(tiny, settings):
+    make = partial(tiny, "gemma3", mixed_precision_param="bfloat16", **settings)
+    expected = first_step(make(**layout(shard=2)))["gradients"]
+    configs = [make(pipeline_schedule=x, **layout(pipeline=2, shard=2)) for x in ("1f1b", "zbv")]
+    for found in run_ranks(4, _first_steps, configs, None, None)[0]:
+        # Without a pipeline, a tied table's two gradients are added before they are widened.
+        table = "tok_embeddings.weight"
+        assert relative_error(found["gradients"][table], expected[table]) < 2**-8
+        assert_all_close(found["gradients"] | {table: expected[table]}, expected, 1e-4)
 
 
 def test_adapters_with_dropout_on_packed_conversations(chatty):

@@ -1,5 +1,6 @@
 """What travels between a pipeline's ranks, and a forward pass through all of them."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,19 +31,23 @@ class Links:
         if x.dtype != self._dtype:
             raise UserError(f"In a pipeline a block must return {self._dtype}, not {x.dtype}.")
         self.flush()
-        x, rank = x.detach().contiguous(), self._ranks[stage]
-        self._sending = dist.isend(x, group=self._group, group_dst=rank)
+        self._sending = self._start(dist.isend, x.detach().contiguous(), stage)
 
     def flush(self) -> None:
         if self._sending:
             self._sending.wait()
         self._sending = None
 
-    def receive(self, positions: Tensor, stage: int) -> tuple[Tensor, dist.Work | None]:
+    def receive(self, positions: Tensor, stage: int) -> tuple[Tensor, dist.Work]:
         """Those tokens' hidden states, or their gradient, once the work is done."""
         shape = *self._model.own_tokens(positions).shape, self._model.architecture.dim
         x = torch.empty(shape, dtype=self._dtype, device=self._mesh.device)
-        return x, dist.irecv(x, group=self._group, group_src=self._ranks[stage])
+        return x, self._start(dist.irecv, x, stage)
+
+    def _start(self, transfer: Callable[..., Any], x: Tensor, stage: int) -> dist.Work:
+        """As a batch, or else NCCL would make a communicator for each two ranks."""
+        operation = dist.P2POp(transfer, x, group=self._group, group_peer=self._ranks[stage])
+        return dist.batch_isend_irecv([operation])[0]
 
     def forward(
         self, ids: Tensor, positions: Tensor, lm_head: LMHeadFunction, **more: Any
@@ -53,7 +58,6 @@ class Links:
         for stage, segment in segments.items():
             if not (segment.is_first or stage - 1 in segments):
                 x, work = self.receive(positions, stage - 1)
-                assert work
                 work.wait()
             x = self._model(ids, positions, lm_head, segment=segment, hidden=x, **more)
             if not (segment.is_last or stage + 1 in segments):
@@ -85,9 +89,9 @@ class Links:
                 continue
             total = own.to(self._mesh.device).contiguous()
             if 0 in model.segments:
-                dist.recv(theirs := torch.empty_like(total), group=self._group, group_src=last)
-                dist.send(total.add_(theirs), group=self._group, group_dst=last)
+                self._start(dist.irecv, theirs := torch.empty_like(total), -1).wait()
+                self._start(dist.isend, total.add_(theirs), -1).wait()
             else:
-                dist.send(total, group=self._group, group_dst=first)
-                dist.recv(total, group=self._group, group_src=first)
+                self._start(dist.isend, total, 0).wait()
+                self._start(dist.irecv, total, 0).wait()
             own.copy_(total)
