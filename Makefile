@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 PARTS := window muon muon_options convergence distillation checkpoint data scale tuning evaluation plan mup
 
-.PHONY: setup demo lint test test-quick test-cuda test-oldest test-newest chaos docs gpu-wheels gpu-check bench bench-cuda $(PARTS:%=bench-%)
+.PHONY: setup demo lint test test-quick test-cuda test-oldest test-newest chaos docs gpu-wheels gpu-check bench bench-cuda bench-speech $(PARTS:%=bench-%)
 
 setup: $(VENV)/.installed
 
@@ -68,6 +68,15 @@ bench: setup
 
 bench-cuda: .venv-newest/.installed
 	$(<D)/bin/python -m tests.cuda.null_gpu $(<D)/bin/python -m tests.cuda.bench $(ARGS)
+
+# Piper speaks the benchmark's data. It is under the GPL, and so stays apart.
+.venv-piper/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet piper-tts==1.8.0 onnx
+	touch $@
+
+bench-speech: setup .venv-piper/.installed
+	$(BIN)/python -m benchmarks.speech .venv-piper/bin/python $(ARGS)
 
 docs: setup
 	$(BIN)/python -m maester.config.reference > docs/settings.md

@@ -1,8 +1,9 @@
 """Work beside the main thread."""
 
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Generator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import count
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -20,3 +21,15 @@ def in_background(work: Callable[..., T], *arguments: Any) -> Future[T]:
 
     threading.Thread(target=run, name=work.__name__, daemon=True).start()
     return result
+
+
+def read_ahead(read: Callable[[int], T]) -> Generator[T, None, None]:
+    """`read(0)`, `read(1)` and so on, each begun in a thread when the one before it is taken."""
+    reader = ThreadPoolExecutor(1)
+    try:
+        ahead = reader.submit(read, 0)
+        for number in count(1):
+            result, ahead = ahead.result(), reader.submit(read, number)
+            yield result
+    finally:
+        reader.shutdown(wait=False)

@@ -5,6 +5,7 @@ import hypothesis
 import pytest
 import torch
 
+from tests.support.speech import tiny_speech
 from tests.support.tasks import write_tasks
 from tests.support.tiny import tiny_config, tiny_sft, write_toy
 
@@ -59,3 +60,8 @@ def _own_cache_of_data_sets(tmp_path_factory):
         patch.setenv("HF_DATASETS_CACHE", str(tmp_path_factory.mktemp("datasets")))
         patch.setenv("HF_UPDATE_DOWNLOAD_COUNTS", "0")
         yield
+
+
+@pytest.fixture
+def spoken(toy, tmp_path):
+    return partial(tiny_speech, toy, tmp_path / "jobs")

@@ -96,7 +96,8 @@ def _step_seconds(trainer: Trainer, world: World) -> float:
     # A step of many microbatches lies on the line through two shorter ones.
     few, more = (each * trainer.mesh.dims.pipeline for each in (_FEW, _MORE))
     first = min(count, few)
-    few, more = (few, more) if count > few + more else (count, count)
+    holds_all = trainer.settings.pipeline_schedule == "gpipe"  # Fewer would hide its memory.
+    few, more = (few, more) if count > few + more and not holds_all else (count, count)
     with closing(trainer.batches()) as batches:
 
         def seconds_of(microbatches: int) -> float:

@@ -1,12 +1,19 @@
 """A checkpoint's LoRA adapters alone, in PEFT's format."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from maester.checkpoint.hf_export import check_finite, new_export, read_plain, save_weights
+from maester.checkpoint.hf_export import (
+    check_finite,
+    new_export,
+    read_plain,
+    save_weights,
+    write_input_adapter,
+)
 from maester.checkpoint.hf_import import is_multimodal
 from maester.checkpoint.state import State, StoredWeights, read_state
 from maester.errors import UserError
@@ -20,7 +27,7 @@ def export_adapter(checkpoint: Path, out: Path, dtype: str) -> None:
     """Takes a verified checkpoint."""
     if (lora := (state := read_state(checkpoint)).lora) is None:
         raise UserError(f"{checkpoint} was trained without [lora], and has no adapter.")
-    model, stored = state.model.build(), StoredWeights(checkpoint)
+    model, stored = replace(state.model, modality=None).build(), StoredWeights(checkpoint)
     for name, each in declared(model).items():
         if each.spec.is_added and each.spec.role != "matrix":
             raise UserError(f"An adapter for PEFT has no place for {name}. Leave out --adapter.")
@@ -53,6 +60,7 @@ def export_adapter(checkpoint: Path, out: Path, dtype: str) -> None:
         weights = {name: each.to(getattr(torch, dtype)) for name, each in weights.items()}
         check_finite(weights, checkpoint)
         save_weights(weights, folder / "adapter_model.safetensors")
+        write_input_adapter([checkpoint], state, folder)
 
 
 def _base_is_multimodal(state: State) -> bool:

@@ -15,6 +15,7 @@ from torch import Tensor
 from maester.checkpoint.generation import GENERATION_FILE, token_ids, version_stamp
 from maester.checkpoint.hf_import import INDEX_FILE
 from maester.checkpoint.manifest import identity
+from maester.checkpoint.modality import PREFIX, WEIGHTS_FILE, write_modality
 from maester.checkpoint.state import State, StoredWeights, read_state, stored_tokenizer
 from maester.config.architecture import Architecture
 from maester.data.tokenizer.auto import is_same_in
@@ -65,6 +66,7 @@ def export_checkpoint(
             stamp = {"step": state.step, "dtype": dtype, "averaged_steps": steps}
             write_stored(folder / EXPORT_STAMP, _STAMP_VERSION, stamp)
         _write_weights([*earlier, checkpoint], model, folder, getattr(torch, dtype), shard_bytes)
+        write_input_adapter([*earlier, checkpoint], state, folder)
 
 
 @contextmanager
@@ -143,6 +145,20 @@ def _write_weights(
     if shards[1:]:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
         write_json(folder / INDEX_FILE, index)
+
+
+def write_input_adapter(checkpoints: list[Path], state: State, folder: Path) -> None:
+    """With its modality's settings. It is small, and stays in float32."""
+    if not state.modality:
+        return
+    stored, weights = list(map(StoredWeights, checkpoints)), {}
+    for name, spec in parameter_specs(state.model.build()).items():
+        if name.startswith(PREFIX):
+            values = torch.stack([each.read(name, spec.shape) for each in stored])
+            weights[name.removeprefix(PREFIX)] = values.mean(0)
+    check_finite(weights, checkpoints[-1])
+    save_weights(weights, folder / WEIGHTS_FILE)
+    write_modality(state.modality, folder)
 
 
 def read_plain(stored: StoredWeights, name: str, source: Declared) -> Tensor:

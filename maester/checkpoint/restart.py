@@ -51,7 +51,9 @@ def check_restart(
         raise UserError(
             f"The job {job.root} has another architecture: {describe(changed)}. {_NEW_JOB}"
         )
-    if start.resumes and (changed := model.adapter_differences(state.model)):
+    if start.resumes and (
+        changed := model.adapter_differences(state.model) | model.modality_differences(state.model)
+    ):
         raise UserError(f"The job {job.root} has other adapters: {describe(changed)}. {_NEW_JOB}")
     fix = _NEW_JOB if start.resumes else "Undo the change, or take less in forced_load_parts."
     for name, kind in state.optimizer_classes.items() if "optimizer" in start.parts else ():

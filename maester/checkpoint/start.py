@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 from torch import Tensor
 
+from maester.checkpoint import modality
 from maester.checkpoint.generation import GENERATION_FILE, for_tokenizer, read_generation
 from maester.checkpoint.hf_import import (
     INDEX_FILE,
@@ -21,6 +22,7 @@ from maester.checkpoint.store import require_valid
 from maester.config import Config
 from maester.config.architecture import Architecture
 from maester.config.settings import LoadPart
+from maester.config.tuning import ModalitySettings
 from maester.data.dataset import Dataset, Position
 from maester.data.opening import data_version
 from maester.data.tokenizer import Tokenizer
@@ -62,6 +64,8 @@ class Start:
     generation: dict[str, Any] = field(default_factory=dict)
     is_multimodal: bool | None = False
     """These two go into each checkpoint's `State`."""
+    exported_modality: ModalitySettings | None = None
+    hf_folder: Path | None = None
 
     @property
     def tokenizer_name(self) -> str | None:
@@ -123,19 +127,25 @@ class Start:
         """That of its weights."""
         if self.state:
             return self.state.model
-        return ModelSpec(self.architecture) if self.architecture else None
+        sizes = self.architecture
+        return ModelSpec(sizes, modality=self.exported_modality) if sizes else None
 
     def load_weights_into(self, model: Decoder, world: World, seed: int) -> None:
         """What the start lacks is drawn from the seed: new adapters and tokens, or all."""
         weights, sources = dict(model.named_parameters()), declared(model)
         source = self.model.architecture if self.model else model.architecture
         before = parameter_shapes(model.architecture.changed(vocab_size=source.vocab_size))
+        inputs = [name for name in weights if name.startswith(modality.PREFIX)]
         with world.agreeing():
             stored = StoredWeights(self.checkpoint) if self.checkpoint else None
             if stored and self.state:
                 # Without adapters of its own, it has the plain model's parameters.
                 own = [name for name, weight in weights.items() if before.get(name) == weight.shape]
-                stored.load({x: weights.pop(x) for x in ([*weights] if self.state.lora else own)})
+                own = [x for x in weights if x not in inputs] if self.state.lora else own
+                stored.load({x: weights.pop(x) for x in own + inputs * bool(self.state.modality)})
+            elif inputs and self.exported_modality and self.hf_folder:
+                found = modality.read_input_adapter(self.hf_folder)
+                fill({x: weights.pop(x) for x in inputs}, lambda name, _, part: found[name][part])
         whole = lru_cache(1)(lambda name: stored and stored.read(name, before[name]))
 
         def read_old(name: str, part: Part) -> Tensor:
@@ -219,11 +229,18 @@ class Start:
                 f"{_SETTING}: {self.name} has other adapters: {describe(changed)}. Start from its "
                 "export, in which they are merged."
             )
+        has_inputs = spec.modality and (theirs.modality or "optimizer" in self.parts)
+        if has_inputs and (changed := spec.modality_differences(theirs)):
+            raise UserError(
+                f"{_SETTING}: {self.name} has another input adapter: {describe(changed)}."
+            )
         if self.checkpoint:
             return self
-        folder = fetch(self.name, ["model*.safetensors", INDEX_FILE], _SETTING)
+        folder = fetch(
+            self.name, ["model*.safetensors", INDEX_FILE, modality.WEIGHTS_FILE], _SETTING
+        )
         is_tied = self.architecture.tie_embeddings or model.tie_embeddings
-        return replace(self, hf_weights=locate_hf_weights(folder, model, is_tied))
+        return replace(self, hf_weights=locate_hf_weights(folder, model, is_tied), hf_folder=folder)
 
 
 def find_start(config: Config, own: Path | None) -> Start:
@@ -243,7 +260,7 @@ def _find_weights(config: Config, own: Path | None) -> Start:
         )
     if name is None:
         return Start()
-    folder = fetch(name, ["config.json", GENERATION_FILE], _SETTING)
+    folder = fetch(name, ["config.json", GENERATION_FILE, modality.SETTINGS_FILE], _SETTING)
     if checkpoints := find_checkpoints(folder):
         require_valid(newest := checkpoints[-1], tensors=False)  # All ranks check those later.
         state = read_state(newest)
@@ -254,7 +271,11 @@ def _find_weights(config: Config, own: Path | None) -> Start:
     if set(config.forced_load_parts) != {"model"}:
         raise UserError(f"forced_load_parts: {name} is no checkpoint, and has only a 'model'.")
     return Start(
-        name, architecture, generation=read_generation(folder), is_multimodal=is_multimodal(folder)
+        name,
+        architecture,
+        generation=read_generation(folder),
+        is_multimodal=is_multimodal(folder),
+        exported_modality=modality.read_modality(folder),
     )
 
 

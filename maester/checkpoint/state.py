@@ -10,7 +10,7 @@ from torch import Tensor
 
 from maester.checkpoint.tensors import StoredTensors, parts_of
 from maester.config.architecture import Architecture
-from maester.config.tuning import LoraSettings
+from maester.config.tuning import LoraSettings, ModalitySettings
 from maester.data.tokenizer import Tokenizer
 from maester.data.tokenizer.files import read_files
 from maester.data.version import version_of
@@ -45,6 +45,7 @@ class State(BaseModel, extra="allow"):
     stop_token: int | None = None
     """What ends an answer, if it was trained with a chat template."""
     lora: LoraSettings | None = None
+    modality: ModalitySettings | None = None
     base_model: str | None = None
     """The starting weights' name, if transformers can load them as they are used here."""
     base_is_multimodal: bool | None = None
@@ -54,7 +55,7 @@ class State(BaseModel, extra="allow"):
 
     @property
     def model(self) -> ModelSpec:
-        return ModelSpec(self.architecture, self.lora)
+        return ModelSpec(self.architecture, self.lora, modality=self.modality)
 
 
 def write_state(folder: Path, state: State) -> None:

@@ -17,12 +17,16 @@ from maester.data.tokenizer.files import (
 )
 from maester.errors import UserError
 from maester.models.registry import resolve_architecture
+from maester.models.spec import with_modality_tokens
 
 
 def find_model(config: Config, start: Start) -> tuple[str, Tokenizer, Architecture]:
     """The tokenizer with its name, and the architecture, which must fit it."""
     name, tokenizer = _find_tokenizer(config, start)
+    if config.modality:
+        config.modality.package.check_tokenizer(config.modality, tokenizer)
     architecture = resolve_architecture(config, tokenizer.size, start.architecture)
+    architecture = with_modality_tokens(architecture, config)
     needed, rows = _rows_needed(config, tokenizer), architecture.vocab_size
     may_grow = start.architecture and not start.resumes and config.model.vocab_size is None
     if may_grow and tokenizer.size > rows:

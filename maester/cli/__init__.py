@@ -27,13 +27,14 @@ _COMMANDS = {
     "preflight": "Test each rank's device, network and disk",
     "export": "Write a checkpoint as a Hugging Face folder",
     "eval": "Print a model's validation loss and task scores",
-    "generate": "Print how a model continues a text",
+    "generate": "Print how a model continues a text, or let it answer aloud",
     "report": "Plot jobs' metrics on one HTML page",
     "verify": "Check checkpoints against their checksums",
     "data inspect": "Check the sources, and say what they hold",
     "data dump": "Print the samples of some steps",
     "data tokenize": "Write the sources as files of token ids",
     "data pack": "Write fine-tuning data as a file of packed sequences",
+    "data speech": "Write recordings as features and codes to train on",
 }
 
 

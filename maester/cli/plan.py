@@ -20,11 +20,13 @@ def run(words: list[str]) -> int:
     )
     parser.add_argument("--mfu", type=float, default=0.4, help="for the GPU hours; default: 0.4")
     about = "Gbit/s that a GPU gets between nodes, for the suggestion; default: 320"
-    parser.add_argument("--network", type=positive, metavar="GBIT", help=about)
+    parser.add_argument("--network", type=float, metavar="GBIT", help=about)
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     arguments, overrides = parser.parse_with_overrides(words)
     if not 0 < arguments.mfu <= 1:
         raise UserError(f"--mfu should be a fraction, such as 0.4, but is {arguments.mfu:g}.")
+    if arguments.network is not None and not 0 < arguments.network < 1e9:
+        raise UserError(f"--network should be Gbit/s, such as 100, but is {arguments.network:g}.")
     config = load_with_plugins(arguments.config, overrides)
     if (
         config.site != "cuda"
@@ -62,7 +64,7 @@ def _stages(found: dict[str, Any]) -> list[str]:
 
 def _pipeline(found: dict[str, Any]) -> list[str]:
     rows = (
-        f"  {rank:>4}{' + '.join(map(str, x['blocks'])):>9}{x['microbatches_in_flight']:>24}"
+        f"  {rank:>4}{' + '.join(map(str, x['blocks'])):>9}{x['microbatches_in_flight']:>24g}"
         f"{x['activations_gib']:>20,.2f}{x['peak_memory_gib']:>17,.2f}"
         for rank, x in enumerate(found["ranks"])
     )

@@ -33,8 +33,9 @@ def run_on_weights(
     words: list[str],
     work: str,
     settings: Callable[[Namespace], dict[str, Any]] = lambda arguments: {},
+    more: dict[str, Any] | None = None,
 ) -> int:
-    """`settings` gives those that the command's own arguments stand for."""
+    """`settings` gives those that the command's own arguments stand for. `more` are for `work`."""
     arguments, typed = parser.parse_with_overrides(words)
     source, overrides = arguments.config, typed | settings(arguments)
     if not (source or typed.get("forced_load_path")):
@@ -56,4 +57,5 @@ def run_on_weights(
     def load(*_: object) -> Config:
         return load_config(source or os.devnull, overrides)
 
-    return run_parsed_on_ranks(parser, words, work, lambda _: {"overrides": overrides}, load)
+    given = {"overrides": overrides} | (more or {})
+    return run_parsed_on_ranks(parser, words, work, lambda _: given, load)

@@ -26,6 +26,8 @@ from maester.config.tuning import TuningSettings
 
 IGNORED = -100
 """The label of a position that is not trained on."""
+INPUT_FEATURES = "input_features"
+"""A batch's array of (sequences, count, width) that a model's input adapter takes."""
 
 AttentionBackend = Literal["auto", "flash", "flash3", "cudnn", "flex"]
 Fraction = Annotated[float, Field(ge=0, le=1)]

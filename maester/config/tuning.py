@@ -1,11 +1,12 @@
 """The `[sft]`, `[lora]` and `[distillation]` tables. Each is on if it is there."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
 from maester.config import limits
 from maester.config.fields import Group, PathText
+from maester.config.speech import ModalitySettings, SpeechSettings
 
 _PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
@@ -74,7 +75,20 @@ class TuningSettings(Group):
     """The table `[lora]`: freeze the model and train low-rank adapters. Likewise."""
     distillation: DistillationSettings | None = None
     """The table `[distillation]`: learn from a frozen teacher. `none` turns it off."""
+    speech: SpeechSettings | None = None
+    """The table `[speech]`: hear questions, and answer aloud. `{}` turns it on, and `none` off."""
+
+    @property
+    def modality(self) -> ModalitySettings | None:
+        return self.speech
+
+    @model_validator(mode="after")
+    def _check_tables(self) -> Self:
+        if self.speech and (self.sft or self.distillation):
+            other = "sft" if self.sft else "distillation"
+            raise ValueError(f"[speech] does not combine with [{other}]. Remove one of them")
+        return self
 
     @property
     def is_tuning(self) -> bool:
-        return bool(self.sft or self.lora)
+        return bool(self.sft or self.lora or self.speech)

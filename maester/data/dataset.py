@@ -18,6 +18,8 @@ class Position:
     """The dataset's own places, by source and lane. A rank has only those that it reads."""
     retired: list[dict[str, Any]] = field(default_factory=list)
     """The saved positions in sources that have left the config, in case they come back."""
+    steps: int = 0
+    """The global batches that have been taken, if the dataset counts them."""
 
     @classmethod
     def merged(cls, positions: list["Position"]) -> "Position":
@@ -27,7 +29,9 @@ class Position:
 
     def shares(self, ranks: int) -> list["Position"]:
         """Of each data-parallel rank. Rank r reads the lanes whose number is r mod `ranks`."""
-        shares = [Position(self.samples, {}, [] if r else self.retired) for r in range(ranks)]
+        shares = [
+            replace(self, cursors={}, retired=[] if r else self.retired) for r in range(ranks)
+        ]
         for key, cursor in self.cursors.items():
             shares[key[1] % ranks].cursors[key] = cursor
         return shares
@@ -38,7 +42,8 @@ class Batch:
     """A rank's sequences of one step."""
 
     arrays: Mapping[str, NDArray[Any]]
-    """Each is (sequences, seq_len, ...). All datasets give `input_ids`, `position_ids`, `labels`,
+    """Each is (sequences, seq_len, ...), but for `INPUT_FEATURES`.
+    All datasets give `input_ids`, `position_ids`, `labels`,
     which are the targets at those positions, and `document_ids`, which are negative in padding."""
     after: Position
     sources: NDArray[Any] | None = None

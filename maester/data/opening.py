@@ -7,7 +7,7 @@ from typing import Any
 
 from maester.config import Config
 from maester.config.settings import DatasetSettings
-from maester.config.tuning import SftSettings
+from maester.config.tuning import ModalitySettings, SftSettings
 from maester.data.chat.conversations import conversation_files
 from maester.data.chat.dataset import ChatDataset, HeldOutChats
 from maester.data.chat.packed_file import PackedFile
@@ -48,13 +48,18 @@ class DataSpec:
     document_masking: bool
     seed: int
     cache: Path
+    modality: ModalitySettings | None = None
+    last_step: int = 0
+    epochs: float | None = None
+    """If set, it decides the last step."""
 
     @classmethod
     def of(cls, config: Config, tokenizer: Tokenizer, vocab_size: int, batch: int) -> "DataSpec":
         rules, cache = tokenizer.rules(config.dataset, vocab_size), packing_cache(config)
-        sizes = config.seq_len, batch
+        shape = config.seq_len, batch, config.document_masking
+        length = config.train_num_steps, config.num_epochs
         return cls(
-            rules, config.sft, tokenizer, *sizes, config.document_masking, config.seed, cache
+            rules, config.sft, tokenizer, *shape, config.seed, cache, config.modality, *length
         )
 
     @property
@@ -75,9 +80,12 @@ def open_dataset(
     spec: DataSpec, saved: dict[str, Any], data_ranks: int | None
 ) -> tuple[Dataset, list[str]]:
     """Also returns warnings. `saved` is the position that the job will go on from, if any."""
-    data, warnings = (
-        _open_conversations(spec, spec.sft) if spec.sft else _open_text(spec, saved, data_ranks)
-    )
+    if spec.modality:
+        data, warnings = spec.modality.package.open_dataset(spec)
+    elif spec.sft:
+        data, warnings = _open_conversations(spec, spec.sft)
+    else:
+        data, warnings = _open_text(spec, saved, data_ranks)
     return data, [*spec.tokenizer.warnings, *warnings]
 
 
@@ -100,16 +108,21 @@ def _open_text(
     return TextDataset(corpus, spec.document_masking), corpus_warnings(corpus, data_ranks)
 
 
-def _open_conversations(spec: DataSpec, sft: SftSettings) -> tuple[Dataset, list[str]]:
-    packer, settings = Packer.of(sft, spec.seq_len, spec.tokenizer, spec.rules), spec.settings
+def pooling_warnings(settings: DatasetSettings, table: str) -> list[str]:
+    """For a dataset that shuffles the rows of all its sources together."""
     if settings.dataset_weights:
         raise UserError(
-            "dataset.dataset_weights does not apply to [sft], which pools its sources. Remove it. "
-            "A source that is listed twice counts twice."
+            f"dataset.dataset_weights does not apply to [{table}], which pools its sources. Remove "
+            "it. A source that is listed twice counts twice."
         )
     changed = settings.model_dump(exclude_defaults=True)
     unused = [name for name in _ONLY_FOR_TEXT.split() if name in changed]
-    warnings = [f"dataset.{name} has no effect with [sft]." for name in unused] + sft.unused()
+    return [f"dataset.{name} has no effect with [{table}]." for name in unused]
+
+
+def _open_conversations(spec: DataSpec, sft: SftSettings) -> tuple[Dataset, list[str]]:
+    packer, settings = Packer.of(sft, spec.seq_len, spec.tokenizer, spec.rules), spec.settings
+    warnings = pooling_warnings(settings, "sft") + sft.unused()
     if sft.packed_path:
         file = packer.given(Path(sft.packed_path).absolute())
         files = [DataFile(*each) for each in file.header.files]
@@ -151,7 +164,11 @@ def open_held_out(
     most = batches * spec.global_batch_size * spec.seq_len if batches else _MOST_HELD_OUT
     names, rules, tokenizer = spec.settings.eval_dirs, spec.rules, spec.tokenizer
     shorts, may_leak = short_names(_absolute(names)), rules.version == 1
-    if spec.sft and names:
+    if spec.modality:
+        for short, name in zip(shorts, names, strict=True):
+            own, notes = spec.modality.package.open_held_out(spec, short, name, most, trained)
+            found, warnings = [*found, own], warnings + notes
+    elif spec.sft and names:
         packer = Packer.of(spec.sft, spec.seq_len, tokenizer, rules)
         for short, name in zip(shorts, names, strict=True):
             files, notes = conversation_files([name], "dataset.eval_dirs", rules.version)
@@ -194,12 +211,17 @@ def stored_settings(spec: DataSpec, data: Dataset, with_delimiters: bool) -> dic
 def samples_settings(settings: dict[str, Any]) -> list[Any]:
     """Of all a job's settings, those that its samples may depend on."""
     names = ("dataset", "sft", "seq_len", "global_batch_size", "document_masking", "seed")
+    if settings.get(ModalitySettings.table):
+        return [settings.get(x) for x in (*names, ModalitySettings.table, "train_num_steps")]
     return [settings.get(name) for name in names]
 
 
 def require_text(config: Config) -> None:
     if config.sft:
         raise UserError("The config has [sft]. `maester data pack` tokenizes conversations.")
+    if config.modality:
+        table = config.modality.table
+        raise UserError(f"The config has [{table}]. `maester data {table}` prepares its data.")
 
 
 def _absolute(names: list[str]) -> list[str]:

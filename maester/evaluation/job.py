@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -81,10 +81,7 @@ def _measure(
     config: Config, world: World, overrides: Overrides, is_quiet: bool = False
 ) -> tuple[Start, Metrics, list[Sample], bool]:
     """Also says whether a task has failed."""
-    with world.agreeing():
-        load_plugins(config.plugins)
-    spec = world.from_rank0(partial(resolve_weights, config, overrides, world.size, world.device))
-    start = spec.start
+    spec = find_weights(config, world, overrides)
 
     def say(text: str) -> None:
         if world.rank == 0 and (text.startswith("Warning: ") or not is_quiet):
@@ -95,24 +92,42 @@ def _measure(
 
     for warning in spec.warnings:
         warn(warning)
+    runner, validator = built(spec, config, world, say)
+    with closing(Evaluator(spec.evaluation, runner, warn)) as evaluator:
+        evaluator.require_tasks()
+        load_weights(spec, runner, config.seed)
+        metrics = validator.run() | evaluator.scores()
+        return spec.start, metrics, evaluator.samples(), evaluator.has_failed
+
+
+def find_weights(config: Config, world: World, overrides: Overrides) -> WeightsSpec:
+    with world.agreeing():
+        load_plugins(config.plugins)
+    return world.from_rank0(partial(resolve_weights, config, overrides, world.size, world.device))
+
+
+def built(
+    spec: WeightsSpec, config: Config, world: World, say: Callable[[str], None]
+) -> tuple[Runner, Validator]:
+    """Of a model that has no values yet."""
     cap_memory(config, world.device)
     step = with_sound_kernels(spec.step, spec.model, spec.dims, world, say)
     mesh = Mesh.build(spec.dims, world.device, step.enable_cpu_offload)
     mesh.set_timeout(config.slow_timeout_seconds)
     model = build_model(spec.model, mesh, step)
-    runner = Runner(model, mesh, world, step, config)
-    with closing(Evaluator(spec.evaluation, runner, warn)) as evaluator:
-        evaluator.require_tasks()
-        with holding(start.checkpoint) if start.checkpoint and not world.rank else nullcontext():
-            start.load_frozen(model, world, config.seed)
-        metrics = Validator(model, mesh, step, spec.held_out).run() | evaluator.scores()
-        return start, metrics, evaluator.samples(), evaluator.has_failed
+    return Runner(model, mesh, world, step, config), Validator(model, mesh, step, spec.held_out)
+
+
+def load_weights(spec: WeightsSpec, runner: Runner, seed: int) -> None:
+    start, world = spec.start, runner.world
+    with holding(start.checkpoint) if start.checkpoint and not world.rank else nullcontext():
+        start.load_frozen(runner.model, world, seed)
 
 
 def resolve_weights(
     config: Config, overrides: Overrides, world_size: int, device: torch.device
 ) -> WeightsSpec:
-    job, start = JobFolder.of(config), _find_weights(config, "forced_load_path" in overrides)
+    job, start = JobFolder.of(config), _find_start(config, "forced_load_path" in overrides)
     stage = 0
     if (
         start.state
@@ -128,6 +143,8 @@ def resolve_weights(
     if not (config.dataset.eval_dirs or config.evaluation.is_on):
         raise UserError("There is nothing to evaluate. Set dataset.eval_dirs or evaluation.tasks.")
 
+    if start.model and (modality := start.model.modality) and not config.modality:
+        config = config.changed(**{modality.table: modality})
     _, tokenizer, architecture = find_model(config, start)
     model = ModelSpec.of(architecture, config, start.model)
     if start.resumes and start.state:
@@ -153,7 +170,7 @@ def resolve_weights(
     return WeightsSpec(step, dims, model, start, held_out, evaluation, warnings)
 
 
-def _find_weights(config: Config, is_named: bool) -> Start:
+def _find_start(config: Config, is_named: bool) -> Start:
     """The job's newest checkpoint, unless `forced_load_path` is meant to name others."""
     job, path = JobFolder.of(config), Path(config.forced_load_path or "")
     is_named |= path.resolve().is_relative_to(job.checkpoints.resolve()) and path.exists()

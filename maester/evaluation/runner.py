@@ -67,6 +67,8 @@ class Runner:
         shapes = (each.spec.shape_on_rank(dims.tensor) for each in declared(model).values())
         self._weight_bytes = itemsize * sum(map(math.prod, shapes))
         self.cache_tokens = 0
+        self.input_features: Tensor | None = None
+        """What negative ids stand for, as in the decoder."""
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -144,7 +146,8 @@ class Runner:
             return hidden
 
         own_ids, places = (self.sent(self._padded(each))[None] for each in (ids, positions))
-        if self._links.forward(own_ids, places, lm_head, inference=how) is None:
+        features = self.input_features if (ids < 0).any() else None
+        if self._links.forward(own_ids, places, lm_head, inference=how, features=features) is None:
             for part in parts:
                 logits = torch.empty(len(wanted[part]), vocab, device=self.device)
                 consume(part, self._links.from_last(logits))

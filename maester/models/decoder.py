@@ -61,6 +61,8 @@ class Decoder(Layer):
         self.input_multiplier = self.output_multiplier = 1.0
         self.noise = Noise()
         self.tok_embeddings = Embedding(model)
+        self.input_adapter: Layer | None = None
+        """A modality's, which makes input vectors of its features."""
         self.block_inputs = family.block_inputs(model)
         self.all_blocks = [family.block(model, index) for index in range(model.n_layers)]
         self.blocks, self.segments = self.all_blocks, {0: Segment(0, model.n_layers)}
@@ -82,6 +84,7 @@ class Decoder(Layer):
         inference: Inference | None = None,
         segment: Segment | None = None,
         hidden: Tensor | None = None,
+        features: Tensor | None = None,
     ) -> Tensor:
         """Hidden states, (batch, length, dim), or what `lm_head` makes of them.
 
@@ -90,24 +93,31 @@ class Decoder(Layer):
         With `document_starts`, the host's (batch, length) of booleans, documents can take flash
         attention. `inference` says what each token sees, in place of the causal mask.
         A `segment` runs alone, from the `hidden` states that the one before it has returned.
+        With `features`, (batch, count, width), id -1 - n is the adapter's vector for number n.
         """
         self.noise.keys = noise
         ids = torch.full_like(position_ids, -1) if input_ids is None else input_ids
         segment = segment or self.segments[0]
-        x, tied = self.embed(ids, inputs_embeds) if hidden is None else (hidden, None)
+        x, tied = self.embed(ids, inputs_embeds, features) if hidden is None else (hidden, None)
         shared = self.block_inputs(ids.clamp(min=0), x) if self.block_inputs else {}
         how = position_ids, on_side_output, document_starts, inference
         x = self.run_blocks(self.blocks_of(segment), x, shared, *how)
         return self.head(x, tied, lm_head) if segment.is_last else x
 
-    def embed(self, ids: Tensor, vectors: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    def embed(
+        self, ids: Tensor, vectors: Tensor | None, features: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
         """Also returns the weight of a tied lm_head."""
-        x, tied = self.tok_embeddings(ids if vectors is None else ids.clamp(min=0))
+        is_plain = vectors is None and features is None
+        x, tied = self.tok_embeddings(ids if is_plain else ids.clamp(min=0))
         if self.family.scaled_embeddings:
             # Rounded to the working precision first, as Gemma's published weights were trained.
             x = x * x.new_full((), self.architecture.dim**0.5)
         if self.input_multiplier != 1:
             x = x * self.input_multiplier
+        if self.input_adapter and features is not None:
+            numbers = (-1 - ids).clamp(min=0)[..., None].expand(-1, -1, self.architecture.dim)
+            vectors = self.input_adapter(features.to(x.dtype)).gather(1, numbers)
         if vectors is not None:
             is_given = self.own_tokens(ids)[..., None] < 0
             x = torch.where(is_given, self.own_tokens(vectors).to(x.dtype), x)
@@ -154,7 +164,8 @@ class Decoder(Layer):
     def modules_in(self, segment: Segment) -> list[nn.Module]:
         """A tied embedding is in the first and in the last."""
         last = [self.norm, self.output or self.tok_embeddings] * segment.is_last
-        return [*[self.tok_embeddings] * segment.is_first, *self.blocks_of(segment), *last]
+        first = [self.tok_embeddings, *filter(None, [self.input_adapter])] * segment.is_first
+        return [*first, *self.blocks_of(segment), *last]
 
     def keep_only(self, segments: dict[int, Segment]) -> None:
         """The others' modules no longer count as its submodules. Names do not change."""

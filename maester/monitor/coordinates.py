@@ -1,6 +1,6 @@
 """The coordinate check: mean sizes of activations, which muP keeps the same at any width."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from maester.config.settings import INPUT_FEATURES
 from maester.kernels.matmul import matmul
 from maester.monitor.sinks import Metrics
 from maester.parallel.fsdp import free_gathered_weights
@@ -19,7 +20,7 @@ _KINDS = ("embedding", "attention", "feed_forward", "residual", "logits")
 
 @torch.no_grad()
 def coordinate_sizes(
-    parallel: ParallelModel, microbatches: Iterable[tuple[Tensor, Tensor]]
+    parallel: ParallelModel, microbatches: Iterable[Mapping[str, Tensor]]
 ) -> Metrics:
     """In a forward pass of its own, without the compiler, which would not see the hooks."""
     model, sums = parallel.decoder, torch.zeros(len(_KINDS), 2, device=parallel.mesh.device)
@@ -45,8 +46,9 @@ def coordinate_sizes(
         for block in model.blocks:
             for kind, layer in zip(("attention", "feed_forward"), block.sublayers, strict=False):
                 hooks.enter_context(layer.register_forward_hook(partial(after, kind)))
-        for input_ids, position_ids in microbatches:
-            parallel.links.forward(input_ids, position_ids, lm_head)
+        for each in microbatches:
+            inputs = each["input_ids"], each["position_ids"], lm_head
+            parallel.links.forward(*inputs, features=each.get(INPUT_FEATURES))
     free_gathered_weights(model)
     dist.all_reduce(sums)
     return {

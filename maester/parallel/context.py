@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from maester.config.settings import INPUT_FEATURES
 from maester.hardware.device import to_device
 from maester.kernels.attention import Inferring
 from maester.models.decoder import Decoder
@@ -31,11 +32,12 @@ def shard_sequence(x: Tensor, mesh: DeviceMesh) -> Tensor:
 
 
 def shard_batch(arrays: Mapping[str, NDArray[Any]], mesh: Mesh) -> dict[str, Tensor]:
-    """This rank's share of each, on its device."""
-    return {
-        name: to_device(shard_sequence(torch.from_numpy(array), mesh.context), mesh.device)
-        for name, array in arrays.items()
-    }
+    """This rank's share of each, on its device. Any token may refer to any input features."""
+
+    def own(name: str, x: Tensor) -> Tensor:
+        return x if name == INPUT_FEATURES else shard_sequence(x, mesh.context)
+
+    return {x: to_device(own(x, torch.from_numpy(y)), mesh.device) for x, y in arrays.items()}
 
 
 def apply_context_parallel(model: Decoder, mesh: DeviceMesh) -> None:

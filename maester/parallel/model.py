@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from maester.config.settings import StepSettings
+from maester.config.settings import INPUT_FEATURES, StepSettings
 from maester.errors import UserError
 from maester.kernels.loss import LinearCrossEntropy, Tally, Teacher, capped
 from maester.kernels.matmul import matmul
@@ -78,7 +78,8 @@ class ParallelModel:
     ) -> Tensor:
         """`function` gets some tokens' float32 logits, (sequences, tokens, vocabulary), and their
         arrays. It returns each token's loss, which must not depend on the other tokens."""
-        arrays = {name: self.decoder.own_tokens(x) for name, x in microbatch.arrays.items()}
+        by_token = {x: y for x, y in microbatch.arrays.items() if x != INPUT_FEATURES}
+        arrays = {name: self.decoder.own_tokens(x) for name, x in by_token.items()}
         softcap = self.decoder.architecture.logit_softcap
 
         def lm_head(hidden: Tensor, weight: Tensor) -> Tensor:
@@ -107,6 +108,7 @@ class ParallelModel:
             on_side_output=microbatch.side_outputs.append,
             inputs_embeds=microbatch.arrays.get("inputs_embeds"),
             document_starts=microbatch.document_starts,
+            features=microbatch.arrays.get(INPUT_FEATURES),
         )
         return torch.zeros_like(microbatch.factor) if result is None else result
 

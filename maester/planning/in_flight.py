@@ -35,9 +35,9 @@ def in_flight(estimate: Estimate, blocks: list[float], last_norm: float) -> tupl
     return most, most - min(saved)
 
 
-def most_microbatches(estimate: Estimate) -> int:
-    """Whose activations the rank holds, counted once for each of its stages."""
-    return max(sum(each[::2]) for each in _states(estimate))
+def most_microbatches(estimate: Estimate) -> float:
+    """Whose activations the rank holds. One that is in one of its two stages counts half."""
+    return max(sum(each[::2]) for each in _states(estimate)) / len(estimate.segments)
 
 
 def _factors(estimate: Estimate) -> float:

@@ -15,7 +15,7 @@ from maester.data.tokenizer import load_tokenizer
 from maester.errors import UserError
 from maester.hardware.device import device_type, gpu_count
 from maester.models.registry import flavor_sizes, resolve_architecture
-from maester.models.spec import ModelSpec
+from maester.models.spec import ModelSpec, with_modality_tokens
 from maester.parallel.batch import global_batch
 from maester.parallel.dims import ParallelDims, check_layout, fewest_ranks, resolve_dims
 from maester.parallel.features import usable_settings
@@ -33,7 +33,7 @@ _USUAL_VOCABULARY = 32_768
 
 
 def plan_report(
-    config: Config, ranks: int | None, mfu: float, gbit: int | None = None
+    config: Config, ranks: int | None, mfu: float, gbit: float | None = None
 ) -> dict[str, Any]:
     """Of a job with `stages`, the figures of the first, but the whole run's tokens and hours."""
     ranks = ranks or max(map(_ranks, stage_configs(config)))
@@ -54,7 +54,9 @@ def plan_report(
     }
 
 
-def _report(config: Config, steps: int, ranks: int, mfu: float, gbit: int | None) -> dict[str, Any]:
+def _report(
+    config: Config, steps: int, ranks: int, mfu: float, gbit: float | None
+) -> dict[str, Any]:
     check_objective(config)
     device = None if config.gpu else torch.device(device_type())
     machine, (architecture, warnings) = machine_for(config, device), _architecture(config)
@@ -142,4 +144,5 @@ def _architecture(config: Config) -> tuple[Architecture, list[str]]:
             size = load_tokenizer(config.tokenizer_name, config.dataset).size
         else:
             warnings.append(f"The vocabulary is taken to be {size:,}. model.vocab_size sets it.")
-    return resolve_architecture(config, size, start.architecture), warnings
+    architecture = resolve_architecture(config, size, start.architecture)
+    return with_modality_tokens(architecture, config), warnings

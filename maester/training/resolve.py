@@ -123,7 +123,7 @@ def _resolve(
     step = config.part(StepSettings).changed(global_batch_size=global_batch(config, dims.data))
 
     tokenizer_name, tokenizer, architecture = find_model(config, start)
-    model = (model_spec := ModelSpec.of(architecture, config, start.model)).build()
+    model = (model_spec := ModelSpec.of(architecture, config, start.model, tokenizer.size)).build()
     check_layout(dims, model, step.seq_len, config.evaluation.is_on)
     unprobed = probe_layers(model_spec, dims, config.evaluation.is_on)
     teacher = _teacher(config, tokenizer, architecture.vocab_size, dims)

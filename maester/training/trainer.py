@@ -60,7 +60,7 @@ class Trainer:
             held=self.parameters,
         )
         self.run_microbatches = (
-            PipelineRunner(self.parallel_model, spec.step)
+            PipelineRunner(self.parallel_model, plain, spec.step)
             if spec.dims.pipeline > 1
             else partial(run_in_turn, self.parallel_model, spec.step)
         )
@@ -181,8 +181,9 @@ class Trainer:
 
     def coordinates(self, batch: Batch) -> Metrics:
         arrays, size = shard_batch(batch.arrays, self.mesh), self.settings.microbatch_size
-        ids, positions = (arrays[name].split(size) for name in ("input_ids", "position_ids"))
-        return coordinate_sizes(self.parallel_model, zip(ids, positions, strict=True))
+        starts = range(0, len(batch["labels"]), size)
+        microbatches = ({name: x[n : n + size] for name, x in arrays.items()} for n in starts)
+        return coordinate_sizes(self.parallel_model, microbatches)
 
     def snapshot(self) -> tuple[State, dict[str, Tensor]]:
         """All that a checkpoint holds. The tensors are the live ones. Rank 0 has all the state."""

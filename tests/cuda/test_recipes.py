@@ -23,6 +23,8 @@ from maester.models.hf_format import architecture_to_hf
 from maester.models.layers.base import parameter_specs
 from maester.models.registry import resolve_architecture
 from maester.models.spec import ModelSpec
+from maester.speech.sizes import encoder_width, layout_of
+from tests.support.speech import prepared_records, write_records
 from tests.cuda.ahead_of_time import AMD, assert_all_fit
 from tests.cuda.jobs import flags, on_text
 from tests.support.live import before_call
@@ -40,6 +42,9 @@ RANKS = {
     "qwen3_30b_a3b": 64,
     "smollm2_135m": 1,
     "smollm2_135m_sft": 1,
+    "speech_small": 1,
+    "speech_stage1": 8,
+    "speech_stage2": 8,
 }
 MAIN_JOBS = ("llama3_8b", "gemma3_1b")
 # A step's launches, matmul TFLOP, and GiB of collectives.
@@ -55,6 +60,8 @@ def write_published_model(config, corpus, folder):
     named = {"model_name": config.model_name, "flavor": config.flavor}
     if "SmolLM2" in config.forced_load_path:
         named = {"model_name": "smollm2", "flavor": "135M"}
+    elif config.speech:
+        named = {"model_name": "llama3", "flavor": "3B"}
     model = resolve_architecture(ModelSettings(**named), 0)
     shutil.copytree(corpus / "tokenizer", folder)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
@@ -82,6 +89,13 @@ def write_text_files(folder):
     return folder
 
 
+def write_longest_answers(config, folder):
+    places = len(layout_of(config.speech).order)
+    record = prepared_records(1, width=encoder_width(config.speech))[0]
+    record["answer_codes"] = [0] * ((config.seq_len - 4) // places * places)
+    return write_records(folder / "spoken.parquet", [record])
+
+
 def settings_for(config, ranks, corpus, folder):
     settings = on_text(corpus) | {"dataset.eval_dirs": [], "eval_num_batches": None}
     if config.forced_load_path:
@@ -91,6 +105,12 @@ def settings_for(config, ranks, corpus, folder):
         # The plan is for sequences whose tokens all have labels.
         settings |= {"dataset.data_dirs": [corpus / "orders.jsonl"], "sft.mask_strategy": "all"}
         settings["dataset.num_data_workers"] = 1  # The default, which conversations do not use.
+    if speech := config.speech:
+        settings |= {"dataset.data_dirs": [write_longest_answers(config, folder)]}
+        settings |= {"dataset.num_data_workers": 1, "dataset.eos_token": None}
+        settings |= {"speech.initial_text_ratio": 0, "speech.no_decay": not speech.dynamic_decay}
+    if config.train_batch_size == "auto":
+        return settings
     if config.job_name in MAIN_JOBS:
         settings["dataset.data_dirs"] = [write_text_files(folder / "text")]
         settings |= {"dataset.text_documents": "paragraph", "dataset.num_data_workers": 1}

@@ -1,10 +1,12 @@
 """A pipeline does not change the run: each schedule against one process."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from maester.parallel.pipeline.links import Links
 from tests.support.compare import assert_all_close, assert_all_equal, relative_error
 from tests.support.jobs import first_step, first_step_on, layout, nonzero, ranks_of, uneven_mask
 from tests.support.ranks import run_ranks
@@ -15,6 +17,9 @@ SYNCING = {"gradient_accumulation_sync_each_step": True}
 
 
 def _first_steps(world, configs, mask, adjust):
+    """Each transfer blocks, so that an order that would hang NCCL hangs gloo too."""
+    start = Links._start
+    Links._start = lambda *args: start(*args).wait() and SimpleNamespace(wait=lambda: None)
     return [first_step_on(world, each, mask, adjust) for each in configs]
 
 
@@ -43,7 +48,7 @@ def test_each_schedule(tiny, ranks, blocks, is_tied):
         ("llama3", layout(pipeline=4, shard=2) | {"fsdp_reshard_after_forward": "never"}),
         ("gemma3", layout(pipeline=2, replicate=2, shard=2) | SYNCING),
         ("gemma3", layout(pipeline=2, tensor=2) | {"ac_mode": "full"}),
-        ("llama3", layout(pipeline=2, context=2) | {"ac_mode": "selective"}),
+        ("gemma3", layout(pipeline=2, context=2) | {"ac_mode": "selective"}),
         ("llama3", layout(pipeline=2, shard=2, tensor=2) | {"enable_loss_parallel": False}),
         ("gemma3", layout(pipeline=2, replicate=2) | SYNCING | {"enable_cpu_offload": True}),
         ("qwen3_moe", layout(pipeline=2, shard=2, expert=2)),

@@ -43,6 +43,15 @@ def test_the_bubbles_of_equal_stages_are_the_papers(ranks, count):
     assert of("zbv") == pytest.approx((ranks - 1) / count / 6)  # A rank's wait for its first input.
 
 
+def _costs(world, config):
+    return loaded_trainer(world, config).run_microbatches._costs
+
+
+def test_all_ranks_go_by_one_timeline(tiny):
+    ours, theirs = run_ranks(2, _costs, tiny(pipeline_schedule="zbv", **layout(pipeline=2)))
+    assert ours == theirs and any(each.postponed for each in ours)
+
+
 def _flops(world, config):
     trainer, in_second_halves = loaded_trainer(world, config), []
     second_half = PipelineRunner._backward_for_weights

@@ -5,14 +5,14 @@ that one number. Checkpoints hold it, which makes the order part of the stored f
 """
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import count, groupby
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
+from maester.background import read_ahead
 from maester.config.settings import IGNORED
 from maester.data.chat.packed_file import PackedFile, Row
 from maester.data.copies import DataFile
@@ -59,7 +59,8 @@ class ChatDataset:
     def batches(
         self, start: Position, size: int, rank: int = 0, ranks: int = 1
     ) -> Generator[Batch, None, None]:
-        def read(first: int) -> Batch:
+        def read(done: int) -> Batch:
+            first = start.samples + done * size
             rows = list(map(self._row, own_samples(first, size, rank, ranks)))
             batch = padded(rows, self.file.header.made_with["seq_len"], Position(first + size))
             sources = [self._source_of[row.origins % len(self.places)] for row in rows]
@@ -67,14 +68,7 @@ class ChatDataset:
             origins = [row.origins.tolist() for row in rows]
             return replace(batch, sources=np.stack(by_token), origins=origins)
 
-        reader = ThreadPoolExecutor(1)
-        try:
-            ahead = reader.submit(read, start.samples)
-            for first in count(start.samples + size, size):
-                batch, ahead = ahead.result(), reader.submit(read, first)
-                yield batch
-        finally:
-            reader.shutdown(wait=False)
+        return read_ahead(read)
 
     def tokens_left(self, epochs: float, position: Position, trained: int) -> float:
         # By the position, as conversations that were replaced count from their start.

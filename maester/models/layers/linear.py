@@ -48,7 +48,8 @@ class Linear(Matmul):
         self.has_bias, self._bias_share = bias, 1.0
         if bias:
             of_bias: Split = "colwise" if split == "colwise" else "replicate"
-            self.declare("bias", (outputs,), "bias", of_bias, heads=more.get("heads", 0))
+            shared = {key: more[key] for key in more.keys() & {"heads", "is_added"}}
+            self.declare("bias", (outputs,), "bias", of_bias, **shared)
         self.matmul: Callable[[Tensor, Tensor], Tensor] = matmul
 
     def forward(self, x: Tensor) -> Tensor:

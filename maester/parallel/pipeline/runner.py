@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from maester.config.settings import StepSettings
+from maester.models.decoder import Decoder
 from maester.parallel.fsdp import begin_microbatch, end_backward
 from maester.parallel.microbatches import Losses, MicrobatchAt
 from maester.parallel.model import Microbatch, ParallelModel
@@ -29,9 +30,11 @@ class _InFlight(NamedTuple):
 
 
 class PipelineRunner:
-    def __init__(self, model: ParallelModel, settings: StepSettings):
+    def __init__(self, model: ParallelModel, plain: Decoder, settings: StepSettings):
+        """The costs are those of the `plain` model, which is the same on every rank."""
         self._model, self._links, self._settings = model.decoder, model.links, settings
         self._segments, self._ranks = self._model.segments, model.mesh.dims.pipeline
+        self._costs = deal(plain, self._ranks, settings.pipeline_schedule, settings.seq_len).costs
         self._count, self._actions = 0, list[Action]()
         self._flying: dict[tuple[int, int], _InFlight] = {}
         self._inbox: dict[tuple[int | None, bool, int], tuple[Tensor, dist.Work | None]] = {}
@@ -40,8 +43,7 @@ class PipelineRunner:
         """Its own actions, and those of others that it gets a result from. Every rank sends and
         receives in the order of one timeline, so that no two can wait for each other."""
         schedule, own, ranks = self._settings.pipeline_schedule, self._segments, self._ranks
-        costs = deal(self._model, ranks, schedule, self._settings.seq_len).costs
-        actions = (each for _, each in timeline(schedule, ranks, count, costs))
+        actions = (each for _, each in timeline(schedule, ranks, count, self._costs))
         self._count = count
         self._actions = [x for x in actions if x.stage in own or x.receiver in own]
 

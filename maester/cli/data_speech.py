@@ -1,0 +1,52 @@
+"""`maester data speech`"""
+
+import json
+import time
+from contextlib import closing
+from pathlib import Path
+
+from maester.cli.arguments import CONFIG_HELP, Parser, load_with_plugins, refuse_inside_the_data
+from maester.errors import UserError
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+def run(words: list[str]) -> int:
+    about = "Write recordings as Whisper's features and a codec's codes. It goes on after a stop."
+    parser = Parser("data speech", about, takes_settings=True)
+    parser.add_argument("config", metavar="CONFIG", help=CONFIG_HELP)
+    parser.add_argument("out", type=Path, metavar="OUT", help="gets a folder for each source")
+    arguments, overrides = parser.parse_with_overrides(words)
+    config, out = load_with_plugins(arguments.config, overrides), arguments.out.resolve()
+    if config.speech is None:
+        raise UserError("The config has no [speech] table, which names the encoder and the codec.")
+    refuse_inside_the_data(out, config.dataset)
+
+    from maester.data.listing import short_names
+    from maester.monitor.console import Console
+    from maester.speech.encoding import Encoding
+    from maester.speech.preparing import Preparation
+
+    sources = [(x, y) for x in ("data_dirs", "eval_dirs") for y in getattr(config.dataset, x)]
+    names, encoding = short_names([str(Path(x).absolute()) for _, x in sources]), Encoding(config)
+    jobs = [
+        Preparation(source, f"dataset.{kind}", out / name, config, encoding)
+        for (kind, source), name in zip(sources, names, strict=True)
+    ]
+    done, total, bad = sum(job.done() for job in jobs), sum(job.records for job in jobs), 0
+    with closing(Console(None, on_screen=True)) as console:
+        console.say(f"{done:,} of {total:,} records are done already. Checking the others")
+        for job in jobs:
+            job.check()
+        said_at = time.monotonic()
+        for is_good in (each for job in jobs for each in job.run(console.warn)):
+            console.show_progress(done := done + 1, total)
+            bad += not is_good
+            if done == total or time.monotonic() - said_at > _SECONDS_BETWEEN_LINES:
+                console.say(f"{done:,}/{total:,} records, {bad:,} left out")
+                said_at = time.monotonic()
+    print("\nTo train on them:\n\n[dataset]")
+    for kind in dict.fromkeys(kind for kind, _ in sources):
+        folders = [str(x.folder) for x, (own, _) in zip(jobs, sources, strict=True) if own == kind]
+        print(f"{kind} = {json.dumps(folders)}")
+    return 0

@@ -1,0 +1,75 @@
+"""Speech to speech: a Whisper adapter for the questions, and a codec's tokens for the answers.
+
+The trainer knows it only as a modality, through these functions. Each imports what it needs, so
+that training takes none of the audio libraries, and reading the data no torch.
+"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from maester.config.speech import SpeechSettings
+from maester.errors import UserError
+from maester.speech.sizes import encoder_width, layout_of
+
+if TYPE_CHECKING:
+    from maester.data.tokenizer import Tokenizer
+    from maester.models.layers.base import Layer
+
+FIXED_BY_WEIGHTS = ("encoder_dim", "downsample", "adapter_dim", "audio_token_offset")
+
+
+def pinned(settings: SpeechSettings) -> SpeechSettings:
+    """With what makes them mean the same from any folder, and without the encoder's files."""
+    names = {"encoder": settings.encoder, "codec": settings.codec}
+    paths = {key: str(Path(name).absolute()) for key, name in names.items() if Path(name).exists()}
+    return settings.changed(**paths, encoder_dim=encoder_width(settings))
+
+
+def differences(ours: SpeechSettings, theirs: SpeechSettings) -> dict[str, Any]:
+    """What keeps one's weights from being the other's, with both values."""
+
+    def of(settings: SpeechSettings) -> dict[str, Any]:
+        names = {key: Path(getattr(settings, key)).name for key in ("encoder", "codec")}
+        return names | {
+            key: getattr(settings, key) for key in (*FIXED_BY_WEIGHTS, "mimi_codebooks")
+        }
+
+    a, b = of(ours), of(theirs)
+    return {f"speech.{key}": (a[key], b[key]) for key in a if a[key] != b[key]}
+
+
+def token_ids(settings: SpeechSettings) -> range:
+    """Those that the vocabulary must have for it."""
+    layout, first = layout_of(settings), settings.audio_token_offset
+    return range(first, first + len(layout.order) * layout.codebook_size)
+
+
+def check_tokenizer(settings: SpeechSettings, tokenizer: "Tokenizer") -> None:
+    ordinary = max(tokenizer.backend.get_vocab(with_added_tokens=False).values())
+    if tokenizer.eos is None:
+        raise UserError("[speech] needs a token to end an answer. Set dataset.eos_token.")
+    # A tokenizer that was made for audio tokens has them all.
+    is_partly_taken = settings.audio_token_offset < tokenizer.size < token_ids(settings).stop
+    if ordinary >= settings.audio_token_offset or is_partly_taken:
+        raise UserError(
+            f"speech.audio_token_offset ({settings.audio_token_offset}) is among the tokenizer's "
+            f"own tokens. Set it to {tokenizer.size}."
+        )
+
+
+def input_adapter(settings: SpeechSettings, dim: int) -> "Layer":
+    from maester.speech.adapter import SpeechAdapter
+
+    return SpeechAdapter(settings, dim)
+
+
+def open_dataset(*arguments: Any) -> Any:
+    from maester.speech.dataset import open_speech
+
+    return open_speech(*arguments)
+
+
+def open_held_out(*arguments: Any) -> Any:
+    from maester.speech.dataset import hold_out
+
+    return hold_out(*arguments)

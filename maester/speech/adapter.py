@@ -1,0 +1,25 @@
+"""From an encoder's features to a language model's input vectors."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from maester.config.speech import SpeechSettings
+from maester.models.layers.base import Layer
+from maester.models.layers.linear import Linear
+from maester.speech.sizes import encoder_width
+
+
+class SpeechAdapter(Layer):
+    def __init__(self, settings: SpeechSettings, dim: int):
+        super().__init__()
+        inputs, hidden = settings.downsample * encoder_width(settings), settings.adapter_dim
+        added: dict[str, Any] = {"bias": True, "role": "matrix", "is_added": True}
+        self.up_proj = Linear(inputs, hidden, std=inputs**-0.5, **added)
+        # So that its vectors start about as large as a model's embeddings.
+        self.down_proj = Linear(hidden, dim, std=0.1 * hidden**-0.5, **added)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """features: (batch, vectors, downsample x encoder_dim). Returns (batch, vectors, dim)."""
+        return self.down_proj(F.gelu(self.up_proj(features)))

@@ -1,0 +1,83 @@
+"""`maester generate --audio`: hearing a question, and answering aloud."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from maester.config import Config
+from maester.config.speech import SpeechSettings
+from maester.data.formats.base import BadRecord
+from maester.errors import UserError, printable, warn
+from maester.evaluation.generation import Prompt, generate
+from maester.evaluation.job import Overrides, WeightsSpec, built, find_weights, load_weights
+from maester.evaluation.runner import Runner
+from maester.parallel.world import World
+from maester.speech.audio import format_for, write_recording
+from maester.speech.codecs import Codec
+from maester.speech.encoding import read_question
+from maester.speech.records import Features, stacked
+from maester.speech.sizes import layout_of, vectors_of
+from maester.speech.whisper import Whisper
+
+
+def answer_aloud(config: Config, world: World, overrides: Overrides, audio: Path, out: Path) -> int:
+    """Prints the words that the model writes as text."""
+    spec = find_weights(config, world, overrides)
+    if (settings := spec.model.modality) is None:
+        raise UserError("These weights were not trained with [speech], and cannot hear --audio.")
+    codec: list[Codec] = []
+
+    def listen() -> Features:
+        format_for(out)
+        try:
+            question = read_question(str(audio), Path(), settings.max_audio_len)
+        except BadRecord as error:
+            raise UserError(f"--audio {error}.") from None
+        codec.append(Codec(settings, world.device))
+        return Whisper(settings, world.device).features(question)
+
+    features = world.from_rank0(listen)
+    runner, _ = built(spec, config, world, lambda _: None)
+    load_weights(spec, runner, config.seed)
+    most = overrides.get("evaluation.max_new_tokens")
+    (ids,) = answers([features], spec, runner, most and int(most))
+
+    def speak() -> None:
+        text = [each for each in ids if each < settings.audio_token_offset]
+        frames = layout_of(settings).frames_in(ids, settings.audio_token_offset)
+        if text:
+            print(printable(spec.evaluation.prompter.decode(text).strip()))
+        if not len(frames):
+            raise UserError(f"The answer has no audio for {out}. Train on until text_ratio is 0.")
+        write_recording(codec[0].decode(frames), out)
+        if text:
+            warn(f"The model wrote those words as text, so {out} lacks them.")
+
+    world.from_rank0(speak)
+    return 0
+
+
+def answers(
+    questions: Sequence[Features], spec: WeightsSpec, runner: Runner, most: int | None = None
+) -> list[list[int]]:
+    """Each one's tokens: at most that many, or what a sequence had room for in training."""
+    settings: SpeechSettings | None = spec.model.modality
+    assert settings
+    counts = [vectors_of(len(each), settings) for each in questions]
+    rows = [stacked(x, settings, count) for x, count in zip(questions, counts, strict=True)]
+    runner.input_features = runner.sent(np.concatenate(rows))[None]
+    (like,), ends = spec.evaluation.prompts(), np.cumsum(counts)
+    length = spec.start.state.seq_len if spec.start.state else spec.step.seq_len
+    prompts: dict[int, Prompt] = {
+        number: replace(
+            like,
+            ids=-1 - np.arange(end - count, end, dtype=np.int32),
+            max_new_tokens=most or max(1, length + 1 - count),
+        )
+        for number, (count, end) in enumerate(zip(counts, ends, strict=True))
+    }
+    with runner.working():
+        found = generate(prompts, runner, spec.evaluation.prompter)
+    return [found[number] for number in prompts]

@@ -1,0 +1,77 @@
+"""SNAC and Mimi: from a recording to frames of codes, and back."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from maester.config.speech import SpeechSettings
+from maester.errors import UserError, first_line
+from maester.hub import fetch
+from maester.kernels.libraries import import_quietly
+from maester.speech.audio import Recording, library
+from maester.speech.sizes import Codes, layout_of
+
+
+@contextmanager
+def loading(name: str, setting: str, weights: str = "model.safetensors") -> Iterator[Path]:
+    """A pretrained model's folder."""
+    import_quietly("transformers.modeling_utils")
+    import_quietly("transformers.utils.logging").disable_progress_bar()
+    try:
+        yield fetch(name, ["*.json", "*.txt", weights], setting)
+    except (OSError, RuntimeError, SafetensorError) as error:
+        raise UserError(f"{setting}: cannot load {name}: {first_line(error)}") from None
+
+
+class _Model(Protocol):
+    """A wave is (1, 1, samples), and a codebook's codes are (1, codes)."""
+
+    rate: int
+
+    def encode(self, wave: Tensor) -> list[Tensor]: ...
+    def decode(self, codebooks: list[Tensor]) -> Tensor: ...
+
+
+class _Snac:
+    def __init__(self, settings: SpeechSettings, device: torch.device):
+        kind = library("snac").SNAC
+        with loading(settings.codec, "speech.codec", "pytorch_model.bin") as folder:
+            model = kind.from_pretrained(str(folder)).to(device)
+        self.rate, self.encode, self.decode = model.sampling_rate, model.encode, model.decode
+
+
+class _Mimi:
+    def __init__(self, settings: SpeechSettings, device: torch.device):
+        with loading(settings.codec, "speech.codec") as folder:
+            from transformers import MimiModel
+
+            self._model: Any = MimiModel.from_pretrained(folder).to(device)
+        self.rate, self._codebooks = self._model.config.sampling_rate, settings.mimi_codebooks
+
+    def encode(self, wave: Tensor) -> list[Tensor]:
+        return self._model.encode(wave, num_quantizers=self._codebooks).audio_codes.unbind(1)
+
+    def decode(self, codebooks: list[Tensor]) -> Tensor:
+        return self._model.decode(torch.stack(codebooks, 1)).audio_values
+
+
+class Codec:
+    def __init__(self, settings: SpeechSettings, device: torch.device):
+        self._layout, self._device = layout_of(settings), device
+        self._model: _Model = (_Snac if self._layout.kind == "snac" else _Mimi)(settings, device)
+
+    @torch.no_grad()
+    def encode(self, recording: Recording) -> Codes:
+        """(frames, places)."""
+        wave = torch.from_numpy(recording.at(self._model.rate)).to(self._device)[None, None]
+        return self._layout.flatten([each[0].cpu().numpy() for each in self._model.encode(wave)])
+
+    @torch.no_grad()
+    def decode(self, frames: Codes) -> Recording:
+        codes = [torch.from_numpy(x).to(self._device)[None] for x in self._layout.unflatten(frames)]
+        return Recording(self._model.decode(codes).flatten().cpu().numpy(), self._model.rate)

@@ -1,0 +1,260 @@
+"""Spoken questions and answers as a job's batches.
+
+A sequence is one sample: the adapter's vectors, the answer, EOS and padding. The samples come in
+an order that is new each epoch, and their spans of text follow from their numbers in the run.
+Checkpoints hold that number, which makes both part of the stored format.
+"""
+
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from maester.background import read_ahead
+from maester.config.settings import IGNORED, INPUT_FEATURES
+from maester.config.speech import SpeechSettings
+from maester.data.copies import DataFile, check_held_out, repeats
+from maester.data.dataset import Batch, Position, Provenance, own_samples
+from maester.data.listing import short_names
+from maester.data.opening import DataSpec, pooling_warnings
+from maester.data.tokenizer import Tokenizer
+from maester.errors import UserError
+from maester.seeds import derive_seed, shuffled
+from maester.speech import records
+from maester.speech.interleaving import choose_words, interleaved, text_ratio
+from maester.speech.prepared import FORMAT_VERSION, PreparedFile, open_prepared
+from maester.speech.sizes import Codes, Layout, encoder_width, layout_of, vectors_of
+
+_CHECKED_AT_THE_START = 16
+
+
+class Sample(NamedTuple):
+    features: records.Features
+    targets: Codes
+    """The answer's tokens, and EOS."""
+
+
+@dataclass(frozen=True)
+class Samples:
+    """Some files' rows, numbered through."""
+
+    files: list[PreparedFile]
+    settings: SpeechSettings
+    layout: Layout
+    tokenizer: Tokenizer
+    seq_len: int
+
+    def __len__(self) -> int:
+        return int(self._ends[-1])
+
+    def locate(self, number: int) -> tuple[PreparedFile, int]:
+        index = int(np.searchsorted(self._ends, number, "right"))
+        return self.files[index], number - int(self._ends[index]) + self.files[index].rows
+
+    def sample(self, number: int, ratio: float, seed: int) -> Sample:
+        file, row = self.locate(number)
+        record, settings = file.read(row), self.settings
+        with records.blaming(file.place(row)):
+            features = records.features_of(record[records.FEATURES], settings)
+            answer = records.answer_of(record, self.layout)
+            is_text = choose_words(len(answer.words), ratio, seed)
+            ids = interleaved(
+                answer, is_text, self.layout, settings.audio_token_offset, self._encode
+            )
+            records.check_sample_length(len(features), answer.frames.size, settings, self.seq_len)
+        room = self.seq_len + 1 - vectors_of(len(features), settings)  # Text may be the longer.
+        return Sample(features, np.append(ids, self.tokenizer.eos or 0)[:room])
+
+    def batch(self, samples: Sequence[Sample | None], after: Position) -> Batch:
+        """Vector n has the id -1 - n. A label's source is 0 for text and 1 for audio."""
+        settings, shape = self.settings, (len(samples), self.seq_len)
+        most = vectors_of(settings.max_audio_len, settings)
+        width = settings.downsample * encoder_width(settings)
+        features = np.zeros((len(samples), most, width), np.float16)
+        ids, labels, documents, kinds = (np.full(shape, x, np.int64) for x in (0, IGNORED, -1, 0))
+        for row, sample in ((row, each) for row, each in enumerate(samples) if each):
+            features[row] = records.stacked(sample.features, settings, most)
+            count = vectors_of(len(sample.features), settings)
+            answered = slice(count - 1, end := count - 1 + len(sample.targets))
+            ids[row, :end] = np.r_[-1 - np.arange(count), sample.targets[:-1]]
+            labels[row, answered], documents[row, :end] = sample.targets, 0
+            is_audio = sample.targets[:-1] >= settings.audio_token_offset
+            kinds[row, answered] = np.r_[is_audio, is_audio[-1:].any()]  # EOS is like the last.
+        positions = np.tile(np.arange(self.seq_len), (len(samples), 1))
+        arrays = {"input_ids": ids, "labels": labels, "position_ids": positions}
+        return Batch(arrays | {"document_ids": documents, INPUT_FEATURES: features}, after, kinds)
+
+    def _encode(self, text: str) -> list[int]:
+        return self.tokenizer.backend.encode(text, add_special_tokens=False).ids
+
+    @cached_property
+    def _ends(self) -> Codes:
+        return np.cumsum([each.rows for each in self.files])
+
+
+@dataclass(frozen=True)
+class SpeechDataset:
+    """A `Dataset`."""
+
+    samples: Samples
+    seed: int
+    last_step: int
+    may_restart: bool
+    """Whether other files than a checkpoint's are read from their start, or refused."""
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.samples.tokenizer
+
+    @property
+    def files(self) -> list[DataFile]:
+        return [each.file for each in self.samples.files]
+
+    @property
+    def sources(self) -> list[str]:
+        return ["text", "audio"]
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        return {"the recordings": f"{derive_seed(*(each.digest for each in self.files)):x}"}
+
+    def provenance(self, batch: Batch, rows: Iterable[int]) -> list[list[Provenance]]:
+        names = list(dict.fromkeys(each.source for each in self.files))
+        shorts = dict(zip(names, short_names(names), strict=True))
+        found = (self.samples.locate(batch.origins[row][0]) for row in rows)
+        return [[Provenance(shorts[x.file.source], x.file.path, row)] for x, row in found]
+
+    def batches(
+        self, start: Position, size: int, rank: int = 0, ranks: int = 1
+    ) -> Generator[Batch, None, None]:
+        def read(done: int) -> Batch:
+            first, step = start.samples + done * size, start.steps + done + 1
+            places, ratio = own_samples(first, size, rank, ranks), self._ratio(step)
+            rows = list(map(self._row, places))
+            seeds = (derive_seed(self.seed, "spans", place) for place in places)
+            samples = [self.samples.sample(x, ratio, y) for x, y in zip(rows, seeds, strict=True)]
+            batch = self.samples.batch(samples, Position(first + size, steps=step))
+            return replace(batch, origins=[[row] for row in rows])
+
+        return read_ahead(read)
+
+    def tokens_left(self, epochs: float, position: Position, trained: int) -> float:
+        return (epochs * len(self.samples) - position.samples) * self.samples.seq_len
+
+    def metrics(self, position: Position, total: Callable[[Any], Any]) -> dict[str, float]:
+        epochs = round(position.samples / len(self.samples), 6)
+        return {"text_ratio": self._ratio(position.steps), "data/epochs": epochs}
+
+    def save(self, position: Position) -> dict[str, Any]:
+        place = {"samples": position.samples, "steps": position.steps, "seed": self.seed}
+        versions = {"version": self.tokenizer.version, "speech_version": FORMAT_VERSION}
+        return versions | place | {"recordings": self.fingerprints["the recordings"]}
+
+    def restore(self, saved: dict[str, Any]) -> tuple[Position, list[str]]:
+        if "recordings" not in saved:
+            raise UserError("It was training on text, and the config has [speech].")
+        if saved["speech_version"] > FORMAT_VERSION:
+            raise UserError("A later Maester has saved it. Upgrade Maester.")
+        if self.seed != saved["seed"]:
+            raise UserError(f"seed is {self.seed}, but was {saved['seed']}.")
+        if saved["recordings"] == self.fingerprints["the recordings"]:
+            return Position(saved["samples"], steps=saved["steps"]), []
+        changed = "The recordings have changed"
+        if not self.may_restart:
+            raise UserError(f"{changed}. dataset.restart_changed_sources = true starts them anew.")
+        return Position(steps=saved["steps"]), [f"{changed}, and are read from their start."]
+
+    def settings(self) -> dict[str, Any]:
+        return {}
+
+    def summary(self) -> list[str]:
+        first, last = self._ratio(1), self._ratio(self.last_step)
+        return [f"{len(self.samples):,} spoken answers, from {first:.0%} to {last:.0%} in text"]
+
+    def inspect(self, tokens: int, warn: Callable[[str], None]) -> Iterator[str]:
+        for number in range(len(self.samples)):
+            self.samples.sample(number, 0, 0)
+        epochs = tokens / self.samples.seq_len / len(self.samples)
+        yield f"That is {epochs:,.2f} epochs of {self.summary()[0]}."
+
+    def decoded(self, sample: Mapping[str, list[int]]) -> dict[str, Any]:
+        layout, offset = self.samples.layout, self.samples.settings.audio_token_offset
+
+        def shown(is_audio: bool, ids: list[int]) -> str:
+            seconds = len(ids) / len(layout.order) / layout.frame_rate
+            return f"[{seconds:.2f} s of audio]" if is_audio else self.tokenizer.decode(ids)
+
+        labels = (each for each in sample["labels"] if each != IGNORED)
+        answer = "".join(shown(kind, [*run]) for kind, run in groupby(labels, offset.__le__))
+        vectors = sum(each < 0 for each in sample["input_ids"])
+        return {"text": f"[a question of {vectors} vectors]{answer}", "trained": [answer]}
+
+    def _ratio(self, step: int) -> float:
+        return text_ratio(self.samples.settings, step, self.last_step)
+
+    def _row(self, sample: int) -> int:
+        epoch, place = divmod(sample, rows := len(self.samples))
+        return shuffled(place, rows, derive_seed(self.seed, "recordings", epoch))
+
+
+@dataclass(frozen=True)
+class HeldOutSpeech:
+    """A `HeldOut`. Its answers are all audio, unless the text ratio never falls."""
+
+    name: str
+    samples: Samples
+    rows: list[int]
+    is_complete: bool
+    labels: int = 0
+    text_bytes: int = 0
+    """Of what the answers say."""
+
+    def sequences(self) -> int:
+        return len(self.rows)
+
+    def sample(self, number: int) -> Sample:
+        settings = self.samples.settings
+        ratio = settings.initial_text_ratio * settings.no_decay
+        return self.samples.sample(self.rows[number], ratio, self.rows[number])
+
+    def batch(self, rows: range) -> Batch:
+        found = [self.sample(n) if n < len(self.rows) else None for n in rows]
+        return self.samples.batch(found, Position())
+
+
+def open_speech(spec: DataSpec) -> tuple[SpeechDataset, list[str]]:
+    warnings = pooling_warnings(spec.settings, "speech")
+    samples, notes = _samples(spec, spec.settings.data_dirs, "dataset.data_dirs")
+    for n in range(min(len(samples), _CHECKED_AT_THE_START)):
+        samples.sample(shuffled(n, len(samples), 0), 0, 0)
+    last = math.ceil(spec.epochs * len(samples) / spec.global_batch_size) if spec.epochs else 0
+    may_restart = spec.settings.restart_changed_sources
+    data = SpeechDataset(samples, spec.seed, last or spec.last_step, may_restart)
+    return data, [*warnings, *notes, *repeats(data.files)]
+
+
+def hold_out(
+    spec: DataSpec, short: str, name: str, most: int, trained: list[DataFile]
+) -> tuple[HeldOutSpeech, list[str]]:
+    """All samples, or a fair draw that has `most` places. Each is read and checked now."""
+    samples, warnings = _samples(spec, [name], "dataset.eval_dirs")
+    warnings += check_held_out([each.file for each in samples.files], trained, False)
+    count = min(len(samples), most // spec.seq_len or 1)
+    rows = sorted(shuffled(n, len(samples), 0) for n in range(count))
+    held_out = HeldOutSpeech(short, samples, rows, count == len(samples))
+    labels = sum(len(held_out.sample(n).targets) for n in range(count))
+    texts = (file.read(row, [records.TEXT]) for file, row in map(samples.locate, rows))
+    size = sum(len(each[records.TEXT].encode()) for each in texts)
+    return replace(held_out, labels=labels, text_bytes=size), warnings
+
+
+def _samples(spec: DataSpec, names: list[str], setting: str) -> tuple[Samples, list[str]]:
+    assert spec.modality
+    settings = spec.modality.changed(encoder_dim=encoder_width(spec.modality))
+    opened = [open_prepared(name, setting, settings) for name in names]
+    files, warnings = [x for y, _ in opened for x in y], [x for _, y in opened for x in y]
+    return Samples(files, settings, layout_of(settings), spec.tokenizer, spec.seq_len), warnings

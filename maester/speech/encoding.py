@@ -1,0 +1,103 @@
+"""From one record with recordings to its features, codes and word times."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from maester.config import Config
+from maester.data.formats.base import BadRecord
+from maester.hardware.device import device_type
+from maester.speech import pinned, prepared, records
+from maester.speech.audio import Recording, read_recording
+from maester.speech.codecs import Codec
+from maester.speech.records import ANSWER, CODES, FEATURES, QUESTION, TIMES, Answer, Features
+from maester.speech.sizes import ENCODER_FRAME_RATE, layout_of
+from maester.speech.whisper import Whisper
+
+
+def read_question(value: Any, folder: Path, most_frames: int) -> Recording:
+    longest = most_frames / ENCODER_FRAME_RATE
+    limit = f"speech.max_audio_len ({most_frames}) allows {longest:g}. Raise that, or cut it"
+    return read_recording(value, folder, longest, limit)
+
+
+class Encoding:
+    """It loads a model only when a record needs it."""
+
+    def __init__(self, config: Config):
+        assert config.speech
+        self.settings, self._seq_len = pinned(config.speech), config.seq_len
+        self._layout, self._device = layout_of(self.settings), torch.device(device_type())
+        self.made_with = prepared.made_with(self.settings)
+
+    @cached_property
+    def _whisper(self) -> Whisper:
+        return Whisper(self.settings, self._device)
+
+    @cached_property
+    def _codec(self) -> Codec:
+        return Codec(self.settings, self._device)
+
+    def check(self, record: Any, folder: Path) -> None:
+        """What needs no model."""
+        if not isinstance(record, dict):
+            raise BadRecord("this is not an object")
+        words = records.words_of(record)
+        if _has(record, FEATURES):
+            frames = len(records.features_of(record[FEATURES], self.settings))
+        else:
+            frames = round(self._question(record, folder).seconds * ENCODER_FRAME_RATE)
+        if _has(record, CODES):
+            codes = records.frames_of(record[CODES], self._layout)
+            seconds = len(codes) / self._layout.frame_rate
+        else:
+            seconds = self._answer(record, folder).seconds
+        if _has(record, TIMES):
+            records.times_of(record[TIMES], len(words), seconds)
+        tokens = round(seconds * self._layout.frame_rate) * len(self._layout.order)
+        records.check_sample_length(frames, tokens, self.settings, self._seq_len)
+
+    def encode(self, record: Any, folder: Path) -> tuple[Features, Answer]:
+        self.check(record, folder)
+        record = dict(record)
+        if not _has(record, FEATURES):
+            record[FEATURES] = self._whisper.features(self._question(record, folder))
+        if not _has(record, CODES):
+            record[CODES] = self._codec.encode(self._answer(record, folder)).ravel()
+        if not _has(record, TIMES):
+            frames = records.frames_of(record[CODES], self._layout)
+            heard = (
+                self._answer(record, folder) if _has(record, ANSWER) else self._codec.decode(frames)
+            )
+            record[TIMES] = self._whisper.word_times(heard, records.words_of(record))
+        features = records.features_of(record[FEATURES], self.settings)
+        answer = records.answer_of(record, self._layout)
+        records.check_sample_length(len(features), answer.frames.size, self.settings, self._seq_len)
+        return features, answer
+
+    def _question(self, record: Mapping[str, Any], folder: Path) -> Recording:
+        try:
+            return read_question(record.get(QUESTION), folder, self.settings.max_audio_len)
+        except BadRecord as error:
+            raise BadRecord(f"{QUESTION} {error}") from None
+
+    def _answer(self, record: Mapping[str, Any], folder: Path) -> Recording:
+        longest = self._seq_len / len(self._layout.order) / self._layout.frame_rate
+        limit = f"seq_len ({self._seq_len}) holds {longest:.2f}. Raise that, or cut it"
+        try:
+            return read_recording(record.get(ANSWER), folder, longest, limit)
+        except BadRecord as error:
+            raise BadRecord(f"{ANSWER} {error}") from None
+
+
+def _has(record: Mapping[str, Any], key: str) -> bool:
+    """pandas writes a missing value as NaN, and other programs as an empty text or list."""
+    value = record.get(key)
+    return value is not None and not (isinstance(value, float) or _is_empty(value))
+
+
+def _is_empty(value: Any) -> bool:
+    return isinstance(value, str | list) and not value

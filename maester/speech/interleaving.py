@@ -1,0 +1,66 @@
+"""Scheduled interleaving (Futami et al., 2025): an answer's words are text at first, and turn into
+audio as the run goes on."""
+
+import math
+import random
+from collections.abc import Callable
+from itertools import groupby
+
+import numpy as np
+
+from maester.config.speech import SpeechSettings
+from maester.speech.records import Answer
+from maester.speech.sizes import Codes, Layout
+
+_MEAN_FURTHER_WORDS = 1.0
+
+
+def text_ratio(settings: SpeechSettings, step: int, last_step: int) -> float:
+    """Steps count from 1."""
+    tenths = round(10 * settings.initial_text_ratio, 9)
+    if settings.dynamic_decay:
+        with_text = max(1, round(last_step * (1 - settings.final_audio_portion)))
+        drops = (step - 1) * math.ceil(tenths) // with_text
+    else:
+        drops = 0 if settings.no_decay else step // settings.decay_steps
+    return max(0, tenths - drops) / 10
+
+
+def choose_words(count: int, ratio: float, seed: int) -> list[bool]:
+    """Which are text. Their number is rounded at random, so that short answers too have the ratio
+    on average. Only `random()` is drawn from, which Python keeps the same in all versions."""
+    draw = random.Random(seed).random
+    is_text, left = [False] * count, min(count, math.floor(ratio * count + draw()))
+    while left:
+        spoken = [n for n in range(count) if not is_text[n]]
+        first = spoken[int(draw() * len(spoken))]
+        for word in range(first, min(count, first + 1 + _poisson(draw))):
+            if left and not is_text[word]:
+                is_text[word], left = True, left - 1
+    return is_text
+
+
+def _poisson(draw: Callable[[], float]) -> int:
+    count, product = 0, draw()
+    while product > math.exp(-_MEAN_FURTHER_WORDS):
+        count, product = count + 1, product * draw()
+    return count
+
+
+def interleaved(
+    answer: Answer,
+    is_text: list[bool],
+    layout: Layout,
+    offset: int,
+    encode: Callable[[str], list[int]],
+) -> Codes:
+    """The answer's tokens. Two words meet at the frame's edge nearest the middle of their pause."""
+    middles = (answer.times[:-1, 1] + answer.times[1:, 0]) / 2
+    edges = np.r_[0, np.rint(middles * layout.frame_rate).astype(np.int64), len(answer.frames)]
+    ids, pieces, first = layout.ids(answer.frames, offset), [], 0
+    for kind, span in groupby(is_text):
+        stop = first + len(list(span))
+        text = " " * bool(first) + " ".join(answer.words[first:stop])
+        pieces.append(encode(text) if kind else ids[edges[first] : edges[stop]].ravel().tolist())
+        first = stop
+    return np.array([token for piece in pieces for token in piece], np.int64)

@@ -1,0 +1,141 @@
+"""Parquet files of features and codes: writing them, and reading any row."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from maester.config.speech import SpeechSettings
+from maester.data.copies import DataFile, sample_of
+from maester.data.formats.base import reading
+from maester.data.listing import format_of, list_files
+from maester.errors import UserError
+from maester.files import pop_format_version, read_stored, sync, writing
+from maester.speech.records import CODES, FEATURES, PREPARED, TEXT, TIMES, Answer, Features, row_of
+from maester.speech.sizes import layout_of
+
+FORMAT_VERSION = 1
+STAMP_FILE = ".maester-speech.json"
+"""In each folder that `maester data speech` writes. It lists the parts that belong there."""
+_KEY = b"maester-speech"
+_GROUP_BYTES, _LARGE_GROUP_BYTES = 2**20, 2**26
+
+
+def made_with(settings: SpeechSettings) -> dict[str, Any]:
+    """A model is known by the last part of its name, so that a local copy counts as the same."""
+    models = {key: Path(getattr(settings, key)).name for key in ("encoder", "codec")}
+    return models | {"codes in a frame": len(layout_of(settings).order)}
+
+
+def write_part(path: Path, rows: list[tuple[Features, Answer]], settings: SpeechSettings) -> None:
+    """In row groups so small that training can read a row alone."""
+    frame = pa.list_(pa.float16(), settings.encoder_dim or 1)
+    features = [pa.FixedSizeListArray.from_arrays(pa.array(x.ravel()), type=frame) for x, _ in rows]
+    ends = pa.array(np.cumsum([0, *map(len, features)]), pa.int32())
+    columns = {
+        FEATURES: pa.ListArray.from_arrays(
+            ends, pa.concat_arrays([pa.array([], frame), *features])
+        ),
+        CODES: pa.array([x.frames.ravel() for _, x in rows], pa.list_(pa.int32())),
+        TEXT: pa.array([" ".join(x.words) for _, x in rows], pa.string()),
+        TIMES: pa.array([x.times.tolist() for _, x in rows], pa.list_(pa.list_(pa.float64()))),
+    }
+    stamp = json.dumps({"format_version": FORMAT_VERSION, **made_with(settings)})
+    table, partial = pa.table(columns, metadata={_KEY: stamp}), path.with_name(f".{path.name}")
+    size = max(1, _GROUP_BYTES * len(rows) // max(1, table.nbytes))
+    with writing(path):
+        pq.write_table(table, partial, size, use_dictionary=False, write_page_checksum=True)
+        sync(partial)
+        partial.replace(path)
+
+
+@dataclass(frozen=True)
+class PreparedFile:
+    file: DataFile
+    rows: int
+
+    def read(self, row: int, columns: Sequence[str] = PREPARED) -> dict[str, Any]:
+        with reading(self.file.path):
+            ends = _footer(self.file)[1]
+            group = int(np.searchsorted(ends, row, "right"))
+            table = _group(self.file, group, tuple(columns))
+        return row_of(table, row - int(ends[group]) + len(table))
+
+    def place(self, row: int) -> str:
+        return f"{self.file.path}, row {row + 1}"
+
+
+@lru_cache(64)
+def _footer(file: DataFile) -> tuple[Any, Any]:
+    """Its metadata, and the row at which each group ends."""
+    metadata = pq.read_metadata(file.path)
+    groups = map(metadata.row_group, range(metadata.num_row_groups))
+    return metadata, np.cumsum([each.num_rows for each in groups])
+
+
+@lru_cache(2)
+def _group(file: DataFile, number: int, columns: tuple[str, ...]) -> Any:
+    metadata = _footer(file)[0]
+    with pq.ParquetFile(file.path, metadata=metadata, page_checksum_verification=True) as parquet:
+        return parquet.read_row_group(number, list(columns))
+
+
+def open_prepared(
+    name: str, setting: str, settings: SpeechSettings
+) -> tuple[list[PreparedFile], list[str]]:
+    """A source's files that have rows, and warnings."""
+    source, wanted = str(Path(name).absolute()), made_with(settings)
+    if (Path(source) / STAMP_FILE).exists():
+        _require_all_parts(Path(source))
+    paths, warnings = list_files(source, setting, json_is_data=True)
+    for folder in {Path(path).parent for path in paths} - {Path(source)}:
+        if (folder / STAMP_FILE).exists():
+            _require_all_parts(folder)
+    found, largest = [], 0
+    for path in paths:
+        with reading(path):
+            metadata = pq.read_metadata(path) if format_of(path) == "parquet" else None
+            file = DataFile(path, sample_of(path)[1][:8].hex(), source=source)
+        if not (metadata and {*PREPARED} <= {*metadata.schema.to_arrow_schema().names}):
+            raise UserError(
+                f"{setting}: {path} is no Parquet file with {', '.join(PREPARED)}. Run `maester "
+                "data speech CONFIG OUT`, and train on what that writes."
+            )
+        check_made_with(path, wanted)
+        groups = map(metadata.row_group, range(metadata.num_row_groups))
+        largest = max([largest, *(each.total_byte_size for each in groups)])
+        found += [PreparedFile(file, metadata.num_rows)] * bool(metadata.num_rows)
+    if not found:
+        raise UserError(f"{setting}: {name} has no records.")
+    if largest > _LARGE_GROUP_BYTES:
+        warnings.append(
+            f"Each sample of {name} is read with its row group, of up to {largest >> 20} MiB. "
+            "`maester data speech` writes it in small ones."
+        )
+    return found, warnings
+
+
+def check_made_with(path: str, wanted: dict[str, Any]) -> None:
+    """Of a file that says what it was made with."""
+    with reading(path):
+        metadata = pq.read_schema(path).metadata if format_of(path) == "parquet" else None
+    if _KEY not in (metadata or {}):
+        return
+    pop_format_version(stamp := json.loads((metadata or {})[_KEY]), FORMAT_VERSION, Path(path))
+    for key in (key for key in wanted if stamp.get(key) != wanted[key]):
+        raise UserError(
+            f"{path}, row 1: its {key} is {stamp.get(key)}, and that of [speech] is {wanted[key]}. "
+            "Change that setting, or run `maester data speech` on the recordings again."
+        )
+
+
+def _require_all_parts(folder: Path) -> None:
+    parts = read_stored(folder / STAMP_FILE, FORMAT_VERSION)["parts"]
+    if not all((folder / name).exists() for name in parts):
+        raise UserError(f"{folder} is not complete. Run its `maester data speech` again.")

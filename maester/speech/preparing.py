@@ -1,0 +1,122 @@
+"""`maester data speech`: from recordings to features and codes, part by part."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import islice
+from pathlib import Path
+
+import pyarrow.parquet as pq
+
+from maester.config import Config
+from maester.data.chat.conversations import Record, read_records
+from maester.data.copies import sample_of
+from maester.data.formats.base import BadRecord, Rules, reading, skip_or_refuse
+from maester.data.formats.tables import open_arrow
+from maester.data.listing import format_of, list_files
+from maester.errors import UserError
+from maester.files import read_json, write_json, writing
+from maester.speech import prepared, records
+from maester.speech.encoding import Encoding
+from maester.speech.records import ANSWER, QUESTION
+
+PART_RECORDS = 128
+_COLUMNS = (QUESTION, ANSWER, *records.PREPARED)
+
+
+class Preparation:
+    """One source's. A part is named last, and so is there only when it is done."""
+
+    def __init__(self, name: str, setting: str, folder: Path, config: Config, encoding: Encoding):
+        self.folder, self._encoding, self._skips = folder, encoding, config.dataset.skip_bad_records
+        self._rules = Rules(config.dataset, vocab_size=0)
+        paths, _ = list_files(str(Path(name).absolute()), setting, json_is_data=True)
+        for path in paths:
+            prepared.check_made_with(path, encoding.made_with)
+        self._counts = {path: self._count(path) for path in paths}
+        self.records = sum(self._counts.values())
+        if not self.records:
+            raise UserError(f"{setting}: {name} has no records.")
+        self._stamp = {
+            "format_version": prepared.FORMAT_VERSION,
+            "files": [sample_of(path)[1].hex() for path in paths],
+            **encoding.made_with,
+            "parts": [part.name for path in paths for part in self._parts(path)],
+        }
+        stamp = folder / prepared.STAMP_FILE
+        is_used = folder.exists() and (not folder.is_dir() or any(folder.glob("[!.]*")))
+        if is_used and (read_json(stamp) if stamp.exists() else {}) != self._stamp:
+            raise UserError(
+                f"{folder} holds other files, or those of other recordings, another encoder or "
+                "another codec. Remove it, or give another OUT."
+            )
+
+    def check(self) -> None:
+        """Refuse a bad record before hours have gone into those before it."""
+        for path, _, batch in self._missing() if not self._skips else []:
+            for record in batch:
+                try:
+                    self._encoding.check(record.value(), Path(path).parent)
+                except BadRecord as error:
+                    skip_or_refuse(self._rules, record.place, error)
+
+    def run(self, warn: Callable[[str], None]) -> Iterator[bool]:
+        """Write the missing parts. Yields for each record whether it was good."""
+        with writing(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            write_json(self.folder / prepared.STAMP_FILE, self._stamp)
+        for path, part, batch in self._missing():
+            rows = []
+            for record in batch:
+                try:
+                    rows.append(self._encoding.encode(record.value(), Path(path).parent))
+                except BadRecord as error:
+                    skip_or_refuse(self._rules, record.place, error)
+                    warn(f"{record.place()} is left out: {error}.")
+                    yield False
+                else:
+                    yield True
+            prepared.write_part(part, rows, self._encoding.settings)
+
+    def done(self) -> int:
+        """The records of the parts that are there."""
+        return sum(
+            min(PART_RECORDS, count - number * PART_RECORDS)
+            for path, count in self._counts.items()
+            for number, part in enumerate(self._parts(path))
+            if part.exists()
+        )
+
+    def _parts(self, path: str) -> list[Path]:
+        file, count = list(self._counts).index(path), -(-self._counts[path] // PART_RECORDS)
+        return [self.folder / f"part-{file:05}-{n:06}.parquet" for n in range(count)]
+
+    def _missing(self) -> Iterator[tuple[str, Path, list[Record]]]:
+        for path in self._counts:
+            parts = self._parts(path)
+            found = self._records(path) if not all(each.exists() for each in parts) else iter([])
+            for part in parts:
+                if (batch := list(islice(found, PART_RECORDS))) and not part.exists():
+                    yield path, part, batch
+
+    def _count(self, path: str) -> int:
+        with reading(path):
+            if format_of(path) == "parquet":
+                return pq.read_metadata(path).num_rows
+        return sum(1 for _ in self._records(path))
+
+    def _records(self, path: str) -> Iterator[Record]:
+        if (kind := format_of(path)) == "jsonl":
+            yield from read_records(path, "", self._rules)
+            return
+        if kind not in ("parquet", "arrow"):
+            raise UserError(f"{path} cannot hold records. Give JSON Lines, JSON, Parquet or Arrow.")
+        with reading(path):
+            is_arrow, number = kind == "arrow", 0
+            tables = (
+                [open_arrow(path).read_all()] if is_arrow else pq.ParquetFile(path).iter_batches(16)
+            )
+            for table in tables:
+                own = table.select([x for x in table.schema.names if x in _COLUMNS])
+                for row in range(len(table)):
+                    place = partial("{}, row {}".format, path, number := number + 1)
+                    yield Record(place, partial(records.row_of, own, row))

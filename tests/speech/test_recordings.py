@@ -1,0 +1,188 @@
+"""`maester data speech` and `maester generate --audio`, with whisper-tiny."""
+
+import json
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+import soundfile
+import soxr
+import torch
+import transformers
+
+from maester.cli import main
+from maester.config.speech import SpeechSettings
+from maester.errors import UserError
+from maester.job import JobFolder
+from maester.speech import preparing
+from maester.speech.audio import Recording, read_recording
+from maester.speech.encoding import Encoding
+from maester.speech.whisper import Whisper
+from tests.support.commands import outcome, printed
+from tests.support.compare import relative_error
+from tests.support.jobs import run_job, spec_of
+from tests.support.live import write_config
+from tests.support.oracle import downloaded
+from tests.support.speech import prepared_records, write_records, write_snac
+
+WHISPER = "openai/whisper-tiny"
+DIGITS = Path("/usr/share/asterisk/sounds/en_US_f_Allison/digits")
+
+
+def chord(seconds, rate, pitch=220):
+    time = np.arange(round(seconds * rate)) / rate
+    return sum(np.sin(2 * np.pi * pitch * n * time) / 6 for n in (1, 2, 3)) * np.hanning(len(time))
+
+
+def write_lines(path, records):
+    path.write_text("".join(json.dumps(each) + "\n" for each in records))
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "rate", "channels", "tolerance"),
+    [("a.wav", 8000, 1, 1e-3), ("b.flac", 44_100, 2, 1e-3), ("c.mp3", 48_000, 2, 0.05)],
+)
+def test_any_format_rate_and_channels_give_the_same_sound(
+    tmp_path, name, rate, channels, tolerance
+):
+    sides = np.linspace(0.5, 1.5, channels) if channels > 1 else [1]
+    soundfile.write(tmp_path / name, chord(0.5, rate)[:, None] * sides, rate)
+    for value in (name, {"bytes": (tmp_path / name).read_bytes(), "path": "gone.wav"}):
+        found = read_recording(value, tmp_path, 1, "").at(16_000)
+        assert relative_error(torch.tensor(found), torch.tensor(chord(0.5, 16_000))) < tolerance
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"question_features": None}, "question_audio is missing"),
+        ({"question_features": None, "question_audio": "gone.wav"}, "gone.wav) cannot be read"),
+        ({"question_features": None, "question_audio": "raw.jsonl"}, "cannot be read as WAV"),
+        ({"question_features": None, "question_audio": "empty.wav"}, "empty.wav) is empty"),
+        (
+            {"question_features": None, "question_audio": "long.wav"},
+            "max_audio_len (20) allows 0.4",
+        ),
+        ({"answer_codes": None, "answer_audio": "long.wav"}, "has 1.00 s, and seq_len (48) holds"),
+        ({"question_features": [[0.0] * 7]}, "gives frames of width 6"),
+        ({"question_features": [[0.0] * 6, [0.0]]}, "differ in length"),
+        ({"answer_codes": [0] * 13 + [16]}, "has 16, and speech.codec has the codes 0 to 15"),
+        ({"answer_codes": [0] * 15}, "a frame of speech.codec has 7"),
+        ({"answer_codes": [[0], [0, 0]]}, "not the codebooks"),
+        ({"answer_text": " "}, "no 'answer_text'"),
+        ({"answer_text": "a b c d e f"}, "has 6 words"),
+        ({"answer_text": "a", "word_times": [[0, 150]]}, "must be seconds"),
+    ],
+)
+def test_a_bad_record_is_named_before_any_work(spoken, tmp_path, capsys, change, message):
+    soundfile.write(tmp_path / "empty.wav", np.zeros(0), 8000)
+    soundfile.write(tmp_path / "long.wav", chord(1, 8000), 8000)
+    good, other = prepared_records(2)
+    raw = write_lines(tmp_path / "raw.jsonl", [good, other | change])
+    path = write_config(spoken(dataset={"data_dirs": [raw]}), tmp_path)
+    assert main(words := ["data", "speech", str(path), str(tmp_path / "out")]) == 2
+    errors = capsys.readouterr().err
+    assert "raw.jsonl, line 2: " in errors and message in errors
+    assert not (tmp_path / "out").exists()
+    assert main([*words, "--dataset.skip-bad-records"]) == 0
+    assert "line 2 is left out" in capsys.readouterr().out
+    assert len(pq.read_table(tmp_path / "out" / "raw")) == 1
+
+
+def test_it_goes_on_after_a_stop_and_keeps_prepared_records_as_they_are(spoken, tmp_path):
+    records = prepared_records(10)
+    raw, out = write_records(tmp_path / "raw.parquet", records), tmp_path / "out"
+    words = [
+        "data",
+        "speech",
+        str(write_config(spoken(dataset={"data_dirs": [raw]}), tmp_path)),
+        str(out),
+    ]
+    calls, encode = [], Encoding.encode
+
+    def until_the_sixth(*args):
+        calls.append(args)
+        if len(calls) == 6:
+            raise KeyboardInterrupt
+        return encode(*args)
+
+    prepared = {"data_dirs": [out / "raw"]}
+    with (
+        mock.patch.object(preparing, "PART_RECORDS", 4),
+        mock.patch.object(Encoding, "encode", until_the_sixth),
+    ):
+        assert main(words) == 130
+        with pytest.raises(UserError, match="is not complete"):
+            spec_of(spoken(dataset=prepared))
+        assert main(words) == 0 and len(calls) == 6 + 6
+    for found, given in zip(pq.read_table(out / "raw").to_pylist(), records, strict=True):
+        assert (np.float16(given.pop("question_features")) == found.pop("question_features")).all()
+        assert found == given
+    with pytest.raises(UserError, match=r"000000\.parquet, row 1: its encoder is whisper-large-v3"):
+        spec_of(spoken(speech={"encoder": "openai/whisper-large-v2"}, dataset=prepared))
+    with pytest.raises(UserError, match="Run `maester data speech"):
+        spec_of(spoken(dataset={"data_dirs": [write_lines(tmp_path / "a.jsonl", records)]}))
+
+
+def test_word_times_of_a_real_voice_are_those_that_transformers_finds():
+    if not DIGITS.exists():
+        pytest.skip("It needs Debian's asterisk-core-sounds-en-wav")
+    downloaded(WHISPER)
+    waves = [soundfile.read(DIGITS / f"{n}.wav", dtype="float32")[0] for n in (7, 3, 19, 4, 12)]
+    recording = Recording(np.concatenate(waves), 8000)
+    listener = transformers.pipeline("automatic-speech-recognition", WHISPER, device="cpu")
+    theirs = listener(recording.at(16_000), return_timestamps="word")["chunks"]
+    whisper = Whisper(SpeechSettings(encoder=WHISPER), torch.device("cpu"))
+    starts = whisper.word_times(recording, [each["text"].strip() for each in theirs])[1:, 0]
+    assert starts == pytest.approx([each["timestamp"][0] for each in theirs[1:]], abs=0.1)
+    joints = np.cumsum([len(each) / 8000 for each in waves])[:-1]
+    assert starts == pytest.approx(joints, abs=0.45)  # Half of a word with its pauses.
+
+
+def test_from_recordings_to_a_spoken_answer(spoken, tmp_path):
+    """It learns two answers by heart, and gives each to its question."""
+    downloaded(WHISPER)
+    records = []
+    for name, pitch in {"low": 110, "high": 1500}.items():
+        soundfile.write(tmp_path / f"{name}.flac", chord(0.4, 22_050, pitch), 22_050)
+        records += [
+            {
+                "question_audio": f"{name}.flac",
+                "answer_audio": f"{name}.flac",
+                "answer_text": "a cat",
+            }
+        ]
+    speech = {"encoder": WHISPER, "encoder_dim": None, "initial_text_ratio": 0}
+    write_snac(tmp_path / "snac", has_weights=True)
+    raw = spoken(
+        speech=speech, dataset={"data_dirs": [write_lines(tmp_path / "raw.jsonl", records)]}
+    )
+    assert "2/2 records" in printed("data", "speech", write_config(raw, tmp_path), tmp_path / "out")
+
+    rows = pq.read_table(tmp_path / "out" / "raw").to_pylist()
+    wave = soxr.resample(soundfile.read(tmp_path / "low.flac")[0], 22_050, 16_000)
+    mel = transformers.WhisperFeatureExtractor.from_pretrained(WHISPER)(
+        wave, sampling_rate=16_000, return_tensors="pt"
+    )
+    theirs = transformers.WhisperModel.from_pretrained(WHISPER).encoder(mel.input_features)[0]
+    assert relative_error(torch.tensor(rows[0]["question_features"]), theirs[0, :20]) < 2e-3
+    assert rows[0]["answer_codes"] != rows[1]["answer_codes"]
+
+    settings = {
+        "global_batch_size": 2,
+        "train_batch_size": 2,
+        "train_num_steps": 150,
+        "log_freq": 50,
+    }
+    config = spoken(speech=speech, dataset={"data_dirs": [tmp_path / "out" / "raw"]}, **settings)
+    assert run_job(config)[-1]["loss"] < 0.02
+    job, codec = JobFolder.of(config), Encoding(config)._codec
+    for source, name, row in zip((job.root, job.export), ("low", "high"), rows, strict=True):
+        files = "--audio", tmp_path / f"{name}.flac", "--out", tmp_path / "answer.wav"
+        assert outcome("generate", source, *files) == (0, "", "")
+        found, rate = soundfile.read(tmp_path / "answer.wav")
+        expected = codec.decode(np.reshape(row["answer_codes"], (-1, 7))).samples
+        assert rate == 24_000 and np.abs(found - expected).max() < 2**-14
