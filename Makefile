@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 
 PARTS := window muon muon_options convergence distillation checkpoint data scale tuning evaluation plan mup
 
-.PHONY: setup demo lint test test-quick test-cuda test-oldest test-newest chaos docs gpu-wheels gpu-check bench bench-cuda bench-speech $(PARTS:%=bench-%)
+.PHONY: setup demo lint test test-quick test-cuda test-xla test-oldest test-newest chaos docs gpu-wheels gpu-check bench bench-cuda bench-speech $(PARTS:%=bench-%)
 
 setup: $(VENV)/.installed
 
@@ -62,6 +62,21 @@ test-oldest test-newest: test-%: .venv-%/.installed $(OLD_TRANSFORMERS)
 
 test-cuda: .venv-newest/.installed
 	$(<D)/bin/python -m tests.cuda.null_gpu $(<D)/bin/pytest tests/cuda --numprocesses 2 --dist worksteal $(ARGS)
+
+# torch-xla is built for one torch, and its newest for 2.9. Any conda can take micromamba's place.
+CONDA ?= micromamba
+.venv-xla/.installed: pyproject.toml constraints.txt
+	rm -rf $(@D)
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge \
+		python=3.11 pip 'pytorch=2.9=cpu_generic*'
+	grep -Ev '^(torch|triton)==' constraints.txt > $(@D)/constraints.txt
+	sed -n '/^dependencies/,/^]/s/^ *"\(.*\)",/\1/p' pyproject.toml | grep -v '^torch>' > $(@D)/needs.txt
+	$(@D)/bin/pip install --quiet --constraint $(@D)/constraints.txt --requirement $(@D)/needs.txt \
+		torch-xla==2.9.0 hypothesis pytest pytest-xdist
+	touch $@
+
+test-xla: .venv-xla/.installed
+	$(<D)/bin/pytest tests/xla --numprocesses 2 --dist worksteal $(ARGS)
 
 bench: setup
 	$(BIN)/python -m benchmarks.throughput $(ARGS)

@@ -54,7 +54,8 @@ def run_trial(file: Path) -> None:
     """Replaces the `Request` in the file by an `Outcome`, and ends the process."""
     request: Request = pickle.loads(file.read_bytes())
     try:
-        world = start_world(Launch.from_environment(), request.config.init_timeout_seconds)
+        config = request.config
+        world = start_world(Launch.from_environment(), config.init_timeout_seconds, config.device)
         outcome = _measure(request, world)
         world.barrier()
     except UserError as error:

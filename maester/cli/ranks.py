@@ -63,10 +63,10 @@ def _as_rank(
 
     function = pkgutil.resolve_name(work)
     try:
-        timeout = read_config().init_timeout_seconds
+        timeout, device = read_config().init_timeout_seconds, read_config().device
     except UserError:
-        timeout = Config.model_fields["init_timeout_seconds"].default
-    with join(launch, timeout) as world:
+        timeout, device = Config.model_fields["init_timeout_seconds"].default, "auto"
+    with join(launch, timeout, device) as world:
         try:
             config = world.from_rank0(read_config)
             world.require_a_device_each()

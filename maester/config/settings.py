@@ -31,6 +31,7 @@ INPUT_FEATURES = "input_features"
 
 AttentionBackend = Literal["auto", "flash", "flash3", "cudnn", "flex"]
 Fraction = Annotated[float, Field(ge=0, le=1)]
+DeviceType = Literal["auto", "cpu", "cuda", "xpu", "mps", "tpu", "xla"]
 Kernel = Literal["attention", "loss", "norm", "gate", "grouped_matmul", "float8_matmul"]
 LoadPart = Literal["model", "optimizer", "scheduler", "data"]
 PipelineSchedule = Literal["1f1b", "gpipe", "interleaved_1f1b", "zbv"]
@@ -49,6 +50,9 @@ class JobSettings(Group):
     plugins: list[PathText] = Field(default=[])
     """Python files or modules to import first. They can add a model family, a data format, an
     objective or a metrics sink."""
+    device: DeviceType = "auto"
+    """What to compute on: `cpu`, `cuda` (also for ROCm), `xpu`, `mps`, `tpu` or `xla`. `auto` takes
+    the accelerator that PyTorch finds, but for Apple's `mps`."""
     seed: NonNegativeInt = 42
     """Decides the initial weights and the order of the data."""
 

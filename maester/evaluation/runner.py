@@ -11,7 +11,7 @@ from torch import Tensor
 
 from maester.config.settings import MemorySettings, StepSettings
 from maester.evaluation.packing import Row
-from maester.hardware.device import has_host_memory_only, to_device
+from maester.hardware.device import end_graph, has_host_memory_only, to_device
 from maester.hardware.limits import spare_bytes
 from maester.kernels import float8
 from maester.kernels.inference import Inference, KeyValueCache, Numbers, PrefixTree
@@ -112,6 +112,7 @@ class Runner:
     ) -> None:
         self.agree(True)
         self._forward(ids, positions, how, wanted, consume)
+        end_graph(self.device)
 
     def sent(self, array: np.ndarray) -> Tensor:
         return to_device(torch.from_numpy(array), self.device)

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 
 import torch
-import torch.distributed as dist
 
 from maester.config.settings import LossSettings, StepSettings
 from maester.data.dataset import HeldOut
+from maester.hardware.device import end_graph
 from maester.models.decoder import Decoder
 from maester.monitor.sinks import Metrics
+from maester.parallel.collectives import reduce_over_world
 from maester.parallel.context import shard_batch
 from maester.parallel.fsdp import free_gathered_weights
 from maester.parallel.mesh import Mesh
@@ -48,7 +49,8 @@ class Validator:
                 shard_batch(batch.arrays, mesh), one, document_starts=batch.document_starts
             )
             losses.append(self._model.cross_entropy(microbatch))
+            end_graph(mesh.device)
             on_microbatch()
         total = torch.stack(losses).sum()
-        dist.all_reduce(total)
+        reduce_over_world(total)
         return total.item()

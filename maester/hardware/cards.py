@@ -55,6 +55,12 @@ _CARDS = {
     # The firmware's names for these two lack the X.
     r"\bMI325(X| OAM)\b": Card("MI325X", 256.0, 1307),
     r"\bMI355(X| OAM)\b": Card("MI355X", 288.0, 2517),
+    r"^TPU v4$": Card("TPU-v4", 32.0, 275, has_float8=False),
+    r"^TPU v5(e| lite)$": Card("TPU-v5e", 16.0, 197, has_float8=False),
+    r"^TPU v5p?$": Card("TPU-v5p", 95.0, 459, has_float8=False),
+    r"^TPU v6(e| lite)$": Card("TPU-v6e", 32.0, 918, has_float8=False),
+    # One of the chip's two devices, which is what a rank has.
+    r"^TPU( v7|7x)$": Card("TPU-v7", 96.0, 1153.5, has_float8=False),
 }
 LARGEST = max(_CARDS.values(), key=lambda card: card.memory_gib)
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from maester.hardware.abilities import abilities_of
+
 
 def missing_compiler(device: torch.device) -> str | None:
     """What is missing here, and the fix. Triton builds its launchers as Python extensions."""
@@ -16,6 +18,8 @@ def missing_compiler(device: torch.device) -> str | None:
         default = "clang++" if sys.platform == "darwin" else "g++"
         found = shutil.which(os.environ.get("CXX", default))
         return None if found else "there is no C++ compiler. Install g++, or name one in CXX"
+    if abilities_of(device).compile_backend != "inductor":
+        return None
     if find_spec("triton") is None:
         return "Triton is not installed. Install the version that this build of torch requires"
     if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):

@@ -7,7 +7,13 @@ from pathlib import Path
 import torch
 
 from maester.hardware.cards import Card, recognize
-from maester.hardware.device import device_name, device_type, gpu_count, has_bfloat16
+from maester.hardware.device import (
+    device_memory_bytes,
+    device_name,
+    device_type,
+    gpu_count,
+    has_bfloat16,
+)
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
@@ -25,13 +31,22 @@ def card_of(device: torch.device) -> Card:
     name = device_name(device)
     if device.type == "cpu":
         return Card(name, host_memory_gib(), None, has_bfloat16(device), False)
+    known, size = recognize(name), device_memory_bytes(device)
+    memory = size / 2**30 if size else host_memory_gib()
+    if known and device.type == "tpu":  # torch-tpu gives a chip's, which two ranks may share.
+        memory = min(memory, known.memory_gib)
+    return Card(
+        name, memory, known.teraflops if known else None, has_bfloat16(device), _has_float8(device)
+    )
+
+
+def _has_float8(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
     properties = torch.get_device_module(device).get_device_properties(device)
     if torch.version.hip:
-        float8 = properties.gcnArchName.startswith(("gfx94", "gfx95", "gfx12"))
-    else:
-        float8 = (getattr(properties, "major", 0), getattr(properties, "minor", 0)) >= (8, 9)
-    peak = known.teraflops if (known := recognize(name)) else None
-    return Card(name, properties.total_memory / 2**30, peak, has_bfloat16(device), float8)
+        return properties.gcnArchName.startswith(("gfx94", "gfx95", "gfx12"))
+    return (properties.major, properties.minor) >= (8, 9)
 
 
 def host_memory_gib() -> float:
@@ -48,11 +63,10 @@ def detect(cores: int) -> list[Found]:
     cards = [card_of(torch.device(device_type(), index)) for index in range(gpu_count())]
     found = [Found(kind, cards.count(card), card) for card in dict.fromkeys(cards)]
     if torch.backends.mps.is_available():
-        memory = torch.mps.recommended_max_memory() / 2**30
-        card = Card("Apple GPU", memory, None, torch.backends.mps.is_macos_or_newer(14, 0), False)
-        found.append(Found("MPS", 1, card, "FSDP2 has no backend for it, so jobs use the CPU"))
+        card = card_of(torch.device("mps"))._replace(name="Apple GPU")
+        found.append(Found("MPS", 1, card, 'a job of one rank can take it with device = "mps"'))
     chips = len(list(Path("/dev").glob("accel[0-9]*")))
     named = {"TPU_NAME", "TPU_ACCELERATOR_TYPE", "COLAB_TPU_ADDR"} & os.environ.keys()
-    if chips or named or os.environ.get("PJRT_DEVICE") == "TPU":
-        found.append(Found("TPU", chips or 1, None, "not supported"))
+    if kind not in ("TPU", "XLA") and (chips or named or os.environ.get("PJRT_DEVICE") == "TPU"):
+        found.append(Found("TPU", chips or 1, None, "PyTorch does not see it. Install torch-tpu"))
     return [*found, Found("CPU", cores, card_of(torch.device("cpu")))]

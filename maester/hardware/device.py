@@ -14,6 +14,10 @@ from pathlib import Path
 
 import torch
 
+from maester.config.settings import DeviceType
+from maester.errors import UserError
+from maester.hardware import xla
+from maester.hardware.abilities import abilities_of
 from maester.launcher import threads_to_use
 from maester.torch_compat import (
     cpu_has_fast_matmul,
@@ -26,28 +30,51 @@ from maester.torch_compat import (
 _CPU_MULTIPLIES = {dtype: cpu_has_fast_matmul(dtype) for dtype in (torch.bfloat16, torch.float16)}
 
 
-def device_type() -> str:
-    """`cuda` if there is a GPU, else `cpu`. FSDP2 has no backend for Apple's MPS."""
+def device_type(wish: DeviceType = "auto") -> str:
+    """Apple's MPS has to be asked for, as it takes only one rank."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    return "cpu" if accelerator is None or accelerator.type == "mps" else accelerator.type
+    found = "xla" if xla.is_asked_for() else accelerator.type if accelerator else "cpu"
+    if wish not in ("auto", "cpu", found):
+        fix = "Install torch-xla, and set PJRT_DEVICE." if wish == "xla" else 'Use "auto".'
+        raise UserError(f'device is "{wish}", and torch {torch.__version__} has none here. {fix}')
+    return wish if wish != "auto" else "cpu" if found == "mps" else found
 
 
 def gpu_count() -> int:
-    return 0 if device_type() == "cpu" else torch.accelerator.device_count()
+    """Or of other accelerators."""
+    if (kind := device_type()) == "xla":
+        return xla.count()
+    return 0 if kind == "cpu" else torch.accelerator.device_count()
 
 
-def select_device(local_rank: int) -> torch.device:
+def select_device(local_rank: int, wish: DeviceType = "auto") -> torch.device:
     """Make this rank's device the current one, and set its threads and allocator."""
     if threads := threads_to_use():
         torch.set_num_threads(threads)
-    if device_type() == "cpu":
+    if (kind := device_type(wish)) == "cpu":
         _keep_freed_memory()
         return torch.device("cpu")
+    if kind == "xla":
+        return xla.select()
+    if kind == "tpu":  # torch-tpu has bound the process to its chip.
+        torch.set_float32_matmul_precision("highest")
+        return torch.device(kind, torch.accelerator.current_device_index())
     _let_segments_grow()
     # With SLURM's --gpus-per-task=1 every task sees one GPU, whatever its local rank.
-    index = local_rank % gpu_count()
+    index = local_rank % torch.accelerator.device_count()
     torch.accelerator.set_device_index(index)
-    return torch.device(device_type(), index)
+    return torch.device(kind, index)
+
+
+def group_device(device: torch.device) -> torch.device:
+    """Whose process groups and meshes a rank has. The host's stand in for those it lacks."""
+    return device if abilities_of(device).collectives else torch.device("cpu")
+
+
+def backend_of(device: torch.device) -> str:
+    if device.type == "tpu":
+        return "tpu_dist"
+    return torch.distributed.get_default_backend_for_device(group_device(device))
 
 
 def _keep_freed_memory() -> None:
@@ -69,19 +96,29 @@ def _let_segments_grow() -> None:
 
 def backend_with_host(device: torch.device) -> str | None:
     """One that also takes host tensors, or None if the device's own does."""
-    own = torch.distributed.get_default_backend_for_device(device)
-    return None if device.type == "cpu" else f"cpu:gloo,{device.type}:{own}"
+    return None if device.type == "cpu" else f"cpu:gloo,{device.type}:{backend_of(device)}"
 
 
 def device_name(device: torch.device) -> str:
-    return (
-        "CPU" if device.type == "cpu" else torch.get_device_module(device).get_device_name(device)
-    )
+    if device.type == "xla":
+        return xla.name(device)
+    named = getattr(torch.get_device_module(device), "get_device_name", None)
+    return named(device) if named else device.type.upper()
+
+
+def device_memory_bytes(device: torch.device) -> int | None:
+    """None if it computes in the host's memory, or does not say."""
+    if device.type == "xla":
+        return xla.memory(device).get("bytes_limit")
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    properties = getattr(torch.get_device_module(device), "get_device_properties", None)
+    return properties(device).total_memory if properties else None
 
 
 def device_identity(device: torch.device) -> str | None:
-    """Equal for two ranks that use the same GPU. None for a CPU, which ranks can share."""
-    if device.type == "cpu":
+    """Equal for two ranks that use the same GPU. None for another device, such as a CPU."""
+    if device.type != "cuda":
         return None
     # Not the card's UUID, which the two halves of an AMD MI250X may share.
     kinds = ("CUDA", "HIP", "ROCR")
@@ -95,6 +132,8 @@ def has_bfloat16(device: torch.device) -> bool:
     """Whether the device multiplies bfloat16 matrices in hardware."""
     if device.type == "cpu":
         return _CPU_MULTIPLIES[torch.bfloat16]
+    if device.type != "cuda":
+        return device.type != "mps" or torch.backends.mps.is_macos_or_newer(14, 0)
     properties = torch.get_device_module(device).get_device_properties(device)
     return torch.version.hip is not None or getattr(properties, "major", 8) >= 8
 
@@ -163,29 +202,38 @@ def makes_the_host_wait(work: Callable[[], object], device: torch.device) -> boo
 
 
 def free_cached_memory(device: torch.device) -> None:
-    if device.type != "cpu":
+    if _has_allocator(device):
         torch.accelerator.empty_cache()
+
+
+def _has_allocator(device: torch.device) -> bool:
+    """One that `torch.accelerator` can ask."""
+    return device.type not in ("cpu", "xla", "mps")
 
 
 def forget_peak_memory(device: torch.device) -> None:
     """On a GPU. A process's peak resident size cannot be reset."""
     free_cached_memory(device)
-    if device.type != "cpu":
+    if _has_allocator(device):
         torch.accelerator.reset_peak_memory_stats(device)
 
 
 def peak_memory_bytes(device: torch.device) -> int:
     """The most that tensors have taken on a GPU; on a CPU, the process's peak resident size."""
-    if device.type != "cpu":
+    if _has_allocator(device):
         return torch.accelerator.max_memory_allocated(device)
+    if device.type == "mps":  # It keeps no peak, but seldom gives memory back.
+        return torch.mps.driver_allocated_memory()
+    if device.type == "xla" and (peak := xla.memory(device).get("peak_bytes_used")):
+        return peak
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Copy from pinned memory on a stream of its own, beside the work that is still queued."""
-    if device.type == "cpu":
-        return tensor
+    if not abilities_of(device).pinned_memory:
+        return tensor.to(device)
     streams, copying = torch.get_device_module(device), _copying_stream(device)
     with streams.stream(copying):
         copy = tensor.pin_memory().to(device, non_blocking=True)
@@ -201,12 +249,21 @@ def _copying_stream(device: torch.device) -> torch.Stream:
 
 def host_buffer(like: torch.Tensor) -> torch.Tensor:
     """Host memory into which the tensor's device copies quickly."""
-    return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=not like.is_cpu)
+    is_pinned = abilities_of(like.device).pinned_memory
+    return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=is_pinned)
 
 
 def wait_for_device(device: torch.device) -> None:
-    if device.type != "cpu":
+    if device.type == "xla":
+        xla.run_recorded(wait=True)
+    elif device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+def end_graph(device: torch.device) -> None:
+    """A lazy device compiles and starts what it has recorded. Call it where work repeats."""
+    if device.type == "xla":
+        xla.run_recorded(wait=False)
 
 
 def record_allocations(device: torch.device) -> bool:

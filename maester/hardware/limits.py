@@ -8,13 +8,14 @@ import torch
 
 from maester.config.settings import MemorySettings
 from maester.errors import UserError
+from maester.hardware.abilities import abilities_of
 
 _HEADROOM = 2**28
 """For the stacks of the threads that are yet to start, which are mapped and hardly used."""
 
 
 def cap_memory(settings: MemorySettings, device: torch.device) -> None:
-    if settings.vram_fraction and device.type != "cpu":
+    if settings.vram_fraction and abilities_of(device).memory_cap:
         module = torch.get_device_module(device)
         module.set_per_process_memory_fraction(settings.vram_fraction, device)
     if settings.ram_limit_gb:
@@ -32,7 +33,7 @@ def cap_memory(settings: MemorySettings, device: torch.device) -> None:
 
 def spare_bytes(settings: MemorySettings, device: torch.device) -> int:
     """What a rank may take for a while, between two steps."""
-    if device.type == "cpu":  # Other ranks and programs share the host's.
+    if device.type != "cuda":  # Other ranks and programs share the host's. Other devices guess.
         return int(2**30 * min(2, (settings.ram_limit_gb or 16) / 8))
     module = torch.get_device_module(device)
     (free, total), held = module.mem_get_info(device), module.memory_reserved(device)
@@ -49,11 +50,20 @@ def _held_and_unused() -> tuple[int, int]:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    signs = ("DefaultCPUAllocator", "out of memory", "bad_alloc", "can't start new thread")
+    signs = (
+        "DefaultCPUAllocator",
+        "out of memory",
+        "bad_alloc",
+        "RESOURCE_EXHAUSTED",
+        "can't start new thread",
+    )
     is_plain = isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
     return is_plain or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def is_of_the_host(error: BaseException) -> bool:
     """Of an error that `is_out_of_memory`."""
-    return not (isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error))
+    return not (
+        isinstance(error, torch.OutOfMemoryError)
+        or re.search("out of memory|RESOURCE_EXH", str(error))
+    )

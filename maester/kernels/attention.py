@@ -17,6 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from maester.config.settings import AttentionBackend
+from maester.hardware.abilities import abilities_of
 from maester.hardware.device import has_bfloat16, has_flash_attention
 from maester.kernels.flex_tiles import flex_options
 from maester.kernels.inference import Inference
@@ -97,6 +98,7 @@ def make_mask(
     flash attention if the host knows their `starts`.
     """
     device, keys = positions.device, keys or positions.size(1)
+    plain = plain or not abilities_of(device).tuned_kernels
     on_gpu, windowed = device.type == "cuda", 0 < window < keys
     is_general = plain or places is not None or (on_gpu and backend == "flex")
     if documents and starts is not None and not is_general and has_flash_attention(device, dtype):

@@ -7,6 +7,7 @@ from torch.nn import attention as registry
 
 from maester.config.settings import AttentionBackend
 from maester.errors import first_line
+from maester.hardware.abilities import abilities_of
 from maester.hardware.device import architecture_of, has_bfloat16, has_host_memory_only
 
 
@@ -16,6 +17,8 @@ def obstacle(backend: AttentionBackend, device: torch.device, dtype: torch.dtype
         return None
     if has_host_memory_only(device):
         return "there is no GPU"
+    if not abilities_of(device).tuned_kernels:
+        return f"{device.type} has only plain attention"
     if backend != "flex" and (dtype.itemsize != 2 or not has_bfloat16(device)):
         return "it needs 16-bit precision, and a card as new as the A100"
     if backend == "cudnn" and torch.version.hip:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from maester.hardware.abilities import abilities_of
 from maester.hardware.device import has_grouped_matmul, makes_the_host_wait
 from maester.kernels.matmul import upcast
 from maester.torch_compat import grouped_mm
@@ -32,9 +33,32 @@ class _Permute(torch.autograd.Function):
 def grouped_matmul(x: Tensor, matrices: Tensor, counts: Tensor, plain: bool = False) -> Tensor:
     """x: (rows, inputs). matrices: (groups, inputs, outputs). Each takes its `counts` of rows.
 
-    The `plain` form is a loop over the groups.
+    The `plain` form has static shapes, and does up to twice the arithmetic.
     """
-    return grouped_operator(x, matrices, counts.cumsum(0, dtype=torch.int32), plain)
+    ends = counts.cumsum(0, dtype=torch.int32)
+    if not abilities_of(x.device).tuned_kernels:
+        return _plain_matmul(x, matrices, ends)
+    return grouped_operator(x, matrices, ends, plain)
+
+
+def _plain_matmul(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    (tiles,), groups, places = _tiled(ends, x)
+    return (tiles @ matrices.index_select(0, groups)).flatten(0, 1).index_select(0, places)
+
+
+def _tiled(ends: Tensor, *tensors: Tensor) -> tuple[list[Tensor], Tensor, Tensor]:
+    """Each group's rows, padded to whole tiles of the mean group's size. So there are at most twice
+    as many tiles as groups. Also gives each tile's group, and each row's place among the tiles'."""
+    count, rows, ends = len(ends), len(tensors[0]), ends.long()
+    size, starts = max(1, -(-rows // count)), F.pad(ends[:-1], (1, 0))
+    own = (ends - starts + size - 1) // size
+    tile_ends, numbers = own.cumsum(0), torch.arange(max(rows, 2 * count), device=ends.device)
+    shifts = (tile_ends - own) * size - starts
+    of_rows = (numbers[:rows, None] >= ends[:-1]).sum(1)
+    groups = (numbers[: 2 * count, None] >= tile_ends[:-1]).sum(1)
+    places = numbers[:rows] + shifts.index_select(0, of_rows)
+    padded = (x.new_zeros(2 * count * size, x.size(1)).index_copy(0, places, x) for x in tensors)
+    return [each.unflatten(0, (-1, size)) for each in padded], groups, places
 
 
 # Operators of our own, because torch 2.13 compiles its grouped matmul only in bfloat16. The small
@@ -44,7 +68,9 @@ def grouped_matmul(x: Tensor, matrices: Tensor, counts: Tensor, plain: bool = Fa
 @torch.library.custom_op("maester::grouped_matmul", mutates_args=())
 def grouped_operator(x: Tensor, matrices: Tensor, ends: Tensor, plain: bool) -> Tensor:
     precision, x, matrices = x.dtype, upcast(x).contiguous(), upcast(matrices)
-    if not plain and _has_kernel(x, matrices):
+    if plain:
+        result = _plain_matmul(x, matrices, ends)
+    elif _has_kernel(x, matrices):
         result = grouped_mm(x, matrices, ends)
     else:
         result = x.new_empty(len(x), matrices.size(2))
@@ -57,7 +83,11 @@ def grouped_operator(x: Tensor, matrices: Tensor, ends: Tensor, plain: bool) -> 
 def _grouped_gradient(grad: Tensor, x: Tensor, ends: Tensor, plain: bool) -> Tensor:
     """The matrices' gradient, as (groups, outputs, inputs), in which way they are stored."""
     precision, grad, x = x.dtype, upcast(grad).contiguous(), upcast(x).contiguous()
-    if not plain and _has_kernel(x, grad):
+    if plain:
+        (left, right), groups, _ = _tiled(ends, grad, x)
+        result = x.new_zeros(len(ends), grad.size(1), x.size(1))
+        result.index_add_(0, groups, left.mT @ right)
+    elif _has_kernel(x, grad):
         result = grouped_mm(grad.T, x, ends)
     else:
         result = torch.stack([grad[rows].T @ x[rows] for rows in _runs(ends)])

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maester.config.settings import IGNORED, LossSettings
+from maester.hardware.abilities import abilities_of
 from maester.kernels import liger
 from maester.kernels.matmul import add_matmul, matmul, upcast
 
@@ -97,7 +98,8 @@ class LinearCrossEntropy:
         if self.settings.enable_cut_cross_entropy:
             usual = chunk_tokens(len(weight), weight.is_cpu, self._is_compiled, bool(teacher))
             size = self.settings.loss_chunk_tokens or usual
-            most = len(labels) if most_labels is None else max(1, most_labels)
+            is_static = most_labels is None or not abilities_of(hidden.device).tuned_kernels
+            most = len(labels) if is_static else max(1, most_labels or 0)
             kept = -(-most // size) * size  # Whole chunks, so that they compile once.
             if kept < len(labels):
                 chosen = order = (labels == IGNORED).byte().argsort(stable=True)[:kept]

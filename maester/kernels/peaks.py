@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from maester.hardware.abilities import abilities_of
 from maester.kernels.matmul import upcast
 from maester.kernels.plain_attention import TILE_SCORES
 
@@ -31,10 +32,10 @@ class _Report(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return grad, None, largest_products(*ctx.saved_tensors) * ctx.scale, None, None, None
+        find = _operator if abilities_of(grad.device).tuned_kernels else largest_products
+        return grad, None, find(*ctx.saved_tensors) * ctx.scale, None, None, None
 
 
-@torch.library.custom_op("maester::largest_products", mutates_args=())
 def largest_products(q: Tensor, k: Tensor, first: Tensor, last: Tensor) -> Tensor:
     (batch, queries, heads, _), keys = q.shape, torch.arange(k.size(1), device=k.device)
     q, k = upcast(q).unflatten(2, (k.size(2), -1)), upcast(k)
@@ -47,4 +48,5 @@ def largest_products(q: Tensor, k: Tensor, first: Tensor, last: Tensor) -> Tenso
     return torch.stack(found).amax(0).flatten().float()
 
 
-largest_products.register_fake(lambda q, *_: q.new_empty(q.size(2), dtype=torch.float32))
+_operator = torch.library.custom_op("maester::largest_products", largest_products, mutates_args=())
+_operator.register_fake(lambda q, *_: q.new_empty(q.size(2), dtype=torch.float32))

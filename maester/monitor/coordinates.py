@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from maester.config.settings import INPUT_FEATURES
 from maester.kernels.matmul import matmul
 from maester.monitor.sinks import Metrics
+from maester.parallel.collectives import reduce_over_world
 from maester.parallel.fsdp import free_gathered_weights
 from maester.parallel.model import ParallelModel
 
@@ -50,7 +50,7 @@ def coordinate_sizes(
             inputs = each["input_ids"], each["position_ids"], lm_head
             parallel.links.forward(*inputs, features=each.get(INPUT_FEATURES))
     free_gathered_weights(model)
-    dist.all_reduce(sums)
+    reduce_over_world(sums)
     return {
         f"coord/{kind}": x / count for kind, (x, count) in zip(_KINDS, sums.tolist(), strict=True)
     }

@@ -9,13 +9,14 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from maester.hardware.abilities import abilities_of
 from maester.models.decoder import Decoder
 from maester.models.layers.base import modules_of
 from maester.models.layers.moe import Router, Routing
 from maester.objectives.base import Objective
+from maester.parallel.collectives import reduce_over_world
 from maester.parallel.model import Microbatch, ParallelModel
 from maester.torch_compat import foreach_add_
 
@@ -38,7 +39,7 @@ class LoadBalancing(Objective):
 
     def begin_step(self, batch: Mapping[str, Tensor]) -> None:
         self._tokens = (batch["document_ids"] >= 0).sum()
-        dist.all_reduce(self._tokens)  # Tensor ranks count theirs again, as they do in the loss.
+        reduce_over_world(self._tokens)  # Tensor ranks count theirs again, as they do in the loss.
         self._tokens //= self._pipeline_ranks
         self._counts.zero_()
         self._loss = torch.zeros_like(self._loss)
@@ -64,11 +65,12 @@ class LoadBalancing(Objective):
         return share * self._sizes.router_aux_loss_coef * microbatch.loss_scale
 
     def end_step(self, skip: Tensor) -> None:
-        dist.all_reduce(self._counts)
-        dist.all_reduce(self._loss)
+        reduce_over_world(self._counts)
+        reduce_over_world(self._loss)
         totals, keeps = self._counts.sum(1, keepdim=True), skip.to(self._load.device).bool()
+        wide = torch.float64 if abilities_of(self._load.device).float64 else torch.float32
         scaled = self._counts * self._sizes.n_experts
-        self._load = torch.where(keeps, self._load, (scaled / totals.double()).float())
+        self._load = torch.where(keeps, self._load, (scaled / totals.to(wide)).float())
         if (rate := self._sizes.router_bias_rate) and (biases := self._biases()):
             changes = (totals - scaled).sign() * rate * ~keeps
             foreach_add_([*biases.values()], [changes[row] for row in biases])
@@ -78,7 +80,7 @@ class LoadBalancing(Objective):
             "router_aux_loss": self._loss.item(),
             "max_expert_load": self._load.max().item(),
             "min_expert_load": self._load.min().item(),
-            "expert_load": self._load.double().round(decimals=3).tolist(),
+            "expert_load": self._load.cpu().double().round(decimals=3).tolist(),
         }
 
     def state(self) -> dict[str, Any]:

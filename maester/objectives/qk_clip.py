@@ -13,6 +13,7 @@ from maester.models.decoder import Decoder
 from maester.models.layers.attention import DotProduct
 from maester.models.layers.base import chunk, modules_of
 from maester.objectives.base import Objective
+from maester.parallel.collectives import reduce_over_world
 from maester.parallel.mesh import Mesh
 from maester.parallel.model import Microbatch, ParallelModel
 from maester.parallel.shards import local, own_part
@@ -51,7 +52,7 @@ class QkClip(Objective):
 
     @torch.no_grad()
     def end_step(self, skip: Tensor) -> None:
-        dist.all_reduce(self._peaks, dist.ReduceOp.MAX)
+        reduce_over_world(self._peaks, dist.ReduceOp.MAX)
         is_clipped = (self._peaks > self._threshold) & (skip.to(self._peaks.device) == 0)
         factors = torch.where(is_clipped, self._threshold / self._peaks, 1)
         for row, layer in self._layers.items():

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from maester.config.settings import OptimizerGroup, OptimizerSettings
 from maester.errors import UserError, first_line
+from maester.hardware.abilities import abilities_of
 from maester.models.layers.parameters import ParameterSpec
 from maester.optimizers.classes import import_class
 from maester.optimizers.muon import DEFAULT_LR
@@ -251,6 +252,8 @@ def _assign(parameters: Mapping[str, Tensor], groups: list[OptimizerGroup]) -> l
 def _build(group: OptimizerGroup, number: int, parameters: list[Tensor]) -> Optimizer:
     kind = import_class(group.opt_class, Optimizer, f"optimizer_groups.{number}.opt_class")
     arguments = {key: tuple(v) if isinstance(v, list) else v for key, v in group.opt_cfg.items()}
+    if not abilities_of(parameters[0].device).fused_optimizers:
+        arguments.pop("fused", None)
     try:
         return kind(parameters, **arguments)
     except (TypeError, ValueError, RuntimeError) as error:

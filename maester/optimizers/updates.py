@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.optim.sgd import sgd
 
+from maester.hardware.abilities import abilities_of
 from maester.torch_compat import foreach_copy_
 
 
@@ -21,6 +22,11 @@ def descend_(
     """
     pairs = [pair for pair in zip(tensors, directions, strict=True) if pair[0].numel()]
     if not pairs:
+        return
+    if not abilities_of(tensors[0].device).fused_optimizers:
+        for tensor, direction in pairs:
+            moved = tensor - rate * (decay * tensor + (-direction if towards else direction))
+            tensor.copy_(moved if skip is None else torch.where(skip > 0, tensor, moved))
         return
     # The fused kernel takes both as flat memory. On a CPU, torch 2.13's leaves 16 bits unchanged.
     dtype = torch.promote_types(tensors[0].dtype, torch.float32)

@@ -1,11 +1,19 @@
-"""Collectives inside the model: each has its transpose as its backward, and compiles."""
+"""Collectives. Each of those inside the model has its transpose as its backward, and compiles."""
 
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from maester import torch_compat
+from maester.hardware.abilities import abilities_of
+
+
+def reduce_over_world(x: Tensor, how: Any = dist.ReduceOp.SUM) -> None:
+    """In place, and outside the model. A device without collectives has only one rank."""
+    if abilities_of(x.device).collectives:
+        dist.all_reduce(x, how)
 
 
 def all_gather(x: Tensor, dim: int, group: str) -> Tensor:

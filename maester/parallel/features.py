@@ -19,6 +19,7 @@ from maester.parallel.activation_checkpointing import checkpointing_of, linear_l
 from maester.parallel.dims import ParallelDims
 from maester.parallel.fsdp import needs_fsdp
 from maester.parallel.pipeline.stages import check_pipeline
+from maester.parallel.portable import portable_settings
 from maester.torch_compat import FSDP_SHARDS_BYTES
 
 _FORCED = "per_op_sac_force_recompute_mm_shapes_by_fqns"
@@ -32,6 +33,7 @@ def usable_settings(
     device: torch.device | None,
 ) -> tuple[StepSettings, list[str]]:
     """Also returns the warnings that say why. A login node knows no `device`."""
+    step = portable_settings(step, model, dims, device) if device else step
     _refuse_impossible(step, model, dims)
     tokens = step.seq_len / dims.context
     warnings = check_float8(step, model, tokens, card, device) if step.enable_float8 else []

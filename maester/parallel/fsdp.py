@@ -19,7 +19,7 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import Shard
 
 from maester.config.settings import ParallelSettings, StepSettings
-from maester.hardware.device import has_host_memory_only
+from maester.hardware.abilities import abilities_of
 from maester.models.decoder import Decoder, Segment
 from maester.models.layers.base import declared, modules_of
 from maester.models.layers.block import Block
@@ -65,7 +65,7 @@ def apply_fsdp(model: Decoder, mesh: Mesh, settings: StepSettings, inner: list[I
     # RoPE's tables are inputs of the blocks, and must stay float32.
     reduce = getattr(torch, settings.mixed_precision_reduce)
     mixed = MixedPrecisionPolicy(precision, reduce, cast_forward_inputs=False)
-    pinned = not has_host_memory_only(mesh.device)
+    pinned = abilities_of(mesh.device).pinned_memory
     offload = CPUOffloadPolicy(pinned) if settings.enable_cpu_offload else OffloadPolicy()
 
     # A tied embedding is used at both ends, and so stays with the root.

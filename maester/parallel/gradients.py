@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from maester.kernels.norm import sum_of_squares
+from maester.parallel.collectives import reduce_over_world
 from maester.parallel.mesh import Mesh
 from maester.parallel.shards import local, piece_count
 from maester.torch_compat import foreach_mul_, update_loss_scale_
@@ -26,7 +26,7 @@ def gradient_norm(parameters: Iterable[Tensor], mesh: Mesh) -> Tensor:
         by_copies.setdefault(copies, []).append(local(parameter.grad))
     squares = [sum_of_squares(gradients) / copies for copies, gradients in by_copies.items()]
     total = torch.stack(squares).sum() if squares else torch.zeros((), device=mesh.device)
-    dist.all_reduce(shared := total.to(mesh.device))
+    reduce_over_world(shared := total.to(mesh.device))
     return shared.sqrt().to(total.device)
 
 

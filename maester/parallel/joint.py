@@ -3,6 +3,7 @@
 import torch
 
 from maester.config.settings import StepSettings
+from maester.hardware.abilities import abilities_of
 from maester.kernels import joint
 from maester.kernels.matmul import matmul, upcast
 from maester.models.decoder import Decoder
@@ -19,7 +20,8 @@ from maester.torch_compat import gather_side_by_side
 def join_projections(model: Decoder, mesh: Mesh, settings: StepSettings) -> None:
     """After FSDP2. They stay apart where joining would copy more bytes than it saves."""
     dims, precision = mesh.dims, getattr(torch, settings.mixed_precision_param)
-    if upcast(torch.empty(0, dtype=precision, device=mesh.device)).dtype != precision:
+    is_upcast = upcast(torch.empty(0, dtype=precision, device=mesh.device)).dtype != precision
+    if is_upcast or not abilities_of(mesh.device).tuned_kernels:
         return
     is_cast = settings.compile and precision != torch.float32 and not needs_fsdp(settings, dims)
     modes = checkpointing_of(settings, len(model.blocks))

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from maester.config.settings import AttentionBackend, Kernel, StepSettings
 from maester.errors import SharedError, first_line
-from maester.hardware.device import device_name, forget_peak_memory
+from maester.hardware.abilities import abilities_of
+from maester.hardware.device import device_name, end_graph, forget_peak_memory
 from maester.hardware.limits import is_out_of_memory
 from maester.kernels.backends import obstacle
 from maester.kernels.grouped import is_a_waiting_loop
@@ -36,7 +37,9 @@ def with_sound_kernels(
     began, make = time.perf_counter(), partial(Trials, model=model, dims=dims, device=world.device)
     trials = make(step)
     if step.kernel_check:
-        reference = make(step, is_reference=True)
+        # Where the plain forms are all that there is, the host's results show a device's faults.
+        host = world.device if abilities_of(world.device).tuned_kernels else torch.device("cpu")
+        reference = make(step, is_reference=True, host=host)
         for kernel in trials.kernels():
             if fault := _first_fault(kernel, trials, reference, world):
                 retreat = _retreat(kernel, fault, trials.step, make, reference, world)
@@ -107,7 +110,8 @@ def _fault(kernel: Kernel, trials: Trials, reference: Trials) -> str | None:
     try:
         for tried, exact in zip(trials.of(kernel), reference.of(kernel), strict=True):
             found, expected = _run(tried, trials.dtype), _run(exact, torch.float32)
-            errors = torch.stack([_errors(*pair) for pair in zip(found, expected, strict=True)])
+            pairs = zip(found, expected, strict=True)
+            errors = torch.stack([_errors(x.to(y.device), y) for x, y in pairs])
             for number, (overall, in_a_row) in enumerate(errors.tolist()):
                 what = "a gradient" if number else "its result"
                 if not overall <= limit:
@@ -133,7 +137,9 @@ def _run(trial: Trial, dtype: torch.dtype) -> list[Tensor]:
     """The result, and the gradient of each input."""
     inputs = [each.to(dtype, copy=True).requires_grad_() for each in trial.inputs]
     result = trial.function(*inputs)
-    generator = torch.Generator(result.device).manual_seed(1)
-    grad = torch.randn(result.shape, generator=generator, device=result.device).mul(16).round() / 16
+    drawn = torch.randn(result.shape, generator=torch.Generator().manual_seed(1))
+    grad = (drawn.mul(16).round() / 16).to(result.device)
     gradients = torch.autograd.grad(result, inputs, grad.to(result.dtype) if result.ndim else None)
-    return [each.detach().float() for each in (result, *gradients)]
+    found = [each.detach().float() for each in (result, *gradients)]
+    end_graph(result.device)
+    return found

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from maester.hardware.device import backend_with_host
+from maester.hardware.device import backend_with_host, group_device
 from maester.parallel.dims import ParallelDims
 from maester.torch_compat import set_group_timeout, without_gloo_greetings
 
@@ -73,7 +73,10 @@ def _grid(
     sizes = {"pipeline": dims.pipeline} | sizes if dims.pipeline > 1 else sizes
     backends: Any = dict.fromkeys(sizes, backend) if backend else None
     return init_device_mesh(
-        device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes), backend_override=backends
+        group_device(device).type,
+        tuple(sizes.values()),
+        mesh_dim_names=tuple(sizes),
+        backend_override=backends,
     )
 
 

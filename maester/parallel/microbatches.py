@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from maester.config.settings import StepSettings
+from maester.hardware.device import end_graph
 from maester.parallel.activation_checkpointing import backward
 from maester.parallel.fsdp import begin_microbatch
 from maester.parallel.model import Microbatch, ParallelModel
@@ -25,10 +26,12 @@ def run_in_turn(
 ) -> Tensor:
     """Forward and backward. Returns the sum of the logged loss."""
     total = torch.zeros_like(microbatch_at(0).factor)
+    end_graph(model.mesh.device)
     for number in range(count):
         begin_microbatch(model.decoder, settings, is_last=number == count - 1)
         loss, *auxiliary = losses(microbatch_at(number))
         total += loss.detach()
         backward(sum(auxiliary, loss), settings)
+        end_graph(model.mesh.device)
         on_progress()
     return total

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from maester.config.settings import IGNORED, Kernel, StepSettings
+from maester.hardware.abilities import abilities_of
 from maester.kernels.loss import VocabularyPart, chunk_tokens
 from maester.kernels.norm import normalize
 from maester.models.layers.attention import DotProduct
@@ -43,7 +44,7 @@ class Trial(NamedTuple):
 
 
 class Trials:
-    """With `is_reference`, the same inputs go to the plain forms, uncompiled."""
+    """With `is_reference`, the same inputs go to the plain forms, uncompiled, on the `host`."""
 
     def __init__(
         self,
@@ -52,7 +53,9 @@ class Trials:
         dims: ParallelDims,
         device: torch.device,
         is_reference: bool = False,
+        host: torch.device | None = None,
     ):
+        self._is_tuned, device = abilities_of(device).tuned_kernels, host or device
         self.step, self._dims, self._device = step, dims, device
         self.dtype: torch.dtype = getattr(torch, step.mixed_precision_param)
         self._chosen = step.changed(**_REFERENCE) if is_reference else step
@@ -152,7 +155,7 @@ class Trials:
             part = VocabularyPart(0, vocab, torch.clone)
         usual = chunk_tokens(vocab, self._device.type == "cpu", has_compiled_loss(step))
         chunk = step.loss_chunk_tokens or usual
-        return vocab, min(tokens, 2 * chunk), part
+        return vocab, min(tokens, 2 * chunk if self._is_tuned else _TOKENS), part
 
     def _shape(self, layer: Layer) -> tuple[int, int]:
         *_, outputs, inputs = layer.specs["weight"].shape_on_rank(self._dims.tensor)
@@ -162,9 +165,10 @@ class Trials:
         return compiled(function, self._chosen)
 
     def _draw(self, *shapes: tuple[int, ...]) -> list[Tensor]:
-        generator = torch.Generator(self._device).manual_seed(0)
-        drawn = (torch.randn(shape, generator=generator, device=self._device) for shape in shapes)
-        return [each.to(self.dtype).float() for each in drawn]
+        source = self._device if self._is_tuned else torch.device("cpu")
+        generator = torch.Generator(source).manual_seed(0)
+        drawn = (torch.randn(shape, generator=generator, device=source) for shape in shapes)
+        return [each.to(self.dtype).float().to(self._device) for each in drawn]
 
 
 def _normalize(x: Tensor, gain: Tensor | None = None, **options: Any) -> Tensor:

@@ -16,8 +16,9 @@ import torch
 import torch.distributed as dist
 
 from maester.background import in_background
+from maester.config.settings import DeviceType
 from maester.errors import SharedError, UserError, first_line
-from maester.hardware.device import device_identity, has_host_memory_only, select_device
+from maester.hardware.device import backend_of, device_identity, has_host_memory_only, select_device
 from maester.launcher import SUBMITTED, Launch, node_name
 from maester.parallel.tree import Tree, connect
 from maester.torch_compat import default_store, without_gloo_greetings
@@ -107,17 +108,17 @@ class World:
 
 
 @contextmanager
-def join(launch: Launch, timeout_seconds: int) -> Iterator[World]:
-    yield start_world(launch, timeout_seconds)
+def join(launch: Launch, timeout_seconds: int, wish: DeviceType = "auto") -> Iterator[World]:
+    yield start_world(launch, timeout_seconds, wish)
     # Not after an exception: the other ranks may be in a collective, and this would wait for them.
     dist.destroy_process_group()
 
 
-def start_world(launch: Launch, timeout_seconds: int) -> World:
+def start_world(launch: Launch, timeout_seconds: int, wish: DeviceType = "auto") -> World:
     """Start the process groups, or take those that the caller has. A single process has them too,
     so that it needs no other code."""
     try:
-        device = select_device(launch.local_rank)
+        device = select_device(launch.local_rank, wish)
     except RuntimeError as error:
         raise UserError(f"{node_name()} cannot start its GPU: {first_line(error)}") from None
     if os.environ.get(SUBMITTED) == "gpu" and has_host_memory_only(device):
@@ -135,7 +136,7 @@ def start_world(launch: Launch, timeout_seconds: int) -> World:
     if not dist.is_initialized():
         with without_gloo_greetings():
             dist.init_process_group(
-                dist.get_default_backend_for_device(device),
+                backend_of(device),
                 rank=launch.rank,
                 world_size=launch.size,
                 store=dist.HashStore() if launch.size == 1 else None,

@@ -58,7 +58,7 @@ def _report(
     config: Config, steps: int, ranks: int, mfu: float, gbit: float | None
 ) -> dict[str, Any]:
     check_objective(config)
-    device = None if config.gpu else torch.device(device_type())
+    device = None if config.gpu else torch.device(device_type(config.device))
     machine, (architecture, warnings) = machine_for(config, device), _architecture(config)
     model, step = ModelSpec.of(architecture, config).build(), config.part(StepSettings)
     machine = replace(machine, node_size=config.gpus_per_node or machine.node_size)

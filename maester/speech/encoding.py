@@ -5,11 +5,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from maester.config import Config
 from maester.data.formats.base import BadRecord
-from maester.hardware.device import device_type
+from maester.hardware.device import select_device
 from maester.speech import pinned, prepared, records
 from maester.speech.audio import Recording, read_recording
 from maester.speech.codecs import Codec
@@ -30,7 +28,8 @@ class Encoding:
     def __init__(self, config: Config):
         assert config.speech
         self.settings, self._seq_len = pinned(config.speech), config.seq_len
-        self._layout, self._device = layout_of(self.settings), torch.device(device_type())
+        self._layout = layout_of(self.settings)
+        self._device = select_device(0, config.device)
         self.made_with = prepared.made_with(self.settings)
 
     @cached_property

@@ -38,7 +38,7 @@ def train_here(config: Config) -> Result:
     # The process group outlives the call, as torchrun's ranks cannot safely start a second.
     if not dist.is_initialized():
         atexit.register(_leave)
-    world = start_world(Launch.from_environment(), config.init_timeout_seconds)
+    world = start_world(Launch.from_environment(), config.init_timeout_seconds, config.device)
     handlers = {number: signal.getsignal(number) for number in stop_signals()}
     try:
         config = world.from_rank0(lambda: config)

@@ -38,6 +38,7 @@ from maester.data.opening import DataSpec, open_dataset, open_held_out, stored_s
 from maester.data.tokenizer import Tokenizer
 from maester.errors import UserError
 from maester.evaluation.spec import evaluation_of
+from maester.hardware.abilities import abilities_of
 from maester.hardware.device import has_host_memory_only
 from maester.history import History
 from maester.job import JobFolder
@@ -170,6 +171,8 @@ def _resolve(
         **stored_settings(data_spec, data, with_delimiters=bool(start.checkpoint and start.name)),
     }
     lacks = _NEED_A_GPU if device and has_host_memory_only(device) else {}
+    if device and not (lacks or abilities_of(device).memory_cap):
+        lacks = dict.fromkeys(_NEED_A_GPU, f"{device.type}'s allocator does not offer it")
     config_now = config.changed(**decided)
     span = replace(span, last=step.train_num_steps) if step.num_epochs else span
     spec = RunSpec(

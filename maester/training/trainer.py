@@ -5,7 +5,6 @@ from functools import partial
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -14,6 +13,7 @@ from maester.checkpoint.teacher import about_the_teacher
 from maester.config.settings import IGNORED
 from maester.data.dataset import Batch, Batches, Position, own_samples
 from maester.evaluation.validation import Validator
+from maester.hardware.device import end_graph
 from maester.models.layers.base import parameter_specs
 from maester.monitor.coordinates import coordinate_sizes
 from maester.monitor.details import LayerNorms, SourceLosses
@@ -21,6 +21,7 @@ from maester.monitor.metrics import StepResult
 from maester.monitor.sinks import Metrics
 from maester.objectives.registry import auxiliary_objectives, main_objective, state_of
 from maester.optimizers.groups import Optimizers, merged_values
+from maester.parallel.collectives import reduce_over_world
 from maester.parallel.context import shard_batch
 from maester.parallel.gradients import LossScale, gradient_norm, unscale_and_clip
 from maester.parallel.mesh import Mesh
@@ -97,7 +98,7 @@ class Trainer:
         own_loss = self.accumulate_gradients(batch, by_source)
         self.after_backward()
         loss = own_loss.clone()
-        dist.all_reduce(loss)
+        reduce_over_world(loss)
 
         scale = self.loss_scale.value.clone() if self.loss_scale else None
         has_norms = is_logged and self.spec.monitor.log_layer_norms
@@ -105,6 +106,7 @@ class Trainer:
         trained, most = self.optimizers.trained, self.settings.max_grad_norm
         norm = unscale_and_clip(trained, self.gradient_norm(), scale, most)
         skip = self.guard.judge(self.step, loss, norm, scale)
+        end_graph(self.world.device)  # An optimizer may read `skip`.
         self.optimizers.step(skip)
         if by_layer:
             by_layer.after_update()
@@ -113,6 +115,7 @@ class Trainer:
         if self.loss_scale:
             self.loss_scale.update(loss, norm)
 
+        end_graph(self.world.device)
         self.tokens += self.settings.global_batch * self.settings.seq_len
         self.position = batch.after
         details = [each for each in (by_source, by_layer) if each]
@@ -127,7 +130,7 @@ class Trainer:
         noise = {"noise": self.noise(batch)} if self.model.noise.is_needed else {}
         arrays = shard_batch({**batch.arrays, **noise}, self.mesh)
         count = (arrays["labels"] != IGNORED).sum()
-        dist.all_reduce(count)
+        reduce_over_world(count)
         scale = self.loss_scale.value if self.loss_scale else 1.0
         factor = scale / (count // (self.mesh.dims.tensor * self.mesh.dims.pipeline)).clamp(min=1)
 

@@ -24,10 +24,10 @@ from maester.models.layers.base import parameter_specs
 from maester.models.registry import resolve_architecture
 from maester.models.spec import ModelSpec
 from maester.speech.sizes import encoder_width, layout_of
-from tests.support.speech import prepared_records, write_records
 from tests.cuda.ahead_of_time import AMD, assert_all_fit
 from tests.cuda.jobs import flags, on_text
 from tests.support.live import before_call
+from tests.support.speech import prepared_records, write_records
 
 RANKS = {
     "demo": 2,

@@ -199,7 +199,7 @@ def test_hardware_reports_an_unknown_card_and_a_tpu(monkeypatch, capsys):
     assert main(["hardware"]) == 0
     gpus, tpu, cpu = capsys.readouterr().out.splitlines()
     assert gpus == "CUDA  2 x NVIDIA L40, 48.0 GiB, bfloat16, float8, peak unknown"
-    assert tpu.endswith("TPU: not supported") and cpu.startswith("CPU")
+    assert tpu.endswith("Install torch-tpu") and cpu.startswith("CPU")
 
 
 def test_a_site_supplies_the_machine_and_a_misfit_gets_another_layout(capsys):

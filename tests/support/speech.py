@@ -26,7 +26,9 @@ def write_snac(folder, has_weights=False):
 
         torch.manual_seed(0)
         weights = snac.SNAC(**SNAC).state_dict()  # Its biases would drown any sound.
-        torch.save({k: v * ("bias" not in k) for k, v in weights.items()}, folder / "pytorch_model.bin")
+        torch.save(
+            {k: v * ("bias" not in k) for k, v in weights.items()}, folder / "pytorch_model.bin"
+        )
     return folder
 
 

@@ -1,0 +1,44 @@
+"""torch-xla, which `torch.accelerator` does not know."""
+
+import importlib
+import os
+from contextlib import suppress
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+
+def is_asked_for() -> bool:
+    return "PJRT_DEVICE" in os.environ and find_spec("torch_xla") is not None
+
+
+def _module(name: str = "") -> Any:
+    # Else a number that happens to be 0 or 1 in some step makes a graph of its own.
+    os.environ.setdefault("XLA_NO_SPECIAL_SCALARS", "1")
+    return importlib.import_module(f"torch_xla{name}")
+
+
+def select() -> torch.device:
+    _module(".backends").set_mat_mul_precision("highest")  # Of float32. Else a TPU takes bfloat16.
+    return _module().device()
+
+
+def count() -> int:
+    return _module().device_count()
+
+
+def name(device: torch.device) -> str:
+    kind: str = _module(".core.xla_model").xla_device_kind(device)
+    return kind if kind.startswith("TPU") else f"XLA {kind}"
+
+
+def memory(device: torch.device) -> dict[str, int]:
+    """`bytes_used`, `peak_bytes_used` and `bytes_limit`, or none if it computes in the host's."""
+    with suppress(RuntimeError):
+        return dict(_module(".core.xla_model").get_memory_info(device))
+    return {}
+
+
+def run_recorded(wait: bool) -> None:
+    _module().sync(wait=wait)
