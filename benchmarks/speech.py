@@ -24,11 +24,11 @@ from maester.speech.answering import answers
 from maester.speech.audio import read_recording
 from maester.speech.codecs import Codec
 from maester.speech.prepared import open_prepared
-from maester.speech.records import FEATURES, TEXT
+from maester.speech.records import CODES, FEATURES, TEXT
 from maester.speech.sizes import layout_of
 from maester.speech.whisper import Whisper
 
-RECIPE, JUDGE = "speech_small", "openai/whisper-base"
+RECIPE, JUDGE = "speech_small", "openai/whisper-small"
 VOICES = ["en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high"]
 NUMBERS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
 RAW = Path("data/spoken")
@@ -82,16 +82,17 @@ def score() -> None:
     judge = transformers.pipeline("automatic-speech-recognition", JUDGE, device=DEVICE)
 
     @cache
-    def hear(ids: tuple[int, ...]) -> list[str]:
-        frames = layout_of(settings).frames_in(ids, settings.audio_token_offset)
-        if not len(frames):
+    def hear(codes: tuple[int, ...]) -> list[str]:
+        if not codes:
             return []
-        wave = codec.decode(frames).at(16_000)
+        wave = codec.decode(np.reshape(codes, (-1, len(layout.order)))).at(16_000)
         return words_of(judge(wave, generate_kwargs={"language": "en"})["text"])
 
-    for name, found in said.items():
+    offset, layout = settings.audio_token_offset, layout_of(settings)
+    spoken = {k: [layout.frames_in(x, offset).ravel().tolist() for x in v] for k, v in said.items()}
+    for name, found in (spoken | {"the data's own answers": [x[CODES] for x in rows]}).items():
+        right = sum(codes == row[CODES] for codes, row in zip(found, rows, strict=True))
         pairs = [(hear((*x,)), words_of(row[TEXT])) for x, row in zip(found, rows, strict=True)]
-        right = sum([x for x in heard if x in NUMBERS] == meant[-1:] for heard, meant in pairs)
         errors = sum(word_errors(*pair) for pair in pairs) / sum(len(meant) for _, meant in pairs)
         print(f"{name}: {right} of {len(rows)} right, at a word error rate of {errors:.1%}")
 

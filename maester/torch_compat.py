@@ -102,6 +102,11 @@ def grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     return torch._grouped_mm(a, b, ends)
 
 
+def select_rows(x: Tensor, rows: Tensor) -> Tensor:
+    """torch-xla 2.9 aborts on an index that is one of an operator's several results."""
+    return x.index_select(0, rows + 0 if rows.device.type == "xla" else rows)
+
+
 def softmax_backward(grad: Tensor, result: Tensor) -> Tensor:
     """Over the last dimension."""
     return torch._softmax_backward_data(grad, result, -1, result.dtype)

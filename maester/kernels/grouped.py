@@ -11,7 +11,7 @@ from torch import Tensor
 from maester.hardware.abilities import abilities_of
 from maester.hardware.device import has_grouped_matmul, makes_the_host_wait
 from maester.kernels.matmul import upcast
-from maester.torch_compat import grouped_mm
+from maester.torch_compat import grouped_mm, select_rows
 
 
 def permute(x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
@@ -23,11 +23,11 @@ class _Permute(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
         ctx.save_for_backward(inverse)
-        return x.index_select(0, order)
+        return select_rows(x, order)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad.index_select(0, *ctx.saved_tensors), None, None
+        return select_rows(grad, *ctx.saved_tensors), None, None
 
 
 def grouped_matmul(x: Tensor, matrices: Tensor, counts: Tensor, plain: bool = False) -> Tensor:

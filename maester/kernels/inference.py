@@ -11,6 +11,7 @@ from torch import Tensor
 
 from maester.hardware.device import has_host_memory_only, to_device
 from maester.kernels.matmul import upcast
+from maester.torch_compat import select_rows
 
 Numbers = NDArray[np.int64]
 
@@ -76,7 +77,7 @@ class PrefixTree(Inference):
             visible = (seen <= places) & (places < self._ends[seen])
             if window:
                 visible &= self._depths[tile, None] - self._depths[seen] < window
-            own = (x.index_select(0, seen).transpose(0, 1)[:, None] for x in (k, v))
+            own = (select_rows(x, seen).transpose(0, 1)[:, None] for x in (k, v))
             shared = (upcast(x).expand(-1, queries.size(1), -1, -1) for x in own)
             result = _attend(queries[:, :, tile], *shared, visible=visible[None, None], scale=scale)
             results.append(result.permute(2, 0, 1, 3))
