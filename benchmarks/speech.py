@@ -28,8 +28,8 @@ from maester.speech.records import CODES, FEATURES, TEXT
 from maester.speech.sizes import layout_of
 from maester.speech.whisper import Whisper
 
-RECIPE, JUDGE = "speech_small", "openai/whisper-small"
-VOICES = ["en_US-ljspeech-medium", "en_US-john-medium", "en_GB-cori-high"]
+RECIPE, JUDGE = "speech_small", "openai/whisper-base"
+VOICES = ["en_US-john-medium", "en_US-ljspeech-medium", "en_GB-cori-high"]
 NUMBERS = ["zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"]
 RAW = Path("data/spoken")
 

@@ -34,8 +34,8 @@ def main(folder: Path, models: list[str]) -> None:
     (folder / "audio").mkdir(parents=True)
     chance, answers = random.Random(0), []
     for number in NUMBERS[1:]:
-        text, path = f"That is {number}.", f"audio/{number}.wav"
-        times = speak(voices[0], text, folder / path)
+        text, path = f"The next number is {number}.", f"audio/{number}.wav"
+        times = speak(voices[0], text, folder / path, length_scale=0.9)
         answers.append({"answer_text": text, "answer_audio": path, "word_times": times})
     for name, count in RECORDINGS.items():
         lines = []

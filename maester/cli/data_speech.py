@@ -33,18 +33,19 @@ def run(words: list[str]) -> int:
         Preparation(source, f"dataset.{kind}", out / name, config, encoding)
         for (kind, source), name in zip(sources, names, strict=True)
     ]
-    done, total, bad = sum(job.done() for job in jobs), sum(job.records for job in jobs), 0
+    done, total = sum(job.done() for job in jobs), sum(job.records for job in jobs)
     with closing(Console(None, on_screen=True)) as console:
         console.say(f"{done:,} of {total:,} records are done already. Checking the others")
         for job in jobs:
             job.check()
         said_at = time.monotonic()
-        for is_good in (each for job in jobs for each in job.run(console.warn)):
+        for _ in (each for job in jobs for each in job.run(console.warn)):
             console.show_progress(done := done + 1, total)
-            bad += not is_good
             if done == total or time.monotonic() - said_at > _SECONDS_BETWEEN_LINES:
-                console.say(f"{done:,}/{total:,} records, {bad:,} left out")
+                console.say(f"{done:,}/{total:,} records")
                 said_at = time.monotonic()
+        if bad := sum(job.left_out() for job in jobs):
+            console.warn(f"{bad:,} of the records are left out.")
     print("\nTo train on them:\n\n[dataset]")
     for kind in dict.fromkeys(kind for kind, _ in sources):
         folders = [str(x.folder) for x, (own, _) in zip(jobs, sources, strict=True) if own == kind]

@@ -40,4 +40,9 @@ _UNKNOWN = Abilities()
 
 
 def abilities_of(device: torch.device) -> Abilities:
-    return ABILITIES.get(device.type, _UNKNOWN)
+    return abilities_of_kind(device.type)
+
+
+def abilities_of_kind(kind: str) -> Abilities:
+    """A plan may be for one that this PyTorch does not know."""
+    return ABILITIES.get(kind, _UNKNOWN)

@@ -87,3 +87,7 @@ def card_named(name: str) -> Card:
         known = ", ".join(sorted(each.name for each in _CARDS.values()))
         raise UserError(f"gpu: {name!r} is unknown. Use one of {known}.")
     return card
+
+
+def is_tpu(card: Card) -> bool:
+    return card.name.startswith("TPU")

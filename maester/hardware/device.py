@@ -35,8 +35,8 @@ def device_type(wish: DeviceType = "auto") -> str:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     found = "xla" if xla.is_asked_for() else accelerator.type if accelerator else "cpu"
     if wish not in ("auto", "cpu", found):
-        fix = "Install torch-xla, and set PJRT_DEVICE." if wish == "xla" else 'Use "auto".'
-        raise UserError(f'device is "{wish}", and torch {torch.__version__} has none here. {fix}')
+        needs = ", which needs torch-xla and PJRT_DEVICE" * (wish == "xla")
+        raise UserError(f'device is "{wish}"{needs}, and there is none here. Give --device auto.')
     return wish if wish != "auto" else "cpu" if found == "mps" else found
 
 

@@ -33,17 +33,37 @@ class _Permute(torch.autograd.Function):
 def grouped_matmul(x: Tensor, matrices: Tensor, counts: Tensor, plain: bool = False) -> Tensor:
     """x: (rows, inputs). matrices: (groups, inputs, outputs). Each takes its `counts` of rows.
 
-    The `plain` form has static shapes, and does up to twice the arithmetic.
+    The `plain` form has static shapes, and does twice the arithmetic.
     """
     ends = counts.cumsum(0, dtype=torch.int32)
     if not abilities_of(x.device).tuned_kernels:
-        return _plain_matmul(x, matrices, ends)
+        return _Traced.apply(x, matrices, ends)
     return grouped_operator(x, matrices, ends, plain)
 
 
 def _plain_matmul(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
     (tiles,), groups, places = _tiled(ends, x)
     return (tiles @ matrices.index_select(0, groups)).flatten(0, 1).index_select(0, places)
+
+
+def _plain_gradient(grad: Tensor, x: Tensor, ends: Tensor) -> Tensor:
+    (left, right), groups, _ = _tiled(ends, grad, x)
+    return x.new_zeros(len(ends), grad.size(1), x.size(1)).index_add(0, groups, left.mT @ right)
+
+
+class _Traced(torch.autograd.Function):
+    """Autograd itself would save each tile's copy of its matrix."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+        ctx.save_for_backward(x, matrices, ends)
+        return _plain_matmul(x, matrices, ends)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        x, matrices, ends = ctx.saved_tensors
+        of_matrices = _plain_gradient(grad, x, ends).mT if ctx.needs_input_grad[1] else None
+        return _plain_matmul(grad, matrices.mT, ends), of_matrices, None
 
 
 def _tiled(ends: Tensor, *tensors: Tensor) -> tuple[list[Tensor], Tensor, Tensor]:
@@ -84,9 +104,7 @@ def _grouped_gradient(grad: Tensor, x: Tensor, ends: Tensor, plain: bool) -> Ten
     """The matrices' gradient, as (groups, outputs, inputs), in which way they are stored."""
     precision, grad, x = x.dtype, upcast(grad).contiguous(), upcast(x).contiguous()
     if plain:
-        (left, right), groups, _ = _tiled(ends, grad, x)
-        result = x.new_zeros(len(ends), grad.size(1), x.size(1))
-        result.index_add_(0, groups, left.mT @ right)
+        result = _plain_gradient(grad, x, ends)
     elif _has_kernel(x, grad):
         result = grouped_mm(grad.T, x, ends)
     else:

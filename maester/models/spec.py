@@ -44,9 +44,9 @@ class ModelSpec:
         lora, vocab = config.lora, source.architecture.vocab_size if source else None
         if lora and lora.first_new_token is None and source:
             first = vocab if vocab != architecture.vocab_size else None
-            if modality and known_tokens and first is None:
-                own = modality.package.token_ids(modality).start
-                first = own if own >= known_tokens else None
+            own = modality.package.token_ids(modality).start if modality else 0
+            if known_tokens and own >= known_tokens:  # A padded table has some of their rows.
+                first = min(own, first or own)
             lora = lora.changed(
                 first_new_token=source.lora.first_new_token if source.lora else first
             )

@@ -6,7 +6,7 @@ import torch
 
 from maester.config.settings import StepSettings
 from maester.errors import UserError, suggest
-from maester.hardware.cards import Card
+from maester.hardware.cards import Card, is_tpu
 from maester.hardware.compilers import missing_compiler
 from maester.hardware.device import has_flash_attention, has_host_memory_only, has_symmetric_memory
 from maester.kernels import backends, liger
@@ -33,7 +33,8 @@ def usable_settings(
     device: torch.device | None,
 ) -> tuple[StepSettings, list[str]]:
     """Also returns the warnings that say why. A login node knows no `device`."""
-    step = portable_settings(step, model, dims, device) if device else step
+    kind = device.type if device else "tpu" if card and is_tpu(card) else "cuda"
+    step = portable_settings(step, model, dims, kind)
     _refuse_impossible(step, model, dims)
     tokens = step.seq_len / dims.context
     warnings = check_float8(step, model, tokens, card, device) if step.enable_float8 else []

@@ -2,24 +2,22 @@
 
 from typing import get_args
 
-import torch
-
 from maester.config.settings import Kernel, StepSettings
 from maester.errors import UserError
-from maester.hardware.abilities import abilities_of
+from maester.hardware.abilities import abilities_of_kind
 from maester.models.decoder import Decoder
 from maester.parallel.dims import ParallelDims
 
 
 def portable_settings(
-    step: StepSettings, model: Decoder, dims: ParallelDims, device: torch.device
+    step: StepSettings, model: Decoder, dims: ParallelDims, kind: str
 ) -> StepSettings:
     """With plain kernels and the device's own compiler. Refuses what cannot work there."""
-    if (able := abilities_of(device)).tuned_kernels:
+    if (able := abilities_of_kind(kind)).tuned_kernels:
         return step
     if dims.world > 1 and not able.collectives:
         raise UserError(
-            f"A job on {device.type} has one rank, as FSDP2 cannot run there, and {dims.world} "
+            f"A job on {kind} has one rank, as FSDP2 cannot run there, and {dims.world} "
             'were started. Start one, or set device = "cpu".'
         )
     is_alone, is_default = not able.collectives, step.compile_backend == "inductor"
@@ -31,15 +29,16 @@ def portable_settings(
         'mixed_precision_param = "float16"': step.mixed_precision_param == "float16"
         and not able.float16,
         # XLA would find the repeated forward pass, and keep the first one's results for it.
-        "ac_mode": able.is_lazy and step.ac_mode != "none",
+        "ac_mode": able.is_lazy and step.ac_mode in ("full", "selective"),
         "compile_backend": able.is_lazy and not is_default,
         "enable_compiled_autograd": step.enable_compiled_autograd,
         "load_in_4bit": is_quantized,
     }
     for name in (name for name, is_refused in refused.items() if is_refused):
-        raise UserError(f"{name} does not work on {device.type}. Remove it.")
+        raise UserError(f"{name} does not work on {kind}. Remove it.")
     backend = able.compile_backend if is_default else step.compile_backend
     return step.changed(
+        ac_mode="none" if able.is_lazy else step.ac_mode,
         plain_kernels=list(get_args(Kernel)),
         compile=step.compile and backend is not None,
         compile_backend=backend or step.compile_backend,

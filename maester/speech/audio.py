@@ -42,6 +42,8 @@ def read_recording(value: Any, folder: Path, longest: float, limit: str) -> Reco
     `limit` says why it can have no more than `longest` seconds."""
     soundfile = library("soundfile")
     if isinstance(value, dict):
+        if "array" in value and not (value.get("bytes") or value.get("path")):
+            raise BadRecord("is decoded. Save the data set with Audio(decode=False)")
         value = value.get("bytes") or value.get("path")
     if not (isinstance(value, bytes | str) and value):
         raise BadRecord("is missing. Give the path of a WAV, FLAC or MP3 file")
@@ -71,4 +73,6 @@ def write_recording(recording: Recording, path: Path) -> None:
 def format_for(path: Path) -> str:
     if (kind := path.suffix[1:].upper()) not in ("WAV", "FLAC", "MP3"):
         raise UserError(f"{path} must end in .wav, .flac or .mp3.")
+    if not path.parent.is_dir():
+        raise UserError(f"{path.parent} is no folder. Make it, or give another --out.")
     return kind

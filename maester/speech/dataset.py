@@ -102,7 +102,10 @@ class SpeechDataset:
 
     samples: Samples
     seed: int
+    global_batch: int
     last_step: int
+    epochs: float | None
+    """If set, it decides the last step."""
     may_restart: bool
     """Whether other files than a checkpoint's are read from their start, or refused."""
 
@@ -133,7 +136,7 @@ class SpeechDataset:
     ) -> Generator[Batch, None, None]:
         def read(done: int) -> Batch:
             first, step = start.samples + done * size, start.steps + done + 1
-            places, ratio = own_samples(first, size, rank, ranks), self._ratio(step)
+            places, ratio = own_samples(first, size, rank, ranks), self._ratio(step, first + size)
             rows = list(map(self._row, places))
             seeds = (derive_seed(self.seed, "spans", place) for place in places)
             samples = [self.samples.sample(x, ratio, y) for x, y in zip(rows, seeds, strict=True)]
@@ -147,12 +150,13 @@ class SpeechDataset:
 
     def metrics(self, position: Position, total: Callable[[Any], Any]) -> dict[str, float]:
         epochs = round(position.samples / len(self.samples), 6)
-        return {"text_ratio": self._ratio(position.steps), "data/epochs": epochs}
+        return {"text_ratio": self._ratio(position.steps, position.samples), "data/epochs": epochs}
 
     def save(self, position: Position) -> dict[str, Any]:
         place = {"samples": position.samples, "steps": position.steps, "seed": self.seed}
+        ratio = {"text_ratio": self._ratio(max(1, position.steps), position.samples)}
         versions = {"version": self.tokenizer.version, "speech_version": FORMAT_VERSION}
-        return versions | place | {"recordings": self.fingerprints["the recordings"]}
+        return versions | place | ratio | {"recordings": self.fingerprints["the recordings"]}
 
     def restore(self, saved: dict[str, Any]) -> tuple[Position, list[str]]:
         if "recordings" not in saved:
@@ -161,19 +165,29 @@ class SpeechDataset:
             raise UserError("A later Maester has saved it. Upgrade Maester.")
         if self.seed != saved["seed"]:
             raise UserError(f"seed is {self.seed}, but was {saved['seed']}.")
-        if saved["recordings"] == self.fingerprints["the recordings"]:
-            return Position(saved["samples"], steps=saved["steps"]), []
-        changed = "The recordings have changed"
-        if not self.may_restart:
-            raise UserError(f"{changed}. dataset.restart_changed_sources = true starts them anew.")
-        return Position(steps=saved["steps"]), [f"{changed}, and are read from their start."]
+        samples, warnings, changed = saved["samples"], [], "The recordings have changed"
+        if saved["recordings"] != self.fingerprints["the recordings"]:
+            if not self.may_restart:
+                raise UserError(
+                    f"{changed}. dataset.restart_changed_sources = true starts them anew."
+                )
+            samples, warnings = 0, [f"{changed}, and are read from their start."]
+        was, now = (
+            saved.get("text_ratio", 1),
+            self._ratio(saved["steps"] + 1, samples + self.global_batch),
+        )
+        if now > was:
+            warnings.append(
+                f"The text ratio rises from {was:g} to {now:g}, as its schedule or the run "
+                "has changed. To keep it down, lower speech.initial_text_ratio."
+            )
+        return Position(samples, steps=saved["steps"]), warnings
 
     def settings(self) -> dict[str, Any]:
         return {}
 
     def summary(self) -> list[str]:
-        first, last = self._ratio(1), self._ratio(self.last_step)
-        return [f"{len(self.samples):,} spoken answers, from {first:.0%} to {last:.0%} in text"]
+        return [f"{len(self.samples):,} spoken answers"]
 
     def inspect(self, tokens: int, warn: Callable[[str], None]) -> Iterator[str]:
         for number in range(len(self.samples)):
@@ -193,8 +207,12 @@ class SpeechDataset:
         vectors = sum(each < 0 for each in sample["input_ids"])
         return {"text": f"[a question of {vectors} vectors]{answer}", "trained": [answer]}
 
-    def _ratio(self, step: int) -> float:
-        return text_ratio(self.samples.settings, step, self.last_step)
+    def _ratio(self, step: int, taken: int) -> float:
+        """Of a step after which that many samples have been taken."""
+        left = math.ceil(((self.epochs or 0) * len(self.samples) - taken) / self.global_batch)
+        return text_ratio(
+            self.samples.settings, step, step + left if self.epochs else self.last_step
+        )
 
     def _row(self, sample: int) -> int:
         epoch, place = divmod(sample, rows := len(self.samples))
@@ -231,9 +249,8 @@ def open_speech(spec: DataSpec) -> tuple[SpeechDataset, list[str]]:
     samples, notes = _samples(spec, spec.settings.data_dirs, "dataset.data_dirs")
     for n in range(min(len(samples), _CHECKED_AT_THE_START)):
         samples.sample(shuffled(n, len(samples), 0), 0, 0)
-    last = math.ceil(spec.epochs * len(samples) / spec.global_batch_size) if spec.epochs else 0
-    may_restart = spec.settings.restart_changed_sources
-    data = SpeechDataset(samples, spec.seed, last or spec.last_step, may_restart)
+    length = spec.global_batch_size, spec.last_step, spec.epochs
+    data = SpeechDataset(samples, spec.seed, *length, spec.settings.restart_changed_sources)
     return data, [*warnings, *notes, *repeats(data.files)]
 
 

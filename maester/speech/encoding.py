@@ -1,5 +1,6 @@
 """From one record with recordings to its features, codes and word times."""
 
+import math
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,7 @@ from maester.speech.audio import Recording, read_recording
 from maester.speech.codecs import Codec
 from maester.speech.records import ANSWER, CODES, FEATURES, QUESTION, TIMES, Answer, Features
 from maester.speech.sizes import ENCODER_FRAME_RATE, layout_of
-from maester.speech.whisper import Whisper
+from maester.speech.whisper import Whisper, frames_in
 
 
 def read_question(value: Any, folder: Path, most_frames: int) -> Recording:
@@ -48,7 +49,7 @@ class Encoding:
         if _has(record, FEATURES):
             frames = len(records.features_of(record[FEATURES], self.settings))
         else:
-            frames = round(self._question(record, folder).seconds * ENCODER_FRAME_RATE)
+            frames = frames_in(self._question(record, folder))
         if _has(record, CODES):
             codes = records.frames_of(record[CODES], self._layout)
             seconds = len(codes) / self._layout.frame_rate
@@ -56,7 +57,7 @@ class Encoding:
             seconds = self._answer(record, folder).seconds
         if _has(record, TIMES):
             records.times_of(record[TIMES], len(words), seconds)
-        tokens = round(seconds * self._layout.frame_rate) * len(self._layout.order)
+        tokens = math.ceil(round(seconds * self._layout.frame_rate, 6)) * len(self._layout.order)
         records.check_sample_length(frames, tokens, self.settings, self._seq_len)
 
     def encode(self, record: Any, folder: Path) -> tuple[Features, Answer]:

@@ -1,5 +1,6 @@
 """`maester data speech`: from recordings to features and codes, part by part."""
 
+import hashlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
@@ -9,7 +10,6 @@ import pyarrow.parquet as pq
 
 from maester.config import Config
 from maester.data.chat.conversations import Record, read_records
-from maester.data.copies import sample_of
 from maester.data.formats.base import BadRecord, Rules, reading, skip_or_refuse
 from maester.data.formats.tables import open_arrow
 from maester.data.listing import format_of, list_files
@@ -38,17 +38,22 @@ class Preparation:
             raise UserError(f"{setting}: {name} has no records.")
         self._stamp = {
             "format_version": prepared.FORMAT_VERSION,
-            "files": [sample_of(path)[1].hex() for path in paths],
+            "files": list(map(_digest, paths)),
             **encoding.made_with,
             "parts": [part.name for path in paths for part in self._parts(path)],
         }
         stamp = folder / prepared.STAMP_FILE
+        limits = [config.seq_len, encoding.settings.max_audio_len]
+        before = read_json(stamp) if stamp.is_file() else {}
+        self._stay_out = before.pop("limits", None) == limits and self._skips
+        """Else the records that an earlier run has left out get another try."""
         is_used = folder.exists() and (not folder.is_dir() or any(folder.glob("[!.]*")))
-        if is_used and (read_json(stamp) if stamp.exists() else {}) != self._stamp:
+        if is_used and before != self._stamp:
             raise UserError(
                 f"{folder} holds other files, or those of other recordings, another encoder or "
                 "another codec. Remove it, or give another OUT."
             )
+        self._stamp["limits"] = limits
 
     def check(self) -> None:
         """Refuse a bad record before hours have gone into those before it."""
@@ -59,8 +64,8 @@ class Preparation:
                 except BadRecord as error:
                     skip_or_refuse(self._rules, record.place, error)
 
-    def run(self, warn: Callable[[str], None]) -> Iterator[bool]:
-        """Write the missing parts. Yields for each record whether it was good."""
+    def run(self, warn: Callable[[str], None]) -> Iterator[None]:
+        """Write the missing parts. Yields after each record."""
         with writing(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
             write_json(self.folder / prepared.STAMP_FILE, self._stamp)
@@ -72,30 +77,38 @@ class Preparation:
                 except BadRecord as error:
                     skip_or_refuse(self._rules, record.place, error)
                     warn(f"{record.place()} is left out: {error}.")
-                    yield False
-                else:
-                    yield True
+                yield
             prepared.write_part(part, rows, self._encoding.settings)
 
     def done(self) -> int:
-        """The records of the parts that are there."""
-        return sum(
-            min(PART_RECORDS, count - number * PART_RECORDS)
-            for path, count in self._counts.items()
-            for number, part in enumerate(self._parts(path))
-            if part.exists()
-        )
+        """The records of the parts that need no more work."""
+        parts = (each for path in self._counts for each in self._parts(path).items())
+        return sum(count for part, count in parts if self._is_done(part, count))
 
-    def _parts(self, path: str) -> list[Path]:
-        file, count = list(self._counts).index(path), -(-self._counts[path] // PART_RECORDS)
-        return [self.folder / f"part-{file:05}-{n:06}.parquet" for n in range(count)]
+    def left_out(self) -> int:
+        """Once all parts are there."""
+        parts = (part for path in self._counts for part in self._parts(path))
+        if not (kept := sum(map(_rows_in, parts))):
+            raise UserError(f"All records of {self.folder} were left out. See the warnings.")
+        return self.records - kept
+
+    def _is_done(self, part: Path, records: int) -> bool:
+        return part.exists() and (self._stay_out or _rows_in(part) == records)
+
+    def _parts(self, path: str) -> dict[Path, int]:
+        """Each with its number of records."""
+        file, count = list(self._counts).index(path), self._counts[path]
+        return {
+            self.folder / f"part-{file:05}-{number:06}.parquet": min(PART_RECORDS, count - first)
+            for number, first in enumerate(range(0, count, PART_RECORDS))
+        }
 
     def _missing(self) -> Iterator[tuple[str, Path, list[Record]]]:
         for path in self._counts:
-            parts = self._parts(path)
-            found = self._records(path) if not all(each.exists() for each in parts) else iter([])
-            for part in parts:
-                if (batch := list(islice(found, PART_RECORDS))) and not part.exists():
+            parts = {part: self._is_done(part, count) for part, count in self._parts(path).items()}
+            found = iter([]) if all(parts.values()) else self._records(path)
+            for part, is_done in parts.items():
+                if (batch := list(islice(found, PART_RECORDS))) and not is_done:
                     yield path, part, batch
 
     def _count(self, path: str) -> int:
@@ -120,3 +133,13 @@ class Preparation:
                 for row in range(len(table)):
                     place = partial("{}, row {}".format, path, number := number + 1)
                     yield Record(place, partial(records.row_of, own, row))
+
+
+def _rows_in(part: Path) -> int:
+    with reading(str(part)):
+        return pq.read_metadata(part).num_rows
+
+
+def _digest(path: str) -> str:
+    with reading(path), Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

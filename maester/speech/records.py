@@ -107,7 +107,7 @@ def _codes(value: Any, layout: Layout) -> Codes:
 
 def words_of(record: Mapping[str, Any]) -> list[str]:
     if not (isinstance(text := record.get(TEXT), str) and text.split()):
-        raise BadRecord(f"there is no {TEXT!r}, or it is empty")
+        raise BadRecord(f"there is no {TEXT!r}, or it is empty or no text")
     try:
         text.encode()
     except UnicodeError:

@@ -31,7 +31,7 @@ class Whisper:
 
     def features(self, recording: Recording) -> Features:
         """(frames, width), without those of the silence that fills Whisper's window."""
-        return self._encode(recording)[0, : _frames(recording)].half().cpu().numpy()
+        return self._encode(recording)[0, : frames_in(recording)].half().cpu().numpy()
 
     @torch.no_grad()
     def word_times(self, recording: Recording, words: list[str]) -> NDArray[np.float64]:
@@ -58,7 +58,7 @@ class Whisper:
         layers = self._decode(heard, ids, output_attentions=True).cross_attentions
         self._model.set_attn_implementation("sdpa")
         heads = torch.stack([layers[layer][0, head] for layer, head in config.alignment_heads])
-        scores = _smoothed(heads[..., : _frames(recording)])[len(opening) - 1 :]
+        scores = _smoothed(heads[..., : frames_in(recording)])[len(opening) - 1 :]
         firsts = _first_frames(scores.cpu().double().numpy())
         edges = firsts[np.cumsum([0, *map(len, pieces)])] / ENCODER_FRAME_RATE
         return np.stack([edges[:-1], edges[1:]], 1)
@@ -83,7 +83,7 @@ class Whisper:
         return [*ids, config.no_timestamps_token_id]
 
 
-def _frames(recording: Recording) -> int:
+def frames_in(recording: Recording) -> int:
     return math.ceil(round(recording.seconds * ENCODER_FRAME_RATE, 6))
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from maester.cli import main
 from maester.errors import UserError
 from maester.hardware.abilities import ABILITIES, Abilities
 from maester.hardware.cards import card_named, peak_flops
@@ -103,7 +104,7 @@ def test_what_a_device_lacks_is_refused_by_name(tiny, device, settings, message)
     spec = spec_of(tiny(**settings))
     dims = ParallelDims(shard=spec.dims.world)
     with pytest.raises(UserError, match=message):
-        portable_settings(spec.step, spec.model.build(), dims, torch.device(device))
+        portable_settings(spec.step, spec.model.build(), dims, device)
 
 
 def test_a_device_that_is_not_there_is_refused():
@@ -111,7 +112,8 @@ def test_a_device_that_is_not_there_is_refused():
         device_type("tpu")
 
 
-def test_both_plug_ins_names_for_a_tpu_are_known():
+def test_both_plug_ins_names_for_a_tpu_are_known_and_plans_know_its_limits():
     assert peak_flops("TPU v5 lite") == peak_flops("TPU v5e") == 197e12
     assert peak_flops("TPU v5") == peak_flops("TPU v5p") == 459e12
+    assert main(["plan", "llama3_8b", "--gpu=TPU-v6e", "--mixed-precision-param=fp16"]) == 2
     assert card_named("tpu-v6e").teraflops == 918 and peak_flops("TPU v4 lite") is None

@@ -127,6 +127,16 @@ def test_it_goes_on_after_a_stop_and_keeps_prepared_records_as_they_are(spoken, 
         spec_of(spoken(dataset={"data_dirs": [write_lines(tmp_path / "a.jsonl", records)]}))
 
 
+def test_records_that_were_left_out_return_with_a_higher_limit(spoken, tmp_path):
+    raw = write_lines(tmp_path / "raw.jsonl", prepared_records(16))
+    config = write_config(spoken(dataset={"data_dirs": [raw], "skip_bad_records": True}), tmp_path)
+    words, kept = ["data", "speech", str(config), str(tmp_path / "out")], []
+    for length, status in {8: 2, 24: 0, 48: 0}.items():
+        assert main([*words, f"--seq-len={length}"]) == status
+        kept.append(len(pq.read_table(tmp_path / "out" / "raw")))
+    assert 0 == kept[0] < kept[1] < kept[2] == 16
+
+
 def test_word_times_of_a_real_voice_are_those_that_transformers_finds():
     if not DIGITS.exists():
         pytest.skip("It needs Debian's asterisk-core-sounds-en-wav")

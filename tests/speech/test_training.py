@@ -135,6 +135,24 @@ def test_stage_1_trains_the_adapter_and_stage_2_goes_on_from_it_or_its_export(sp
         spec_of(spoken(None, {"downsample": 2}, forced_load_path=export, job_name="other"))
 
 
+def test_lora_also_trains_the_audio_rows_that_a_padded_table_had(spoken, tmp_path):
+    hf_model("llama3").save_pretrained(base := tmp_path / "base")  # 305 rows, for 300 tokens.
+    config = spoken(None, {"audio_token_offset": 300}, forced_load_path=base, lora={})
+    assert spec_of(config).model.lora.first_new_token == 300
+
+
+def test_a_fitted_decay_ends_at_zero_after_a_change_of_the_batch(spoken):
+    make = partial(
+        spoken, speech={"dynamic_decay": True}, train_num_steps=None, checkpoint_interval=1
+    )
+    run_job(first := make(num_epochs=2, global_batch_size=10))
+    for step in (3, 4):
+        shutil.rmtree(JobFolder.of(first).checkpoint(step))
+    ratios = column(run_job(make(num_epochs=2, global_batch_size=2)), "text_ratio")
+    assert len(ratios) == 12 and ratios[-3] > 0 and ratios[-2:] == [0, 0]
+    assert "rises from 0 to" in "".join(spec_of(make(num_epochs=9, global_batch_size=2)).warnings)
+
+
 def _kill_in_step_6(rank, pids):
     if rank == 1:
         kill = partial(os.kill, os.getpid(), signal.SIGKILL)
