@@ -1,24 +1,28 @@
 """Installed outside the checkout, with this environment's packages but for the extras."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 from importlib.metadata import requires
 from pathlib import Path
 
 import pytest
 
+from tests.support.live import write_config
+
 ROOT = Path(__file__).parents[1]
 PACKAGED = ["maester", "configs", "slurm", "pyproject.toml", "README.md"]
 
 
-def run(*command, cwd):
+def run(*command, cwd, status=0, **variables):
     environment = {k: v for k, v in os.environ.items() if k != "PYTHONPATH"}
-    environment |= {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    environment |= {"HF_HUB_OFFLINE": "1", "CUDA_VISIBLE_DEVICES": ""} | variables
     done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == status, done.stderr
     return done
 
 
@@ -35,7 +39,7 @@ def installed(tmp_path_factory):
 
     run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=folder)
     (packages,) = folder.glob("venv/lib/*/site-packages")
-    left_out = ["maester", "liger", "lm_eval"]
+    left_out = ["maester", "liger", "lm_eval", "snac", "soundfile", "soxr"]
     if not any("triton" in each for each in requires("torch")):  # A build for GPUs brings it.
         left_out.append("triton")
     for package in Path(sysconfig.get_path("purelib")).iterdir():
@@ -74,3 +78,19 @@ def test_the_demo_runs_quietly_and_a_job_can_be_submitted(installed, tmp_path):
     lumi = ["--site=lumi", "--account=project", "--container=docker://image", "--gpus-per-node=2"]
     run(maester, "submit", "demo", "--job-name=other", *lumi, "--dry-run", cwd=tmp_path)
     assert "standard-g" in (tmp_path / "jobs/other/slurm.sh").read_text()
+
+
+@pytest.mark.parametrize("extra", ["eval", "liger", "speech"])
+def test_a_missing_extra_names_the_command(installed, tiny, spoken, tmp_path, extra):
+    (tmp_path / "heard.jsonl").write_text('{"question_audio": "q.wav", "answer_text": "Yes"}')
+    config, words, status = {
+        "eval": (tiny(evaluation={"tasks": ["piqa"]}), "train job.json", 2),
+        "liger": (tiny(enable_liger=True, train_num_steps=2), "train job.json", 0),
+        "speech": (spoken(), "data speech job.json out --dataset.data-dirs heard.jsonl", 2),
+    }[extra]
+    write_config(config, tmp_path)
+    maester = installed / "venv/bin/maester"
+    done = run(maester, *words.split(), cwd=tmp_path, status=status, TRITON_INTERPRET="1")
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    needed = project["optional-dependencies"][extra]
+    assert shlex.join(["pip", "install", *needed]) in done.stdout + done.stderr

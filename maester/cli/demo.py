@@ -7,6 +7,7 @@ from maester.cli.spawn import spawn_ranks
 from maester.config import load_config
 from maester.config.loading import recipes
 from maester.errors import printable
+from maester.extras import install_command
 from maester.job import JobFolder
 
 _CORPUS = Path("data/toy")
@@ -24,7 +25,7 @@ def run(words: list[str]) -> int:
     import torch
 
     from maester.data.toy import TOY_TASK, build_toy_corpus, write_toy_task
-    from maester.evaluation.harness_process import INSTALL, has_lm_eval
+    from maester.evaluation.harness_process import has_lm_eval
     from maester.hardware.abilities import abilities_of
     from maester.hardware.device import device_type, gpu_count, has_bfloat16
 
@@ -34,7 +35,7 @@ def run(words: list[str]) -> int:
         task = {"evaluation.tasks": TOY_TASK, "evaluation.include_path": write_toy_task(_CORPUS)}
         overrides = {name: str(value) for name, value in task.items()} | overrides
     else:
-        print(f"For a task score too, run: {INSTALL}", flush=True)
+        print(f"For a task score too, run: {install_command('eval')}", flush=True)
     if not has_bfloat16(device := torch.device(device_type(config.device))):
         overrides = {"mixed_precision_param": "float32"} | overrides
     microbatches = (config.global_batch_size or 1) // config.microbatch_size

@@ -15,8 +15,8 @@ from typing import Any
 
 from maester.errors import UserError
 from maester.evaluation.harness import Order
+from maester.extras import install_command
 
-INSTALL = "pip install 'lm-eval>=0.4.13,<0.5'"
 _START = "from maester.evaluation.harness import main; main()"
 
 
@@ -27,7 +27,7 @@ def has_lm_eval() -> bool:
 class HarnessProcess:
     def __init__(self, order: Order):
         if not has_lm_eval():
-            raise UserError(f"evaluation.tasks needs lm-eval, the `eval` extra. Run: {INSTALL}")
+            raise UserError(f"evaluation.tasks needs lm-eval, the `eval` extra. Run: {install_command('eval')}")
         self._connection, theirs = multiprocessing.Pipe()
         self._output, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115
         own = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "TQDM_DISABLE": "1"}

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from maester.config.settings import IGNORED
 from maester.errors import first_line
+from maester.extras import install_command
 from maester.hardware.compilers import missing_compiler
 from maester.kernels.libraries import import_quietly
 
@@ -24,7 +25,9 @@ def obstacle(device: torch.device) -> str | None:
     try:
         _module("rms_norm")
     except ImportError as error:
-        return f"Liger does not import ({first_line(error)}). Install Maester's `liger` extra"
+        # On ROCm, its dependencies would replace torch's own triton.
+        command = install_command("liger") + " --no-deps" * bool(torch.version.hip)
+        return f"Liger does not import ({first_line(error)}). Run `{command}`"
     return None
 
 

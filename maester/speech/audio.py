@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from maester.data.formats.base import BadRecord
 from maester.errors import UserError, first_line
+from maester.extras import install_command
 from maester.files import write_bytes, writing
 
 Wave = NDArray[np.float32]
@@ -20,7 +21,7 @@ def library(name: str) -> Any:
         return importlib.import_module(name)
     except ImportError:
         raise UserError(
-            f"Speech needs {name}. In Maester's folder, run: pip install '.[speech]'"
+            f"Speech needs {name}, of the `speech` extra. Run: {install_command('speech')}"
         ) from None
 
 

@@ -1,0 +1,16 @@
+"""The optional libraries, as pyproject.toml has them.
+
+A message names the libraries, not `maester[extra]`: on PyPI that name is another project's.
+"""
+
+import shlex
+
+EXTRAS = {
+    "liger": ["liger-kernel>=0.8.7,<0.9"],
+    "eval": ["lm-eval>=0.4.13,<0.5"],
+    "speech": ["snac>=1.2.1,<2", "soundfile>=0.12", "soxr"],
+}
+
+
+def install_command(extra: str) -> str:
+    return shlex.join(["pip", "install", *EXTRAS[extra]])
