@@ -1,7 +1,6 @@
 """Every pair of features trains, resumes and exports, or is refused before anything is written."""
 
 import itertools
-import random
 import shutil
 
 import pytest
@@ -11,60 +10,91 @@ from maester.errors import UserError
 from maester.job import JobFolder
 from tests.support.compare import assert_all_equal
 from tests.support.jobs import checkpoint_tensors, column, layout, repeatable, run_job
-from tests.support.oracle import load_hf
+from tests.support.oracle import hf_model, load_hf
+from tests.support.speech import prepared_records, write_records
 
+DENSE = ["llama3", "gemma3", "gemma4", "qwen2", "mistral", "olmo2", "olmo3"]
+LEADING_DENSE_BLOCK = ["deepseek_v3", "glm4_moe"]
 # The first choice of each is the plain one.
 FEATURES = {
-    "family": {name: {"family": name} for name in ("llama3", "gemma3", "qwen3_moe")},
+    "family": {x: {"model_name": x} for x in (*DENSE, "qwen3_moe", *LEADING_DENSE_BLOCK)},
     "layout": {"alone": {}}
-    | {x: layout(**{x: 2}) for x in ("shard", "tensor", "context", "replicate")}
+    | {x: layout(**{x: 2}) for x in ("shard", "tensor", "context", "replicate", "pipeline")}
     | {"expert": layout(shard=2, expert=2)},
+    "data": {"text": {}, "sft": {}, "speech": {}},
     "recomputing": {"": {}} | {mode: {"ac_mode": mode} for mode in ("full", "selective")},
     "compile": {"": {}, "compiled": {"compile": True, "compile_backend": "aot_eager"}},
     "precision": {x: {"mixed_precision_param": x} for x in ("fp32", "bf16", "fp16")},
     "float8": {"": {}, "float8": {"enable_float8": True}},
     "mup": {"": {}, "mup": {"enable_mup": True, "base_model_width": 32, "model_width": 64}},
     "lora": {"": {}, "lora": {"lora": {"r": 4}}, "qlora": {"lora": {"load_in_4bit": True}}},
-    "sft": {"": {}, "sft": {"sft": {}}},
     "offload": {"": {}, "offload": {"enable_cpu_offload": True}},
+    "stages": {"": {}, "staged": {"stages": [{"from_step": 2, "global_batch_size": 4}]}},
+    "evaluation": {"": {}, "evaluated": {"evaluation": {"prompts": ["a"], "max_new_tokens": 2}}},
+    "distillation": {"": {}, "distilled": {}},
 }
 REFUSED = {
     ("fp16", "float8"): "bfloat16",
     ("float8", "qlora"): "NF4",
     ("tensor", "qlora"): "quantized blocks",
-    ("llama3", "expert"): "expert_parallel_degree",
-    ("gemma3", "expert"): "expert_parallel_degree",
-}
+    ("pipeline", "distilled"): "distillation",
+    ("speech", "distilled"): "distillation",
+} | {(family, "expert"): "expert_parallel_degree" for family in DENSE}
 if torch.__version__ < "2.13":
-    REFUSED |= {(x, "qlora"): "needs torch 2.13" for x in ("shard", "context", "replicate")}
+    REFUSED |= {(x, "qlora"): "needs torch 2.13" for x in ("shard", "context", "replicate", "expert")}
     REFUSED |= {("qlora", "offload"): "needs torch 2.13"}
 SETTINGS = {name: each for choices in FEATURES.values() for name, each in choices.items()}
 
 
-def pairs_of(row):
-    return set(itertools.combinations(zip(FEATURES, row, strict=True), 2))
-
-
 def covering_rows():
-    """Few rows that have every allowed pair between them, and seldom the slow compiler."""
-    rows = itertools.product(*FEATURES.values())
-    allowed = [row for row in rows if not any(set(pair) <= set(row) for pair in REFUSED)]
-    random.Random(0).shuffle(allowed)
-    pairs = {row: pairs_of(row) for row in allowed}
-    missing, chosen = set().union(*pairs.values()), []
+    """Few rows that have every allowed pair between them. Each grows from a missing pair, and
+    takes the plain choice where no other adds a pair."""
+
+    def pairs_of(choices):
+        return set(map(frozenset, itertools.combinations(choices, 2)))
+
+    def is_allowed(choices):
+        return not any(set(pair) <= {name for _, name in choices} for pair in REFUSED)
+
+    features = [[(feature, name) for name in names] for feature, names in FEATURES.items()]
+    wanted = (x for two in itertools.combinations(features, 2) for x in itertools.product(*two))
+    missing, rows = dict.fromkeys(map(frozenset, filter(is_allowed, wanted))), []
     while missing:
-        chosen.append(max(pairs, key=lambda x: len(pairs[x] & missing) / (1 + ("compiled" in x))))
-        missing -= pairs[chosen[-1]]
-    return chosen
+        row = dict(next(iter(missing)))
+        for choices in features:
+            allowed = [x for x in choices if is_allowed([*row.items(), x])]
+            best = max(allowed, key=lambda x: len(pairs_of([*row.items(), x]) & missing.keys()))
+            row.setdefault(*best)
+        rows.append(tuple(row[feature] for feature in FEATURES))
+        for pair in pairs_of(row.items()):
+            missing.pop(pair, None)
+    return rows
+
+
+@pytest.fixture(scope="module")
+def teacher(tmp_path_factory):
+    hf_model("llama3").save_pretrained(folder := tmp_path_factory.mktemp("teacher"))
+    return folder
 
 
 @pytest.fixture
-def combined(tiny, chatty):
+def combined(tiny, chatty, spoken, toy, teacher, tmp_path):
     def make(names):
-        settings = {key: value for name in names for key, value in SETTINGS[name].items()}
-        sizes = {"n_layers": 1, "head_dim": 16, "dim": 64, "ffn_dim": 64}
-        steps = {"train_num_steps": 2, "checkpoint_interval": 1, "global_batch_size": 2}
-        return (chatty if "sft" in names else tiny)(model=sizes, seq_len=160, **steps, **settings)
+        settings = {"model_name": "llama3", "flavor": "debugmodel", "seq_len": 160}
+        settings |= {"train_num_steps": 2, "checkpoint_interval": 1, "global_batch_size": 2}
+        settings |= {key: value for name in names for key, value in SETTINGS[name].items()}
+        sizes = {"n_layers": 1 + (settings["model_name"] in LEADING_DENSE_BLOCK)}
+        sizes |= {"dim": 64, "ffn_dim": 64}
+        if "speech" in names:
+            kind, held_out = spoken, write_records(tmp_path / "held.parquet", prepared_records(2, 1))
+        else:
+            kind, held_out = (chatty, toy / "held-out-chats.jsonl") if "sft" in names else (tiny, toy / "held-out")
+            sizes["vocab_size"] = 305
+        if "evaluated" in names:
+            settings["dataset"] = {"eval_dirs": [held_out]}
+        if "distilled" in names:
+            settings["distillation"] = {"teacher": teacher}
+        return kind(None, model=sizes, **settings)
 
     return make
 
@@ -81,6 +111,9 @@ def test_it_trains_resumes_and_exports(combined, row):
     assert "stays off" not in job.log(0).read_text()
     assert any(".lora_" in name for name in expected) == bool({"lora", "qlora"} & {*row})
     assert any(each.dtype == torch.uint8 for each in expected.values()) == ("qlora" in row)
+    assert any(name.startswith("eval/") for name in unbroken[-1]) == ("evaluated" in row)
+    assert ("loss/audio" in unbroken[-1]) == ("speech" in row)
+    assert (unbroken[1]["tokens"] == 3 * unbroken[0]["tokens"]) == ("staged" in row)
     first = checkpoint_tensors(job.checkpoint(1))
     assert any(not torch.equal(first[x], expected[x]) for x in first if x.startswith("model."))
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 import transformers
 from safetensors.torch import load_file
 
@@ -108,6 +109,8 @@ def test_an_old_job_goes_on_with_the_same_samples_and_losses(name, tmp_path, mon
     steps = 6 if name.endswith("lora") else 12
     assert column(metrics, "loss")[:steps] == pytest.approx(unbroken["losses"][:steps], rel=1e-5)
     assert metrics[-1].get("expert_load") == unbroken.get("expert_load")
+    assert main(["export", "job/checkpoints/step-3", "out"]) == 0
+    assert load_hf("out")(torch.tensor([samples[0][:9]])).logits.isfinite().all()
 
 
 @pytest.mark.parametrize("name", ["format-1-odd-text", "format-1-odd-chats"])

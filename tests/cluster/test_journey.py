@@ -3,17 +3,21 @@
 import json
 import random
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 from maester.cli import main
 from maester.config import load_config
 from maester.job import JobFolder
 from maester.slurm import queued
+from tests.support.jobs import checkpoint_tensors
 from tests.support.live import wait_until
 from tests.support.oracle import load_hf
+from tests.support.tasks import write_tasks
 
 SHARED = """
 tokenizer_name = "{toy}/chat-tokenizer"
@@ -33,16 +37,32 @@ train_num_steps = 100_000
 site = "local"
 num_nodes = 2
 dataset = { data_dirs = ["train.jsonl"], eval_dirs = ["held-out.jsonl"], num_data_workers = 0 }
+checkpoint_interval = 2
+checkpoint_keep_last = 1000
+evaluation = { tasks = ["pick"], include_path = "tasks", interval = 2, limit = 4 }
+
+[[stages]]
+from_step = 5
+seq_len = 32
 """
 TUNING = """
 job_name = "tuned"
 forced_load_path = "weights"
-seq_len = 160
-train_num_steps = 8
-dataset.data_dirs = ["{toy}/chats.jsonl"]
+seq_len = 512
+train_num_steps = 4
+dataset.data_dirs = ["calls.jsonl"]
 sft = {{}}
 lora.r = 4
 """
+CALLING = {
+    "tools": [{"type": "function", "function": {"name": "see"}}],
+    "messages": [
+        {"role": "user", "content": "a bird"},
+        {"role": "assistant", "tool_calls": [{"function": {"name": "see", "arguments": {"a": 1}}}]},
+        {"role": "tool", "content": "seven"},
+        {"role": "assistant", "content": "the cat"},
+    ],
+}
 
 
 def test_the_whole_journey(slurm, toy, tmp_path, monkeypatch, capsys):
@@ -62,35 +82,56 @@ def test_the_whole_journey(slurm, toy, tmp_path, monkeypatch, capsys):
         Path(f"{name}.jsonl").write_text("\n".join(lines))
     Path("base.toml").write_text(SHARED.format(toy=toy) + PRETRAINING)
     Path("tuned.toml").write_text((SHARED + TUNING).format(toy=toy))
+    Path("calls.jsonl").write_text(f"{json.dumps(CALLING)}\n" * 8)
+    write_tasks(Path("tasks"))
     job = JobFolder.of(load_config("base.toml"))
 
-    assert re.findall(r"documents +(\d+)", maester("data", "inspect", "base.toml")) == ["300", "20"]
+    assert {*re.findall(r"documents +(\d+)", maester("data", "inspect", "base.toml"))} == {"300", "20"}
     assert json.loads(maester("plan", "base.toml", "--gpu", "H100", "--gpus", 2, "--json"))["fits"]
     maester("submit", "base.toml")
-    wait_until(lambda: len(job.read_metrics()) >= 3)
-    maester("cancel", job.root)
+    wait_until(lambda: max(job.saved_steps(), default=0) >= 8)
+    subprocess.run(["scancel", "--full", "--signal=KILL", "--name=pretrained"], check=True)
     wait_for_the_queue()
-    (stopped,) = job.saved_steps()
 
-    stage = f"--stages=[{{from_step = {stopped + 3}, seq_len = 32, tensor_parallel_degree = 2}}]"
-    maester("submit", "base.toml", stage, "--train-num-steps", stopped + 5)
+    def samples(step):
+        lines = maester("data", "dump", job.root, "--first-step", step).splitlines()
+        return [json.loads(line)["input_ids"] for line in lines]
+
+    before, past_the_spike = job.read_metrics(), samples(8)
+    maester("rollback", job.root, "--to-step", 6, "--skip-steps", 1)
+    maester("submit", "base.toml", "--tensor-parallel-degree", 2, "--train-num-steps", 10)
     assert wait_for_the_queue()["state"] == "finished"
+    assert samples(7) == past_the_spike
     metrics = job.read_metrics()
-    assert [line["step"] for line in metrics] == list(range(1, stopped + 6))
-    assert metrics[-1]["tokens"] == 4 * (64 * (stopped + 2) + 32 * 3)
-    validated = json.loads(maester("eval", job.root, "--stages.0.tensor-parallel-degree=1"))[
-        "eval/held-out/loss"
-    ]
-    assert validated == pytest.approx(metrics[-1]["eval/held-out/loss"], rel=1e-5)
-    assert validated < metrics[0]["loss"] - 0.5
+    assert metrics[:6] == before[:6]
+    assert [line["step"] for line in metrics] == list(range(1, 11))
+    assert [line["step"] for line in metrics if "eval/pick/acc" in line] == [2, 4, 6, 8, 10]
+    assert metrics[-1]["tokens"] == 4 * (64 * 4 + 32 * 6)
+    scores = json.loads(maester("eval", job.root, "--tensor-parallel-degree=1"))
+    for name in ("eval/held-out/loss", "eval/pick/acc"):
+        assert scores[name] == pytest.approx(metrics[-1][name], rel=1e-5)
+    assert scores["eval/held-out/loss"] < metrics[0]["loss"] - 0.5
 
     maester("verify", job.root)
-    maester("export", job.root, "weights", "--dtype", "float32")
+    maester("export", job.root, "weights", "--average-last", 2, "--dtype", "float32")
+    last_two = [checkpoint_tensors(job.checkpoint(x))["model.norm.weight"] for x in (8, 10)]
+    torch.testing.assert_close(load_hf("weights").model.norm.weight.data, sum(last_two) / 2)
+
+    trained = json.loads(maester("data", "dump", "tuned.toml", "--text").splitlines()[0])["trained"]
+    assert "<tool_call>" in trained[0] and "seven" not in "".join(trained)
     maester("train", "tuned.toml")
     maester("export", "jobs/tuned", "merged", "--dtype", "float32")
     base, tuned = (load_hf(name).state_dict() for name in ("weights", "merged"))
     changed = {name for name in base if not torch.equal(base[name], tuned[name])}
     assert changed == {name for name in base if "_proj" in name}
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained("merged")
+    asked = tokenizer.apply_chat_template(
+        CALLING["messages"][:1], add_generation_prompt=True, return_tensors="pt", return_dict=True
+    )
+    answer = load_hf("merged").generate(**asked, max_new_tokens=5)[0, asked.input_ids.shape[1] :]
+    said = maester("generate", "jobs/tuned", "--prompt", "a bird", "--max-new-tokens", 5)
+    assert said.strip() == tokenizer.decode(answer, skip_special_tokens=True).strip() != ""
 
     maester("report", job.root, "jobs/tuned", "--out", "report.html")
     assert all(x in Path("report.html").read_text() for x in ("pretrained", "tuned", "<svg"))
