@@ -5,12 +5,16 @@ import shutil
 
 import pytest
 import torch
+from pydantic import ValidationError
 
 from maester.errors import UserError
 from maester.job import JobFolder
+from maester.parallel import gradients
+from maester.training import startup
 from tests.support.compare import assert_all_equal
-from tests.support.jobs import checkpoint_tensors, column, layout, repeatable, run_job
+from tests.support.jobs import checkpoint_tensors, column, layout, metrics_of, ranks_of, repeatable
 from tests.support.oracle import hf_model, load_hf
+from tests.support.ranks import run_ranks
 from tests.support.speech import prepared_records, write_records
 
 DENSE = ["llama3", "gemma3", "gemma4", "qwen2", "mistral", "olmo2", "olmo3"]
@@ -41,34 +45,57 @@ REFUSED = {
     ("speech", "distilled"): "distillation",
 } | {(family, "expert"): "expert_parallel_degree" for family in DENSE}
 if torch.__version__ < "2.13":
-    REFUSED |= {(x, "qlora"): "needs torch 2.13" for x in ("shard", "context", "replicate", "expert")}
+    REFUSED |= {
+        (x, "qlora"): "needs torch 2.13" for x in ("shard", "context", "replicate", "expert")
+    }
     REFUSED |= {("qlora", "offload"): "needs torch 2.13"}
 SETTINGS = {name: each for choices in FEATURES.values() for name, each in choices.items()}
 
 
-def covering_rows():
-    """Few rows that have every allowed pair between them. Each grows from a missing pair, and
-    takes the plain choice where no other adds a pair."""
+CHOICES = [[(feature, name) for name in names] for feature, names in FEATURES.items()]
 
-    def pairs_of(choices):
-        return set(map(frozenset, itertools.combinations(choices, 2)))
 
-    def is_allowed(choices):
-        return not any(set(pair) <= {name for _, name in choices} for pair in REFUSED)
+def pairs_of(choices):
+    return set(map(frozenset, itertools.combinations(choices, 2)))
 
-    features = [[(feature, name) for name in names] for feature, names in FEATURES.items()]
-    wanted = (x for two in itertools.combinations(features, 2) for x in itertools.product(*two))
-    missing, rows = dict.fromkeys(map(frozenset, filter(is_allowed, wanted))), []
+
+def is_allowed(choices):
+    return not any(set(pair) <= {name for _, name in choices} for pair in REFUSED)
+
+
+def rows_with(pairs):
+    """Few rows that have these pairs between them. Each grows from a missing pair, and takes the
+    plain choice where no other adds a pair."""
+    missing = dict.fromkeys(pairs)
     while missing:
         row = dict(next(iter(missing)))
-        for choices in features:
+        for choices in CHOICES:
             allowed = [x for x in choices if is_allowed([*row.items(), x])]
             best = max(allowed, key=lambda x: len(pairs_of([*row.items(), x]) & missing.keys()))
             row.setdefault(*best)
-        rows.append(tuple(row[feature] for feature in FEATURES))
+        yield row
         for pair in pairs_of(row.items()):
             missing.pop(pair, None)
-    return rows
+
+
+def covering_rows():
+    """Each feature slows the compiler, so the compiled rows have no more than their own pairs."""
+    every = (x for two in itertools.combinations(CHOICES, 2) for x in itertools.product(*two))
+    wanted = [*map(frozenset, filter(is_allowed, every))]
+    rows = [*rows_with(pair for pair in wanted if ("compile", "compiled") in pair)]
+    covered = set().union(*(pairs_of(row.items()) for row in rows))
+    rows += rows_with(pair for pair in wanted if pair not in covered)
+    return [tuple(row[feature] for feature in FEATURES) for row in rows]
+
+
+def train_on(world, config):
+    gradients._FIRST_SCALE = 256.0  # From its usual start, fp16 would skip the only two steps.
+    return startup.run_job(config, world)
+
+
+def run_job(config):
+    assert not any(run_ranks(ranks_of(config), train_on, config))
+    return metrics_of(config)
 
 
 @pytest.fixture(scope="module")
@@ -85,10 +112,17 @@ def combined(tiny, chatty, spoken, toy, teacher, tmp_path):
         settings |= {key: value for name in names for key, value in SETTINGS[name].items()}
         sizes = {"n_layers": 1 + (settings["model_name"] in LEADING_DENSE_BLOCK)}
         sizes |= {"dim": 64, "ffn_dim": 64}
+        if "lora" in settings and settings["model_name"] in LEADING_DENSE_BLOCK:
+            sizes["router_bias_rate"] = 0
+        if {"gemma4", "pipeline"} <= {*names}:
+            sizes["options"] = {"hidden_size_per_layer_input": 0}
+        kind, held_out = tiny, toy / "held-out"
+        if "sft" in names:
+            kind, held_out = chatty, toy / "held-out-chats.jsonl"
         if "speech" in names:
-            kind, held_out = spoken, write_records(tmp_path / "held.parquet", prepared_records(2, 1))
+            kind, held_out = spoken, tmp_path / "held.parquet"
+            write_records(held_out, prepared_records(2, 1))
         else:
-            kind, held_out = (chatty, toy / "held-out-chats.jsonl") if "sft" in names else (tiny, toy / "held-out")
             sizes["vocab_size"] = 305
         if "evaluated" in names:
             settings["dataset"] = {"eval_dirs": [held_out]}
@@ -126,7 +160,7 @@ def test_it_trains_resumes_and_exports(combined, row):
 
 
 @pytest.mark.parametrize("pair", REFUSED, ids=named)
-def test_it_is_refused_up_front(combined, pair):
-    with pytest.raises(UserError, match=REFUSED[pair]):
-        run_job(config := combined(pair))
-    assert not JobFolder.of(config).root.exists()
+def test_it_is_refused_up_front(combined, pair, tmp_path):
+    with pytest.raises((UserError, ValidationError), match=REFUSED[pair]):
+        run_job(combined(pair))
+    assert not (tmp_path / "jobs").exists()

@@ -27,7 +27,9 @@ def has_lm_eval() -> bool:
 class HarnessProcess:
     def __init__(self, order: Order):
         if not has_lm_eval():
-            raise UserError(f"evaluation.tasks needs lm-eval, the `eval` extra. Run: {install_command('eval')}")
+            raise UserError(
+                f"evaluation.tasks needs lm-eval, the `eval` extra. Run: {install_command('eval')}"
+            )
         self._connection, theirs = multiprocessing.Pipe()
         self._output, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115
         own = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "TQDM_DISABLE": "1"}

@@ -9,8 +9,8 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 from maester.config import Config
-from maester.data.chat.conversations import Record, read_records
 from maester.data.formats.base import BadRecord, Rules, reading, skip_or_refuse
+from maester.data.formats.json_records import Record, json_records
 from maester.data.formats.tables import open_arrow
 from maester.data.listing import format_of, list_files
 from maester.errors import UserError
@@ -118,12 +118,12 @@ class Preparation:
         return sum(1 for _ in self._records(path))
 
     def _records(self, path: str) -> Iterator[Record]:
-        if (kind := format_of(path)) == "jsonl":
-            yield from read_records(path, "", self._rules)
-            return
-        if kind not in ("parquet", "arrow"):
+        if (kind := format_of(path)) not in ("jsonl", "parquet", "arrow"):
             raise UserError(f"{path} cannot hold records. Give JSON Lines, JSON, Parquet or Arrow.")
         with reading(path):
+            if kind == "jsonl":
+                yield from json_records(path, self._rules)
+                return
             is_arrow, number = kind == "arrow", 0
             tables = (
                 [open_arrow(path).read_all()] if is_arrow else pq.ParquetFile(path).iter_batches(16)

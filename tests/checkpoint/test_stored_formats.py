@@ -109,7 +109,9 @@ def test_an_old_job_goes_on_with_the_same_samples_and_losses(name, tmp_path, mon
     steps = 6 if name.endswith("lora") else 12
     assert column(metrics, "loss")[:steps] == pytest.approx(unbroken["losses"][:steps], rel=1e-5)
     assert metrics[-1].get("expert_load") == unbroken.get("expert_load")
-    assert main(["export", "job/checkpoints/step-3", "out"]) == 0
+    if "moe" in name:  # transformers has no place for its router bias.
+        run_job(load_config("job", {"train_num_steps": 13, "model.router_bias_rate": 0}))
+    assert main(["export", "job" if "moe" in name else "job/checkpoints/step-3", "out"]) == 0
     assert load_hf("out")(torch.tensor([samples[0][:9]])).logits.isfinite().all()
 
 

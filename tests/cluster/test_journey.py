@@ -86,7 +86,10 @@ def test_the_whole_journey(slurm, toy, tmp_path, monkeypatch, capsys):
     write_tasks(Path("tasks"))
     job = JobFolder.of(load_config("base.toml"))
 
-    assert {*re.findall(r"documents +(\d+)", maester("data", "inspect", "base.toml"))} == {"300", "20"}
+    assert {*re.findall(r"documents +(\d+)", maester("data", "inspect", "base.toml"))} == {
+        "300",
+        "20",
+    }
     assert json.loads(maester("plan", "base.toml", "--gpu", "H100", "--gpus", 2, "--json"))["fits"]
     maester("submit", "base.toml")
     wait_until(lambda: max(job.saved_steps(), default=0) >= 8)

@@ -61,8 +61,11 @@ def test_on_several_ranks_it_gives_the_tuned_kernels_gradients(tiny, family, set
     assert_all_close(found["gradients"], expected["gradients"], 1e-4)
 
 
-def test_it_takes_no_custom_or_fused_operator(tiny):
-    config = tiny("qwen3_moe", document_masking=True, qk_clip_threshold=9, train_batch_size=8)
+@pytest.mark.parametrize(
+    ("family", "settings"), [("qwen3_moe", {}), ("llama3", {"qk_clip_threshold": 9})]
+)
+def test_it_takes_no_custom_or_fused_operator(tiny, family, settings):
+    config = tiny(family, document_masking=True, train_batch_size=8, **settings)
     seen = run_ranks(1, _as_unknown_device, _watched_step, config)[0]["operators"]
     assert "aten.bmm.default" in seen
     assert not [x for x in seen if any(y in x for y in ("maester", "attention", "grouped"))]

@@ -1,23 +1,17 @@
 """The records of files of conversations: JSON Lines, JSON, Parquet and Arrow."""
 
-import codecs
 import copy
-import json
-import math
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import pyarrow.parquet as pq
 
 from maester.data.copies import DataFile, sample_of
-from maester.data.formats.base import Block, Rules, reading
-from maester.data.formats.json_array import is_array
-from maester.data.formats.lines import Lines, codec_of, place_of
+from maester.data.formats.base import Rules, reading
+from maester.data.formats.json_records import Record, json_records
 from maester.data.formats.tables import open_arrow
-from maester.data.formats.text import check_line_ends, parse_json
 from maester.data.listing import format_of, list_files
 from maester.errors import UserError, first_line
 
@@ -29,15 +23,6 @@ MEDIA = [
 _READ = {"messages", "prompt", "completion", "system", "tools", "functions", "documents", *MEDIA}
 _READ |= {"chat_template_kwargs", "enable_thinking"}
 """Of a table's other columns only the names count."""
-
-
-class Record(NamedTuple):
-    place: Callable[[], str]
-    """Names it in a message."""
-    value: Callable[[], Any]
-    """Raises `BadRecord`."""
-    origin: int = 0
-    """Its number in its file times the count of the files, plus that of its file."""
 
 
 def conversation_files(
@@ -64,7 +49,7 @@ def read_records(path: str, column: str, rules: Rules) -> Iterator[Record]:
                 batches = open_arrow(path).read_all().to_batches(256)
                 yield from _numbered(path, _rows(batches, column))
             case "jsonl":
-                yield from _json_records(path, rules)
+                yield from json_records(path, rules, is_turn)
             case _:
                 raise UserError(
                     f"{path} cannot hold conversations. Give JSON Lines, JSON, Parquet or Arrow."
@@ -106,38 +91,3 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _without_nulls(each) for key, each in value.items() if each is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
-
-
-def _json_records(path: str, rules: Rules) -> Iterator[Record]:
-    def of_line(line: bytes) -> Any:
-        Block(rules).refuse_above_limit(len(line))
-        return parse_json(line)
-
-    with closing(Lines(path)) as lines:
-        check_line_ends(lines)
-        name = path.rpartition(".")[0] if codec_of(path) else path
-        may_be_whole = lines.file.peek() and (name.lower().endswith(".json") or is_array(lines))
-        if (whole := _as_one_value(path) if may_be_whole else None) is None:
-            for at, line in lines.between(0, math.inf, rules.most_bytes):
-                if line.removeprefix(codecs.BOM_UTF8).strip():
-                    yield Record(partial(place_of, path, at), partial(of_line, line))
-            return
-    for index in range(len(whole)):
-        place = partial("{}, entry {}".format, path, index + 1)
-        yield Record(place, partial(whole.__getitem__, index))
-
-
-def _as_one_value(path: str) -> list[Any] | None:
-    """The records of a `.json` file, or None if it has one on each line, as many do."""
-    with closing(Lines(path)) as lines:
-        content = lines.file.read()
-    try:
-        value = json.loads(content, strict=False)
-    except json.JSONDecodeError as error:
-        if error.msg == "Extra data":
-            return None
-        raise UserError(f"{path} is not valid JSON: {error}.") from None
-    except (UnicodeError, RecursionError):
-        raise UserError(f"{path} is not JSON in UTF-8.") from None
-    is_list_of_records = isinstance(value, list) and not (value and is_turn(value[0]))
-    return value if is_list_of_records else [value]

@@ -16,13 +16,14 @@ import xxhash
 
 from maester.config.tuning import SftSettings
 from maester.data.best_fit import best_fit
-from maester.data.chat.conversations import Record, read_records
+from maester.data.chat.conversations import read_records
 from maester.data.chat.packed_file import Header, PackedFile, write_packed
 from maester.data.chat.template import ChatTemplate
 from maester.data.chat.tokens import Encoded
 from maester.data.chat.version1 import ChatTemplate1
 from maester.data.copies import DataFile, empty_files
 from maester.data.formats.base import BadRecord, Ids, Rules, reading, skip_or_refuse
+from maester.data.formats.json_records import Record
 from maester.data.tokenizer import Tokenizer
 from maester.data.tokenizer.files import named_tokens
 from maester.errors import UserError
