@@ -4,8 +4,9 @@ import codecs
 import json
 import os
 import shutil
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -79,10 +80,26 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_bytes(content)
-    sync(partial)
-    partial.replace(path)
+    with replacing(path) as partial:
+        partial.write_bytes(content)
+
+
+@contextmanager
+def replacing(path: Path, side_by_side: bool = False) -> Iterator[Path]:
+    """A hidden file to write, which takes that name once all of it is on disk.
+
+    With `side_by_side`, other processes may be writing the same file.
+    """
+    own = f".{uuid.uuid4().hex[:8]}" if side_by_side else ""
+    partial = path.with_name(f".{path.name}{own}.partial")
+    try:
+        yield partial
+        sync(partial)
+        partial.replace(path)
+    except BaseException:
+        with suppress(OSError):
+            partial.unlink()
+        raise
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

@@ -133,15 +133,6 @@ class JobFolder:
         path = self.root / _STATUS_FILE
         return read_json(path) if path.is_file() else None
 
-    def read_metrics(self) -> list[dict[str, Any]]:
-        """Without any line that a kill has cut short."""
-        lines = []
-        if self.metrics.exists():
-            for text in self.metrics.read_text("utf-8-sig", "replace").splitlines():
-                with suppress(ValueError, KeyError, TypeError):
-                    lines.append((line := json.loads(text)) | {"step": int(line["step"])})
-        return lines
-
     def last_metrics(self) -> list[dict[str, Any]]:
         lines = []
         for line in tail(self.metrics).splitlines():
@@ -191,6 +182,12 @@ def step_folders(folder: Path) -> dict[int, Path]:
 def is_checkpoint(path: Path) -> bool:
     is_damaged_one = (path / MANIFEST_FILE).is_file() and not (path / CONFIG_FILE).exists()
     return (path / STATE_FILE).is_file() or is_damaged_one
+
+
+def job_folder_of(checkpoint: Path) -> Path | None:
+    """It may lie in a folder within `checkpoints`."""
+    places = (*checkpoint.absolute().parents[1:3], *checkpoint.resolve().parents[1:3])
+    return next(filter(is_job_folder, places), None)
 
 
 def find_checkpoints(path: Path, damaged_too: bool = False) -> list[Path]:

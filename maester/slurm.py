@@ -3,11 +3,10 @@
 import os
 import shutil
 import subprocess
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from maester.errors import UserError
+from maester.errors import UserError, warn
 from maester.job import SCRIPT_FILE
 
 _PATIENCE_SECONDS = 300
@@ -79,7 +78,7 @@ def queued_if_known(folder: Path, otherwise: str) -> list[Queued] | None:
     try:
         return queued(folder)
     except QueueUnknown as error:
-        print(f"Warning: {error} {otherwise}", file=sys.stderr, flush=True)
+        warn(f"{error} {otherwise}")
         return None
 
 

@@ -4,6 +4,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from maester.cli.arguments import CONFIG_HELP, Parser, load_with_plugins, positive, warn_once
+from maester.config.settings import IGNORED
 from maester.errors import UserError
 
 if TYPE_CHECKING:
@@ -57,4 +58,4 @@ def _rows_with(source: str | None, data: "Dataset", batch: "Batch") -> list[int]
     if source is None or batch.sources is None:
         return list(rows)
     number = data.sources.index(source) if source in data.sources else -1
-    return [row for row in rows if number in batch.sources[row]]
+    return [row for row in rows if number in batch.sources[row][batch["labels"][row] != IGNORED]]

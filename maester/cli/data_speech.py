@@ -1,11 +1,11 @@
 """`maester data speech`"""
 
-import json
 import time
 from contextlib import closing
 from pathlib import Path
 
 from maester.cli.arguments import CONFIG_HELP, Parser, load_with_plugins, refuse_inside_the_data
+from maester.cli.sources import folders_in, print_new_settings, with_all_sources
 from maester.errors import UserError
 
 _SECONDS_BETWEEN_LINES = 30
@@ -17,24 +17,24 @@ def run(words: list[str]) -> int:
     parser.add_argument("config", metavar="CONFIG", help=CONFIG_HELP)
     parser.add_argument("out", type=Path, metavar="OUT", help="gets a folder for each source")
     arguments, overrides = parser.parse_with_overrides(words)
-    config, out = load_with_plugins(arguments.config, overrides), arguments.out.resolve()
-    if config.speech is None:
+    given, out = load_with_plugins(arguments.config, overrides), arguments.out.resolve()
+    if given.speech is None:
         raise UserError("The config has no [speech] table, which names the encoder and the codec.")
-    refuse_inside_the_data(out, config.dataset)
+    refuse_inside_the_data(out, (config := with_all_sources(given)).dataset)
 
-    from maester.data.listing import short_names
     from maester.monitor.console import Console
     from maester.speech.encoding import Encoding
     from maester.speech.preparing import Preparation
 
-    sources = [(x, y) for x in ("data_dirs", "eval_dirs") for y in getattr(config.dataset, x)]
-    names, encoding = short_names([str(Path(x).absolute()) for _, x in sources]), Encoding(config)
+    places, encoding = folders_in(out, config), Encoding(config)
     jobs = [
-        Preparation(source, f"dataset.{kind}", out / name, config, encoding)
-        for (kind, source), name in zip(sources, names, strict=True)
+        Preparation(name, f"dataset.{kind}", folder, config, encoding)
+        for (kind, name), folder in places
     ]
     done, total = sum(job.done() for job in jobs), sum(job.records for job in jobs)
     with closing(Console(None, on_screen=True)) as console:
+        for warning in (each for job in jobs for each in job.warnings):
+            console.warn(warning)
         console.say(f"{done:,} of {total:,} records are done already. Checking the others")
         for job in jobs:
             job.check()
@@ -46,8 +46,5 @@ def run(words: list[str]) -> int:
                 said_at = time.monotonic()
         if bad := sum(job.left_out() for job in jobs):
             console.warn(f"{bad:,} of the records are left out.")
-    print("\nTo train on them:\n\n[dataset]")
-    for kind in dict.fromkeys(kind for kind, _ in sources):
-        folders = [str(x.folder) for x, (own, _) in zip(jobs, sources, strict=True) if own == kind]
-        print(f"{kind} = {json.dumps(folders)}")
+    print_new_settings(given, places)
     return 0

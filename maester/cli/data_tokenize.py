@@ -1,6 +1,5 @@
 """`maester data tokenize`"""
 
-import json
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
@@ -12,10 +11,8 @@ from maester.cli.arguments import (
     positive,
     refuse_inside_the_data,
 )
-from maester.config.stages import stage_configs
+from maester.cli.sources import folders_in, print_new_settings, with_all_sources
 from maester.launcher import usable_cores
-
-_KINDS = ("data_dirs", "eval_dirs")
 
 
 def run(words: list[str]) -> int:
@@ -25,24 +22,19 @@ def run(words: list[str]) -> int:
     parser.add_argument("out", type=Path, metavar="OUT", help="gets a folder for each source")
     parser.add_argument("--workers", type=positive, metavar="N", help="default: the cores")
     arguments, overrides = parser.parse_with_overrides(words)
-    config, out = load_with_plugins(arguments.config, overrides), arguments.out.resolve()
-    stages = [each.dataset for each in stage_configs(config)]
-    given = {x: list(dict.fromkeys(y for each in stages for y in getattr(each, x))) for x in _KINDS}
-    if config.stages:
-        config = config.changed(dataset=config.dataset.changed(**given))
-    refuse_inside_the_data(out, config.dataset)
+    given, out = load_with_plugins(arguments.config, overrides), arguments.out.resolve()
+    refuse_inside_the_data(out, (config := with_all_sources(given)).dataset)
 
     from maester.checkpoint.start import newest_start
     from maester.checkpoint.vocabulary import find_model
-    from maester.data.listing import short_names
     from maester.data.opening import require_text
     from maester.data.text.checks import open_sources
     from maester.data.text.pretokenize import Tokenization, begun_version
     from maester.monitor.console import Console
 
     require_text(config)
-    names = [*config.dataset.data_dirs, *config.dataset.eval_dirs]
-    folders = [out / name for name in short_names([str(Path(x).absolute()) for x in names])]
+    places = folders_in(out, config)
+    folders = [folder for _, folder in places]
     start = newest_start(config)
     start = replace(start, data_version=begun_version(folders) or start.data_version)
     _, tokenizer, architecture = find_model(config, start)
@@ -65,16 +57,5 @@ def run(words: list[str]) -> int:
                     f"{done}/{total} {job.folder.name}: {counts.documents:,} documents, "
                     f"{counts.tokens:,} tokens, {counts.skipped:,} records skipped"
                 )
-    pairs = list(zip(names, map(str, folders), strict=True))
-    places = dict(pairs[: len(trained)]), dict(pairs[len(trained) :])
-    print("\nTo train on them:")
-    for number, stage in enumerate(stages):
-        table = "dataset." if number else ""
-        lines = [
-            f"{table}{kind} = {json.dumps([folder_of[x] for x in getattr(stage, kind)])}"
-            for kind, folder_of in zip(_KINDS, places, strict=True)
-            if getattr(stage, kind) != (getattr(stages[number - 1], kind) if number else [])
-        ]
-        if lines:
-            print("", f"# In stage {number}:" if number else "[dataset]", *lines, sep="\n")
+    print_new_settings(given, places)
     return 0

@@ -26,8 +26,7 @@ def run(words: list[str]) -> int:
 
     from maester.data.toy import TOY_TASK, build_toy_corpus, write_toy_task
     from maester.evaluation.harness_process import has_lm_eval
-    from maester.hardware.abilities import abilities_of
-    from maester.hardware.device import device_type, gpu_count, has_bfloat16
+    from maester.hardware.device import device_type, has_bfloat16, ranks_to_spawn
 
     print(f"Building the corpus and its tokenizer in {_CORPUS}", flush=True)
     build_toy_corpus(_CORPUS)
@@ -39,9 +38,7 @@ def run(words: list[str]) -> int:
     if not has_bfloat16(device := torch.device(device_type(config.device))):
         overrides = {"mixed_precision_param": "float32"} | overrides
     microbatches = (config.global_batch_size or 1) // config.microbatch_size
-    most = {"cpu": 2, "tpu": 1}.get(device.type) or gpu_count()  # TPUs need a launcher's help.
-    most = most if abilities_of(device).collectives else 1
-    fitting = [n for n in range(1, most + 1) if microbatches % n == 0]
+    fitting = [n for n in range(1, ranks_to_spawn(device) + 1) if microbatches % n == 0]
     flags = [f"--{name}={value}" for name, value in overrides.items()]
     status = spawn_ranks(["train", recipe, *flags], arguments.nproc or fitting[-1])
     if status == 0 and (export := JobFolder.of(config).export).exists():

@@ -3,10 +3,11 @@
 from contextlib import ExitStack
 from pathlib import Path
 
-from maester.cli.arguments import Parser, checkpoints_at, positive, warn_once
+from maester.cli.arguments import Parser, checkpoints_at, positive
 from maester.config.fields import PRECISIONS, precision_name
 from maester.config.loading import is_job_folder, load_config
-from maester.errors import UserError, printable
+from maester.errors import UserError, printable, warn
+from maester.job import job_folder_of
 from maester.plugin_loader import load_plugins
 
 
@@ -56,8 +57,8 @@ def run(words: list[str]) -> int:
         if arguments.plugins:
             load_plugins(arguments.plugins)
         elif read_state(checkpoint).architecture.model_name not in BUILT_IN:
-            for job in filter(is_job_folder, [arguments.source, checkpoint.resolve().parents[1]]):
-                load_plugins(load_config(job).plugins)
+            job = arguments.source if is_job_folder(arguments.source) else job_folder_of(checkpoint)
+            load_plugins(load_config(job).plugins if job else [])
         count = arguments.average_last
         earlier = last_checkpoints(checkpoint, count)[:-1] if count > 1 else []
         for each in earlier:
@@ -69,7 +70,7 @@ def run(words: list[str]) -> int:
         else:
             export_checkpoint(checkpoint, arguments.out, arguments.dtype, earlier=earlier)
         if arguments.adapter and read_state(checkpoint).base_model is None:
-            warn_once()(
+            warn(
                 "The adapter names no base model, as the job's is not one that transformers has. "
                 "The same config with another job_name and train_num_steps = 0 exports it."
             )

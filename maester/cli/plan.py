@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from maester.cli.arguments import CONFIG_HELP, Parser, load_with_plugins, positive, warn_once
+from maester.cli.arguments import CONFIG_HELP, Parser, load_with_plugins, positive
 from maester.cluster.site import load_site
-from maester.errors import UserError, printable
+from maester.errors import UserError, printable, warn
 from maester.job import SCRIPT_FILE, JobFolder
 
 
@@ -39,13 +39,13 @@ def run(words: list[str]) -> int:
         }
         config = config.changed(**cluster)
         if site.has_gpus and not config.gpu:
-            warn_once()("The site names no gpu, so this is for the device here. Give --gpu.")
+            warn("The site names no gpu, so this is for the device here. Give --gpu.")
 
     from maester.planning.report import plan_report
 
     found = plan_report(config, arguments.gpus, arguments.mfu, arguments.network)
     for warning in found["warnings"]:
-        warn_once()(warning)
+        warn(warning)
     print(json.dumps(found, indent=2) if arguments.json else printable("\n".join(_stages(found))))
     return 0
 

@@ -36,6 +36,7 @@ def run_parsed_on_ranks(
     work: str,
     prepare: Callable[[Namespace], dict[str, Any]] | None = None,
     load: Callable[[str, dict[str, str]], Config] = load_config,
+    on_the_cpu: bool = False,
 ) -> int:
     """`prepare` runs on each rank before torch is imported, and gives more arguments of `work`."""
     launch = Launch.from_environment()
@@ -52,11 +53,15 @@ def run_parsed_on_ranks(
     if launch.size == 1 and (ranks := read()[1]) > 1:
         return spawn_ranks([parser.prog.removeprefix("maester "), *words], ranks)
     more = prepare(parser.parse_with_overrides(words)[0]) if prepare else {}
-    return _as_rank(launch, lambda: read()[0], work, more)
+    return _as_rank(launch, lambda: read()[0], work, more, on_the_cpu)
 
 
 def _as_rank(
-    launch: Launch, read_config: Callable[[], Config], work: str, more: dict[str, Any]
+    launch: Launch,
+    read_config: Callable[[], Config],
+    work: str,
+    more: dict[str, Any],
+    on_the_cpu: bool,
 ) -> int:
     """The ranks join even if the config is bad, so that they can say so once."""
     from maester.parallel.world import join
@@ -66,7 +71,7 @@ def _as_rank(
         timeout, device = read_config().init_timeout_seconds, read_config().device
     except UserError:
         timeout, device = Config.model_fields["init_timeout_seconds"].default, "auto"
-    with join(launch, timeout, device) as world:
+    with join(launch, timeout, "cpu" if on_the_cpu else device) as world:
         try:
             config = world.from_rank0(read_config)
             world.require_a_device_each()

@@ -4,9 +4,9 @@ import argparse
 import shlex
 from pathlib import Path
 
-from maester.cli.arguments import Parser, warn_once
+from maester.cli.arguments import Parser
 from maester.config.loading import is_job_folder, load_config
-from maester.errors import UserError, printable
+from maester.errors import UserError, printable, warn
 
 _MOST_SKIPPED = 10**6
 
@@ -34,7 +34,7 @@ def run(words: list[str]) -> int:
 
     folders, warnings = roll_back(load_config(job), step, skip)
     for warning in warnings:
-        warn_once()(warning)
+        warn(warning)
     lines = [f"The job goes on with step {step + 1}, and leaves out the data of {skip} step(s)."]
     lines += [f"Set aside: {each}" for each in folders]
     lines += [f"To go on, train or submit it again: maester train {shlex.quote(str(job))}"]

@@ -25,7 +25,9 @@ def run(words: list[str]) -> int:
         os.environ.pop(SUBMITTED, None)
         return {"minutes": arguments.minutes, "environment": environment}
 
-    return run_parsed_on_ranks(parser, words, "maester.autotune.search:tune", prepare)
+    return run_parsed_on_ranks(
+        parser, words, "maester.autotune.search:tune", prepare, on_the_cpu=True
+    )
 
 
 def _minutes(text: str) -> float:

@@ -12,7 +12,7 @@ from maester.config import Config, load_config
 from maester.config.loading import CONFIG_FILE, is_job_folder, recipes
 from maester.divisors import listed
 from maester.errors import UserError
-from maester.job import is_checkpoint, step_folders
+from maester.job import is_checkpoint, job_folder_of, step_folders
 
 
 def weights_parser(command: str, about: str) -> Parser:
@@ -50,9 +50,8 @@ def run_on_weights(
     if is_checkpoint(path) or ((path / CONFIG_FILE).is_file() and not is_job_folder(path)):
         if "forced_load_path" in typed:
             raise UserError(f"{path} and --forced-load-path both name weights. Give only one.")
-        # A checkpoint brings its job's settings. It may lie in a folder within `checkpoints`.
-        jobs = filter(is_job_folder, path.absolute().parents[1:3] if is_checkpoint(path) else [])
-        source, overrides = next(jobs, None), overrides | {"forced_load_path": path}
+        source = job_folder_of(path) if is_checkpoint(path) else None  # For its settings.
+        overrides |= {"forced_load_path": path}
 
     def load(*_: object) -> Config:
         return load_config(source or os.devnull, overrides)

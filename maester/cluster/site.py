@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 from pydantic import Field, PositiveInt, ValidationError, field_validator
 
+from maester.config.explaining import problem
 from maester.config.fields import Group, PathText
-from maester.config.loading import problem, read_toml
+from maester.config.loading import read_toml
 from maester.errors import UserError, suggest
 
 _PACKAGE = Path(__file__).parents[1]

@@ -1,6 +1,5 @@
 """From a config to a job folder that SLURM can run: checked, complete, and apart from this code."""
 
-import shutil
 import subprocess
 from collections.abc import Callable
 from contextlib import closing
@@ -8,16 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import maester
+from maester.cluster.code import with_copied_plugins, write_script_and_code
 from maester.cluster.environment import sbatch_environment
 from maester.cluster.script import render_script
 from maester.cluster.site import Site, load_site, locate_site, site_names
 from maester.config import Config
 from maester.config.loading import save_config
 from maester.errors import UserError
-from maester.files import commit_folder, write_text, writing
-from maester.job import CODE_FOLDER, SCRIPT_FILE, JobFolder, slurm_log
-from maester.plugin_loader import source_of
+from maester.files import writing
+from maester.job import JobFolder, slurm_log
 from maester.slurm import refuse_if_queued, require_sbatch, sbatch
 from maester.training.guards.lock import JobLock
 
@@ -26,17 +24,6 @@ if TYPE_CHECKING:
 
 Warn = Callable[[str], None]
 Say = Callable[[str], None]
-
-_ENTRY = """import sys
-
-from maester.cluster.entry import prepare
-
-prepare()
-
-from maester.cli import main
-
-sys.exit(main())
-"""
 
 
 def submit(config: Config, dry_run: bool, say: Say, warn: Warn) -> tuple[Path, str | None]:
@@ -131,43 +118,6 @@ def write_job(config: Config) -> None:
         slurm_log(job.root, "").parent.mkdir(parents=True, exist_ok=True)
         save_config(config, job.root)
         job.stop_file.unlink(missing_ok=True)
-
-
-def write_script_and_code(script: str, folder: Path, plugins: list[str]) -> Path:
-    """Only source files are copied, so that no `.env` or key can come along."""
-    package, partial = Path(maester.__file__).parent, folder / f".{CODE_FOLDER}.partial"
-    with writing(folder):
-        shutil.rmtree(partial, ignore_errors=True)
-        for source, place in {package: Path(package.name), **_plugin_places(plugins)}.items():
-            files = [*source.rglob("*.py"), *source.rglob("*.html.j2")]
-            for path in files if source.is_dir() else [source]:
-                copy = partial / place / path.relative_to(source)
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(path, copy)
-        (partial / "__main__.py").write_text(_ENTRY)
-        commit_folder(partial, folder / CODE_FOLDER, replace=True)
-        write_text(folder / SCRIPT_FILE, script)
-    return folder / SCRIPT_FILE
-
-
-def with_copied_plugins(config: Config, folder: Path) -> Config:
-    """A module's name stays, as the job's Python finds its copy first."""
-    places = {
-        str(k): str(folder / CODE_FOLDER / v) for k, v in _plugin_places(config.plugins).items()
-    }
-    return config.changed(plugins=[places.get(name, name) for name in config.plugins])
-
-
-def _plugin_places(plugins: list[str]) -> dict[Path, Path]:
-    """Where in the code's folder each goes. A file lies apart, where it can hide no library."""
-    places: dict[Path, Path] = {}
-    for name in plugins:
-        if source := source_of(name):
-            is_file = name.endswith(".py")
-            places[source] = Path("plugin-files" * is_file, source.name)
-    if len({*places.values(), Path("maester")}) <= len(places):
-        raise UserError("plugins: two have the same file name, or Maester's own. Rename one.")
-    return places
 
 
 def check_python(script: Path, config: Config, site: Site, warn: Warn) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from maester.cluster.code import with_copied_plugins, write_script_and_code
 from maester.cluster.script import render_script
 from maester.cluster.status import Status, status_of
 from maester.cluster.submit import (
@@ -17,9 +18,7 @@ from maester.cluster.submit import (
     resolved,
     site_for,
     summarize,
-    with_copied_plugins,
     write_job,
-    write_script_and_code,
 )
 from maester.config import Config, load_config
 from maester.config.cluster import ClusterSettings

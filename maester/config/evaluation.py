@@ -53,10 +53,4 @@ class EvaluationSettings(Group):
             "max_new_tokens temperature": (self.prompts, "evaluation.prompts"),
             "interval max_length apply_chat_template": (self.is_on, "tasks or prompts"),
         }
-        changed = self.model_dump(exclude_defaults=True)
-        return [
-            f"evaluation.{name} has no effect without {need}."
-            for names, (met, need) in needs.items()
-            for name in names.split()
-            if name in changed and not met
-        ]
+        return self.without_effect(needs, "evaluation.")

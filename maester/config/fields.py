@@ -7,6 +7,7 @@ import sys
 import tomllib
 import types
 import typing
+from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self, TypeVar, cast
 
@@ -15,6 +16,7 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Field,
     StringConstraints,
     ValidationInfo,
     field_validator,
@@ -66,6 +68,18 @@ class Group(BaseModel):
 
     def changed(self, **settings: Any) -> Self:
         return self.model_copy(update=settings)
+
+    def without_effect(self, needs: Mapping[str, tuple[object, str]], table: str = "") -> list[str]:
+        """A warning for each changed setting whose need is not met.
+
+        `needs` has, for some names with spaces between, whether it is met and what it is.
+        """
+        return [
+            f"{table}{name} has no effect without {need}."
+            for names, (is_met, need) in needs.items()
+            for name in names.split()
+            if not is_met and getattr(self, name) != type(self).model_fields[name].default
+        ]
 
     @field_validator("*", mode="before")
     @classmethod
@@ -134,6 +148,7 @@ PathText = Annotated[
     AfterValidator(_expand),
     AfterValidator(_possible_path),
 ]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 FolderName = Annotated[PathText, AfterValidator(_inside_job)]
 Precision = Annotated[Literal["bfloat16", "float16", "float32"], BeforeValidator(precision_name)]
 PRECISIONS = typing.get_args(typing.get_args(Precision)[0])

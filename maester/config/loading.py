@@ -3,28 +3,24 @@
 import copy
 import re
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
-from pydantic_core import ErrorDetails
 from pydantic_settings import SettingsError
 
 from maester.config import rlrs
-from maester.config.architecture import RopeScaling
-from maester.config.catalog import all_settings
+from maester.config.explaining import Layer, explain, origin_of, problem
 from maester.config.fields import Group, PathText, kinds_of, parse_literal
-from maester.config.settings import Config, OptimizerGroup, OptimizerSettings
-from maester.errors import UserError, first_line, suggest
+from maester.config.settings import Config, OptimizerSettings
+from maester.errors import UserError, first_line
 from maester.files import read_json, read_stored, read_text, write_stored
 
 CONFIG_FILE = "config.json"
 FORMAT_VERSION = 1
 
 Table = dict[str, Any]
-Layer = tuple[str, Table]
-"""Where some settings were written, and those settings."""
 
 # Setting the first of a pair withdraws what an earlier layer said of the second.
 _SUPERSEDES = [
@@ -98,11 +94,11 @@ def _load(layers: list[Layer], overrides: Mapping[str, Any] | None) -> Config:
     _merge(values, typed)
     # BaseSettings takes arguments with a leading underscore as its own options.
     for key in (key for key in values if key.startswith("_")):
-        raise UserError(f"{_origin((key,), layers)}: unknown setting {key!r}.")
+        raise UserError(f"{origin_of((key,), layers)}: unknown setting {key!r}.")
     try:
         return Config(**values)
     except ValidationError as error:
-        raise UserError("\n".join(_explain(each, layers) for each in error.errors())) from None
+        raise UserError("\n".join(explain(each, layers) for each in error.errors())) from None
     except (SettingsError, UnicodeError) as error:
         raise UserError(f"Cannot read the environment or .env: {first_line(error)}") from None
 
@@ -195,12 +191,17 @@ def _merge(values: Table, layer: Table) -> None:
             values.pop(other, None)
     for key, value in layer.items():
         if isinstance(value, dict) and isinstance(values.get(key), dict):
-            options: list[Any] = [each.get("options") for each in (values[key], value)]
-            values[key] = values[key] | value
-            if all(isinstance(each, dict) for each in options):  # The table in [model].
-                values[key]["options"] = {k: v for each in options for k, v in each.items()}
+            inner = {x: values[key][x] | y for x, y in value.items() if _adds(values[key], x, y)}
+            values[key] = values[key] | value | inner
         else:
             values[key] = value
+
+
+def _adds(table: Table, key: str, value: Any) -> bool:
+    """Whether a table within [model] adds to the earlier one. Another kind of scaling does not."""
+    if not (isinstance(value, dict) and isinstance(table.get(key), dict)):
+        return False
+    return key == "options" or (key == "rope_scaling" and bool(value) and "rope_type" not in value)
 
 
 def _override_layer(overrides: Mapping[str, Any], values: Table) -> Table:
@@ -233,47 +234,3 @@ def _is_table(name: str) -> bool:
     field = Config.model_fields.get(name)
     kinds = kinds_of(field.annotation) if field else ()
     return any(isinstance(kind, type) and issubclass(kind, dict | Group) for kind in kinds)
-
-
-def problem(error: ErrorDetails) -> str:
-    """What pydantic found wrong with a value, as a sentence."""
-    if error["type"] == "missing":
-        return "is required."
-    if error["type"] == "value_error":
-        return f"{error['msg'].removeprefix('Value error, ')}."
-    if error["type"] == "less_than_equal":
-        most = f"{error['ctx']['le']:,}".removesuffix(".0")
-        return f"should be at most {most}, but is {error['input']!r}. Lower it."
-    return f"{error['msg'].removeprefix('Input ')}, but is {error['input']!r}."
-
-
-def _explain(error: ErrorDetails, layers: list[Layer]) -> str:
-    if not (name := ".".join(map(str, error["loc"]))):  # It is about several settings.
-        return problem(error)
-    where = _origin(error["loc"], layers, error["type"] == "missing")
-    if error["type"] != "extra_forbidden":
-        return f"{where}: {name}: {problem(error)}"
-    if name == "sweep":
-        return f"{where} has a [sweep] table. Run it with `maester sweep`."
-    if name in rlrs.ONLY_THEIRS:
-        return f"{where}: unknown setting {name!r}. It is rlrs/maester's: see {rlrs.PAGE}."
-    names = [setting.name for setting in all_settings()]
-    if len(error["loc"]) > 2:
-        table = OptimizerGroup if name.startswith("optimizer_groups") else RopeScaling
-        names += [f"{name.rpartition('.')[0]}.{field}" for field in table.model_fields]
-    # A right name under the wrong [table] is the commonest mistake in TOML.
-    misplaced = [known for known in names if known.split(".")[-1] == error["loc"][-1]]
-    if misplaced and "." not in misplaced[0]:
-        return f"{where}: unknown setting {name!r}. Put {misplaced[0]!r} above the first [table]."
-    hint = suggest(misplaced[0] if misplaced else name, [*names, "dataset", "model"])
-    return f"{where}: unknown setting {name!r}.{hint or ' `maester train --help` lists them.'}"
-
-
-def _origin(location: Sequence[str | int], layers: list[Layer], is_missing: bool = False) -> str:
-    for origin, table in reversed(layers):
-        if location[0] in table:
-            inner = table[str(location[0])]
-            if len(location) == 1 or not isinstance(inner, dict) or location[1] in inner:
-                return origin
-    in_part = [origin for origin, table in layers if location[0] in table]
-    return in_part[-1] if is_missing and in_part else "the environment or .env"

@@ -21,7 +21,7 @@ from maester.config import limits
 from maester.config.architecture import NormType, SizeOverrides
 from maester.config.cluster import ClusterSettings
 from maester.config.evaluation import EvaluationSettings
-from maester.config.fields import FolderName, Group, PathText, Precision
+from maester.config.fields import FolderName, Fraction, Group, PathText, Precision
 from maester.config.tuning import TuningSettings
 
 IGNORED = -100
@@ -30,7 +30,6 @@ INPUT_FEATURES = "input_features"
 """A batch's array of (sequences, count, width) that a model's input adapter takes."""
 
 AttentionBackend = Literal["auto", "flash", "flash3", "cudnn", "flex"]
-Fraction = Annotated[float, Field(ge=0, le=1)]
 DeviceType = Literal["auto", "cpu", "cuda", "xpu", "mps", "tpu", "xla"]
 Kernel = Literal["attention", "loss", "norm", "gate", "grouped_matmul", "float8_matmul"]
 LoadPart = Literal["model", "optimizer", "scheduler", "data"]
@@ -531,10 +530,6 @@ class MonitorSettings(Group):
     """The snapshots' folder, in the job's."""
     mup_log_coord_check: bool = False
     """Log the mean sizes of activations, with or without muP. A logged step runs forward again."""
-
-    @property
-    def logs_coordinates(self) -> bool:
-        return self.mup_log_coord_check
 
     def wandb_choice(self, name: Literal["wandb_mode", "wandb_project"]) -> Any:
         """The setting if it is not the default, or else W&B's variable of that name, or None.

@@ -6,9 +6,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from maester.config import limits
-from maester.config.fields import Group, PathText
-
-Share = Annotated[float, Field(ge=0, le=1)]
+from maester.config.fields import Fraction, Group, PathText
 
 
 class SpeechSettings(Group):
@@ -30,7 +28,7 @@ class SpeechSettings(Group):
     """How many of Mimi's codebooks are used. Each adds 12.5 tokens a second."""
     audio_token_offset: limits.Rows = 128266
     """The id of the first audio token."""
-    initial_text_ratio: Share = 0.9
+    initial_text_ratio: Fraction = 0.9
     """The share of an answer's words that are text at first."""
     decay_steps: PositiveInt = 300
     """That share falls by 0.1 every this many steps."""
@@ -46,18 +44,18 @@ class SpeechSettings(Group):
         """It has the functions that the trainer calls."""
         return importlib.import_module("maester.speech")
 
+    @property
+    def read_in_training(self) -> list[str]:
+        """Hub names or folders."""
+        return [self.codec]
+
     def unused(self) -> list[str]:
         """A warning for each setting that was changed and has no effect."""
         needs = {
             "decay_steps": (not (self.no_decay or self.dynamic_decay), "the fixed decay"),
             "final_audio_portion": (self.dynamic_decay, "speech.dynamic_decay = true"),
         }
-        changed = self.model_dump(exclude_defaults=True)
-        return [
-            f"speech.{name} has no effect without {need}."
-            for name, (is_met, need) in needs.items()
-            if name in changed and not is_met
-        ]
+        return self.without_effect(needs, "speech.")
 
     @model_validator(mode="after")
     def _check_schedule(self) -> Self:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
 from maester.config import limits
-from maester.config.fields import Group, PathText
+from maester.config.fields import Fraction, Group, PathText
 from maester.config.speech import ModalitySettings, SpeechSettings
 
 _PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -60,7 +60,7 @@ class LoraSettings(Group):
 class DistillationSettings(Group):
     teacher: PathText
     """A model with the same vocabulary, named as in `forced_load_path`."""
-    weight: Annotated[float, Field(ge=0, le=1)] = 1.0
+    weight: Fraction = 1.0
     """The share of the loss that is the divergence from the teacher. The rest is cross-entropy."""
     temperature: Annotated[float, Field(ge=1e-3, le=1e3)] = 1.0
     """Both models' logits are divided by this, and the divergence is multiplied by its square."""

@@ -53,10 +53,5 @@ def unused_settings(config: Config) -> list[str]:
         "enable_memory_snapshot": "memory_snapshot_folder",
     }
     needs |= {names: (getattr(config, on), f"{on} = true") for on, names in switches.items()}
-    of_tables = config.evaluation.unused() + (config.speech.unused() if config.speech else [])
-    return of_tables + [
-        f"{name} has no effect without {need}."
-        for names, (met, need) in needs.items()
-        for name in names.split()
-        if not met and getattr(config, name) != Config.model_fields[name].default
-    ]
+    of_modality = config.modality.unused() if config.modality else []
+    return [*config.evaluation.unused(), *of_modality, *config.without_effect(needs)]

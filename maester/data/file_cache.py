@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import time
-import uuid
 import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +14,7 @@ from typing import Any, TypeVar
 
 from maester.data.formats.base import reading
 from maester.data.formats.megatron import index_of
+from maester.files import replacing
 
 T = TypeVar("T")
 
@@ -63,11 +63,6 @@ def spread(work: Callable[[str], T], files: list[str]) -> Iterator[T]:
 
 def _keep(path: Path, content: dict[str, Any]) -> None:
     """Jobs may do so side by side. A cache that cannot be written costs only time."""
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    with suppress(OSError):
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            partial.write_bytes(gzip.compress(json.dumps(content).encode(), compresslevel=1))
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+    with suppress(OSError), replacing(path, side_by_side=True) as partial:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_bytes(gzip.compress(json.dumps(content).encode(), compresslevel=1))

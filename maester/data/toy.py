@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from maester.data.tokenizer.files import CONFIG_FILE, MAIN_FILE
+from maester.data.tokenizer.files import CONFIG_FILE, MAIN_FILE, PLAIN_CLASS
 from maester.errors import UserError
 from maester.files import commit_folder, is_vacant, write_text
 from maester.seeds import permutation
@@ -129,5 +129,5 @@ def train_tokenizer(texts: list[str], size: int, folder: Path) -> None:
     )
     folder.mkdir()
     tokenizer.save(str(folder / MAIN_FILE))
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", "bos_token": _BOS, "eos_token": _EOS}
+    config = {"tokenizer_class": PLAIN_CLASS, "bos_token": _BOS, "eos_token": _EOS}
     (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2))

@@ -20,7 +20,8 @@ from maester.config.loading import overridden
 from maester.config.settings import StepSettings
 from maester.config.stages import stage_configs
 from maester.data.dataset import HeldOut
-from maester.data.opening import DataSpec, open_held_out
+from maester.data.opening import open_held_out
+from maester.data.spec import DataSpec
 from maester.data.tokenizer import Tokenizer
 from maester.data.tokenizer.export import exported_files
 from maester.errors import UserError, printable, tell

@@ -47,6 +47,13 @@ def gpu_count() -> int:
     return 0 if kind == "cpu" else torch.accelerator.device_count()
 
 
+def ranks_to_spawn(device: torch.device) -> int:
+    """The most that are worth starting here without a launcher, whose help TPUs need."""
+    if not abilities_of(device).collectives:
+        return 1
+    return {"cpu": 2, "tpu": 1}.get(device.type) or gpu_count()
+
+
 def select_device(local_rank: int, wish: DeviceType = "auto") -> torch.device:
     """Make this rank's device the current one, and set its threads and allocator."""
     if threads := threads_to_use():

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from maester.config.architecture import SHAPES, Architecture, RopeScaling, SizeOverrides, Sizes
-from maester.config.loading import problem
+from maester.config.explaining import problem
 from maester.config.settings import ModelSettings
 from maester.errors import UserError, suggest
 from maester.models.families import deepseek, gemma, gemma4, glm, llama, mistral, olmo, qwen, qwen2

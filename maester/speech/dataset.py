@@ -20,7 +20,7 @@ from maester.config.speech import SpeechSettings
 from maester.data.copies import DataFile, check_held_out, repeats
 from maester.data.dataset import Batch, Position, Provenance, own_samples
 from maester.data.listing import short_names
-from maester.data.opening import DataSpec, pooling_warnings
+from maester.data.spec import DataSpec, pooling_warnings
 from maester.data.tokenizer import Tokenizer
 from maester.errors import UserError
 from maester.seeds import derive_seed, shuffled
@@ -160,7 +160,7 @@ class SpeechDataset:
 
     def restore(self, saved: dict[str, Any]) -> tuple[Position, list[str]]:
         if "recordings" not in saved:
-            raise UserError("It was training on text, and the config has [speech].")
+            raise UserError("It was not training on recordings, and the config has [speech].")
         if saved["speech_version"] > FORMAT_VERSION:
             raise UserError("A later Maester has saved it. Upgrade Maester.")
         if self.seed != saved["seed"]:

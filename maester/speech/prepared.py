@@ -16,7 +16,7 @@ from maester.data.copies import DataFile, sample_of
 from maester.data.formats.base import reading
 from maester.data.listing import format_of, list_files
 from maester.errors import UserError
-from maester.files import pop_format_version, read_stored, sync, writing
+from maester.files import pop_format_version, read_stored, replacing, writing
 from maester.speech.records import CODES, FEATURES, PREPARED, TEXT, TIMES, Answer, Features, row_of
 from maester.speech.sizes import layout_of
 
@@ -47,12 +47,10 @@ def write_part(path: Path, rows: list[tuple[Features, Answer]], settings: Speech
         TIMES: pa.array([x.times.tolist() for _, x in rows], pa.list_(pa.list_(pa.float64()))),
     }
     stamp = json.dumps({"format_version": FORMAT_VERSION, **made_with(settings)})
-    table, partial = pa.table(columns, metadata={_KEY: stamp}), path.with_name(f".{path.name}")
+    table = pa.table(columns, metadata={_KEY: stamp})
     size = max(1, _GROUP_BYTES * len(rows) // max(1, table.nbytes))
-    with writing(path):
+    with writing(path), replacing(path) as partial:
         pq.write_table(table, partial, size, use_dictionary=False, write_page_checksum=True)
-        sync(partial)
-        partial.replace(path)
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ class Preparation:
     def __init__(self, name: str, setting: str, folder: Path, config: Config, encoding: Encoding):
         self.folder, self._encoding, self._skips = folder, encoding, config.dataset.skip_bad_records
         self._rules = Rules(config.dataset, vocab_size=0)
-        paths, _ = list_files(str(Path(name).absolute()), setting, json_is_data=True)
+        paths, self.warnings = list_files(str(Path(name).absolute()), setting, json_is_data=True)
         for path in paths:
             prepared.check_made_with(path, encoding.made_with)
         self._counts = {path: self._count(path) for path in paths}

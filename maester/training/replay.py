@@ -18,7 +18,8 @@ from maester.config.settings import StepSettings
 from maester.config.stages import spans_of, stage_configs
 from maester.data.dataset import Batch, Dataset, Position
 from maester.data.feed import Feed
-from maester.data.opening import DataSpec, open_dataset, samples_settings
+from maester.data.opening import open_dataset, samples_settings
+from maester.data.spec import DataSpec
 from maester.errors import UserError
 from maester.history import History, Period
 from maester.job import JobFolder

@@ -34,7 +34,8 @@ from maester.config.settings import (
 from maester.config.stages import Span, blaming, name_of, spans_of, stage_configs
 from maester.config.unused import unused_settings
 from maester.data.dataset import Dataset
-from maester.data.opening import DataSpec, open_dataset, open_held_out, stored_settings
+from maester.data.opening import open_dataset, open_held_out, stored_settings
+from maester.data.spec import DataSpec
 from maester.data.tokenizer import Tokenizer
 from maester.errors import UserError
 from maester.evaluation.spec import evaluation_of

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from maester.cluster import entry
-from maester.cluster.submit import write_script_and_code
+from maester.cluster.code import write_script_and_code
 
 SHOW = """
 import mine, shared, subprocess, sys

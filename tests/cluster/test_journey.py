@@ -13,6 +13,7 @@ import transformers
 from maester.cli import main
 from maester.config import load_config
 from maester.job import JobFolder
+from maester.monitor.metrics_file import read_lines
 from maester.slurm import queued
 from tests.support.jobs import checkpoint_tensors
 from tests.support.live import wait_until
@@ -100,12 +101,12 @@ def test_the_whole_journey(slurm, toy, tmp_path, monkeypatch, capsys):
         lines = maester("data", "dump", job.root, "--first-step", step).splitlines()
         return [json.loads(line)["input_ids"] for line in lines]
 
-    before, past_the_spike = job.read_metrics(), samples(8)
+    before, past_the_spike = [*read_lines(job.metrics)], samples(8)
     maester("rollback", job.root, "--to-step", 6, "--skip-steps", 1)
     maester("submit", "base.toml", "--tensor-parallel-degree", 2, "--train-num-steps", 10)
     assert wait_for_the_queue()["state"] == "finished"
     assert samples(7) == past_the_spike
-    metrics = job.read_metrics()
+    metrics = [*read_lines(job.metrics)]
     assert metrics[:6] == before[:6]
     assert [line["step"] for line in metrics] == list(range(1, 11))
     assert [line["step"] for line in metrics if "eval/pick/acc" in line] == [2, 4, 6, 8, 10]

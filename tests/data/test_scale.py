@@ -198,7 +198,8 @@ def test_tiny_files_of_many_row_groups_are_opened_a_few_times(tmp_path):
 
 
 def test_a_job_goes_on_with_the_weights_that_it_began_with(tiny, tmp_path, tokenizer, never_whole):
-    from maester.data.opening import DataSpec, open_dataset
+    from maester.data.opening import open_dataset
+    from maester.data.spec import DataSpec
 
     for number in range(3):
         write(tmp_path / "a" / f"{number}.jsonl.gz", [f"the cat {number}"] * 50)

@@ -20,6 +20,7 @@ from maester.cli import main
 from maester.config import load_config
 from maester.errors import UserError
 from maester.job import JobFolder
+from maester.monitor.metrics_file import read_lines
 from maester.plugin_loader import load_plugins
 from tests.support.compare import assert_all_close
 from tests.support.corpora import as_if_large, documents_of, write
@@ -193,7 +194,7 @@ def test_a_submitted_job_runs_its_own_copies_wherever_its_folder_is(tiny, tmp_pa
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert "near is loaded" in done.stdout and "far is loaded" in done.stdout
-    assert JobFolder.of(load_config(root)).read_metrics()[-1]["focal/steps"] == 2
+    assert [*read_lines(JobFolder.of(load_config(root)).metrics)][-1]["focal/steps"] == 2
 
 
 def test_the_points_of_a_sweep_share_one_copy(tiny, tmp_path):
@@ -223,5 +224,5 @@ def test_the_manuals_examples_work_together(tiny, tmp_path, on_the_cpu):
     )
     assert done.returncode == 0, done.stderr
     job = JobFolder.of(tiny())
-    assert f"at step 6: {job.read_metrics()[-1]['loss']:.3f}" in done.stdout
+    assert f"at step 6: {[*read_lines(job.metrics)][-1]['loss']:.3f}" in done.stdout
     assert f"{job.root} 6 True" in done.stdout and load_config(job.root).objective == "focal"

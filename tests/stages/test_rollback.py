@@ -17,6 +17,7 @@ from maester.config import load_config
 from maester.errors import UserError
 from maester.history import History
 from maester.job import JobFolder
+from maester.monitor.metrics_file import read_lines
 from maester.training import trainer
 from tests.monitor.test_report import Page
 from tests.support.corpora import write
@@ -99,7 +100,7 @@ def test_a_rollback_goes_on_with_later_data_and_deletes_nothing(tiny, dump):
     first = run_job(config)
     samples, files = by_step(dump(job.root, 1, 14)), contents(job.root)
     assert roll_back(job, 4, 5) == roll_back(job, 4, 2) == 0  # The second corrects the first.
-    assert job.saved_steps() == [2, 4] and job.read_metrics() == first[:4]
+    assert job.saved_steps() == [2, 4] and [*read_lines(job.metrics)] == first[:4]
     assert not job.export.exists() and job.read_status()["state"] == "stopped"
     aside = (job.root / "rolled-back-1" / "metrics.jsonl").read_text().splitlines()
     assert list(map(json.loads, aside)) == first[4:]
@@ -108,14 +109,14 @@ def test_a_rollback_goes_on_with_later_data_and_deletes_nothing(tiny, dump):
     assert lost == {"metrics.jsonl", "status.json", "history.jsonl"}
 
     assert trained(config) == {step: samples[step + 2] for step in range(5, 9)}
-    second = job.read_metrics()
+    second = [*read_lines(job.metrics)]
     assert all(column(second, x) == column(first, x) for x in ("step", "lr", "tokens"))
     assert roll_back(job, 4, 1) == 0
     shutil.rmtree(job.checkpoint(4))  # The skip holds though the job must go further back.
     assert trained(config) == {x: samples[x + 3 * (x > 4)] for x in range(3, 9)}
     assert roll_back(job, 2) == 0  # It withdraws the later skip.
     run_job(config)
-    assert repeatable(job.read_metrics()) == repeatable(first)
+    assert repeatable([*read_lines(job.metrics)]) == repeatable(first)
 
 
 def test_a_smaller_batch_after_a_rollback_leaves_out_as_much(tiny, dump):

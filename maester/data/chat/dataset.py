@@ -95,7 +95,7 @@ class ChatDataset:
 
     def restore(self, saved: dict[str, Any]) -> tuple[Position, list[str]]:
         if "conversations" not in saved:
-            raise UserError("It was training on text, and the config has [sft].")
+            raise UserError("It was not training on conversations, and the config has [sft].")
         if self.seed != saved["seed"]:
             raise UserError(f"sft.seed is {self.seed}, but was {saved['seed']}.")
         if saved["conversations"] == self.file.header.fingerprint:

@@ -1,7 +1,6 @@
 """Packed conversations as a Parquet file, with a row for each sequence."""
 
 import json
-import uuid
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 from maester.data.formats.base import Ids, reading
 from maester.data.version import DATA_VERSION
 from maester.errors import UserError
-from maester.files import pop_format_version, sync, writing
+from maester.files import pop_format_version, replacing, writing
 
 GROUP_TOKENS = 2**15
 """A sequence is read with its whole row group, so those are small."""
@@ -91,19 +90,16 @@ def write_packed(path: Path, header: Header, groups: Iterable[dict[str, tuple[An
     """A group has, for each column, its rows' values end to end and the offsets of the rows."""
     content = json.dumps(asdict(header))
     schema = pa.schema({name: pa.list_(kind) for name, kind in _COLUMNS.items()}, {_KEY: content})
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
-    with writing(path):
-        try:
-            with pq.ParquetWriter(partial, schema, **options) as writer:
-                for group in groups:
-                    lists = [pa.ListArray.from_arrays(*group[name][::-1]) for name in _COLUMNS]
-                    table = pa.table(lists, schema=schema)
-                    writer.write_table(table, max(1, GROUP_TOKENS // header.made_with["seq_len"]))
-            sync(partial)
-            partial.replace(path)
-        finally:
-            partial.unlink(missing_ok=True)
+    with (
+        writing(path),
+        replacing(path, side_by_side=True) as partial,
+        pq.ParquetWriter(partial, schema, **options) as writer,
+    ):
+        for group in groups:
+            lists = [pa.ListArray.from_arrays(*group[name][::-1]) for name in _COLUMNS]
+            table = pa.table(lists, schema=schema)
+            writer.write_table(table, max(1, GROUP_TOKENS // header.made_with["seq_len"]))
 
 
 class PackedFile:

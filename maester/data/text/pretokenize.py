@@ -22,7 +22,7 @@ from maester.data.text.source import Source
 from maester.data.tokenizer import Tokenizer
 from maester.data.version import DATA_VERSION
 from maester.errors import UserError
-from maester.files import is_vacant, read_json, read_stored, sync, write_json, writing
+from maester.files import is_vacant, read_json, read_stored, replacing, sync, write_json, writing
 from maester.plugin_loader import load_plugins
 
 _SMALLEST_PART, _LARGEST_PART, _PARTS = 2**22, 2**28, 256
@@ -84,8 +84,7 @@ class Tokenization:
         path, skipped = _part(self.folder, number), 0
         lengths: list[int] = []
         dtype = id_type(max(self._rules.vocab_size, self._tokenizer.size))
-        partial = path.with_name(f".{path.stem}.partial")
-        with writing(path):
+        with writing(path), replacing(path) as partial:
             with partial.open("wb") as file:
                 for block in SliceReader(self._rules).in_order(self.source, self.parts[number]):
                     found = [ids for ids in self._tokenizer.encode(block.documents) if len(ids)]
@@ -95,8 +94,6 @@ class Tokenization:
             index = path.with_suffix(".idx")
             index.write_bytes(index_bytes(np.array(lengths, dtype=np.int64), dtype))
             sync(index)
-            sync(partial)
-            partial.replace(path)
         return Counts(len(lengths), sum(lengths), skipped)
 
 

@@ -1,0 +1,61 @@
+"""From a job's settings to its packed conversations and their validation sets."""
+
+from pathlib import Path
+
+from maester.config.tuning import SftSettings
+from maester.data.chat.conversations import conversation_files
+from maester.data.chat.dataset import ChatDataset, HeldOutChats
+from maester.data.chat.packed_file import PackedFile
+from maester.data.chat.packing import Packer
+from maester.data.chat.version1 import chatml1
+from maester.data.copies import DataFile, check_held_out, repeats
+from maester.data.dataset import Dataset, HeldOut
+from maester.data.spec import DataSpec, pooling_warnings
+from maester.data.tokenizer.files import chat_templates
+from maester.errors import tell
+
+
+def open_conversations(spec: DataSpec, sft: SftSettings) -> tuple[Dataset, list[str]]:
+    packer, settings = Packer.of(sft, spec.seq_len, spec.tokenizer, spec.rules), spec.settings
+    warnings = pooling_warnings(settings, "sft") + sft.unused()
+    if sft.packed_path:
+        file = packer.given(Path(sft.packed_path).absolute())
+        files = [DataFile(*each) for each in file.header.files]
+        places = [(a, b) for a, b in file.header.places] or [(str(file.path),) * 2]
+    else:
+        files, notes = conversation_files(
+            settings.data_dirs, "dataset.data_dirs", spec.rules.version
+        )
+        file, warnings = packer.cached(files, spec.cache, tell), warnings + notes
+        files, places = _not_empty(files, file), [(each.source, each.path) for each in files]
+    theirs = chat_templates(spec.tokenizer.files).get("default")
+    is_default = "template" not in sft.model_fields_set
+    if is_default and theirs not in (
+        None,
+        *packer.template.texts.values(),
+        chatml1(spec.tokenizer, sft),
+    ):
+        warnings.append(
+            'chatml replaces the tokenizer\'s template. sft.template = "tokenizer" keeps it.'
+        )
+    chats = ChatDataset(
+        file, packer.tokenizer, sft.seed, settings.restart_changed_sources, files, places
+    )
+    return chats, [*warnings, *repeats(files), *file.header.losses()]
+
+
+def hold_out_conversations(
+    spec: DataSpec, sft: SftSettings, short: str, name: str, most: int, trained: list[DataFile]
+) -> tuple[HeldOut, list[str]]:
+    """At most that many tokens of one source, and warnings."""
+    files, warnings = conversation_files([name], "dataset.eval_dirs", spec.rules.version)
+    file = Packer.of(sft, spec.seq_len, spec.tokenizer, spec.rules).cached(files, spec.cache, tell)
+    warnings += check_held_out(_not_empty(files, file), trained, spec.rules.version == 1)
+    warnings += [f"In {name}, {loss}" for loss in file.header.losses()]
+    return HeldOutChats.of(short, file, spec.tokenizer, most), warnings
+
+
+def _not_empty(files: list[DataFile], packed: PackedFile) -> list[DataFile]:
+    """All empty files hold the same. A file of version 1 does not say which they are."""
+    filled = {digest for _, digest, *_ in packed.header.files}
+    return [each for each in files if each.digest in filled or not filled]

@@ -1,0 +1,59 @@
+"""The settings that open a job's data, whatever its kind."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from maester.config import Config
+from maester.config.settings import DatasetSettings
+from maester.config.tuning import ModalitySettings, SftSettings
+from maester.data.formats.base import Rules
+from maester.data.tokenizer import Tokenizer
+from maester.errors import UserError
+from maester.job import packing_cache
+
+_ONLY_FOR_TEXT = (
+    "text_column text_documents drop_tokens num_lanes cache_row_groups num_data_workers"
+)
+
+
+@dataclass(frozen=True)
+class DataSpec:
+    """All that decides a job's samples."""
+
+    rules: Rules
+    sft: SftSettings | None
+    tokenizer: Tokenizer
+    seq_len: int
+    global_batch_size: int
+    document_masking: bool
+    seed: int
+    cache: Path
+    modality: ModalitySettings | None = None
+    last_step: int = 0
+    epochs: float | None = None
+    """If set, it decides the last step."""
+
+    @classmethod
+    def of(cls, config: Config, tokenizer: Tokenizer, vocab_size: int, batch: int) -> "DataSpec":
+        rules, cache = tokenizer.rules(config.dataset, vocab_size), packing_cache(config)
+        shape = config.seq_len, batch, config.document_masking
+        length = config.train_num_steps, config.num_epochs
+        return cls(
+            rules, config.sft, tokenizer, *shape, config.seed, cache, config.modality, *length
+        )
+
+    @property
+    def settings(self) -> DatasetSettings:
+        return self.rules.settings
+
+
+def pooling_warnings(settings: DatasetSettings, table: str) -> list[str]:
+    """For a dataset that shuffles the rows of all its sources together."""
+    if settings.dataset_weights:
+        raise UserError(
+            f"dataset.dataset_weights does not apply to [{table}], which pools its sources. Remove "
+            "it. A source that is listed twice counts twice."
+        )
+    changed = settings.model_dump(exclude_defaults=True)
+    unused = [name for name in _ONLY_FOR_TEXT.split() if name in changed]
+    return [f"dataset.{name} has no effect with [{table}]." for name in unused]
