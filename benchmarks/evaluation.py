@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measuring import describe_machine, seconds_of, spread
+from maester.checkpoint.loading import load_weights
 from maester.config import Config
 from maester.errors import warn
 from maester.evaluation.evaluator import Evaluator
-from maester.evaluation.job import resolve_weights
 from maester.evaluation.runner import Runner
+from maester.evaluation.weights import resolve_weights
 from maester.launcher import Launch
 from maester.parallel.mesh import Mesh
 from maester.parallel.parallelize import build_model
@@ -43,7 +44,7 @@ def with_items(task: str, items: Path, folder: Path) -> str:
 def our_evaluator(config: Config, world: World) -> Evaluator:
     spec = resolve_weights(config, {}, 1, world.device)
     model = build_model(spec.model, mesh := Mesh.build(spec.dims, world.device), spec.step)
-    spec.start.load_weights_into(model, world, 0)
+    load_weights(spec.start, model, world, 0)
     evaluator = Evaluator(spec.evaluation, Runner(model, mesh, world, spec.step, config), warn)
     evaluator.require_tasks()
     return evaluator

@@ -17,7 +17,7 @@ from huggingface_hub import hf_hub_download
 
 from benchmarks.measuring import DEVICE, describe_machine, seconds_of
 from maester.config import load_config
-from maester.evaluation.job import built, find_weights, load_weights
+from maester.evaluation.weights import built, find_weights, load_weights
 from maester.launcher import Launch
 from maester.parallel.world import join
 from maester.speech.answering import answers

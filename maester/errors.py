@@ -4,12 +4,14 @@ import difflib
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 # Control characters but tab and newline, Unicode's line breaks and changes of direction, and the
 # surrogates that stand for a file name's bytes where those are not UTF-8.
 _UNPRINTABLE = re.compile(r"[\0-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+Warn = Callable[[str], None]
 
 
 class UserError(Exception):

@@ -140,3 +140,7 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def absolute_if_local(name: str) -> str:
+    return str(Path(name).absolute()) if Path(name).exists() else name

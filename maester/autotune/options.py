@@ -7,10 +7,9 @@ import torch
 
 from maester.config.settings import AttentionBackend
 from maester.kernels import backends, liger
-from maester.kernels.loss import chunk_tokens
 from maester.parallel.batch import microbatch_sizes
 from maester.parallel.dims import other_chunks
-from maester.parallel.model import has_compiled_loss
+from maester.parallel.model import loss_chunk
 from maester.planning.estimate import Estimate
 
 Change = dict[str, Any]
@@ -29,8 +28,8 @@ def changes_to_try(estimate: Estimate, device: torch.device) -> list[Change]:
     own, dtype = step.microbatch_size, getattr(torch, step.mixed_precision_param)
     sizes = microbatch_sizes(step, dims)
     larger, smaller = [n for n in sizes if n > own], [n for n in sizes if n < own]
-    usual = chunk_tokens(estimate.model.architecture.vocab_size, is_cpu, has_compiled_loss(step))
-    chunk = min(step.loss_chunk_tokens or usual, int(estimate.tokens))
+    vocab, has_teacher = estimate.model.architecture.vocab_size, estimate.teacher is not None
+    chunk = min(loss_chunk(step, dims, vocab, is_cpu, has_teacher), int(estimate.tokens))
     chunks = [max(1, chunk // 2), *[2 * chunk] * (chunk < estimate.tokens)]
     kernels: tuple[AttentionBackend, ...] = ("flash3", "cudnn", "flash", "flex")
     values: dict[str, list[Any]] = {

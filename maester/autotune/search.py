@@ -9,7 +9,7 @@ from maester.autotune.options import FLOAT8, FRUGAL, Change
 from maester.autotune.supervisor import CUT_SHORT, supervise
 from maester.autotune.trial import OUT_OF_MEMORY, REPEATED, Outcome, Request
 from maester.config import Config
-from maester.config.stages import stage_configs
+from maester.config.stages import config_of_stage
 from maester.errors import SharedError, warn
 from maester.history import History
 from maester.job import JobFolder
@@ -27,15 +27,16 @@ class Trial:
     outcome: Outcome
 
 
-def _current_stage(config: Config) -> Config:
-    """That of the job's latest start."""
+def _current_stage(config: Config) -> tuple[Config, str]:
+    """That of the job's latest start, and what to call it."""
     periods = History(JobFolder.of(config)).periods
-    return stage_configs(config)[: periods[-1].stage + 1 if periods else 1][-1]
+    number = min(periods[-1].stage if periods else 0, len(config.stages))
+    return config_of_stage(config, number), f"stage {number}" if number else "the config"
 
 
 def tune(config: Config, world: World, minutes: float, environment: dict[str, str]) -> int:
     """`environment` is for the trials. This process itself takes no GPU."""
-    config = world.from_rank0(partial(_current_stage, config))
+    config, name = world.from_rank0(partial(_current_stage, config))
     data_ranks = world.from_rank0(lambda: resolve_dims(config, world.size).data)
     size = world.from_rank0(partial(global_batch, config, data_ranks))
     deadline, requests = time.monotonic() + 60 * minutes, StopRequests(None)
@@ -65,7 +66,7 @@ def tune(config: Config, world: World, minutes: float, environment: dict[str, st
         best, ending = search(config, run)
     if world.rank == 0:
         lines = as_toml(best.changes | batch_of(best.changes))
-        heading = "The fastest. These replace the config's own lines:"
+        heading = f"The fastest. These replace {name}'s own lines:"
         print(
             "",
             *ending,

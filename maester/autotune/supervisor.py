@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from maester.autotune.trial import OUT_OF_MEMORY, Outcome, Request
+from maester.config.evaluation import EvaluationSettings
 from maester.launcher import free_port
 from maester.parallel.world import World
 
@@ -27,8 +28,8 @@ def supervise(
     environment.pop("TORCHELASTIC_USE_AGENT_STORE", None)  # The trial has a store of its own.
     with tempfile.TemporaryDirectory() as folder:
         file, log = Path(folder, "trial"), Path(folder, "log")
-        # A job folder that does not exist, and that nothing writes to.
-        config = request.config.changed(dump_dir=folder)
+        # A job folder that does not exist, beside the caches that jobs share.
+        config = request.config.changed(job_name=Path(folder).name, evaluation=EvaluationSettings())
         file.write_bytes(pickle.dumps(Request(config, request.known_work, request.must_fit)))
         with log.open("w") as output:
             process = subprocess.Popen(

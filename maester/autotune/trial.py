@@ -15,12 +15,11 @@ from maester.errors import UserError, first_line
 from maester.hardware.device import peak_memory_bytes, wait_for_device
 from maester.hardware.limits import cap_memory, is_out_of_memory
 from maester.launcher import Launch
-from maester.parallel.kernel_check import with_sound_kernels
 from maester.parallel.world import World, start_world
 from maester.planning.memory import fits
 from maester.plugin_loader import load_plugins
 from maester.training.resolve import resolve
-from maester.training.startup import estimate_of
+from maester.training.startup import checked_step, estimate_of
 from maester.training.trainer import Trainer
 
 OUT_OF_MEMORY, TOO_LARGE, REPEATED = "ran out of memory", "is not estimated to fit", "is a repeat"
@@ -82,7 +81,7 @@ def _measure(request: Request, world: World) -> Outcome:
         return replace(outcome, failure=TOO_LARGE)
     cap_memory(spec.limits, device)
     said: list[str] = []
-    step = with_sound_kernels(spec.step, spec.model, spec.dims, world, said.append)
+    step = checked_step(spec, world, said.append)
     warnings = [line.removeprefix("Warning: ") for line in said if line.startswith("Warning")]
     seconds = _step_seconds(Trainer(replace(spec, step=step), world), world)
     (peak,) = world.all_reduce_max(peak_memory_bytes(device) / 2**30)

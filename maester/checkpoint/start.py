@@ -2,11 +2,8 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, get_args
-
-from torch import Tensor
 
 from maester.checkpoint import modality
 from maester.checkpoint.generation import GENERATION_FILE, for_tokenizer, read_generation
@@ -17,7 +14,7 @@ from maester.checkpoint.hf_import import (
     locate_hf_weights,
     read_hf_architecture,
 )
-from maester.checkpoint.state import TOKENIZER_FOLDER, State, StoredWeights, read_state
+from maester.checkpoint.state import TOKENIZER_FOLDER, State, read_state
 from maester.checkpoint.store import require_valid
 from maester.config import Config
 from maester.config.architecture import Architecture
@@ -29,19 +26,11 @@ from maester.data.tokenizer import Tokenizer
 from maester.data.tokenizer.files import MAIN_FILE
 from maester.data.version import DATA_VERSION
 from maester.errors import UserError
+from maester.files import absolute_if_local
 from maester.hub import fetch
 from maester.job import JobFolder, find_checkpoints
-from maester.models.decoder import Decoder
-from maester.models.initialization import initial_weights
-from maester.models.layers.base import buffer_specs, declared
-from maester.models.layers.parameters import ParameterSpec
 from maester.models.registry import FIXED_BY_WEIGHTS, describe, differences
 from maester.models.spec import ModelSpec, parameter_shapes
-from maester.models.transforms.new_tokens import grown
-from maester.objectives.load_balancing import LoadBalancing
-from maester.objectives.registry import Objectives
-from maester.parallel.shards import Part, fill
-from maester.parallel.world import World
 
 _SETTING = "forced_load_path"
 
@@ -117,11 +106,6 @@ class Start:
                 f"undo the change, or {other_way}."
             ) from None
 
-    def load_states_into(self, objectives: Objectives) -> None:
-        saved = (self.state and self.state.model_extra) or {}
-        for key in (key for key in objectives if saved.get(key) is not None):
-            objectives[key].load_state(saved[key], weights_only="optimizer" not in self.parts)
-
     @property
     def model(self) -> ModelSpec | None:
         """That of its weights."""
@@ -129,69 +113,6 @@ class Start:
             return self.state.model
         sizes = self.architecture
         return ModelSpec(sizes, modality=self.exported_modality) if sizes else None
-
-    def load_weights_into(self, model: Decoder, world: World, seed: int) -> None:
-        """What the start lacks is drawn from the seed: new adapters and tokens, or all."""
-        weights, sources = dict(model.named_parameters()), declared(model)
-        source = self.model.architecture if self.model else model.architecture
-        before = parameter_shapes(model.architecture.changed(vocab_size=source.vocab_size))
-        inputs = [name for name in weights if name.startswith(modality.PREFIX)]
-        with world.agreeing():
-            stored = StoredWeights(self.checkpoint) if self.checkpoint else None
-            if stored and self.state:
-                # Without adapters of its own, it has the plain model's parameters.
-                own = [name for name, weight in weights.items() if before.get(name) == weight.shape]
-                own = [x for x in weights if x not in inputs] if self.state.lora else own
-                stored.load({x: weights.pop(x) for x in own + inputs * bool(self.state.modality)})
-            elif inputs and self.exported_modality and self.hf_folder:
-                found = modality.read_input_adapter(self.hf_folder)
-                fill({x: weights.pop(x) for x in inputs}, lambda name, _, part: found[name][part])
-        whole = lru_cache(1)(lambda name: stored and stored.read(name, before[name]))
-
-        def read_old(name: str, part: Part) -> Tensor:
-            if self.hf_weights:
-                return self.hf_weights.read(name, part)
-            return whole(name)[part]  # type: ignore[index]
-
-        def read_plain(name: str, spec: ParameterSpec, part: Part) -> Tensor:
-            if spec.is_added or not (stored or self.hf_weights):
-                return initial_weights(seed, name, spec, part)
-            if before[name] != spec.shape:
-                return grown(partial(read_old, name), before[name][0], seed, name, spec, part)
-            return read_old(name, part)
-
-        def read(name: str, shape: tuple[int, ...], part: Part) -> Tensor:
-            layer, key, spec = *sources[name], sources[name].spec
-            if shape == spec.shape:
-                return read_plain(name, spec, part)
-            stacked = len(spec.shape) - 2  # Of a stack, only the rank's own matrices are needed.
-            matrices = (*part[:stacked], *(slice(0, n) for n in spec.shape[stacked:]))
-            changed = layer.from_plain(key, read_plain(name, spec, matrices).to(world.device))
-            return changed[(*[slice(None)] * stacked, *part[stacked:])]
-
-        with world.agreeing():
-            fill(weights, read)
-        self.load_buffers_into(model, world)
-
-    def load_frozen(self, model: Decoder, world: World, seed: int = 0) -> None:
-        """For a model that is only run."""
-        if self.checkpoint:
-            require_valid(self.checkpoint, world)
-        self.load_weights_into(model, world, seed)
-        if LoadBalancing.applies_to(model):  # In format version 1, it has the routers' biases.
-            self.load_states_into({"routers": LoadBalancing(model, world.device)})
-
-    def load_buffers_into(self, model: Decoder, world: World) -> None:
-        """One that a setting has added since takes its first value."""
-        with world.agreeing():
-            specs = buffer_specs(model)
-            stored = StoredWeights(self.checkpoint) if self.checkpoint and specs else None
-            for name, spec in specs.items():
-                buffer = model.get_buffer(name).fill_(spec.mean)
-                if stored and name in stored:
-                    stored.load({name: buffer})
-                elif self.hf_weights and name in self.hf_weights.places:
-                    buffer.copy_(self.hf_weights.read(name, (slice(0, len(buffer)),)))
 
     def with_tokenizer(self, name: str, tokenizer: Tokenizer) -> "Start":
         """Its stop tokens are those of its own tokenizer, which may not be the job's."""
@@ -284,7 +205,3 @@ def newest_start(config: Config, damaged: Collection[int] = ()) -> Start:
     job = JobFolder.of(config)
     steps = [step for step in job.saved_steps() if step not in damaged]
     return find_start(config, job.checkpoint(steps[-1]) if steps else None)
-
-
-def absolute_if_local(name: str) -> str:
-    return str(Path(name).absolute()) if Path(name).exists() else name

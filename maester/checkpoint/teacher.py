@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from maester.checkpoint.start import Start, absolute_if_local, find_start
+from maester.checkpoint.start import Start, find_start
 from maester.checkpoint.vocabulary import keeps_ids
 from maester.config import Config
 from maester.config.loading import load_config
@@ -13,6 +13,7 @@ from maester.config.settings import Stage
 from maester.config.stages import stage_configs
 from maester.data.tokenizer import Tokenizer
 from maester.errors import UserError
+from maester.files import absolute_if_local
 from maester.job import JobFolder, find_checkpoints, is_job_folder
 from maester.models.spec import ModelSpec
 
@@ -71,13 +72,13 @@ def with_weights(teacher: TeacherSpec, tokenizer: Tokenizer, vocab_size: int) ->
     with about_the_teacher():
         if keeps_ids(teacher.start, tokenizer, and_no_more=True) is False:
             raise UserError(
-                f"forced_load_path: {name} has another vocabulary than the job's tokenizer. Take a "
+                f"{name} has another vocabulary than the job's tokenizer. Take a "
                 "teacher with the same tokenizer."
             )
         if size != vocab_size:
             fix = f"Set model.vocab_size = {size}" if size > vocab_size else "Take another teacher"
             raise UserError(
-                f"forced_load_path: {name} has a vocabulary of {size:,}, and the student one of "
+                f"{name} has a vocabulary of {size:,}, and the student one of "
                 f"{vocab_size:,}. {fix}."
             )
         return replace(teacher, start=teacher.start.with_weights_for(teacher.model))

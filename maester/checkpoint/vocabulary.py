@@ -4,7 +4,7 @@ from pathlib import Path
 
 import tokenizers
 
-from maester.checkpoint.start import Start, absolute_if_local
+from maester.checkpoint.start import Start
 from maester.config import Config
 from maester.config.architecture import Architecture
 from maester.data.tokenizer import Tokenizer, load_tokenizer
@@ -16,6 +16,7 @@ from maester.data.tokenizer.files import (
     read_files,
 )
 from maester.errors import UserError
+from maester.files import absolute_if_local
 from maester.models.registry import resolve_architecture
 from maester.models.spec import with_modality_tokens
 

@@ -13,7 +13,7 @@ from maester.cluster.script import render_script
 from maester.cluster.site import Site, load_site, locate_site, site_names
 from maester.config import Config
 from maester.config.loading import save_config
-from maester.errors import UserError
+from maester.errors import UserError, Warn
 from maester.files import writing
 from maester.job import JobFolder, slurm_log
 from maester.slurm import refuse_if_queued, require_sbatch, sbatch
@@ -22,7 +22,6 @@ from maester.training.guards.lock import JobLock
 if TYPE_CHECKING:
     from maester.training.spec import RunSpec
 
-Warn = Callable[[str], None]
 Say = Callable[[str], None]
 
 
@@ -63,6 +62,8 @@ def site_for(config: Config) -> Site:
 def checked(config: Config, site: Site, warn: Warn) -> list["RunSpec"]:
     """The stages that are left. Checking the job also fetches what it needs from the hub."""
     gpus = config.gpus_per_node or site.gpus_per_node
+    if config.device == "cpu" and site.has_gpus:
+        raise UserError(f'device is "cpu", and the site {config.site} asks for GPUs. Remove it.')
     if not config.enable_checkpoint:
         warn("enable_checkpoint is false, so the time limit or a crash loses all of the run.")
     if config.enable_wandb and config.wandb_choice("wandb_mode") in (None, "online"):

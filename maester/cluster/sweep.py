@@ -11,7 +11,6 @@ from maester.cluster.script import render_script
 from maester.cluster.status import Status, status_of
 from maester.cluster.submit import (
     Say,
-    Warn,
     check_python,
     checked,
     queue_script,
@@ -23,7 +22,7 @@ from maester.cluster.submit import (
 from maester.config import Config, load_config
 from maester.config.cluster import ClusterSettings
 from maester.config.loading import is_job_folder, load_with_grid
-from maester.errors import UserError
+from maester.errors import UserError, Warn
 from maester.files import read_stored, write_stored, writing
 from maester.job import SCRIPT_FILE, SWEEP_FILE, JobFolder
 from maester.plugin_loader import absolute_plugins

@@ -113,7 +113,7 @@ class Sizes(Group):
     norm_eps: PositiveFloat = 1e-5
     """Added to the mean square in each norm."""
     max_position_embeddings: PositiveInt = 8192
-    """The context length that an export declares, unless `seq_len` is longer."""
+    """The context length that an export declares, unless `seq_len` or YaRN's is longer."""
     rope_theta: PositiveFloat = 10_000.0
     """RoPE base. Gemma's windowed layers have their own."""
     rope_scaling: RopeScaling = RopeScaling()

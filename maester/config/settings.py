@@ -286,8 +286,8 @@ class OptimizerSettings(Group):
 
     optimizer_groups: list[OptimizerGroup] = Field(default_factory=_default_groups, min_length=1)
     """Tables of `opt_class`, `opt_cfg`, `min_dim`, `exclude_names` and `include_names`. A
-    parameter joins the first that takes it. The default is Muon for the blocks' matrices and
-    AdamW for the rest."""
+    parameter joins the first that takes it. The default is Muon for all matrices but the
+    embedding and the lm_head, and AdamW for the rest."""
     scheduler: str = "linear_warmup_cosine"
     """`linear_warmup_cosine`, `linear_warmup_linear`, `linear_warmup_constant_sqrt_decay`,
     `linear_warmup_constant`, `constant`, or the import path of a torch scheduler."""
@@ -461,7 +461,7 @@ class CheckpointSettings(Group):
     checkpoint_async: bool = True
     """Copy the state to host memory, and write it while training goes on."""
     checkpoint_keep_last: PositiveInt | None = None
-    """Remove all but this many of the newest checkpoints. Unset, all are kept."""
+    """Keep only this many of the newest checkpoints, and each stage's last. Unset, all stay."""
     checkpoint_keep_every: PositiveInt | None = None
     """But keep those whose step is a multiple of this."""
     forced_load_parts: list[LoadPart] = Field(default=["model"])

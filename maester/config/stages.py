@@ -113,3 +113,8 @@ def _last_before(stage: Stage, done: int, tokens: int, step_tokens: int) -> int:
     if stage.from_step:
         return stage.from_step - 1
     return done + math.ceil(((stage.from_tokens or 0) - tokens) / step_tokens)
+
+
+def config_of_stage(config: Config, number: int) -> Config:
+    """Or of the last, if a job has reached a stage that its config has since lost."""
+    return stage_configs(config)[: number + 1][-1]

@@ -2,62 +2,15 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing, nullcontext
-from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
-from typing import Any
+from contextlib import closing
 
-import torch
-
-from maester.checkpoint.start import Start, find_start, newest_start
-from maester.checkpoint.state import stored_tokenizer
-from maester.checkpoint.store import holding, require_valid
-from maester.checkpoint.vocabulary import find_model
+from maester.checkpoint.start import Start
 from maester.config import Config
-from maester.config.loading import overridden
-from maester.config.settings import StepSettings
-from maester.config.stages import stage_configs
-from maester.data.dataset import HeldOut
-from maester.data.opening import open_held_out
-from maester.data.spec import DataSpec
-from maester.data.tokenizer import Tokenizer
-from maester.data.tokenizer.export import exported_files
-from maester.errors import UserError, printable, tell
+from maester.errors import printable, tell
 from maester.evaluation.evaluator import Evaluator
-from maester.evaluation.runner import Runner
-from maester.evaluation.spec import EvaluationSpec, evaluation_of
-from maester.evaluation.validation import Validator
-from maester.hardware.detection import card_of
-from maester.hardware.limits import cap_memory
-from maester.history import History
-from maester.job import JobFolder, find_checkpoints
-from maester.models.spec import ModelSpec, parameter_shapes
+from maester.evaluation.weights import Overrides, built, find_weights, load_weights
 from maester.monitor.sinks import Metrics, Sample
-from maester.parallel.batch import guess_global_batch
-from maester.parallel.dims import ParallelDims, check_layout, for_ranks, resolve_dims
-from maester.parallel.features import usable_settings
-from maester.parallel.kernel_check import with_sound_kernels
-from maester.parallel.mesh import Mesh
-from maester.parallel.parallelize import build_model
-from maester.parallel.probes import probe_layers
 from maester.parallel.world import World
-from maester.plugin_loader import load_plugins
-
-Overrides = Mapping[str, Any]
-"""Those of the command line. They win over a stage's settings."""
-
-
-@dataclass(frozen=True)
-class WeightsSpec:
-    step: StepSettings
-    dims: ParallelDims
-    model: ModelSpec
-    start: Start
-    held_out: Sequence[HeldOut]
-    evaluation: EvaluationSpec
-    warnings: list[str]
 
 
 def evaluate_job(config: Config, world: World, overrides: Overrides) -> int:
@@ -99,114 +52,3 @@ def _measure(
         load_weights(spec, runner, config.seed)
         metrics = validator.run() | evaluator.scores()
         return spec.start, metrics, evaluator.samples(), evaluator.has_failed
-
-
-def find_weights(config: Config, world: World, overrides: Overrides) -> WeightsSpec:
-    with world.agreeing():
-        load_plugins(config.plugins)
-    return world.from_rank0(partial(resolve_weights, config, overrides, world.size, world.device))
-
-
-def built(
-    spec: WeightsSpec, config: Config, world: World, say: Callable[[str], None]
-) -> tuple[Runner, Validator]:
-    """Of a model that has no values yet."""
-    cap_memory(config, world.device)
-    step = with_sound_kernels(spec.step, spec.model, spec.dims, world, say)
-    mesh = Mesh.build(spec.dims, world.device, step.enable_cpu_offload)
-    mesh.set_timeout(config.slow_timeout_seconds)
-    model = build_model(spec.model, mesh, step)
-    return Runner(model, mesh, world, step, config), Validator(model, mesh, step, spec.held_out)
-
-
-def load_weights(spec: WeightsSpec, runner: Runner, seed: int) -> None:
-    start, world = spec.start, runner.world
-    with holding(start.checkpoint) if start.checkpoint and not world.rank else nullcontext():
-        start.load_frozen(runner.model, world, seed)
-
-
-def resolve_weights(
-    config: Config, overrides: Overrides, world_size: int, device: torch.device
-) -> WeightsSpec:
-    job, start = JobFolder.of(config), _find_start(config, "forced_load_path" in overrides)
-    stage = 0
-    if (
-        start.state
-        and start.checkpoint
-        and start.checkpoint.resolve().is_relative_to(job.checkpoints.resolve())
-    ):
-        stage = period.stage if (period := History(job).period_of(start.state.step)) else 0
-    if config.stages:
-        own = {key: value for key, value in overrides.items() if not key.startswith("stages")}
-        config = overridden(stage_configs(config)[: stage + 1][-1], own)
-    if start.resumes and start.state and "seq_len" not in config.model_fields_set:
-        config = config.changed(seq_len=start.state.seq_len)
-    if not (config.dataset.eval_dirs or config.evaluation.is_on):
-        raise UserError("There is nothing to evaluate. Set dataset.eval_dirs or evaluation.tasks.")
-
-    if start.model and (modality := start.model.modality) and not config.modality:
-        config = config.changed(**{modality.table: modality})
-    _, tokenizer, architecture = find_model(config, start)
-    model = ModelSpec.of(architecture, config, start.model)
-    if start.resumes and start.state:
-        model = replace(model, **start.state.model.stored())
-        typed = {key.split(".")[1] for key in overrides if key.startswith("model.")}
-        typed |= config.model.model_fields_set if "model" in overrides else set()
-        sizes = model.architecture.changed(**{key: getattr(architecture, key) for key in typed})
-        if parameter_shapes(sizes) != parameter_shapes(model.architecture):
-            raise UserError(f"{start.checkpoint} has other sizes than the command line's.")
-        model = replace(model, architecture=sizes)
-    dims = resolve_dims(config := for_ranks(config, world_size, overrides), world_size)
-    check_layout(dims, decoder := model.build(), config.seq_len, config.evaluation.is_on)
-    warnings = probe_layers(model, dims, config.evaluation.is_on)
-    step = config.part(StepSettings).changed(qk_clip_threshold=None)
-    step = step if config.dataset.eval_dirs else step.changed(compile=False)  # Only that would be.
-    step, _ = usable_settings(step, decoder, dims, card_of(device), device)
-    batch, guessed = guess_global_batch(config, stage)
-    data = DataSpec.of(config, tokenizer, model.architecture.vocab_size, batch)
-    held_out, of_held_out = open_held_out(data, config.eval_num_batches, [])
-    warnings += of_held_out + (guessed if config.eval_num_batches else [])
-    evaluation = _evaluation(config, start, tokenizer, model, held_out)
-    start = start.with_weights_for(model).without_position()
-    return WeightsSpec(step, dims, model, start, held_out, evaluation, warnings)
-
-
-def _find_start(config: Config, is_named: bool) -> Start:
-    """The job's newest checkpoint, unless `forced_load_path` is meant to name others."""
-    job, path = JobFolder.of(config), Path(config.forced_load_path or "")
-    is_named |= path.resolve().is_relative_to(job.checkpoints.resolve()) and path.exists()
-    if is_named and config.forced_load_path:
-        checkpoint = next(reversed(find_checkpoints(path.absolute())), None)
-        if checkpoint:
-            require_valid(checkpoint, tensors=False)
-        return find_start(config.changed(forced_load_parts=["model"]), checkpoint)
-    start = newest_start(config)
-    if not (start.checkpoint or start.name):
-        raise UserError(
-            f"The job {job.root} has no checkpoint. Train it first, or set forced_load_path."
-        )
-    return start
-
-
-def _evaluation(
-    config: Config,
-    start: Start,
-    tokenizer: Tokenizer,
-    model: ModelSpec,
-    held_out: Sequence[HeldOut],
-) -> EvaluationSpec:
-    """With the tokenizer as the weights' export has it, or as they came with it."""
-    if start.checkpoint and start.state:
-        own = stored_tokenizer(start.checkpoint, start.state)
-        if own.vocabulary_digest != tokenizer.vocabulary_digest:
-            raise UserError(f"{start.checkpoint} has another tokenizer. Remove tokenizer_name.")
-        tokenizer = own
-    sources = [each.name for each in held_out]
-    config = config.changed(seq_len=start.state.seq_len if start.state else 1)  # As trained.
-    found = evaluation_of(config, tokenizer, model.architecture, start.generation, sources)
-    if not start.checkpoint and config.evaluation.is_on:
-        prompter = replace(found.prompter, files=exported_files(tokenizer.files, None))
-        prompter = replace(prompter, is_chat_model=prompter.stops_at_its_templates_end())
-        found = replace(found, prompter=prompter)
-    found.prompts()
-    return found

@@ -40,9 +40,9 @@ def device_type(wish: DeviceType = "auto") -> str:
     return wish if wish != "auto" else "cpu" if found == "mps" else found
 
 
-def gpu_count() -> int:
+def gpu_count(wish: DeviceType = "auto") -> int:
     """Or of other accelerators."""
-    if (kind := device_type()) == "xla":
+    if (kind := device_type(wish)) == "xla":
         return xla.count()
     return 0 if kind == "cpu" else torch.accelerator.device_count()
 

@@ -2,6 +2,8 @@
 
 import re
 import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -29,6 +31,19 @@ def cap_memory(settings: MemorySettings, device: torch.device) -> None:
         # leaves out the terabytes that a GPU's driver reserves.
         limit, hard = limit + unused + _HEADROOM, resource.getrlimit(resource.RLIMIT_DATA)[1]
         resource.setrlimit(resource.RLIMIT_DATA, (limit if hard < 0 else min(limit, hard), hard))
+
+
+@contextmanager
+def capped_memory(settings: MemorySettings, device: torch.device) -> Iterator[None]:
+    """For a process that goes on afterwards, as with another stage."""
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    try:
+        cap_memory(settings, device)
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
+        if settings.vram_fraction:
+            cap_memory(MemorySettings(vram_fraction=1), device)
 
 
 def spare_bytes(settings: MemorySettings, device: torch.device) -> int:

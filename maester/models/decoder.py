@@ -1,4 +1,4 @@
-"""The decoder of every family. It knows nothing of ranks: parallelism is applied from outside."""
+"""The decoder of every family. Parallelism is applied to it from outside."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -74,12 +74,11 @@ class Decoder(Layer):
 
     def forward(
         self,
-        input_ids: Tensor | None,
+        ids: Tensor,
         position_ids: Tensor,
         lm_head: LMHeadFunction | None = None,
         noise: Tensor | None = None,
         on_side_output: Callable[[Any], None] = lambda output: None,
-        inputs_embeds: Tensor | None = None,
         document_starts: NDArray[Any] | None = None,
         inference: Inference | None = None,
         segment: Segment | None = None,
@@ -88,28 +87,23 @@ class Decoder(Layer):
     ) -> Tensor:
         """Hidden states, (batch, length, dim), or what `lm_head` makes of them.
 
-        `inputs_embeds`, (batch, length, dim), stands in for the negative ids, or for all without
-        ids. `noise` turns dropout on, and holds until the next call, as backward may need it.
+        `noise` turns dropout on, and holds until the next call, as backward may need it.
         With `document_starts`, the host's (batch, length) of booleans, documents can take flash
         attention. `inference` says what each token sees, in place of the causal mask.
         A `segment` runs alone, from the `hidden` states that the one before it has returned.
         With `features`, (batch, count, width), id -1 - n is the adapter's vector for number n.
         """
         self.noise.keys = noise
-        ids = torch.full_like(position_ids, -1) if input_ids is None else input_ids
         segment = segment or self.segments[0]
-        x, tied = self.embed(ids, inputs_embeds, features) if hidden is None else (hidden, None)
+        x, tied = self.embed(ids, features) if hidden is None else (hidden, None)
         shared = self.block_inputs(ids.clamp(min=0), x) if self.block_inputs else {}
         how = position_ids, on_side_output, document_starts, inference
         x = self.run_blocks(self.blocks_of(segment), x, shared, *how)
         return self.head(x, tied, lm_head) if segment.is_last else x
 
-    def embed(
-        self, ids: Tensor, vectors: Tensor | None, features: Tensor | None
-    ) -> tuple[Tensor, Tensor | None]:
+    def embed(self, ids: Tensor, features: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Also returns the weight of a tied lm_head."""
-        is_plain = vectors is None and features is None
-        x, tied = self.tok_embeddings(ids if is_plain else ids.clamp(min=0))
+        x, tied = self.tok_embeddings(ids if features is None else ids.clamp(min=0))
         if self.family.scaled_embeddings:
             # Rounded to the working precision first, as Gemma's published weights were trained.
             x = x * x.new_full((), self.architecture.dim**0.5)
@@ -118,7 +112,6 @@ class Decoder(Layer):
         if self.input_adapter and features is not None:
             numbers = (-1 - ids).clamp(min=0)[..., None].expand(-1, -1, self.architecture.dim)
             vectors = self.input_adapter(features.to(x.dtype)).gather(1, numbers)
-        if vectors is not None:
             is_given = self.own_tokens(ids)[..., None] < 0
             x = torch.where(is_given, self.own_tokens(vectors).to(x.dtype), x)
         return x, tied
@@ -130,8 +123,8 @@ class Decoder(Layer):
         shared: dict[str, Tensor],
         positions: Tensor,
         on_side_output: Callable[[Any], None],
-        document_starts: NDArray[Any] | None = None,
-        inference: Inference | None = None,
+        document_starts: NDArray[Any] | None,
+        inference: Inference | None,
     ) -> Tensor:
         masks = {
             window: Inferring(inference, window)
@@ -177,6 +170,10 @@ class Decoder(Layer):
                 vars(self)[name] = module
         for index, block in enumerate(self.all_blocks):
             self.layers.register_module(str(index), block if block in kept else None)
+
+    @property
+    def is_quantized(self) -> bool:
+        return not all(each.is_floating_point() for each in self.parameters())
 
     def holds(self, module: nn.Module) -> bool:
         return module in self.children()

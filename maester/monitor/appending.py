@@ -1,13 +1,11 @@
 """Records of a job that must cope with a full disk."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from maester.errors import first_line
-
-Warn = Callable[[str], None]
+from maester.errors import Warn, first_line
 
 
 class AppendOnlyFile:

@@ -9,8 +9,9 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from maester.errors import Warn
 from maester.files import sync, write_bytes
-from maester.monitor.appending import AppendOnlyFile, Gaps, Warn
+from maester.monitor.appending import AppendOnlyFile, Gaps
 
 SAMPLES_VERSION = 1
 _BLOCK_BYTES = 2**16
@@ -80,7 +81,7 @@ def scores_among(keys: Iterable[str]) -> list[str]:
 def of_named_tasks(scores: list[str], tasks: Collection[str]) -> list[str]:
     """Without the members of groups, unless one of the `tasks` has no score of its own."""
     named = [key for key in scores if key.split("/")[1] in tasks]
-    return named if {key.split("/")[1] for key in named} == {*tasks} else scores
+    return named if tasks and {key.split("/")[1] for key in named} == {*tasks} else scores
 
 
 def _end_of(path: Path, step: int) -> tuple[int, bytes]:

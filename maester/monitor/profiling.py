@@ -7,12 +7,12 @@ from pathlib import Path
 
 import torch
 
-from maester import errors
 from maester.config.settings import MonitorSettings
+from maester.errors import Warn
 from maester.files import tail
 from maester.hardware.device import dump_allocations, record_allocations
 from maester.job import JobFolder
-from maester.monitor.appending import Gaps, Warn
+from maester.monitor.appending import Gaps
 from maester.parallel.world import World
 
 
@@ -23,7 +23,7 @@ class Profiler:
         job: JobFolder,
         world: World,
         slow: Callable[[], AbstractContextManager[None]],
-        warn: Warn = errors.warn,
+        warn: Warn,
     ):
         """All ranks write their files inside `slow()`."""
         self._settings, self._job, self._rank, self._slow = settings, job, world.rank, slow

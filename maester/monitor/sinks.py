@@ -6,9 +6,8 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from maester.config import Config
-from maester.errors import first_line
+from maester.errors import Warn, first_line
 from maester.job import JobFolder
-from maester.monitor.appending import Warn
 from maester.monitor.metrics_file import MetricsFile, SamplesFile
 
 Metrics = dict[str, Any]

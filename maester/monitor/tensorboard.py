@@ -14,8 +14,8 @@ from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.compat.proto.types_pb2 import DT_STRING
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from maester.errors import printable
-from maester.monitor.appending import AppendOnlyFile, Gaps, Warn
+from maester.errors import Warn, printable
+from maester.monitor.appending import AppendOnlyFile, Gaps
 
 
 class TensorBoard:

@@ -12,10 +12,10 @@ from typing import Any
 import wandb
 
 from maester.config import Config
-from maester.errors import first_line, printable
+from maester.errors import Warn, first_line, printable
 from maester.files import write_text
 from maester.job import SWEEP_FILE, JobFolder
-from maester.monitor.appending import Gaps, Warn
+from maester.monitor.appending import Gaps
 from maester.monitor.wandb_files import mend
 
 _LOGIN_SECONDS, _INIT_SECONDS, _FINISH_SECONDS = 30, 60, 50

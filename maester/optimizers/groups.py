@@ -1,6 +1,5 @@
 """One optimizer and one scheduler for each group of parameters."""
 
-import json
 import warnings
 from collections.abc import Mapping
 from itertools import compress
@@ -15,7 +14,6 @@ from maester.errors import UserError, first_line
 from maester.hardware.abilities import abilities_of
 from maester.models.layers.parameters import ParameterSpec
 from maester.optimizers.classes import import_class
-from maester.optimizers.muon import DEFAULT_LR
 from maester.optimizers.mup import lr_scale, scaled
 from maester.optimizers.schedules import make_scheduler
 from maester.torch_compat import skips_on_device
@@ -37,7 +35,7 @@ class Optimizers:
         held, groups = parameters if held is None else held, settings.optimizer_groups
         self.parameters, self.trained = held, [x for x in held.values() if x.requires_grad]
         parts: dict[tuple[int, float], list[str]] = {}
-        for number, names in enumerate(_assign(parameters, groups)):
+        for number, names in enumerate(members_of(parameters, groups)):
             for name in names:
                 if not groups[number].is_frozen:
                     scale = lr_scale(groups[number], (specs or {}).get(name))
@@ -148,79 +146,12 @@ def _tiny(like: Tensor) -> Tensor:
     return nn.Parameter(torch.zeros([2] * like.ndim), like.requires_grad)
 
 
-def trial_optimizers(
-    parameters: Mapping[str, Tensor],
-    settings: OptimizerSettings,
-    steps: int,
-    specs: Specs | None = None,
-) -> Optimizers:
-    """For tiny parameters of the same names, with their state."""
-    tiny = {name: _tiny(each) for name, each in parameters.items()}
-    optimizers = Optimizers(tiny, settings, steps, specs)
-    try:
-        optimizers.create_state()
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise UserError(f"optimizer_groups: a trial step failed: {first_line(error)}") from None
-    return optimizers
-
-
-def dry_run(
-    parameters: Mapping[str, Tensor],
-    settings: OptimizerSettings,
-    steps: int,
-    specs: Specs | None = None,
-) -> dict[str, str]:
-    """Try the groups and the schedule. Returns `Optimizers.classes()`."""
-    optimizers = trial_optimizers(parameters, settings, steps, specs)
-    try:
-        json.dumps(optimizers.values())
-    except TypeError as error:
-        raise UserError(
-            f"optimizer_groups: a checkpoint holds only tensors and JSON. {error}."
-        ) from None
-    try:
-        optimizers.schedule(steps if "." in settings.scheduler else 1)
-    except (TypeError, ValueError, ArithmeticError) as error:
-        raise UserError(
-            f"scheduler_cfg does not last for train_num_steps ({steps}): {first_line(error)}"
-        ) from None
-    return optimizers.classes()
-
-
-def refuse_unshardable(groups: list[OptimizerGroup]) -> None:
-    """In torch 2.13 these two use operators that DTensors lack. The dry run has plain tensors."""
-    for name in {"Adafactor", "Rprop"} & {each.opt_class.rpartition(".")[2] for each in groups}:
-        raise UserError(
-            f"optimizer_groups: {name} cannot update sharded weights. Use another optimizer, or "
-            'one rank without enable_cpu_offload and fsdp_reshard_after_forward = "always".'
-        )
-
-
 def _numbers(optimizer: Optimizer) -> dict[str, float]:
     options = optimizer.param_groups[0].items()
     return {key: value for key, value in options if key != "lr" and isinstance(value, int | float)}
 
 
-def idle_groups(parameters: Mapping[str, Tensor], groups: list[OptimizerGroup]) -> list[int]:
-    """Those whose parameters adapters leave frozen."""
-    members = _assign(parameters, groups)
-    return [n for n, group in enumerate(groups) if not (members[n] or group.is_frozen)]
-
-
-def fresh_muon_groups(parameters: Mapping[str, Tensor], groups: list[OptimizerGroup]) -> list[int]:
-    """Those that train with Muon at a learning rate for fresh weights."""
-    members = _assign(parameters, groups)
-    return [
-        number
-        for number, group in enumerate(groups)
-        if members[number]
-        and group.opt_class.endswith(".Muon")
-        and group.opt_class.startswith("maester.")
-        and group.opt_cfg.get("lr", DEFAULT_LR) >= DEFAULT_LR
-    ]
-
-
-def _assign(parameters: Mapping[str, Tensor], groups: list[OptimizerGroup]) -> list[list[str]]:
+def members_of(parameters: Mapping[str, Tensor], groups: list[OptimizerGroup]) -> list[list[str]]:
     """The names that each group trains."""
     members: list[list[str]] = [[] for _ in groups]
     unused = set(range(len(groups)))

@@ -1,30 +1,24 @@
 """Activation checkpointing and compilation of each block."""
 
-import functools
-import hashlib
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
 from torch.utils.checkpoint import (
     CheckpointPolicy,
     checkpoint,
     create_selective_checkpoint_contexts,
 )
 
-from maester import kernels
-from maester.config.settings import ParallelSettings, StepSettings
+from maester.config.settings import StepSettings
 from maester.kernels.grouped import grouped_operator
 from maester.models.decoder import Decoder
 from maester.models.layers.block import Function
 from maester.models.layers.linear import Linear
+from maester.parallel.compiling import block_options, compile_options, compiled
 from maester.parallel.shards import local
 from maester.torch_compat import (
     SCALED_MM,
-    allow_graphs,
-    compiled_autograd,
     hide_checkpoint_policy_warning,
     overload_of,
 )
@@ -41,38 +35,9 @@ _MATMULS = (
 )
 
 
-def compiled(function: Function, settings: ParallelSettings, **more: Any) -> Function:
-    if not settings.compile:
-        return function
-    return torch.compile(function, **_compile_options(settings), **more)
-
-
-def _compile_options(settings: ParallelSettings) -> dict[str, Any]:
-    allow_graphs(64)  # One for each kind of block, with and without gradients.
-    torch.compiler.config.cache_key_tag = _kernels_digest()
-    return {"backend": settings.compile_backend, "dynamic": False, "fullgraph": True}
-
-
-@functools.cache
-def _kernels_digest() -> str:
-    """PyTorch's caches know a custom operator by name, and would outlive a fix of its gradient."""
-    folders = Path(kernels.__file__).parent, Path(__file__).parent
-    sources = sorted(path for folder in folders for path in folder.glob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
-
-
-def backward(loss: Tensor, settings: ParallelSettings) -> None:
-    if not (settings.compile and settings.enable_compiled_autograd):
-        loss.backward()
-        return
-    compiler = torch.compile(backend=settings.compile_backend, dynamic=False)
-    with compiled_autograd(compiler):
-        loss.backward()
-
-
 def checkpoint_and_compile(model: Decoder, settings: StepSettings) -> None:
     forced = _forced_shapes(model, settings.per_op_sac_force_recompute_mm_shapes_by_fqns)
-    modes, options = checkpointing_of(settings, len(model.blocks)), _block_options(settings)
+    modes, options = checkpointing_of(settings, len(model.blocks)), block_options(settings)
     for block, mode in zip(model.blocks, modes, strict=True):
         if mode == "op":
             hide_checkpoint_policy_warning()
@@ -81,7 +46,7 @@ def checkpoint_and_compile(model: Decoder, settings: StepSettings) -> None:
         if mode == "full":  # Around the compiler, so that all share one graph.
             block.wrap(_checkpointed)
     if settings.compile and model.norm.kind == "compiled_rmsnorm":
-        model.norm.compile(**_compile_options(settings))
+        model.norm.compile(**compile_options(settings))
 
 
 def checkpointing_of(settings: StepSettings, blocks: int) -> list[Checkpointing]:
@@ -96,15 +61,6 @@ def checkpointing_of(settings: StepSettings, blocks: int) -> list[Checkpointing]
     if (every := settings.selective_ac_option) == "op":
         return ["op"] * blocks
     return ["none" if (n + 1) % int(every) else "full" for n in range(blocks)]
-
-
-def _block_options(settings: ParallelSettings) -> dict[str, Any] | None:
-    """Inductor starts context parallelism's collectives early, and waits for them late."""
-    if settings.context_parallel_degree == 1 or settings.compile_backend != "inductor":
-        return None
-    passes = ["sink_waits", "raise_comms"]
-    name = "reorder_for_compute_comm_overlap"
-    return {name: True, f"{name}_passes": passes}
 
 
 def _checkpointed(forward: Function, **options: Any) -> Function:

@@ -4,7 +4,7 @@ from functools import partial
 
 from maester.config import Config
 from maester.config.settings import StepSettings
-from maester.config.stages import stage_configs
+from maester.config.stages import config_of_stage
 from maester.divisors import divisors, listed
 from maester.errors import UserError
 from maester.job import JobFolder
@@ -72,7 +72,7 @@ def guess_global_batch(config: Config, stage: int = 0) -> tuple[int, list[str]]:
     if config.global_batch_size:
         return config.global_batch_size, []
     if ran := JobFolder.of(config).saved_config():
-        return stage_configs(ran)[: stage + 1][-1].global_batch, []
+        return config_of_stage(ran, stage).global_batch, []
     ranks = config.data_parallel_replicate_degree * max(1, config.data_parallel_shard_degree)
     return ranks * config.microbatch_size * config.gradient_accumulation_steps, [
         f"global_batch_size is not set and the job has not run, so a step is taken to be that of "

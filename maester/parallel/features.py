@@ -4,8 +4,10 @@ from typing import Any
 
 import torch
 
-from maester.config.settings import StepSettings
+from maester.config import Config
+from maester.config.settings import DeviceType, StepSettings
 from maester.errors import UserError, suggest
+from maester.hardware.abilities import abilities_of
 from maester.hardware.cards import Card, is_tpu
 from maester.hardware.compilers import missing_compiler
 from maester.hardware.device import has_flash_attention, has_host_memory_only, has_symmetric_memory
@@ -23,6 +25,10 @@ from maester.parallel.portable import portable_settings
 from maester.torch_compat import FSDP_SHARDS_BYTES
 
 _FORCED = "per_op_sac_force_recompute_mm_shapes_by_fqns"
+_NEED_A_GPU = {
+    "enable_memory_snapshot": "only a GPU's allocator keeps a history",
+    "vram_fraction": "there is no GPU. ram_limit_gb limits a CPU's memory",
+}
 
 
 def usable_settings(
@@ -31,9 +37,11 @@ def usable_settings(
     dims: ParallelDims,
     card: Card | None,
     device: torch.device | None,
+    wish: DeviceType = "auto",
 ) -> tuple[StepSettings, list[str]]:
-    """Also returns the warnings that say why. A login node knows no `device`."""
-    kind = device.type if device else "tpu" if card and is_tpu(card) else "cuda"
+    """Also returns the warnings that say why. A login node knows no `device`, only the `wish`."""
+    likely = "tpu" if card and is_tpu(card) else "cuda"
+    kind = device.type if device else likely if wish == "auto" else wish
     step = portable_settings(step, model, dims, kind)
     _refuse_impossible(step, model, dims)
     tokens = step.seq_len / dims.context
@@ -67,6 +75,13 @@ def usable_settings(
         changes["plain_kernels"] = [*step.plain_kernels, "attention"]
         warnings.append(f"Attention takes its plain form, which is slow: {why}.")
     return step.changed(**changes), warnings
+
+
+def allocator_warnings(config: Config, device: torch.device) -> list[str]:
+    lacks = _NEED_A_GPU if has_host_memory_only(device) else {}
+    if not (lacks or abilities_of(device).memory_cap):
+        lacks = dict.fromkeys(_NEED_A_GPU, f"{device.type}'s allocator does not offer it")
+    return [f"{name} stays off: {why}." for name, why in lacks.items() if getattr(config, name)]
 
 
 def _takes_flex(
@@ -115,8 +130,7 @@ def _refuse_impossible(step: StepSettings, model: Decoder, dims: ParallelDims) -
                 f"{_FORCED}: no linear layer has {name!r} in its name. They are named like "
                 "attention.q_proj and feed_forward.up_proj."
             )
-    is_quantized = not all(each.is_floating_point() for each in model.parameters())
-    if is_quantized and needs_fsdp(step, dims) and not FSDP_SHARDS_BYTES:
+    if model.is_quantized and needs_fsdp(step, dims) and not FSDP_SHARDS_BYTES:
         raise UserError(
             f"load_in_4bit on several ranks needs torch 2.13, whose FSDP2 can shard bytes. "
             f"This is {torch.__version__}: use one rank, or set it to false."

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from maester.config.settings import StepSettings
 from maester.hardware.device import end_graph
-from maester.parallel.activation_checkpointing import backward
+from maester.parallel.compiling import backward
 from maester.parallel.fsdp import begin_microbatch
 from maester.parallel.model import Microbatch, ParallelModel
 

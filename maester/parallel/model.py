@@ -11,11 +11,12 @@ from torch import Tensor
 
 from maester.config.settings import INPUT_FEATURES, StepSettings
 from maester.errors import UserError
-from maester.kernels.loss import LinearCrossEntropy, Tally, Teacher, capped
+from maester.kernels.loss import LinearCrossEntropy, Tally, Teacher, capped, chunk_tokens
 from maester.kernels.matmul import matmul
 from maester.models.decoder import Decoder, Segment
 from maester.models.layers.embedding import LMHeadFunction
-from maester.parallel.activation_checkpointing import compiled
+from maester.parallel.compiling import compiled
+from maester.parallel.dims import ParallelDims
 from maester.parallel.mesh import Mesh
 from maester.parallel.pipeline.links import Links
 from maester.parallel.tensor import Loss, gather_lm_head, split_loss
@@ -106,7 +107,6 @@ class ParallelModel:
             lm_head,
             noise=microbatch.arrays.get("noise"),
             on_side_output=microbatch.side_outputs.append,
-            inputs_embeds=microbatch.arrays.get("inputs_embeds"),
             document_starts=microbatch.document_starts,
             features=microbatch.arrays.get(INPUT_FEATURES),
         )
@@ -130,3 +130,11 @@ def loss_maker(settings: StepSettings, softcap: float = 0.0) -> Callable[..., Li
         is_compiled=has_compiled_loss(settings),
         softcap=softcap,
     )
+
+
+def loss_chunk(
+    step: StepSettings, dims: ParallelDims, vocab: int, on_cpu: bool, has_teacher: bool = False
+) -> int:
+    """The tokens whose logits the loss makes at once, for the whole model's `vocab`."""
+    own = -(-vocab // dims.tensor) if step.enable_loss_parallel else vocab
+    return step.loss_chunk_tokens or chunk_tokens(own, on_cpu, has_compiled_loss(step), has_teacher)

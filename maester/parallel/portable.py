@@ -21,7 +21,6 @@ def portable_settings(
             'were started. Start one, or set device = "cpu".'
         )
     is_alone, is_default = not able.collectives, step.compile_backend == "inductor"
-    is_quantized = not all(each.is_floating_point() for each in model.parameters())
     refused = {
         "enable_cpu_offload": is_alone and step.enable_cpu_offload,
         'fsdp_reshard_after_forward = "always"': is_alone
@@ -32,7 +31,7 @@ def portable_settings(
         "ac_mode": able.is_lazy and step.ac_mode in ("full", "selective"),
         "compile_backend": able.is_lazy and not is_default,
         "enable_compiled_autograd": step.enable_compiled_autograd,
-        "load_in_4bit": is_quantized,
+        "load_in_4bit": model.is_quantized,
     }
     for name in (name for name, is_refused in refused.items() if is_refused):
         raise UserError(f"{name} does not work on {kind}. Remove it.")

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from maester.config.settings import IGNORED, Kernel, StepSettings
 from maester.hardware.abilities import abilities_of
-from maester.kernels.loss import VocabularyPart, chunk_tokens
+from maester.hardware.device import has_host_memory_only
+from maester.kernels.loss import VocabularyPart
 from maester.kernels.norm import normalize
 from maester.models.layers.attention import DotProduct
 from maester.models.layers.base import Layer, modules_of
@@ -23,9 +24,9 @@ from maester.models.layers.norm import Norm
 from maester.models.spec import ModelSpec
 from maester.models.transforms.float8 import projections
 from maester.models.transforms.kernels import choose_kernels
-from maester.parallel.activation_checkpointing import compiled
+from maester.parallel.compiling import compiled
 from maester.parallel.dims import ParallelDims
-from maester.parallel.model import has_compiled_loss, loss_maker
+from maester.parallel.model import loss_chunk, loss_maker
 
 # FlexAttention's blocks have 128 tokens. Four of them can be full, cut and empty under one mask.
 _BLOCK, _TOKENS, _WINDOW, _DOCUMENT = 128, 512, 300, 330
@@ -149,12 +150,11 @@ class Trials:
     def _loss_shape(self) -> tuple[int, int, VocabularyPart | None]:
         step, tensor, part = self.step, self._dims.tensor, None
         vocab = self._decoder.architecture.vocab_size
+        chunk = loss_chunk(step, self._dims, vocab, has_host_memory_only(self._device))
         tokens = step.microbatch_size * step.seq_len // self._dims.context // tensor
         if tensor > 1 and step.enable_loss_parallel:
             vocab, tokens = -(-vocab // tensor), tokens * tensor
             part = VocabularyPart(0, vocab, torch.clone)
-        usual = chunk_tokens(vocab, self._device.type == "cpu", has_compiled_loss(step))
-        chunk = step.loss_chunk_tokens or usual
         return vocab, min(tokens, 2 * chunk if self._is_tuned else _TOKENS), part
 
     def _shape(self, layer: Layer) -> tuple[int, int]:

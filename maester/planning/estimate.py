@@ -20,7 +20,7 @@ from maester.models.flops import flops_per_token
 from maester.models.layers.base import parameter_specs
 from maester.models.layers.block import Block
 from maester.models.layers.footprint import Footprint, Workload
-from maester.optimizers.groups import trial_optimizers
+from maester.optimizers.checks import trial_optimizers
 from maester.parallel.activation_checkpointing import Checkpointing, checkpointing_of
 from maester.parallel.dims import ParallelDims
 from maester.parallel.fsdp import gathered_units, needs_fsdp

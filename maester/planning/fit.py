@@ -1,5 +1,7 @@
 """Whether a job fits its machine, and the microbatch with which it does."""
 
+from dataclasses import replace
+
 import torch
 
 from maester.config import Config
@@ -20,7 +22,7 @@ def machine_for(config: Config, device: torch.device | None) -> Machine:
         )
     if not machine.is_cpu:
         _check_precision(config, machine.card)
-    return machine
+    return replace(machine, node_size=config.gpus_per_node or machine.node_size)
 
 
 def _check_precision(config: Config, card: Card) -> None:

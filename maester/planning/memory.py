@@ -8,11 +8,10 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from maester.kernels.loss import chunk_tokens
 from maester.kernels.plain_attention import TILE_SCORES
 from maester.optimizers.muon import BATCH_ELEMENTS
 from maester.optimizers.unsharded import BUCKET_ELEMENTS
-from maester.parallel.model import has_compiled_loss
+from maester.parallel.model import has_compiled_loss, loss_chunk
 from maester.planning.estimate import Estimate
 from maester.planning.in_flight import in_flight
 
@@ -222,9 +221,7 @@ def _loss(estimate: Estimate) -> float:
     vocab, tokens = model.vocab_size, estimate.tokens / estimate.dims.tensor
     if step.enable_loss_parallel:
         vocab, tokens = vocab // estimate.dims.tensor, estimate.tokens
-    chunk = step.loss_chunk_tokens or chunk_tokens(
-        vocab, is_cpu, has_compiled_loss(step), is_taught
-    )
+    chunk = loss_chunk(step, estimate.dims, model.vocab_size, is_cpu, is_taught)
     chunk = min(chunk, tokens) if step.enable_cut_cross_entropy else tokens
     # The logits and their gradient; uncompiled, with the float32 steps between them.
     is_compiled = step.compile and "loss" not in step.plain_kernels

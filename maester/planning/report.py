@@ -17,8 +17,9 @@ from maester.hardware.device import device_type, gpu_count
 from maester.models.registry import flavor_sizes, resolve_architecture
 from maester.models.spec import ModelSpec, with_modality_tokens
 from maester.parallel.batch import global_batch
-from maester.parallel.dims import ParallelDims, check_layout, fewest_ranks, resolve_dims
+from maester.parallel.dims import ParallelDims, fewest_ranks, resolve_dims
 from maester.parallel.features import usable_settings
+from maester.parallel.layouts import check_layout
 from maester.parallel.pipeline.stages import check_objective
 from maester.planning.advice import as_toml, recommend, settings_of
 from maester.planning.automatic import decided, describe_choices
@@ -61,7 +62,6 @@ def _report(
     device = None if config.gpu else torch.device(device_type(config.device))
     machine, (architecture, warnings) = machine_for(config, device), _architecture(config)
     model, step = ModelSpec.of(architecture, config).build(), config.part(StepSettings)
-    machine = replace(machine, node_size=config.gpus_per_node or machine.node_size)
     machine = replace(machine, network=gbit * 1e9 / 8) if gbit else machine
     try:
         dims = resolve_dims(config, ranks)
@@ -128,7 +128,7 @@ def _ranks(config: Config) -> int:
         return config.num_nodes * config.gpus_per_node
     least = fewest_ranks(config)
     is_free = config.data_parallel_shard_degree == -1 and not config.gpu
-    return max(least, gpu_count() // least * least) if is_free else least
+    return max(least, gpu_count(config.device) // least * least) if is_free else least
 
 
 def _architecture(config: Config) -> tuple[Architecture, list[str]]:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from maester.config.speech import SpeechSettings
 from maester.errors import UserError
+from maester.files import absolute_if_local
 from maester.speech.sizes import encoder_width, layout_of
 
 if TYPE_CHECKING:
@@ -20,8 +21,7 @@ FIXED_BY_WEIGHTS = ("encoder_dim", "downsample", "adapter_dim", "audio_token_off
 
 def pinned(settings: SpeechSettings) -> SpeechSettings:
     """With what makes them mean the same from any folder, and without the encoder's files."""
-    names = {"encoder": settings.encoder, "codec": settings.codec}
-    paths = {key: str(Path(name).absolute()) for key, name in names.items() if Path(name).exists()}
+    paths = {key: absolute_if_local(getattr(settings, key)) for key in ("encoder", "codec")}
     return settings.changed(**paths, encoder_dim=encoder_width(settings))
 
 

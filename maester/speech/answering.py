@@ -11,8 +11,8 @@ from maester.config.speech import SpeechSettings
 from maester.data.formats.base import BadRecord
 from maester.errors import UserError, printable, warn
 from maester.evaluation.generation import Prompt, generate
-from maester.evaluation.job import Overrides, WeightsSpec, built, find_weights, load_weights
 from maester.evaluation.runner import Runner
+from maester.evaluation.weights import Overrides, WeightsSpec, built, find_weights, load_weights
 from maester.parallel.world import World
 from maester.speech.audio import format_for, write_recording
 from maester.speech.codecs import Codec

@@ -3,7 +3,7 @@
 import glob
 import json
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import groupby
@@ -20,12 +20,10 @@ from maester.data.dataset import Batch, Dataset, Position
 from maester.data.feed import Feed
 from maester.data.opening import open_dataset, samples_settings
 from maester.data.spec import DataSpec
-from maester.errors import UserError
+from maester.errors import UserError, Warn
 from maester.history import History, Period
 from maester.job import JobFolder
 from maester.parallel.batch import guess_global_batch
-
-Warn = Callable[[str], None]
 
 
 @dataclass(frozen=True)

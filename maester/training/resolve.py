@@ -20,7 +20,7 @@ from maester.checkpoint.teacher import (
     with_pinned_teachers,
     with_weights,
 )
-from maester.checkpoint.vocabulary import find_model, first_new_token
+from maester.checkpoint.vocabulary import find_model
 from maester.config import Config
 from maester.config.settings import (
     CheckpointSettings,
@@ -39,23 +39,20 @@ from maester.data.spec import DataSpec
 from maester.data.tokenizer import Tokenizer
 from maester.errors import UserError
 from maester.evaluation.spec import evaluation_of
-from maester.hardware.abilities import abilities_of
-from maester.hardware.device import has_host_memory_only
 from maester.history import History
 from maester.job import JobFolder
-from maester.models.decoder import Decoder
-from maester.models.hf_format import check_export
 from maester.models.layers.base import parameter_specs
 from maester.models.registry import CUSTOM, settings_of
 from maester.models.spec import ModelSpec
 from maester.models.transforms.lora import adapter_warnings
 from maester.objectives.qk_clip import check_qk_clip
 from maester.objectives.registry import main_objective
-from maester.optimizers.groups import dry_run, fresh_muon_groups, idle_groups, refuse_unshardable
+from maester.optimizers.checks import dry_run, refuse_unshardable
 from maester.parallel.batch import global_batch
-from maester.parallel.dims import ParallelDims, check_layout, resolve_dims
-from maester.parallel.features import usable_settings
+from maester.parallel.dims import ParallelDims, resolve_dims
+from maester.parallel.features import allocator_warnings, usable_settings
 from maester.parallel.fsdp import needs_fsdp
+from maester.parallel.layouts import check_layout, used_by
 from maester.parallel.pipeline.stages import check_objective
 from maester.parallel.probes import probe_layers
 from maester.planning import automatic
@@ -63,13 +60,9 @@ from maester.planning.estimate import Estimate
 from maester.planning.fit import machine_for, memory_advice, memory_warnings
 from maester.planning.memory import estimate_memory, fits
 from maester.plugin_loader import absolute_plugins, load_plugins
+from maester.training.advice import frozen_token_warnings, tuning_warnings, with_possible_export
 from maester.training.spec import RunSpec
 from maester.training.stages import stage_warnings, start_after, stored_config
-
-_NEED_A_GPU = {
-    "enable_memory_snapshot": "only a GPU's allocator keeps a history",
-    "vram_fraction": "there is no GPU. ram_limit_gb limits a CPU's memory",
-}
 
 
 def resolve(
@@ -132,8 +125,8 @@ def _resolve(
     if step.qk_clip_threshold:
         check_qk_clip(model)
     machine = machine_for(config, device)
-    step, warnings = usable_settings(step, model, dims, machine.known_card, device)
-    checkpoints, unexported = _with_possible_export(config.part(CheckpointSettings), model)
+    step, warnings = usable_settings(step, model, dims, machine.known_card, device, config.device)
+    checkpoints, unexported = with_possible_export(config.part(CheckpointSettings), model)
     if dims.tensor > 1 or needs_fsdp(step, dims):
         refuse_unshardable(config.optimizer_groups)
 
@@ -171,9 +164,6 @@ def _resolve(
         # BOS and EOS may be a checkpoint's, which the config would not show.
         **stored_settings(data_spec, data, with_delimiters=bool(start.checkpoint and start.name)),
     }
-    lacks = _NEED_A_GPU if device and has_host_memory_only(device) else {}
-    if device and not (lacks or abilities_of(device).memory_cap):
-        lacks = dict.fromkeys(_NEED_A_GPU, f"{device.type}'s allocator does not offer it")
     config_now = config.changed(**decided)
     span = replace(span, last=step.train_num_steps) if step.num_epochs else span
     spec = RunSpec(
@@ -206,11 +196,11 @@ def _resolve(
             *unprobed,
             *unexported,
             *tokenizer_warnings(architecture, tokenizer.exported),
-            *(f"{name} stays off: {why}." for name, why in lacks.items() if getattr(config, name)),
+            *(allocator_warnings(config, device) if device else []),
             *architecture.warnings(),
             *adapter_warnings(model, model_spec.lora),
-            *_frozen_token_warnings(start, model_spec, tokenizer_name, tokenizer),
-            *_tuning_warnings(config, start, model),
+            *frozen_token_warnings(start, model_spec, tokenizer_name, tokenizer),
+            *tuning_warnings(config, start, model),
             *of_data,
             *of_position,
             *of_held_out,
@@ -228,7 +218,7 @@ def _teacher(
     if teacher := find_teacher(config):
         with about_the_teacher():
             model = teacher.model.build()
-            check_layout(dims.used_by(model), model, config.seq_len)
+            check_layout(used_by(model, dims), model, config.seq_len)
             probe_layers(teacher.model, dims, infers=False)
     return teacher and with_weights(teacher, tokenizer, vocab_size)
 
@@ -244,55 +234,3 @@ def last_step(step: StepSettings, data: Dataset, start: Start, skips: dict[int, 
     position = replace(position, samples=max(0, position.samples - skipped))
     left = data.tokens_left(step.num_epochs, position, trained)
     return done + max(0, math.ceil(left / (step.global_batch * step.seq_len)))
-
-
-def _with_possible_export(
-    settings: CheckpointSettings, model: Decoder
-) -> tuple[CheckpointSettings, list[str]]:
-    """The default gives way, with a warning. An export that was asked for does not."""
-    try:
-        if settings.model_weights_only:
-            check_export(model, settings.export_dtype)
-    except UserError as error:
-        if "model_weights_only" in settings.model_fields_set:
-            raise UserError(f"{error} Set model_weights_only = false.") from None
-        warning = f"model_weights_only stays off: {str(error)[0].lower()}{str(error)[1:]}"
-        return settings.changed(model_weights_only=False), [warning]
-    return settings, []
-
-
-def _frozen_token_warnings(
-    start: Start, model: ModelSpec, name: str, tokenizer: Tokenizer
-) -> list[str]:
-    """A padded embedding has rows for new tokens, and so does not grow."""
-    if not model.lora or model.lora.first_new_token is not None or start.resumes:
-        return []
-    first = first_new_token(start, name, tokenizer)
-    if first is None or first >= model.architecture.vocab_size:
-        return []
-    return [
-        f"The tokens from id {first} on are new, and LoRA leaves their rows frozen. To train "
-        f"them, set lora.first_new_token = {first}."
-    ]
-
-
-def _tuning_warnings(config: Config, start: Start, model: Decoder) -> list[str]:
-    warnings = []
-    if config.is_tuning and not (start.name or start.resumes):
-        warnings.append("There is no forced_load_path, so the job tunes random weights.")
-    is_default = config.optimizer_groups == OptimizerSettings().optimizer_groups
-    if config.is_tuning and start.name and is_default:
-        return [
-            *warnings,
-            "The default optimizer_groups have learning rates for fresh weights, such as Muon's "
-            "0.02, which can ruin trained ones. Take those of a fine-tuning recipe.",
-        ]
-    parameters, groups = dict(model.named_parameters()), config.optimizer_groups
-    if start.name and "optimizer" not in config.forced_load_parts:
-        warnings += [
-            f"optimizer_groups.{n} has Muon's learning rate for fresh weights, 0.02 or more, which "
-            "can ruin trained ones. Give it a lower lr."
-            for n in fresh_muon_groups(parameters, groups)
-        ]
-    idle = idle_groups(parameters, groups)
-    return warnings + [f"optimizer_groups.{n} has no effect: it takes no adapter." for n in idle]

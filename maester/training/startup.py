@@ -3,7 +3,7 @@
 import gc
 import os
 import shutil
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
@@ -21,7 +21,7 @@ from maester.data.feed import Feed
 from maester.errors import UserError, first_line
 from maester.files import writing
 from maester.hardware.device import device_name, free_cached_memory
-from maester.hardware.limits import cap_memory, is_of_the_host, is_out_of_memory
+from maester.hardware.limits import capped_memory, is_of_the_host, is_out_of_memory
 from maester.history import History
 from maester.job import JobFolder
 from maester.launcher import SUBMITTED
@@ -31,8 +31,8 @@ from maester.monitor.sinks import open_sinks
 from maester.parallel.kernel_check import with_sound_kernels
 from maester.parallel.world import World
 from maester.planning.automatic import decided, describe_choices
-from maester.planning.estimate import Estimate, Machine
-from maester.planning.fit import host_advice, memory_advice
+from maester.planning.estimate import Estimate
+from maester.planning.fit import host_advice, machine_for, memory_advice
 from maester.planning.memory import estimate_memory, fits
 from maester.plugin_loader import load_plugins
 from maester.slurm import refuse_if_queued
@@ -93,10 +93,11 @@ def _run_stage(spec: RunSpec, world: World, requests: StopRequests) -> int | Non
         estimate = estimate_of(spec, world.device)
         _introduce(spec, estimate, world, console)
         try:
-            cap_memory(spec.limits, world.device)
-            with Watchdog(world, spec.job, spec.guards).watching():
-                estimate = _with_checked_kernels(spec, estimate, world, console)
-            return _train_and_finish(replace(spec, step=estimate.step), world, requests, console)
+            with capped_memory(spec.limits, world.device):
+                with Watchdog(world, spec.job, spec.guards).watching():
+                    estimate = _with_checked_kernels(spec, estimate, world, console)
+                spec = replace(spec, step=estimate.step)
+                return _train_and_finish(spec, world, requests, console)
         except BaseException as error:
             if not is_out_of_memory(error):
                 raise
@@ -139,8 +140,16 @@ def resolve_for_ranks(config: Config, world: World, damaged: Collection[int] = (
 
 
 def estimate_of(spec: RunSpec, device: torch.device) -> Estimate:
-    machine = Machine.of(device)
+    machine = machine_for(spec.config, device)
     return Estimate.of(spec.config, spec.step, spec.model.build(), spec.dims, machine)
+
+
+def checked_step(spec: RunSpec, world: World, say: Callable[[str], None]) -> StepSettings:
+    """With the plain form of each kernel that is unsound for the model or its teacher."""
+    step = with_sound_kernels(spec.step, spec.model, spec.dims, world, say)
+    if spec.teacher:
+        step = with_sound_kernels(step, spec.teacher.model, spec.dims, world, say)
+    return step
 
 
 def _with_checked_kernels(
@@ -148,10 +157,7 @@ def _with_checked_kernels(
 ) -> Estimate:
     """Plain kernels may need more memory, and so other values for what is "auto"."""
     _compile_cache(spec, world).load()  # The check is the first to compile.
-    step = with_sound_kernels(spec.step, spec.model, spec.dims, world, console.say)
-    if spec.teacher:
-        step = with_sound_kernels(step, spec.teacher.model, spec.dims, world, console.say)
-    if step == spec.step:
+    if (step := checked_step(spec, world, console.say)) == spec.step:
         return planned
     wished = replace(planned, step=step.changed(train_batch_size=spec.config.train_batch_size))
 

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from maester.checkpoint.loading import load_buffers, load_frozen, load_states, load_weights
 from maester.checkpoint.state import State, load_weights_and_optimizers, training_tensors
 from maester.checkpoint.teacher import about_the_teacher
 from maester.config.settings import IGNORED
@@ -79,15 +80,15 @@ class Trainer:
             self.step, self.tokens = state.step, state.tokens
         if start.checkpoint and (state := start.state_for("optimizer")):
             load_weights_and_optimizers(start.checkpoint, self.world, state, self.optimizers)
-            start.load_buffers_into(self.model, self.world)
+            load_buffers(start, self.model, self.world)
             self.guard = StepGuard(self.spec.guards, device, state.step_guard)
             self.loss_scale = LossScale(device, state.loss_scale) if self.loss_scale else None
         else:
-            start.load_weights_into(self.model, self.world, self.spec.seed)
-        start.load_states_into(self.objectives)
+            load_weights(start, self.model, self.world, self.spec.seed)
+        load_states(start, self.objectives)
         if self.teacher and (teacher := self.spec.teacher):
             with about_the_teacher():
-                teacher.start.load_frozen(self.teacher, self.world)
+                load_frozen(teacher.start, self.teacher, self.world)
 
     def train_step(self, batch: Batch, is_logged: bool = False) -> StepResult:
         self.step += 1

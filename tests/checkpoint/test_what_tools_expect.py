@@ -15,7 +15,9 @@ from maester.checkpoint import tensors
 from maester.checkpoint.adapters import export_adapter
 from maester.checkpoint.hf_export import export_checkpoint
 from maester.checkpoint.state import read_state
+from maester.config.evaluation import EvaluationSettings
 from maester.errors import UserError
+from maester.evaluation.weights import resolve_weights
 from maester.job import JobFolder
 from tests.support.chats import INPUTS, with_template
 from tests.support.compare import relative_error
@@ -90,6 +92,10 @@ def test_stop_tokens_and_sampling_settings_outlast_the_source(tiny, toy, tmp_pat
     for start in (job.root, job.export):
         spec = spec_of(tiny(None, forced_load_path=start, job_name="b", tokenizer_name=other))
         assert spec.start.generation["eos_token_id"] == [1]
+        asked = spec.config.changed(evaluation=EvaluationSettings(prompts=["a"]))
+        named = {"forced_load_path": asked.forced_load_path}
+        evaluated = resolve_weights(asked, named, 1, torch.device("cpu"))
+        assert evaluated.start.generation["eos_token_id"] == [1]
 
 
 @pytest.mark.parametrize("stored", [True, None], ids=["today", "version 1"])

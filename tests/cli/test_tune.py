@@ -75,6 +75,12 @@ def test_a_bad_config_is_refused_as_in_training(tiny, tmp_path, capsys):
         assert "--minutes: should be a number above 0" in capsys.readouterr().err
 
 
+def test_only_the_trials_take_the_device(tiny, tmp_path):
+    done = tune(write_config(tiny(device="xla"), tmp_path))
+    assert done.returncode == 2 and "needs torch-xla" in done.stderr
+    assert "Tokens/s" in done.stdout  # So the command itself has started.
+
+
 def _timed_by_microbatches(world, config):
     """On a clock by which a microbatch takes 1 s, and the rest of a step 10."""
     trainer, clock = Trainer(spec_of(config), world), [0]

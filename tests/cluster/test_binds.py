@@ -45,6 +45,13 @@ def test_all_that_the_job_reads_and_writes_is_bound(chatty, tmp_path):
     assert binds([config], job.root, str(python)) == [job.root.parent, *expected]
 
 
+def test_a_teacher_tasks_and_a_codec_are_bound(tiny, spoken, tmp_path):
+    teacher, tasks, codec = (file(tmp_path / x / "a").parent for x in ("teacher", "tasks", "codec"))
+    taught = tiny(distillation={"teacher": teacher}, evaluation={"include_path": tasks})
+    configs = [taught, spoken(speech={"codec": codec})]
+    assert {teacher, tasks, codec} <= {*binds(configs, JobFolder.of(taught).root, None)}
+
+
 def test_the_images_own_python_is_not_hidden(tiny, tmp_path):
     root = JobFolder.of(tiny()).root
     without = binds([tiny()], root, None)

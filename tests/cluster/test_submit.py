@@ -178,6 +178,8 @@ def test_the_summary_agrees_with_the_plan_and_warns_of_a_poor_layout(write_job, 
         ({"site": "lumi", "account": "p", "container": __file__, "job_name": "$(a)"}, "may expand"),
         ({"site": "lumo"}, "not a file, or one of cuda, local, lumi, rocm"),
         (layout(shard=8) | {"num_nodes": 2}, r"number of ranks is 16.*2 node\(s\) of 8"),
+        ({"device": "cpu"}, "the site cuda asks for GPUs"),
+        ({"device": "xla"}, "A job on xla has one rank"),
         ({"dataset": {"data_dirs": ["gone"]}}, "gone does not exist"),
     ],
 )

@@ -11,7 +11,8 @@ from maester.config.unused import unused_settings
 from maester.errors import UserError
 from maester.models.registry import resolve_architecture
 from maester.models.spec import ModelSpec
-from maester.parallel.dims import check_layout, resolve_dims
+from maester.parallel.dims import resolve_dims
+from maester.parallel.layouts import check_layout
 from tests.support.jobs import spec_of
 
 
@@ -61,6 +62,14 @@ def test_a_table_on_the_command_line_merges_with_the_file_s(toml):
     assert from_words(path, "--lora", "none").lora is None
     with pytest.raises(UserError, match="r=3', which is not a table"):
         from_words(path, "--lora", "{r=3", "--lora.r", "4")
+
+
+def test_rope_scaling_is_merged_unless_it_names_its_kind(toml):
+    path = toml('model.rope_scaling = { rope_type = "yarn", factor = 4, beta_fast = 9 }')
+    more = from_words(path, "--model.rope-scaling.factor", "16").model.rope_scaling
+    assert (more.rope_type, more.factor, more.beta_fast) == ("yarn", 16, 9)
+    other = from_words(path, "--model.rope-scaling.rope-type", "default").model.rope_scaling
+    assert (other.rope_type, other.factor) == ("default", 1)
 
 
 def test_spellings_on_the_command_line(toml):

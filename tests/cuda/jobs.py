@@ -156,7 +156,7 @@ def _run(words, rank, is_alone, folder, setup):
         os.dup2(file.fileno(), 2)
     torch._inductor.config.triton.autotune_pointwise = False  # There is nothing to time.
     if is_alone:  # Drawing a large model's weights would take a third of the time.
-        mock.patch("maester.checkpoint.start.initial_weights", _zeros).start()
+        mock.patch("maester.checkpoint.loading.initial_weights", _zeros).start()
         do_without_the_other_ranks()
         mock.patch("maester.parallel.world.device_identity", return_value=None).start()
     if setup:

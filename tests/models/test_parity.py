@@ -83,13 +83,13 @@ def test_packed_documents_get_the_logits_of_separate_ones(family):
 
 
 @pytest.mark.parametrize("family", ["llama3", "gemma3"])
-def test_input_vectors_stand_in_for_all_ids_or_for_some(family):
+def test_an_input_adapters_vectors_stand_in_for_the_negative_ids(family):
     theirs = hf_model(family).to(DEVICE)
     ours, vectors = twin(theirs), torch.randn(2, LENGTH, 48, device=DEVICE, requires_grad=True)
-    is_given = (IDS % 3 == 0)[..., None]
-    mixed = torch.where(is_given, vectors, theirs.get_input_embeddings()(IDS))
-    for ids, embeds in ((None, vectors), (torch.where(is_given[..., 0], -1, IDS), mixed)):
-        found = ours(ids, POSITIONS, F.linear, inputs_embeds=vectors)
-        expected = theirs(inputs_embeds=embeds).logits
-        gradients = (torch.autograd.grad(x.sin().sum(), vectors)[0] for x in (found, expected))
-        assert relative_error(found, expected) < 1e-4 and relative_error(*gradients) < 1e-4
+    ours.input_adapter, is_given = torch.nn.Identity(), IDS % 3 == 0
+    ids = torch.where(is_given, -1 - torch.arange(LENGTH, device=DEVICE), IDS)
+    found = ours(ids, POSITIONS, F.linear, features=vectors)
+    mixed = torch.where(is_given[..., None], vectors, theirs.get_input_embeddings()(IDS))
+    expected = theirs(inputs_embeds=mixed).logits
+    gradients = (torch.autograd.grad(x.sin().sum(), vectors)[0] for x in (found, expected))
+    assert relative_error(found, expected) < 1e-4 and relative_error(*gradients) < 1e-4

@@ -3,6 +3,7 @@ from html.parser import HTMLParser
 
 from maester.cli import main
 from maester.job import JobFolder
+from maester.monitor.metrics_file import of_named_tasks
 from maester.monitor.report import _thinned
 from tests.support.jobs import run_job
 
@@ -63,3 +64,7 @@ def test_a_long_run_keeps_its_spikes():
 def test_a_long_run_keeps_its_last_value():
     points = [(step, step % 7) for step in range(100_000)]
     assert _thinned(points)[-1] == points[-1]
+
+
+def test_tasks_that_only_a_stage_names_keep_their_scores():
+    assert of_named_tasks(["eval/piqa/acc"], []) == ["eval/piqa/acc"]

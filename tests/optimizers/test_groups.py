@@ -8,7 +8,8 @@ from torch import nn
 
 from maester.config.settings import OptimizerSettings
 from maester.errors import UserError
-from maester.optimizers.groups import Optimizers, dry_run
+from maester.optimizers.checks import dry_run
+from maester.optimizers.groups import Optimizers
 
 SHAPES = {
     "tok_embeddings.weight": (9, 4),

@@ -1,6 +1,7 @@
 """Hardware, estimates, and what follows from them."""
 
 import json
+import resource
 import tomllib
 from types import SimpleNamespace
 
@@ -21,7 +22,7 @@ from maester.planning.fit import machine_for
 from maester.planning.memory import estimate_memory, fits
 from maester.planning.traffic import traffic
 from maester.training.resolve import resolve
-from tests.support.jobs import estimate_for, layout, run_job
+from tests.support.jobs import estimate_for, layout, run_job, train_on
 from tests.support.oracle import SMOLLM2, downloaded
 from tests.support.ranks import run_ranks
 
@@ -156,6 +157,21 @@ def test_running_out_of_memory_says_what_to_change(tiny):
     assert JobFolder.of(config).read_status()["state"] == "failed"
     run_job(config := tiny(train_batch_size="auto", ram_limit_gb=3, train_num_steps=1))
     assert load_config(JobFolder.of(config).root).train_batch_size == "auto"
+
+
+def _limits_around_a_job(world, config):
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    train_on(world, config)
+    return before, resource.getrlimit(resource.RLIMIT_DATA)
+
+
+def test_a_cap_on_memory_ends_with_the_job(tiny):
+    before, after = run_ranks(1, _limits_around_a_job, tiny(ram_limit_gb=3, train_num_steps=1))[0]
+    assert before == after
+
+
+def test_a_job_plans_for_its_own_nodes(tiny):
+    assert estimate_for(tiny(gpus_per_node=4)).machine.node_size == 4
 
 
 @pytest.mark.parametrize(

@@ -159,6 +159,9 @@ def test_a_family_with_a_format_exports_what_transformers_computes(plugged, tmp_
     assert type(theirs).__name__ == "MistralForCausalLM"
     assert relative_error(run_ranks(1, _logits, config, ids)[0], theirs(ids).logits) < 1e-5
 
+    (aside := JobFolder.of(config).rolled_back(1)[0]).mkdir()
+    checkpoint = checkpoint.rename(aside / checkpoint.name)
+    assert run_alone(command, "export", checkpoint, tmp_path / "a")[0] == 0
     alone = checkpoint.rename(tmp_path / "alone")
     assert run_alone(command, "export", alone, tmp_path / "b")[0] == 2
     assert run_alone(command, "export", alone, tmp_path / "b", "--plugins", ASSORTED)[0] == 0

@@ -137,6 +137,15 @@ def test_records_that_were_left_out_return_with_a_higher_limit(spoken, tmp_path)
     assert 0 == kept[0] < kept[1] < kept[2] == 16
 
 
+def test_the_recordings_of_a_later_stage_are_prepared_too(spoken, tmp_path):
+    first, later = (write_lines(tmp_path / f"{x}.jsonl", prepared_records(x)) for x in (2, 3))
+    stages = [{"from_step": 3, "dataset": {"data_dirs": [str(later)]}}]
+    config = write_config(spoken(dataset={"data_dirs": [first]}, stages=stages), tmp_path)
+    said = printed("data", "speech", config, out := tmp_path / "out")
+    assert f'# In stage 1:\ndataset.data_dirs = ["{out / "3"}"]' in said
+    assert [len(pq.read_table(out / name)) for name in "23"] == [2, 3]
+
+
 def test_word_times_of_a_real_voice_are_those_that_transformers_finds():
     if not DIGITS.exists():
         pytest.skip("It needs Debian's asterisk-core-sounds-en-wav")

@@ -30,7 +30,7 @@ from tests.support.jobs import (
     run_job,
     spec_of,
 )
-from tests.support.live import LiveJob, before_call
+from tests.support.live import LiveJob, before_call, write_config
 from tests.support.oracle import hf_model, hf_names, load_hf
 from tests.support.speech import ADAMW, prepared_records, write_records
 
@@ -208,6 +208,12 @@ def test_a_job_of_the_first_format_goes_on_with_the_same_spans(tmp_path, monkeyp
 def test_what_cannot_work_is_refused_at_the_start(spoken, settings, message):
     with pytest.raises(UserError, match=message):
         spec_of(spoken(**settings))
+
+
+def test_a_dump_of_the_text_leaves_out_answers_that_are_all_audio(spoken, tmp_path):
+    config = write_config(spoken(speech={"initial_text_ratio": 0}), tmp_path)
+    found = {x: printed("data", "dump", config, f"--source={x}") for x in ("text", "audio")}
+    assert not found["text"] and len(found["audio"].splitlines()) == 8
 
 
 def test_outside_its_package_only_settings_and_commands_know_of_it():

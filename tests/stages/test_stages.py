@@ -241,6 +241,9 @@ def test_the_commands_know_the_stages(staged, toy, tmp_path, capsys):
     assert "Stage 2: steps 7 to 9" in submitted and "4 sequence(s) of 96 tokens" in submitted
     tokenized = said("data", "tokenize", path, tmp_path / "out", "--workers=1")
     assert f'dataset.data_dirs = ["{tmp_path}/out/numbers", "{tmp_path}/out/held-out"]' in tokenized
+    otherwise = "--stages.1.dataset.text-column=body"
+    assert main(["data", "tokenize", str(path), str(tmp_path / "other"), otherwise]) == 2
+    assert "stages differ in dataset.text_column" in capsys.readouterr().err
 
 
 def test_a_trunk_keeps_its_rate_whatever_its_end(tiny):

@@ -1,0 +1,55 @@
+"""How a job calls `torch.compile`."""
+
+import functools
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from maester import kernels
+from maester.config.settings import ParallelSettings
+from maester.models.layers.block import Function
+from maester.torch_compat import (
+    allow_graphs,
+    compiled_autograd,
+)
+
+
+def compiled(function: Function, settings: ParallelSettings, **more: Any) -> Function:
+    if not settings.compile:
+        return function
+    return torch.compile(function, **compile_options(settings), **more)
+
+
+def compile_options(settings: ParallelSettings) -> dict[str, Any]:
+    allow_graphs(64)  # One for each kind of block, with and without gradients.
+    torch.compiler.config.cache_key_tag = _kernels_digest()
+    return {"backend": settings.compile_backend, "dynamic": False, "fullgraph": True}
+
+
+@functools.cache
+def _kernels_digest() -> str:
+    """PyTorch's caches know a custom operator by name, and would outlive a fix of its gradient."""
+    folders = Path(kernels.__file__).parent, Path(__file__).parent
+    sources = sorted(path for folder in folders for path in folder.glob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+def backward(loss: Tensor, settings: ParallelSettings) -> None:
+    if not (settings.compile and settings.enable_compiled_autograd):
+        loss.backward()
+        return
+    compiler = torch.compile(backend=settings.compile_backend, dynamic=False)
+    with compiled_autograd(compiler):
+        loss.backward()
+
+
+def block_options(settings: ParallelSettings) -> dict[str, Any] | None:
+    """Inductor starts context parallelism's collectives early, and waits for them late."""
+    if settings.context_parallel_degree == 1 or settings.compile_backend != "inductor":
+        return None
+    passes = ["sink_waits", "raise_comms"]
+    name = "reorder_for_compute_comm_overlap"
+    return {name: True, f"{name}_passes": passes}
