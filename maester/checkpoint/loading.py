@@ -31,7 +31,7 @@ def load_weights(start: Start, model: Decoder, world: World, seed: int) -> None:
         if stored and start.state:
             # Without adapters of its own, it has the plain model's parameters.
             own = [name for name, weight in weights.items() if before.get(name) == weight.shape]
-            own = [x for x in weights if x not in inputs] if start.state.lora else own
+            own = [x for x in weights if x not in inputs] if start.has_adapters else own
             stored.load({x: weights.pop(x) for x in own + inputs * bool(start.state.modality)})
         elif inputs and start.exported_modality and start.hf_folder:
             found = modality.read_input_adapter(start.hf_folder)

@@ -60,6 +60,10 @@ class Start:
     def tokenizer_name(self) -> str | None:
         return self.state.tokenizer_name if self.state else self.name
 
+    @property
+    def has_adapters(self) -> bool:
+        return bool(self.state and self.state.lora)
+
     def tokenizer_folder(self) -> Path:
         if self.checkpoint:
             return self.checkpoint / TOKENIZER_FOLDER
@@ -128,7 +132,7 @@ class Start:
         rows, is_grown = self.architecture.vocab_size, False
         if (model := spec.architecture).vocab_size > rows:
             model, is_grown = model.changed(vocab_size=rows), True
-        if is_grown and ("optimizer" in self.parts or (self.state and self.state.lora)):
+        if is_grown and ("optimizer" in self.parts or self.has_adapters):
             raise UserError(
                 f"{_SETTING}: {self.name} has no optimizer state or adapters for new tokens. Start "
                 "from its export, with only 'model' in forced_load_parts."

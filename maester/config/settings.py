@@ -531,6 +531,10 @@ class MonitorSettings(Group):
     mup_log_coord_check: bool = False
     """Log the mean sizes of activations, with or without muP. A logged step runs forward again."""
 
+    @property
+    def logs_coordinates(self) -> bool:
+        return self.mup_log_coord_check
+
     def wandb_choice(self, name: Literal["wandb_mode", "wandb_project"]) -> Any:
         """The setting if it is not the default, or else W&B's variable of that name, or None.
 

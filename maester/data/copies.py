@@ -20,7 +20,7 @@ class DataFile(NamedTuple):
     is_exact: bool = False
     """Whether the digest covers all of it."""
     source: str = ""
-    """Of a file of conversations, the entry of the config that has it."""
+    """Where sources are pooled, the entry of the config that has it."""
 
 
 def sample_of(path: str) -> tuple[int, bytes]:

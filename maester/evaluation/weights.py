@@ -33,10 +33,9 @@ from maester.history import History
 from maester.job import JobFolder, find_checkpoints
 from maester.models.spec import ModelSpec, parameter_shapes
 from maester.parallel.batch import guess_global_batch
-from maester.parallel.dims import ParallelDims, for_ranks, resolve_dims
+from maester.parallel.dims import ParallelDims, check_layout, for_ranks, resolve_dims
 from maester.parallel.features import usable_settings
 from maester.parallel.kernel_check import with_sound_kernels
-from maester.parallel.layouts import check_layout
 from maester.parallel.mesh import Mesh
 from maester.parallel.parallelize import build_model
 from maester.parallel.probes import probe_layers

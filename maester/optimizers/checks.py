@@ -7,7 +7,7 @@ from torch import Tensor
 
 from maester.config.settings import OptimizerGroup, OptimizerSettings
 from maester.errors import UserError, first_line
-from maester.optimizers.groups import Optimizers, Specs, _tiny, members_of
+from maester.optimizers.groups import Optimizers, Specs, members_of, tiny_like
 from maester.optimizers.muon import DEFAULT_LR
 
 
@@ -18,7 +18,7 @@ def trial_optimizers(
     specs: Specs | None = None,
 ) -> Optimizers:
     """For tiny parameters of the same names, with their state."""
-    tiny = {name: _tiny(each) for name, each in parameters.items()}
+    tiny = {name: tiny_like(each) for name, each in parameters.items()}
     optimizers = Optimizers(tiny, settings, steps, specs)
     try:
         optimizers.create_state()

@@ -46,7 +46,9 @@ class Optimizers:
         self._numbers, self._scales = zip(*parts, strict=True)
         self.optimizers = [
             # One with nothing to train still follows its schedule.
-            _build(groups[number], number, [held[x] for x in own] or [_tiny(parameters[names[0]])])
+            _build(
+                groups[number], number, [held[x] for x in own] or [tiny_like(parameters[names[0]])]
+            )
             for ((number, _), names), own in zip(parts.items(), self.names, strict=True)
         ]
         pairs = zip(self.optimizers, parts.values(), strict=True)
@@ -142,7 +144,7 @@ def merged_values(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any
     return {"groups": groups, "parameters": ours["parameters"] | theirs["parameters"]}
 
 
-def _tiny(like: Tensor) -> Tensor:
+def tiny_like(like: Tensor) -> Tensor:
     return nn.Parameter(torch.zeros([2] * like.ndim), like.requires_grad)
 
 

@@ -11,8 +11,7 @@ from typing import Any
 from maester.config.settings import PipelineSchedule
 from maester.divisors import divisors
 from maester.parallel.batch import microbatch_sizes
-from maester.parallel.dims import SETTING_NAMES, ParallelDims
-from maester.parallel.layouts import layouts
+from maester.parallel.dims import SETTING_NAMES, ParallelDims, layouts
 from maester.parallel.pipeline.stages import pipeline_problem
 from maester.planning.automatic import decided, largest_microbatch
 from maester.planning.estimate import Estimate

@@ -17,9 +17,8 @@ from maester.hardware.device import device_type, gpu_count
 from maester.models.registry import flavor_sizes, resolve_architecture
 from maester.models.spec import ModelSpec, with_modality_tokens
 from maester.parallel.batch import global_batch
-from maester.parallel.dims import ParallelDims, fewest_ranks, resolve_dims
+from maester.parallel.dims import ParallelDims, check_layout, fewest_ranks, resolve_dims
 from maester.parallel.features import usable_settings
-from maester.parallel.layouts import check_layout
 from maester.parallel.pipeline.stages import check_objective
 from maester.planning.advice import as_toml, recommend, settings_of
 from maester.planning.automatic import decided, describe_choices

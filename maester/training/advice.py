@@ -12,6 +12,7 @@ from maester.errors import UserError
 from maester.models.decoder import Decoder
 from maester.models.hf_format import check_export
 from maester.models.spec import ModelSpec
+from maester.models.transforms.lora import adapter_warnings
 from maester.optimizers.checks import fresh_muon_groups, idle_groups
 
 
@@ -30,7 +31,14 @@ def with_possible_export(
     return settings, []
 
 
-def frozen_token_warnings(
+def untrained_warnings(
+    start: Start, spec: ModelSpec, model: Decoder, name: str, tokenizer: Tokenizer
+) -> list[str]:
+    """Of what adapters leave as it is. `name` is the tokenizer's."""
+    return adapter_warnings(model, spec.lora) + _frozen_token_warnings(start, spec, name, tokenizer)
+
+
+def _frozen_token_warnings(
     start: Start, model: ModelSpec, name: str, tokenizer: Tokenizer
 ) -> list[str]:
     """A padded embedding has rows for new tokens, and so does not grow."""

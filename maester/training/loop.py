@@ -66,7 +66,7 @@ def run_loop(
                 guard.catch_up(monitor.console.warn)
             if logs:
                 metrics = monitor.measure(step, trainer.tokens, result) | trainer.counts()
-                if spec.monitor.mup_log_coord_check:
+                if spec.monitor.logs_coordinates:
                     with watchdog.extended_timeout():
                         metrics |= trainer.coordinates(batch)
                 if validates:

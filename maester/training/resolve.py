@@ -44,15 +44,13 @@ from maester.job import JobFolder
 from maester.models.layers.base import parameter_specs
 from maester.models.registry import CUSTOM, settings_of
 from maester.models.spec import ModelSpec
-from maester.models.transforms.lora import adapter_warnings
 from maester.objectives.qk_clip import check_qk_clip
 from maester.objectives.registry import main_objective
 from maester.optimizers.checks import dry_run, refuse_unshardable
 from maester.parallel.batch import global_batch
-from maester.parallel.dims import ParallelDims, resolve_dims
+from maester.parallel.dims import ParallelDims, check_layout, resolve_dims
 from maester.parallel.features import allocator_warnings, usable_settings
 from maester.parallel.fsdp import needs_fsdp
-from maester.parallel.layouts import check_layout, used_by
 from maester.parallel.pipeline.stages import check_objective
 from maester.parallel.probes import probe_layers
 from maester.planning import automatic
@@ -60,7 +58,7 @@ from maester.planning.estimate import Estimate
 from maester.planning.fit import machine_for, memory_advice, memory_warnings
 from maester.planning.memory import estimate_memory, fits
 from maester.plugin_loader import absolute_plugins, load_plugins
-from maester.training.advice import frozen_token_warnings, tuning_warnings, with_possible_export
+from maester.training.advice import tuning_warnings, untrained_warnings, with_possible_export
 from maester.training.spec import RunSpec
 from maester.training.stages import stage_warnings, start_after, stored_config
 
@@ -198,8 +196,7 @@ def _resolve(
             *tokenizer_warnings(architecture, tokenizer.exported),
             *(allocator_warnings(config, device) if device else []),
             *architecture.warnings(),
-            *adapter_warnings(model, model_spec.lora),
-            *frozen_token_warnings(start, model_spec, tokenizer_name, tokenizer),
+            *untrained_warnings(start, model_spec, model, tokenizer_name, tokenizer),
             *tuning_warnings(config, start, model),
             *of_data,
             *of_position,
@@ -218,7 +215,7 @@ def _teacher(
     if teacher := find_teacher(config):
         with about_the_teacher():
             model = teacher.model.build()
-            check_layout(used_by(model, dims), model, config.seq_len)
+            check_layout(dims.used_by(model), model, config.seq_len)
             probe_layers(teacher.model, dims, infers=False)
     return teacher and with_weights(teacher, tokenizer, vocab_size)
 

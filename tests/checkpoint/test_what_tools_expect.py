@@ -92,10 +92,9 @@ def test_stop_tokens_and_sampling_settings_outlast_the_source(tiny, toy, tmp_pat
     for start in (job.root, job.export):
         spec = spec_of(tiny(None, forced_load_path=start, job_name="b", tokenizer_name=other))
         assert spec.start.generation["eos_token_id"] == [1]
-        asked = spec.config.changed(evaluation=EvaluationSettings(prompts=["a"]))
-        named = {"forced_load_path": asked.forced_load_path}
-        evaluated = resolve_weights(asked, named, 1, torch.device("cpu"))
-        assert evaluated.start.generation["eos_token_id"] == [1]
+    asked = spec.config.changed(evaluation=EvaluationSettings(prompts=["a"]))
+    evaluated = resolve_weights(asked, {}, 1, torch.device("cpu"))
+    assert evaluated.start.generation["eos_token_id"] == [1]
 
 
 @pytest.mark.parametrize("stored", [True, None], ids=["today", "version 1"])

@@ -220,4 +220,5 @@ def test_outside_its_package_only_settings_and_commands_know_of_it():
     root = Path(__file__).parents[2] / "maester"
     files = (x for x in root.rglob("*.py") if x.parent.name not in ("speech", "config", "cli"))
     words = ("speech", "whisper", "snac", "codec's")
-    assert not [x.name for x in files if any(word in x.read_text().lower() for word in words)]
+    knowing = [x.name for x in files if any(word in x.read_text().lower() for word in words)]
+    assert knowing == ["extras.py"]  # It lists what to install.
