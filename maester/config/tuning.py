@@ -92,3 +92,7 @@ class TuningSettings(Group):
     @property
     def is_tuning(self) -> bool:
         return bool(self.sft or self.lora or self.speech)
+
+    @property
+    def has_adapters(self) -> bool:
+        return self.lora is not None

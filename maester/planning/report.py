@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from maester.checkpoint.start import Start, newest_start
+from maester.checkpoint.vocabulary import find_model
 from maester.config import Config
-from maester.config.architecture import Architecture
 from maester.config.settings import StepSettings
 from maester.config.stages import blaming, spans_of, stage_configs
 from maester.data.tokenizer import load_tokenizer
@@ -59,8 +59,8 @@ def _report(
 ) -> dict[str, Any]:
     check_objective(config)
     device = None if config.gpu else torch.device(device_type(config.device))
-    machine, (architecture, warnings) = machine_for(config, device), _architecture(config)
-    model, step = ModelSpec.of(architecture, config).build(), config.part(StepSettings)
+    machine, (spec, warnings) = machine_for(config, device), _model(config)
+    model, step = spec.build(), config.part(StepSettings)
     machine = replace(machine, network=gbit * 1e9 / 8) if gbit else machine
     try:
         dims = resolve_dims(config, ranks)
@@ -130,8 +130,11 @@ def _ranks(config: Config) -> int:
     return max(least, gpu_count(config.device) // least * least) if is_free else least
 
 
-def _architecture(config: Config) -> tuple[Architecture, list[str]]:
-    """Starting weights are only asked for their sizes if the config has none."""
+def _model(config: Config) -> tuple[ModelSpec, list[str]]:
+    """Starting weights are only asked for what the config does not tell."""
+    if config.modality and config.forced_load_path and config.has_adapters:  # Which rows are new.
+        _, tokenizer, architecture = find_model(config, start := newest_start(config))
+        return ModelSpec.of(architecture, config, start.model, tokenizer.size), []
     has_vocabulary = config.model.vocab_size or "vocab_size" in flavor_sizes(
         config.model_name, config.flavor
     )
@@ -144,4 +147,4 @@ def _architecture(config: Config) -> tuple[Architecture, list[str]]:
         else:
             warnings.append(f"The vocabulary is taken to be {size:,}. model.vocab_size sets it.")
     architecture = resolve_architecture(config, size, start.architecture)
-    return with_modality_tokens(architecture, config), warnings
+    return ModelSpec.of(with_modality_tokens(architecture, config), config, start.model), warnings

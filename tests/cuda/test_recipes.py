@@ -98,6 +98,7 @@ def write_longest_answers(config, folder):
 
 def settings_for(config, ranks, corpus, folder):
     settings = on_text(corpus) | {"dataset.eval_dirs": [], "eval_num_batches": None}
+    settings["checkpoint_interval"] = 1000
     if config.forced_load_path:
         published = write_published_model(config, corpus, folder / "published")
         settings |= dict.fromkeys(["forced_load_path", "tokenizer_name"], published)
@@ -117,7 +118,7 @@ def settings_for(config, ranks, corpus, folder):
     else:  # Further microbatches would repeat the second.
         two = 2 * config.microbatch_size * ranks // config.tensor_parallel_degree
         settings["global_batch_size"] = min(two, config.global_batch_size)
-    return settings | {"dataset.dataset_weights": None, "checkpoint_interval": 1000}
+    return settings | {"dataset.dataset_weights": None}
 
 
 def test_no_recipe_is_left_out():

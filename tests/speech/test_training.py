@@ -23,6 +23,7 @@ from tests.support.compare import assert_all_close, assert_all_equal
 from tests.support.jobs import (
     checkpoint_tensors,
     column,
+    estimate_for,
     first_step,
     layout,
     nonzero,
@@ -139,6 +140,14 @@ def test_lora_also_trains_the_audio_rows_that_a_padded_table_had(spoken, tmp_pat
     hf_model("llama3").save_pretrained(base := tmp_path / "base")  # 305 rows, for 300 tokens.
     config = spoken(None, {"audio_token_offset": 300}, forced_load_path=base, lora={})
     assert spec_of(config).model.lora.first_new_token == 300
+
+
+def test_a_plan_knows_of_the_new_rows(spoken, tmp_path):
+    hf_model("llama3").save_pretrained(base := tmp_path / "base")
+    groups = [ADAMW[0] | {"include_names": ["new_rows"]}, *ADAMW]
+    config = spoken(None, forced_load_path=base, lora={}, optimizer_groups=groups)
+    plan = json.loads(printed("plan", write_config(config, tmp_path), "--json"))
+    assert plan["trained_parameters"] == estimate_for(config).trained_parameters
 
 
 def test_a_fitted_decay_ends_at_zero_after_a_change_of_the_batch(spoken):
