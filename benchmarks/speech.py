@@ -110,11 +110,11 @@ def aligning() -> None:
     print(f"Of {len(gaps)} edges between words, the median is {np.median(gaps):.3f} s off")
 
 
-def main() -> None:
+def main(words: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("piper", help="a Python that has piper-tts and onnx")
     parser.add_argument("--folder", type=Path, help="keep the data and the job here, and go on")
-    arguments = parser.parse_args()
+    arguments = parser.parse_args(words)
     python = str(Path(arguments.piper).absolute())
     with tempfile.TemporaryDirectory() as scratch, chdir(arguments.folder or scratch):
         print(describe_machine("float32"))

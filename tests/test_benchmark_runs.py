@@ -13,8 +13,10 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import soundfile
 import torch
 import transformers
 from matplotlib.image import imread
@@ -33,6 +35,7 @@ from benchmarks import (
     mup,
     plan,
     scale,
+    speech,
     throughput,
     tuning,
     wheels,
@@ -40,6 +43,7 @@ from benchmarks import (
 )
 from benchmarks.contenders import CONTENDERS, Contender
 from benchmarks.workloads import WORKLOADS
+from maester.cli import main
 from maester.data.toy import build_toy_corpus, train_tokenizer, write_toy_task
 from maester.hardware.device import gpu_count
 from maester.job import MANIFEST_FILE
@@ -47,9 +51,13 @@ from maester.models.family import sizes
 from maester.models.spec import parameter_shapes
 from maester.parallel.shards import local
 from tests.support.jobs import spec_of
+from tests.support.live import write_config
+from tests.support.oracle import downloaded
 from tests.support.ranks import run_alone
+from tests.support.speech import write_snac
 
 ROOT = Path(__file__).parents[1]
+WHISPER = "openai/whisper-tiny"
 LOSS = "eval/held-out/loss"
 TINY_SHAPES = parameter_shapes(WORKLOADS["tiny"].architecture)
 TINY_PARAMETERS = sum(torch.Size(shape).numel() for shape in TINY_SHAPES.values())
@@ -489,3 +497,28 @@ def test_wheels_gathers_a_package_and_runs_a_module_of_it(tmp_path, monkeypatch,
     assert [path.name for path in wheels.FOLDER.iterdir()] == [name]
     output_of(wheels.main, "run", "carried", "--only=this")
     assert "carried got --only=this" in capfd.readouterr().out
+
+
+def _speech_benchmark(recipe, folder):
+    """With the commands in this process, and one Whisper for both jobs."""
+    tiny = {"RECIPE": str(recipe), "JUDGE": WHISPER, "maester": lambda *words: main(list(words))}
+    with mock.patch.multiple(speech, **tiny), redirect_stdout(io.StringIO()) as output:
+        speech.main(["no-piper", f"--folder={folder}"])
+    return output.getvalue()
+
+
+def test_speech_scores_held_out_and_shuffled_questions(spoken, tmp_path):
+    """Piper is not here, so the recordings are there already."""
+    downloaded(WHISPER)
+    (raw := tmp_path / speech.RAW).mkdir(parents=True)
+    for name, pitch in {"train": 0.1, "held-out": 0.2}.items():
+        soundfile.write(raw / f"{name}.wav", np.sin(np.arange(6400) * pitch) / 2, 16_000)
+        record = dict.fromkeys(["question_audio", "answer_audio"], f"{name}.wav")
+        record |= {"answer_text": "a cat", "word_times": [[0, 0.2], [0.2, 0.4]]}
+        (raw / f"{name}.jsonl").write_text(json.dumps(record))
+    write_snac(tmp_path / "snac", has_weights=True)
+    own, data = {"encoder": WHISPER, "encoder_dim": None}, {"data_dirs": ["data/speech/train"]}
+    config = spoken(speech=own, dataset=data, train_num_steps=2, global_batch_size=1)
+    said = run_alone(_speech_benchmark, write_config(config, tmp_path), tmp_path)
+    assert "held-out: 0 of 1 right" in said and "shuffled: 0 of 1 right" in said
+    assert "the data's own answers: 1 of 1 right" in said and "Of 1 edges between" in said

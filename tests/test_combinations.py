@@ -10,9 +10,17 @@ from pydantic import ValidationError
 from maester.errors import UserError
 from maester.job import JobFolder
 from maester.parallel import gradients
-from maester.training import startup
 from tests.support.compare import assert_all_equal
-from tests.support.jobs import checkpoint_tensors, column, layout, metrics_of, ranks_of, repeatable
+from tests.support.jobs import (
+    checkpoint_tensors,
+    column,
+    layout,
+    metrics_of,
+    ranks_of,
+    repeatable,
+    run_job,
+    train_on,
+)
 from tests.support.oracle import hf_model, load_hf
 from tests.support.ranks import run_ranks
 from tests.support.speech import prepared_records, write_records
@@ -88,14 +96,21 @@ def covering_rows():
     return [tuple(row[feature] for feature in FEATURES) for row in rows]
 
 
-def train_on(world, config):
+def _train_twice(world, config):
+    """Whole, and then from step 1 again. The second finds the first one's compiled graphs."""
     gradients._FIRST_SCALE = 256.0  # From its usual start, fp16 would skip the only two steps.
-    return startup.run_job(config, world)
 
+    def go_back():
+        job = JobFolder.of(config)
+        found = metrics_of(config), checkpoint_tensors(job.checkpoint(2))
+        for folder in (job.checkpoint(2), job.export):
+            shutil.rmtree(folder)
+        return found
 
-def run_job(config):
-    assert not any(run_ranks(ranks_of(config), train_on, config))
-    return metrics_of(config)
+    assert train_on(world, config) == 0
+    first = world.from_rank0(go_back)
+    assert train_on(world, config) == 0
+    return first
 
 
 @pytest.fixture(scope="module")
@@ -114,6 +129,8 @@ def combined(tiny, chatty, spoken, toy, teacher, tmp_path):
         sizes |= {"dim": 64, "ffn_dim": 64}
         if "lora" in settings and settings["model_name"] in LEADING_DENSE_BLOCK:
             sizes["router_bias_rate"] = 0
+        if "deepseek_v3" in names:
+            sizes["options"] = {"qk_rope_head_dim": 16}  # For float8.
         if {"gemma4", "pipeline"} <= {*names}:
             sizes["options"] = {"hidden_size_per_layer_input": 0}
         kind, held_out = tiny, toy / "held-out"
@@ -140,7 +157,7 @@ def named(names):
 @pytest.mark.parametrize("row", covering_rows(), ids=named)
 def test_it_trains_resumes_and_exports(combined, row):
     job = JobFolder.of(config := combined(row))
-    unbroken, expected = run_job(config), checkpoint_tensors(job.checkpoint(2))
+    unbroken, expected = run_ranks(ranks_of(config), _train_twice, config)[0]
     assert column(unbroken, "skipped_steps") == [0, 0]
     assert "stays off" not in job.log(0).read_text()
     assert any(".lora_" in name for name in expected) == bool({"lora", "qlora"} & {*row})
@@ -151,9 +168,7 @@ def test_it_trains_resumes_and_exports(combined, row):
     first = checkpoint_tensors(job.checkpoint(1))
     assert any(not torch.equal(first[x], expected[x]) for x in first if x.startswith("model."))
 
-    for folder in (job.checkpoint(2), job.export):
-        shutil.rmtree(folder)
-    assert repeatable(resumed := run_job(config)) == repeatable(unbroken)
+    assert repeatable(resumed := metrics_of(config)) == repeatable(unbroken)
     assert resumed[0] == unbroken[0]  # With its timings, so it has not started over.
     assert_all_equal(checkpoint_tensors(job.checkpoint(2)), expected)
     assert load_hf(job.export)(torch.arange(9)[None]).logits.isfinite().all()

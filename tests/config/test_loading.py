@@ -164,11 +164,10 @@ def test_the_resolved_config_describes_the_same_job(tiny):
 @pytest.mark.parametrize("name", recipes())
 def test_recipes_are_consistent(name):
     config = load_config(name)
-    degrees = resolve_dims(
-        config, {"demo": 2, "smollm2_135m_sft": 2, "llama3_8b_qlora": 8}.get(name, 32)
-    )
+    ranks = {"demo": 2, "smollm2_135m_sft": 2, "llama3_8b_qlora": 8, "llama3_405b": 1024}
+    degrees = resolve_dims(config, (ranks | {"speech_small": 1}).get(name, 32))
     check_layout(
         degrees, ModelSpec.of(resolve_architecture(config, 2048), config).build(), config.seq_len
     )
-    assert config.global_batch_size % (config.train_batch_size * degrees.data) == 0
+    assert config.global_batch_size % (config.microbatch_size * degrees.data) == 0
     assert unused_settings(config) == []

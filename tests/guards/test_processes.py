@@ -209,7 +209,7 @@ def test_a_hung_rank_ends_the_job_with_everyones_stacks(tiny, tmp_path, monkeypa
         assert live.statuses() == [1, 1]
         assert "made no progress for 2 s" in live.output()
     assert "stuck_here" in live.folder.stacks(1).read_text()
-    assert "all_reduce" in live.folder.stacks(0).read_text()
+    assert "all_to_all" in live.folder.stacks(0).read_text()
     assert "no progress" in live.folder.read_status()["reason"]
     assert (tmp_path / "rank1").read_text() == "the record of 1"
 
@@ -218,7 +218,7 @@ def test_a_hung_rank_ends_the_job_with_everyones_stacks(tiny, tmp_path, monkeypa
 def test_a_frozen_rank_ends_the_others(tiny, victim):
     with LiveJob(tiny(train_timeout_seconds=2, **ENDLESS), partial(_hang, victim, True)) as live:
         assert live.statuses([1 - victim]) == [1]
-    assert "all_reduce" in live.folder.stacks(1 - victim).read_text()
+    assert "all_to_all" in live.folder.stacks(1 - victim).read_text()
 
 
 def _hang_in_the_first_step(rank, pids):

@@ -98,4 +98,4 @@ def test_where_it_cannot_run_the_job_says_so_once_and_goes_on(tiny, monkeypatch)
     ]
     assert first_step(config)["loss"] == first_step(tiny(**SMALL))["loss"]
     with mock.patch.object(liger, "_module", side_effect=ImportError("No module")):
-        assert "`liger` extra" in liger.obstacle(torch.device("cuda"))
+        assert "pip install 'liger-kernel" in liger.obstacle(torch.device("cuda"))

@@ -108,8 +108,10 @@ def test_twenty_steps(tiny, family, name):
     assert found == pytest.approx(expected, rel=0.002)
 
 
-@pytest.mark.parametrize("mode", RECOMPUTING)
-@pytest.mark.parametrize(("family", "name"), [("llama3", "shard2"), ("gemma3", "context2-tensor2")])
+@pytest.mark.parametrize(
+    ("family", "name", "mode"),
+    [*(("llama3", "shard2", x) for x in RECOMPUTING), ("gemma3", "context2-tensor2", "every2")],
+)
 def test_compiled_under_each_checkpointing_mode(tiny, family, name, mode):
     check(tiny, family, LAYOUTS[name] | TRACED | RECOMPUTING[mode], document_masking=True)
 

@@ -72,9 +72,13 @@ def test_compiled(tiny, settings):
 @pytest.mark.parametrize("settings", [{}, SYNCING], ids=["accumulating", "syncing"])
 def test_in_bfloat16_it_gives_what_the_same_shards_give_without_one(tiny, settings):
     make = partial(tiny, "gemma3", mixed_precision_param="bfloat16", **settings)
-    expected = first_step(make(**layout(shard=2)))["gradients"]
+    # As zbv does, selective checkpointing keeps apart matmuls that round otherwise when joined.
+    plain = [make(ac_mode=x, **layout(shard=2)) for x in ("none", "selective")]
     configs = [make(pipeline_schedule=x, **layout(pipeline=2, shard=2)) for x in ("1f1b", "zbv")]
-    for found in run_ranks(4, _first_steps, configs, None, None)[0]:
+    for found, config in zip(
+        run_ranks(4, _first_steps, configs, None, None)[0], plain, strict=True
+    ):
+        expected = first_step(config)["gradients"]
         # Without a pipeline, a tied table's two gradients are added before they are widened.
         table = "tok_embeddings.weight"
         assert relative_error(found["gradients"][table], expected[table]) < 2**-8

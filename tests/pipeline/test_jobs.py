@@ -12,7 +12,14 @@ from maester.job import JobFolder
 from maester.monitor.metrics_file import read_lines
 from maester.training.trainer import Trainer
 from tests.support.compare import assert_all_close, assert_all_equal
-from tests.support.jobs import checkpoint_tensors, layout, repeatable, run_job, spec_of
+from tests.support.jobs import (
+    checkpoint_tensors,
+    layout,
+    repeatable,
+    run_job,
+    run_with_exact_muon,
+    spec_of,
+)
 from tests.support.live import LiveJob, before_call
 
 ADAMW = [{"opt_class": "torch.optim.AdamW", "opt_cfg": {"lr": 0.003}}]
@@ -66,16 +73,16 @@ def test_every_metric_score_and_sample_is_that_of_one_process(
 def test_stages_and_resumes_go_from_a_pipeline_to_none_and_back(tiny):
     """With Muon and a tied embedding."""
     make = partial(tiny, "gemma3", model={"n_layers": 5}, scheduler="linear_warmup_constant")
-    expected = run_job(unbroken := make(job_name="unbroken", train_num_steps=8))
-    run_job(make(train_num_steps=2, **layout(pipeline=4)))
-    run_job(make(train_num_steps=4))
+    expected = run_with_exact_muon(unbroken := make(job_name="unbroken", train_num_steps=8))
+    run_with_exact_muon(make(train_num_steps=2, **layout(pipeline=4)))
+    run_with_exact_muon(make(train_num_steps=4))
     stage = {"from_step": 7, "pipeline_schedule": "1f1b", **layout(shard=2)}
     config = make(train_num_steps=8, pipeline_schedule="zbv", stages=[stage], **layout(pipeline=2))
-    assert_same_metrics(repeatable(run_job(config)), repeatable(expected), 2e-3)
+    assert_same_metrics(repeatable(run_with_exact_muon(config)), repeatable(expected), 1e-4)
     found, wanted = last_tensors(config), last_tensors(unbroken)
     assert found.keys() == wanted.keys()
     weights = [{k: v for k, v in x.items() if k.startswith("model.")} for x in (found, wanted)]
-    assert_all_close(*weights, 0.02)  # Muon rounds its input to bfloat16.
+    assert_all_close(*weights, 1e-3)
 
 
 def _fault(number, rank, pids):

@@ -4,7 +4,6 @@ import json
 import os
 import signal
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -25,6 +24,7 @@ from tests.support.jobs import (
     metrics_of,
     repeatable,
     run_job,
+    run_with_exact_muon,
     spec_of,
     train_on,
 )
@@ -125,19 +125,11 @@ def test_kills_around_a_boundary_change_nothing(staged, by_hand):
     assert not [each for each in History(job).events if each.get("by") == "hand"]
 
 
-def _train_with_exact_muon(world, config):
-    """In bfloat16 its iteration would magnify the layouts' rounding to 2% in nine steps."""
-    with mock.patch("maester.optimizers.muon.working_dtype", return_value=torch.float32):
-        assert train_on(world, config) == 0
-
-
 def test_other_ranks_and_a_layout_for_each_stage_give_the_same_run(staged, toy):
     first, second = stages_of(toy)
     stages = [first | layout(shard=1, tensor=4), second | layout(shard=2, context=2)]
     configs = staged(stages=stages, **layout(shard=4)), staged(job_name="alone", **layout())
-    for ranks, config in zip((4, 1), configs, strict=True):
-        run_ranks(ranks, _train_with_exact_muon, config)
-    found, expected = (column(metrics_of(each), "loss") for each in configs)
+    found, expected = (column(run_with_exact_muon(each), "loss") for each in configs)
     assert found == pytest.approx(expected, rel=1e-5)
     assert_all_close(*(checkpoint_tensors(JobFolder.of(x).checkpoint(9)) for x in configs), 1e-3)
 

@@ -6,6 +6,7 @@ import math
 import warnings
 from contextlib import closing
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import torch
@@ -70,6 +71,17 @@ def run_job(config):
 
 def train_on(world, config):
     return startup.run_job(config, world)
+
+
+def run_with_exact_muon(config):
+    """In bfloat16 its iteration would magnify the layouts' rounding to 2% in nine steps."""
+    assert not any(run_ranks(ranks_of(config), _train_with_exact_muon, config))
+    return metrics_of(config)
+
+
+def _train_with_exact_muon(world, config):
+    with mock.patch("maester.optimizers.muon.working_dtype", return_value=torch.float32):
+        return train_on(world, config)
 
 
 def metrics_of(config):
