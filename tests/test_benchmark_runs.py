@@ -499,11 +499,11 @@ def test_wheels_gathers_a_package_and_runs_a_module_of_it(tmp_path, monkeypatch,
     assert "carried got --only=this" in capfd.readouterr().out
 
 
-def _speech_benchmark(recipe, folder):
+def _with_a_tiny_recipe(benchmark, recipe, folder):
     """With the commands in this process, and one Whisper for both jobs."""
     tiny = {"RECIPE": str(recipe), "JUDGE": WHISPER, "maester": lambda *words: main(list(words))}
     with mock.patch.multiple(speech, **tiny), redirect_stdout(io.StringIO()) as output:
-        speech.main(["no-piper", f"--folder={folder}"])
+        benchmark(["no-piper", f"--folder={folder}"])
     return output.getvalue()
 
 
@@ -519,6 +519,6 @@ def test_speech_scores_held_out_and_shuffled_questions(spoken, tmp_path):
     write_snac(tmp_path / "snac", has_weights=True)
     own, data = {"encoder": WHISPER, "encoder_dim": None}, {"data_dirs": ["data/speech/train"]}
     config = spoken(speech=own, dataset=data, train_num_steps=2, global_batch_size=1)
-    said = run_alone(_speech_benchmark, write_config(config, tmp_path), tmp_path)
+    said = run_alone(_with_a_tiny_recipe, speech.main, write_config(config, tmp_path), tmp_path)
     assert "held-out: 0 of 1 right" in said and "shuffled: 0 of 1 right" in said
     assert "the data's own answers: 1 of 1 right" in said and "Of 1 edges between" in said
