@@ -32,7 +32,7 @@ def find_model(config: Config, start: Start) -> tuple[str, Tokenizer, Architectu
     may_grow = start.architecture and not start.resumes and config.model.vocab_size is None
     if may_grow and tokenizer.size > rows:
         # Rows that no text needs would rule out an adapter's export, or a start with saved state.
-        has_adapters = config.lora or (start.state and start.state.lora)
+        has_adapters = config.has_adapters or start.has_adapters
         is_free = not has_adapters and "optimizer" not in start.parts
         is_wanted = needed > rows or (is_free and first_new_token(start, name, tokenizer))
         if is_wanted and keeps_ids(start, tokenizer) is not False:

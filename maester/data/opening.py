@@ -75,13 +75,10 @@ def open_held_out(
     most = batches * spec.global_batch_size * spec.seq_len if batches else _MOST_HELD_OUT
     names, rules, tokenizer = spec.settings.eval_dirs, spec.rules, spec.tokenizer
     shorts, may_leak = short_names(_absolute(names)), rules.version == 1
-    if spec.modality:
+    if spec.modality or spec.sft:
+        open_one = spec.modality.package.open_held_out if spec.modality else hold_out_conversations
         for short, name in zip(shorts, names, strict=True):
-            own, notes = spec.modality.package.open_held_out(spec, short, name, most, trained)
-            found, warnings = [*found, own], warnings + notes
-    elif spec.sft:
-        for short, name in zip(shorts, names, strict=True):
-            own, notes = hold_out_conversations(spec, spec.sft, short, name, most, trained)
+            own, notes = open_one(spec, short, name, most, trained)
             found, warnings = [*found, own], warnings + notes
     else:
         shape = spec.seq_len, spec.document_masking

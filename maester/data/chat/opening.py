@@ -45,9 +45,11 @@ def open_conversations(spec: DataSpec, sft: SftSettings) -> tuple[Dataset, list[
 
 
 def hold_out_conversations(
-    spec: DataSpec, sft: SftSettings, short: str, name: str, most: int, trained: list[DataFile]
+    spec: DataSpec, short: str, name: str, most: int, trained: list[DataFile]
 ) -> tuple[HeldOut, list[str]]:
     """At most that many tokens of one source, and warnings."""
+    sft = spec.sft
+    assert sft
     files, warnings = conversation_files([name], "dataset.eval_dirs", spec.rules.version)
     file = Packer.of(sft, spec.seq_len, spec.tokenizer, spec.rules).cached(files, spec.cache, tell)
     warnings += check_held_out(_not_empty(files, file), trained, spec.rules.version == 1)
