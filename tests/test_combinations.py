@@ -176,6 +176,7 @@ def test_it_trains_resumes_and_exports(combined, row):
 
 @pytest.mark.parametrize("pair", REFUSED, ids=named)
 def test_it_is_refused_up_front(combined, pair, tmp_path):
-    with pytest.raises((UserError, ValidationError), match=REFUSED[pair]):
+    is_bad_config = pair == ("speech", "distilled")
+    with pytest.raises(ValidationError if is_bad_config else UserError, match=REFUSED[pair]):
         run_job(combined(pair))
     assert not (tmp_path / "jobs").exists()

@@ -67,7 +67,10 @@ def test_it_prints_the_fastest_survives_running_out_and_leaves_the_job_alone(tin
 
 
 def test_a_bad_config_is_refused_as_in_training(tiny, tmp_path, capsys):
-    done = tune(path := write_config(tiny(device="xla"), tmp_path))
+    path = write_config(tiny(dataset={"data_dirs": [tmp_path / "nothing"]}), tmp_path)
+    done = tune(path)
+    assert done.returncode == 2 and "nothing" in done.stderr and "Traceback" not in done.stderr
+    done = tune(path, "--device=xla")
     assert done.returncode == 2 and "torch-xla" in done.stderr and "Traceback" not in done.stderr
     assert "Tokens/s" in done.stdout  # Only the trial has asked for that device.
     for minutes in ("0", "nan", "soon"):
