@@ -58,7 +58,12 @@ from maester.planning.estimate import Estimate
 from maester.planning.fit import machine_for, memory_advice, memory_warnings
 from maester.planning.memory import estimate_memory, fits
 from maester.plugin_loader import absolute_plugins, load_plugins
-from maester.training.advice import tuning_warnings, untrained_warnings, with_possible_export
+from maester.training.advice import (
+    branch_warnings,
+    tuning_warnings,
+    untrained_warnings,
+    with_possible_export,
+)
 from maester.training.spec import RunSpec
 from maester.training.stages import stage_warnings, start_after, stored_config
 
@@ -197,6 +202,7 @@ def _resolve(
             *(allocator_warnings(config, device) if device else []),
             *architecture.warnings(),
             *untrained_warnings(start, model_spec, model, tokenizer_name, tokenizer),
+            *branch_warnings(start, job),
             *tuning_warnings(config, start, model),
             *of_data,
             *of_position,

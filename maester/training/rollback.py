@@ -16,7 +16,7 @@ from maester.config.stages import spans_of
 from maester.divisors import listed
 from maester.errors import UserError
 from maester.files import sync, writing
-from maester.history import History
+from maester.history import History, Period
 from maester.job import JobFolder
 from maester.monitor.metrics_file import move_lines_after
 from maester.slurm import refuse_if_queued
@@ -61,16 +61,22 @@ def _tokens_to_skip(config: Config, history: History, reached: int, step: int, c
 
 def _inexact(history: History, step: int, count: int) -> list[str]:
     changes = [
-        f"The job's sources changed at step {b.step}. The tokens that are left out are all of "
-        f"those that step {step + 1} reads. To leave out later ones, roll back to a later step."
+        f"The job's sources or their weights changed at step {b.step}. The tokens that are left "
+        f"out are all of the mix that step {step + 1} reads, so later steps' data may come again. "
+        f"To leave that out, roll back to step {b.step - 1} or later."
         for a, b in pairwise(history.periods)
-        if step + 1 < b.step <= step + count and a.fingerprints and a.fingerprints != b.fingerprints
+        if step + 1 < b.step <= step + count and _is_another_mix(a, b)
     ]
     return changes[:1] + [
         f"The data that was left out before step {at} is no longer left out."
         for at, tokens in history.skips.items()
         if at > step + count + 1 and tokens
     ]
+
+
+def _is_another_mix(a: Period, b: Period) -> bool:
+    before, after = (each.settings["dataset"]["dataset_weights"] for each in (a, b))
+    return before != after or bool(a.fingerprints and a.fingerprints != b.fingerprints)
 
 
 def finish_rollback(job: JobFolder) -> None:

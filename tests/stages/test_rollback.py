@@ -145,6 +145,24 @@ def test_a_branchs_dump_begins_where_the_branch_did(tiny, dump):
     assert by_step(dump(JobFolder.of(tiny()).root, 1, 3)) == seen
 
 
+def test_it_warns_where_skipped_data_comes_again(tiny, toy, capsys):
+    """In a later mix, and in a branch."""
+    sources = {"data_dirs": [toy / "numbers", toy / "held-out"], "dataset_weights": [4, 1]}
+    stage = {"from_step": 5, "dataset": {"dataset_weights": [1, 1]}}
+    run_job(config := tiny(dataset=sources, stages=[stage], checkpoint_interval=1))
+    assert roll_back(job := JobFolder.of(config), 4, 2) == 0
+    assert "weights changed" not in capsys.readouterr().err
+    assert roll_back(job, 2, 4) == 0 and "to step 4 or later" in capsys.readouterr().err
+
+    def warnings(step, parts):
+        start = {"forced_load_path": job.checkpoint(step), "forced_load_parts": parts}
+        return " ".join(spec_of(tiny(job_name="branch", dataset=sources, **start)).warnings)
+
+    run_job(config)
+    assert "left out data before step 3" in warnings(2, ["model", "data"])
+    assert "left out" not in warnings(3, ["model", "data"]) + warnings(2, ["model"])
+
+
 def _roll_back_and_die(job, target, call):
     before_call(target, call, partial(os.kill, os.getpid(), signal.SIGKILL))
     roll_back(job, 2, 1)
