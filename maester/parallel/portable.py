@@ -20,25 +20,28 @@ def portable_settings(
             f"A job on {kind} has one rank, as FSDP2 cannot run there, and {dims.world} "
             'were started. Start one, or set device = "cpu".'
         )
-    is_alone, is_default = not able.collectives, step.compile_backend == "inductor"
-    refused = {
-        "enable_cpu_offload": is_alone and step.enable_cpu_offload,
-        'fsdp_reshard_after_forward = "always"': is_alone
-        and step.fsdp_reshard_after_forward == "always",
-        'mixed_precision_param = "float16"': step.mixed_precision_param == "float16"
-        and not able.float16,
-        # XLA would find the repeated forward pass, and keep the first one's results for it.
-        "ac_mode": able.is_lazy and step.ac_mode in ("full", "selective"),
-        "compile_backend": able.is_lazy and not is_default,
-        "enable_compiled_autograd": step.enable_compiled_autograd,
-        "load_in_4bit": model.is_quantized,
-    }
-    for name in (name for name, is_refused in refused.items() if is_refused):
+    for name in refused_settings(step, kind) + ["load_in_4bit"] * model.is_quantized:
         raise UserError(f"{name} does not work on {kind}. Remove it.")
-    backend = able.compile_backend if is_default else step.compile_backend
+    backend = able.compile_backend if step.compile_backend == "inductor" else step.compile_backend
     return step.changed(
         ac_mode="none" if able.is_lazy else step.ac_mode,
         plain_kernels=list(get_args(Kernel)),
         compile=step.compile and backend is not None,
         compile_backend=backend or step.compile_backend,
     )
+
+
+def refused_settings(step: StepSettings, kind: str) -> list[str]:
+    able = abilities_of_kind(kind)
+    refused = {
+        "enable_cpu_offload": not able.collectives and step.enable_cpu_offload,
+        'fsdp_reshard_after_forward = "always"': not able.collectives
+        and step.fsdp_reshard_after_forward == "always",
+        'mixed_precision_param = "float16"': step.mixed_precision_param == "float16"
+        and not able.float16,
+        # XLA would find the repeated forward pass, and keep the first one's results for it.
+        "ac_mode": able.is_lazy and step.ac_mode in ("full", "selective"),
+        "compile_backend": able.is_lazy and step.compile_backend != "inductor",
+        "enable_compiled_autograd": step.enable_compiled_autograd and not able.tuned_kernels,
+    }
+    return [name for name, is_refused in refused.items() if is_refused]

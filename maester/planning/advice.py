@@ -10,9 +10,11 @@ from typing import Any
 
 from maester.config.settings import PipelineSchedule
 from maester.divisors import divisors
+from maester.hardware.abilities import abilities_of_kind
 from maester.parallel.batch import microbatch_sizes
 from maester.parallel.dims import SETTING_NAMES, ParallelDims, layouts
 from maester.parallel.pipeline.stages import pipeline_problem
+from maester.parallel.portable import refused_settings
 from maester.planning.automatic import decided, largest_microbatch
 from maester.planning.estimate import Estimate
 from maester.planning.memory import estimate_memory, fits
@@ -55,12 +57,18 @@ def _options(estimate: Estimate, offloads: bool) -> Iterator[Estimate]:
                 _CHOSEN, (estimate.step.microbatch_size, mode, policy, syncs, offloads), strict=True
             )
         )
-        yield estimate.changed(None, selective_ac_option="op", **settings)
+        if _is_allowed(option := estimate.changed(None, selective_ac_option="op", **settings)):
+            yield option
+
+
+def _is_allowed(estimate: Estimate) -> bool:
+    return not refused_settings(estimate.step, estimate.machine.kind)
 
 
 def _refined(best: Estimate) -> Estimate:
     """What lies between the options, which "auto" can choose."""
-    finer = decided(best.changed(ac_mode="auto", fsdp_reshard_after_forward="auto"))
+    mode = "none" if abilities_of_kind(best.machine.kind).is_lazy else "auto"
+    finer = decided(best.changed(ac_mode=mode, fsdp_reshard_after_forward="auto"))
     return min(filter(fits, [finer, best]), key=step_seconds)
 
 
@@ -125,9 +133,8 @@ def savings(estimate: Estimate) -> list[str]:
         dims = replace(
             estimate.dims, **{k: change[v] for k, v in SETTING_NAMES.items() if v in change}
         )
-        if (
-            after := estimate_memory(changed := estimate.changed(dims, **change)).peak
-        ) < 0.99 * peak:
+        changed = estimate.changed(dims, **change)
+        if _is_allowed(changed) and (after := estimate_memory(changed).peak) < 0.99 * peak:
             lines.append(
                 f"{', '.join(as_toml(change))} saves {peak - after:,.2f} GiB, "
                 f"and leaves {after:,.2f}"

@@ -35,8 +35,7 @@ _PARTS = ("embedding", "lm_head", "table", "stack", "rest")
 @dataclass(frozen=True)
 class Machine:
     card: Card
-    is_cpu: bool = False
-    """Then its ranks share the memory."""
+    kind: str = "cuda"
     is_known: bool = True
     """Else the card is only the largest that there is."""
     node_size: int = 8
@@ -46,7 +45,12 @@ class Machine:
 
     @classmethod
     def of(cls, device: torch.device) -> "Machine":
-        return cls(card_of(device), device.type == "cpu")
+        return cls(card_of(device), device.type)
+
+    @property
+    def is_cpu(self) -> bool:
+        """Then its ranks share the memory."""
+        return self.kind == "cpu"
 
     @property
     def known_card(self) -> Card | None:

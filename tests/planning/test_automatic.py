@@ -1,5 +1,7 @@
 """What `ac_mode`, `fsdp_reshard_after_forward` and `train_batch_size` come to when "auto"."""
 
+from dataclasses import replace
+
 import pytest
 
 from maester.config import load_config
@@ -9,6 +11,7 @@ from maester.job import JobFolder
 from maester.models.registry import resolve_architecture
 from maester.models.spec import ModelSpec
 from maester.parallel.dims import resolve_dims
+from maester.planning.advice import recommend, savings
 from maester.planning.automatic import decided
 from maester.planning.estimate import Estimate, Machine
 from maester.planning.memory import estimate_memory
@@ -76,3 +79,15 @@ def test_a_job_says_what_it_chose_and_decides_again_at_each_start(tiny):
     )
     stored = load_config(job.root)
     assert stored.ac_mode == stored.fsdp_reshard_after_forward == "auto"
+
+
+def test_the_advice_has_nothing_that_the_device_refuses():
+    estimate = on_a_card_of(80, 1, ac_mode="none", train_batch_size=2)
+    on = {
+        x: replace(estimate, machine=Machine(card_named("H100"), x)) for x in ("cuda", "mps", "xla")
+    }
+    cuda, mps, xla = (" ".join(savings(each)) for each in on.values())
+    assert "ac_mode" in cuda and "offload" in cuda
+    assert "ac_mode" in mps and "offload" not in mps
+    assert "ac_mode" not in xla and "train_batch_size" in xla
+    assert recommend(on["cuda"]).step.enable_cpu_offload and recommend(on["xla"]) is None
