@@ -17,7 +17,7 @@ from huggingface_hub import hf_hub_download
 
 from benchmarks.measuring import DEVICE, describe_machine, seconds_of
 from maester.config import load_config
-from maester.evaluation.weights import built, find_weights, load_weights
+from maester.evaluation.weights import built, find_weights, load_for_evaluation
 from maester.launcher import Launch
 from maester.parallel.world import join
 from maester.speech.answering import answers
@@ -72,7 +72,7 @@ def score() -> None:
         settings = spec.model.modality
         assert settings
         runner, _ = built(spec, config, world, lambda _: None)
-        load_weights(spec, runner, config.seed)
+        load_for_evaluation(spec, runner, config.seed)
         files, _ = open_prepared("data/speech/held-out", "", settings)
         rows = [file.read(row) for file in files for row in range(file.rows)]
         orders = {"held-out": np.arange(len(rows))}

@@ -8,7 +8,7 @@ from maester.checkpoint.start import Start
 from maester.config import Config
 from maester.errors import printable, tell
 from maester.evaluation.evaluator import Evaluator
-from maester.evaluation.weights import Overrides, built, find_weights, load_weights
+from maester.evaluation.weights import Overrides, built, find_weights, load_for_evaluation
 from maester.monitor.sinks import Metrics, Sample
 from maester.parallel.world import World
 
@@ -49,6 +49,6 @@ def _measure(
     runner, validator = built(spec, config, world, say)
     with closing(Evaluator(spec.evaluation, runner, warn)) as evaluator:
         evaluator.require_tasks()
-        load_weights(spec, runner, config.seed)
+        load_for_evaluation(spec, runner, config.seed)
         metrics = validator.run() | evaluator.scores()
         return spec.start, metrics, evaluator.samples(), evaluator.has_failed

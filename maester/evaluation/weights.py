@@ -75,7 +75,7 @@ def built(
     return Runner(model, mesh, world, step, config), Validator(model, mesh, step, spec.held_out)
 
 
-def load_weights(spec: WeightsSpec, runner: Runner, seed: int) -> None:
+def load_for_evaluation(spec: WeightsSpec, runner: Runner, seed: int) -> None:
     start, world = spec.start, runner.world
     with holding(start.checkpoint) if start.checkpoint and not world.rank else nullcontext():
         load_frozen(start, runner.model, world, seed)

@@ -12,7 +12,13 @@ from maester.data.formats.base import BadRecord
 from maester.errors import UserError, printable, warn
 from maester.evaluation.generation import Prompt, generate
 from maester.evaluation.runner import Runner
-from maester.evaluation.weights import Overrides, WeightsSpec, built, find_weights, load_weights
+from maester.evaluation.weights import (
+    Overrides,
+    WeightsSpec,
+    built,
+    find_weights,
+    load_for_evaluation,
+)
 from maester.parallel.world import World
 from maester.speech.audio import format_for, write_recording
 from maester.speech.codecs import Codec
@@ -40,7 +46,7 @@ def answer_aloud(config: Config, world: World, overrides: Overrides, audio: Path
 
     features = world.from_rank0(listen)
     runner, _ = built(spec, config, world, lambda _: None)
-    load_weights(spec, runner, config.seed)
+    load_for_evaluation(spec, runner, config.seed)
     most = overrides.get("evaluation.max_new_tokens")
     (ids,) = answers([features], spec, runner, most and int(most))
 

@@ -1,6 +1,5 @@
 """`maester data speech`: from recordings to features and codes, part by part."""
 
-import hashlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
@@ -9,7 +8,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 
 from maester.config import Config
-from maester.data.formats.base import BadRecord, Rules, reading, skip_or_refuse
+from maester.data.formats.base import BadRecord, Rules, file_digest, reading, skip_or_refuse
 from maester.data.formats.json_records import Record, json_records
 from maester.data.formats.tables import open_arrow
 from maester.data.listing import format_of, list_files
@@ -38,7 +37,7 @@ class Preparation:
             raise UserError(f"{setting}: {name} has no records.")
         self._stamp = {
             "format_version": prepared.FORMAT_VERSION,
-            "files": list(map(_digest, paths)),
+            "files": [file_digest(path, "sha256") for path in paths],
             **encoding.made_with,
             "parts": [part.name for path in paths for part in self._parts(path)],
         }
@@ -138,8 +137,3 @@ class Preparation:
 def _rows_in(part: Path) -> int:
     with reading(str(part)):
         return pq.read_metadata(part).num_rows
-
-
-def _digest(path: str) -> str:
-    with reading(path), Path(path).open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,6 +1,5 @@
 """Tokenizing conversations and packing them into a file. Memory does not follow their tokens."""
 
-import hashlib
 import json
 import tempfile
 from collections import Counter
@@ -22,7 +21,7 @@ from maester.data.chat.template import ChatTemplate
 from maester.data.chat.tokens import Encoded
 from maester.data.chat.version1 import ChatTemplate1
 from maester.data.copies import DataFile, empty_files
-from maester.data.formats.base import BadRecord, Ids, Rules, reading, skip_or_refuse
+from maester.data.formats.base import BadRecord, Ids, Rules, file_digest, skip_or_refuse
 from maester.data.formats.json_records import Record
 from maester.data.tokenizer import Tokenizer
 from maester.data.tokenizer.files import named_tokens
@@ -84,7 +83,8 @@ class Packer:
         # A template may write these.
         inputs += [named_tokens(self.tokenizer.files)] if self.rules.version > 1 else []
         inputs.append("with origins")
-        key = xxhash.xxh3_128(json.dumps([*inputs, *(_digest(x.path) for x in files)]).encode())
+        digests = [file_digest(each.path, xxhash.xxh3_128) for each in files]
+        key = xxhash.xxh3_128(json.dumps([*inputs, *digests]).encode())
         if not (path := folder / f"{key.hexdigest()}.parquet").exists():
             self.pack(files, path, say)
         return self._checked(PackedFile(path))
@@ -250,8 +250,3 @@ def pack_tokens(
     )
     write_packed(out, header, groups())
     return header
-
-
-def _digest(path: str) -> str:
-    with reading(path), Path(path).open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

@@ -1,5 +1,6 @@
 """What the readers of all formats share."""
 
+import hashlib
 import zlib
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import partial
 from itertools import compress, pairwise
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -111,6 +113,11 @@ def reading(path: str) -> Iterator[None]:
             f"Cannot read {path}: {first_line(error).rstrip('.')}. If it is damaged or was cut "
             "short, copy it again."
         ) from None
+
+
+def file_digest(path: str, algorithm: str | Callable[[], Any]) -> str:
+    with reading(path), Path(path).open("rb") as file:
+        return hashlib.file_digest(file, algorithm).hexdigest()
 
 
 @dataclass
