@@ -23,6 +23,8 @@ os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 # Tests share the cores, and a thread that spins for its busy partner slows them severalfold.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# Else each process that compiles starts others, which import torch, to compile or probe the CPU.
+os.environ |= {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_VEC_ISA_OK": "1"}
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Before anything imports triton.
 

@@ -25,7 +25,7 @@ from tests.support.oracle import hf_model, load_hf
 from tests.support.ranks import run_ranks
 from tests.support.speech import prepared_records, write_records
 
-DENSE = ["llama3", "gemma3", "gemma4", "qwen2", "mistral", "olmo2", "olmo3"]
+DENSE = ["llama3", "gemma3", "gemma4", "qwen2", "qwen3", "mistral", "olmo2", "olmo3"]
 LEADING_DENSE_BLOCK = ["deepseek_v3", "glm4_moe"]
 # The first choice of each is the plain one.
 FEATURES = {

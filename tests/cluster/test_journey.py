@@ -101,17 +101,18 @@ def test_the_whole_journey(slurm, toy, tmp_path, monkeypatch, capsys):
         lines = maester("data", "dump", job.root, "--first-step", step).splitlines()
         return [json.loads(line)["input_ids"] for line in lines]
 
-    before, past_the_spike = [*read_lines(job.metrics)], samples(8)
+    before, past_the_spike = [*read_lines(job.metrics)], [samples(8), samples(10)]
     maester("rollback", job.root, "--to-step", 6, "--skip-steps", 1)
     maester("submit", "base.toml", "--tensor-parallel-degree", 2, "--train-num-steps", 10)
     assert wait_for_the_queue()["state"] == "finished"
-    assert samples(7) == past_the_spike
+    assert [samples(7), samples(9)] == past_the_spike  # The second is from a new checkpoint.
+    assert "tensor 2" in job.log(0).read_text()
     metrics = [*read_lines(job.metrics)]
     assert metrics[:6] == before[:6]
     assert [line["step"] for line in metrics] == list(range(1, 11))
     assert [line["step"] for line in metrics if "eval/pick/acc" in line] == [2, 4, 6, 8, 10]
     assert metrics[-1]["tokens"] == 4 * (64 * 4 + 32 * 6)
-    scores = json.loads(maester("eval", job.root, "--tensor-parallel-degree=1"))
+    scores = json.loads(maester("eval", job.root))
     for name in ("eval/held-out/loss", "eval/pick/acc"):
         assert scores[name] == pytest.approx(metrics[-1][name], rel=1e-5)
     assert scores["eval/held-out/loss"] < metrics[0]["loss"] - 0.5

@@ -28,6 +28,7 @@ def model(name, flavor, sizes):
     ("name", "flavor", "sizes", "settings"),
     [
         ("qwen2", "7B", {"n_layers": 1}, {"qk_clip_threshold": 100}),
+        ("qwen3", "8B", {"n_layers": 1}, EAGER),
         ("mistral", "12B", {"n_layers": 1}, EAGER),
         ("olmo2", "32B", {"n_layers": 1}, EAGER | {"tensor_parallel_degree": 2}),
         ("olmo3", "7B", ONE_OF_EACH, EAGER | {"document_masking": True}),

@@ -43,3 +43,13 @@ def test_the_other_schedules(train, corpus, capsys, schedule, rank):
     settings = {"pipeline_parallel_degree": 4, "pipeline_schedule": schedule, "ac_mode": "none"}
     settings |= {"model": {"n_layers": 16}, "global_batch_size": 32}
     check(train, corpus, capsys, "llama3_8b", settings, 16, rank)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_a_tied_embedding_and_validation(train, corpus, rank):
+    settings = {"pipeline_parallel_degree": 2, "global_batch_size": 8, "compile": False}
+    settings |= {"model": {"n_layers": 4, "sliding_window": 0}, "train_batch_size": 1}
+    settings |= {"seq_len": 512, "dataset.eval_dirs": [corpus / "held-out"], "eval_num_batches": 2}
+    outcome = train("gemma3_1b", settings, 4, setup=partial(_as_pipeline_rank, rank))
+    outcome.assert_clean()
+    assert "held-out" in outcome.output.partition("step 3/3")[2]

@@ -1,4 +1,4 @@
-"""Generation, against transformers'."""
+"""Each family's generation and likelihoods, against transformers'."""
 
 import json
 from dataclasses import replace
@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from maester.evaluation.generation import Prompt, Sampling, choose, generate
+from maester.evaluation.likelihood import Continuation, likelihoods, share_out
 from maester.evaluation.runner import Runner
 from maester.job import JobFolder
 from tests.support.commands import outcome, printed
@@ -56,6 +57,26 @@ def test_greedy_generation_is_transformers(tiny, tmp_path, family):
         expected.append([x for x in found[0, ids.size(1) :].tolist() if x != 1])
     assert len({token for each in expected for token in each}) > 8
     assert run_ranks(1, _generate, config, PROMPTS)[0] == expected
+
+
+def _likelihoods(world, config, requests):
+    trainer = loaded_trainer(world, config)
+    runner = Runner(trainer.model, trainer.mesh, world, trainer.spec.step, trainer.spec.limits)
+    with runner.working():
+        found = likelihoods(share_out(requests, runner)[0], runner)
+    return [found[number].log_probability for number in range(len(requests))]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_likelihoods_of_answers_to_one_question_are_transformers(tiny, tmp_path, family):
+    model, config = _config(tiny, tmp_path, family)
+    requests = [Continuation(np.r_[_IDS[:30], _IDS[at : at + 7]], 7) for at in (50, 70, 90)]
+    expected = []
+    for each in requests:
+        ids = torch.tensor(each.ids).long()
+        logits = model.eval()(ids[None]).logits[0, -8:-1]
+        expected.append(logits.log_softmax(-1).gather(1, ids[-7:, None]).sum().item())
+    assert run_ranks(1, _likelihoods, config, requests)[0] == pytest.approx(expected, abs=1e-4)
 
 
 def test_samples_depend_on_their_seeds_and_not_on_the_layout_or_the_batch(tiny, tmp_path):
