@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,7 +19,9 @@ Wave = NDArray[np.float32]
 
 def library(name: str) -> Any:
     try:
-        return importlib.import_module(name)
+        # snac uses TorchScript, which torch 2.14 warns of.
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            return importlib.import_module(name)
     except ImportError:
         raise UserError(
             f"Speech needs {name}, of the `speech` extra. Run: {install_command('speech')}"
