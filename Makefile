@@ -33,7 +33,7 @@ $(OLD_TRANSFORMERS): Makefile | setup
 # The tests start hundreds of processes, and Python may have been told to keep no bytecode.
 test: lint $(OLD_TRANSFORMERS)
 	$(BIN)/python -m compileall -q maester tests/support
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 # The cheapest tests of each part, with real jobs on several ranks among them.
 QUICK := config models/test_parity.py models/test_flavors.py $(patsubst %,tuning/test_%.py,conversations records templates) \

@@ -61,6 +61,7 @@ WHISPER = "openai/whisper-tiny"
 LOSS = "eval/held-out/loss"
 TINY_SHAPES = parameter_shapes(WORKLOADS["tiny"].architecture)
 TINY_PARAMETERS = sum(torch.Size(shape).numel() for shape in TINY_SHAPES.values())
+pytestmark = pytest.mark.slow
 two_ranks = pytest.mark.skipif(gpu_count() == 1, reason="Each rank needs a GPU of its own.")
 
 

@@ -26,6 +26,7 @@ from tests.support.jobs import (
     train_on,
     whole,
 )
+from tests.support.marks import slow
 from tests.support.ranks import run_ranks
 
 
@@ -110,7 +111,7 @@ def _state_and_copy(world, config, folder):
     [
         ("gemma3", layout(shard=4, tensor=2), layout(context=2)),
         ("llama3", layout(replicate=2), layout(shard=2, context=2, tensor=2)),
-        ("llama3", layout(), layout(shard=4, tensor=2)),
+        slow("llama3", layout(), layout(shard=4, tensor=2)),
         ("gemma3", layout(tensor=4), layout()),
     ],
 )

@@ -16,6 +16,7 @@ from maester.job import JobFolder
 from tests.cuda.jobs import TRACED, traced_operators
 from tests.support.jobs import exported
 from tests.support.live import before_call
+from tests.support.marks import slow
 from tests.support.ranks import run_alone
 
 SHORT = {"model.n_layers": 2, "train_batch_size": 1, "global_batch_size": 8}
@@ -36,7 +37,7 @@ def test_flash_attention_and_pinned_inputs_on_each_card(train, tmp_path, card):
     assert " MFU " in outcome.output
 
 
-@pytest.mark.parametrize("card", [80, 89, 100])  # The recipes run on 90.
+@pytest.mark.parametrize("card", [slow(80), 89, slow(100)])  # The recipes run on 90.
 def test_gemmas_windows_and_wide_heads_on_each_card(train, card):
     outcome = train("gemma3_1b", SHORT, ranks=8, card=card)
     outcome.assert_clean()

@@ -7,6 +7,7 @@ import torch
 
 from maester.kernels.attention import attention, make_mask
 from tests.cuda.ahead_of_time import SHARED_BYTES, assert_all_fit, recording_kernels
+from tests.support.marks import slow
 from tests.support.ranks import run_alone
 
 
@@ -22,7 +23,12 @@ def _flex_kernels(width, dtype, cache):
 
 @pytest.mark.parametrize(
     ("width", "dtype"),
-    [(64, torch.bfloat16), (128, torch.bfloat16), (256, torch.bfloat16), (256, torch.float32)],
+    [
+        slow(64, torch.bfloat16),
+        (128, torch.bfloat16),
+        (256, torch.bfloat16),
+        slow(256, torch.float32),
+    ],
     ids=str,
 )
 def test_forward_and_backward_fit_every_card(tmp_path, width, dtype):

@@ -9,6 +9,7 @@ import pytest
 from maester.cli import main
 from maester.parallel.pipeline.schedules import stage_ranks
 from tests.cuda.jobs import flags, on_text
+from tests.support.marks import slow
 
 
 def _as_pipeline_rank(rank):
@@ -32,13 +33,13 @@ def check(train, corpus, capsys, recipe, settings, ranks, rank):
     assert plan["fits"] and planned == pytest.approx(outcome.peak_gib, rel=0.1)
 
 
-@pytest.mark.parametrize("rank", [0, 8, 15])
+@pytest.mark.parametrize("rank", [0, slow(8), 15])
 def test_the_405b_recipe(train, corpus, capsys, rank):
     """With 32 of a step's 256 microbatches, which fill the pipeline."""
     check(train, corpus, capsys, "llama3_405b", {"global_batch_size": 256}, 1024, rank)
 
 
-@pytest.mark.parametrize(("schedule", "rank"), [("gpipe", 3), ("1f1b", 0), ("zbv", 0)])
+@pytest.mark.parametrize(("schedule", "rank"), [slow("gpipe", 3), ("1f1b", 0), ("zbv", 0)])
 def test_the_other_schedules(train, corpus, capsys, schedule, rank):
     settings = {"pipeline_parallel_degree": 4, "pipeline_schedule": schedule, "ac_mode": "none"}
     settings |= {"model": {"n_layers": 16}, "global_batch_size": 32}

@@ -27,6 +27,7 @@ from maester.speech.sizes import encoder_width, layout_of
 from tests.cuda.ahead_of_time import AMD, assert_all_fit
 from tests.cuda.jobs import flags, on_text
 from tests.support.live import before_call
+from tests.support.marks import slow
 from tests.support.speech import prepared_records, write_records
 
 RANKS = {
@@ -46,6 +47,7 @@ RANKS = {
     "speech_stage1": 8,
     "speech_stage2": 8,
 }
+LIKE_OTHERS = ("gemma3_4b", "gemma3_12b", "smollm2_135m", "speech_stage1")
 MAIN_JOBS = ("llama3_8b", "gemma3_1b")
 # A step's launches, matmul TFLOP, and GiB of collectives.
 CEILINGS = {"llama3_8b": (12_200, 3000, 265), "qwen3_30b_a3b": (21_200, 150, 130)}
@@ -125,7 +127,7 @@ def test_no_recipe_is_left_out():
     assert {*RANKS, "llama3_8b_staged", "llama3_405b"} == recipes().keys()
 
 
-@pytest.mark.parametrize("recipe", RANKS)
+@pytest.mark.parametrize("recipe", [slow(x) if x in LIKE_OTHERS else x for x in RANKS])
 def test_it_trains_as_planned_and_compiles_for_amd(train, corpus, tmp_path, capsys, recipe):
     config, ranks = load_config(recipe), RANKS[recipe]
     settings = settings_for(config, ranks, corpus, tmp_path)

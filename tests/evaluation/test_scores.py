@@ -13,6 +13,7 @@ from maester.evaluation.runner import Runner
 from maester.job import JobFolder
 from tests.support.commands import printed
 from tests.support.jobs import contents, layout, loaded_trainer, ranks_of, run_job
+from tests.support.marks import slow
 from tests.support.ranks import run_ranks
 from tests.support.tasks import their_results
 from tests.support.tiny import tiny_config
@@ -21,7 +22,7 @@ NAMES = ["both", "say", "read"]
 KINDS = {"say": "generate_until", "read": "loglikelihood_rolling"}
 
 
-@pytest.fixture(scope="module", params=["gemma3", "qwen3_moe"])
+@pytest.fixture(scope="module", params=["gemma3", slow("qwen3_moe")])
 def scored(request, toy, tasks, tmp_path_factory):
     """Its 56 positions are too few for some requests."""
     config = tiny_config(

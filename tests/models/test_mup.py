@@ -20,6 +20,7 @@ from tests.support.jobs import (
     run_job,
     spec_of,
 )
+from tests.support.marks import slow
 from tests.support.oracle import hf_model, load_hf
 from tests.support.ranks import run_ranks
 
@@ -114,7 +115,7 @@ def _router_and_experts(world, config):
     return np.array(sizes)
 
 
-@pytest.mark.parametrize("groups", [None, [ADAMW]], ids=["default", "AdamW"])
+@pytest.mark.parametrize("groups", [None, slow([ADAMW])], ids=["default", "AdamW"])
 def test_a_routers_logits_and_the_experts_results_keep_their_size_too(tiny, groups):
     def sizes(width, base):
         settings = MUP | {"model_width": width, "base_model_width": base, "scheduler": "constant"}

@@ -29,6 +29,7 @@ from tests.support.jobs import (
     spec_of,
     whole,
 )
+from tests.support.marks import slow
 from tests.support.oracle import by_our_names, hf_model, load_hf
 from tests.support.ranks import run_ranks
 
@@ -64,9 +65,9 @@ def _step(world, config, starved):
         (layout(shard=2, tensor=2) | {"ac_mode": "full"}, []),
         (layout(shard=4, tensor=2, expert=4) | HALVES, [2, 3]),
         (layout(shard=2, context=2, expert=4) | {"enable_cpu_offload": True}, []),
-        (layout(shard=2, context=2, tensor=2, expert=2), [1]),
+        slow(layout(shard=2, context=2, tensor=2, expert=2), [1]),
         (layout(replicate=2, shard=2, expert=2) | {"fsdp_reshard_after_forward": "always"}, []),
-        (layout(shard=8, expert=2) | HALVES | {"ac_mode": "full"}, []),
+        slow(layout(shard=8, expert=2) | HALVES | {"ac_mode": "full"}, []),
         (layout(shard=2, expert=2) | TRACED | HALVES | {"ac_mode": "selective"}, [2, 3]),
     ],
     ids=lambda x: (

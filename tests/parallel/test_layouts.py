@@ -12,6 +12,7 @@ import torch.distributed._symmetric_memory as symmetric_memory
 
 from tests.support.compare import assert_all_close, assert_all_equal, relative_error
 from tests.support.jobs import column, first_step, first_step_on, layout, run_job, uneven_mask
+from tests.support.marks import slow
 from tests.support.ranks import run_ranks
 from tests.support.tiny import FAMILIES
 
@@ -35,10 +36,12 @@ every_family = pytest.mark.parametrize("family", FAMILIES)
 every_layout = pytest.mark.parametrize("name", LAYOUTS)
 
 
-def taking_turns(*families):
-    return pytest.mark.parametrize(
-        ("name", "family"), [*zip(LAYOUTS, cycle(families), strict=False)]
-    )
+def taking_turns(*families, slow_ones=()):
+    cases = [
+        (slow if name in slow_ones else pytest.param)(name, family)
+        for name, family in zip(LAYOUTS, cycle(families), strict=False)
+    ]
+    return pytest.mark.parametrize(("name", "family"), cases)
 
 
 TRACED = {"compile": True, "compile_backend": "aot_eager"}
@@ -96,7 +99,7 @@ def test_uneven_labels_documents_and_loss_terms(tiny, family, name):
     check(tiny, family, LAYOUTS[name] | split, masked=True, **terms)
 
 
-@taking_turns("llama3", "gemma3")
+@taking_turns("llama3", "gemma3", slow_ones=[*LAYOUTS][5:-1])
 def test_twenty_steps(tiny, family, name):
     def losses(job_name, **settings):
         config = tiny(family, job_name=job_name, train_num_steps=20, max_grad_norm=0.5, **settings)
@@ -110,7 +113,7 @@ def test_twenty_steps(tiny, family, name):
 
 @pytest.mark.parametrize(
     ("family", "name", "mode"),
-    [*(("llama3", "shard2", x) for x in RECOMPUTING), ("gemma3", "context2-tensor2", "every2")],
+    [*(("llama3", "shard2", x) for x in RECOMPUTING), slow("gemma3", "context2-tensor2", "every2")],
 )
 def test_compiled_under_each_checkpointing_mode(tiny, family, name, mode):
     check(tiny, family, LAYOUTS[name] | TRACED | RECOMPUTING[mode], document_masking=True)
@@ -123,7 +126,8 @@ def test_eager_under_each_checkpointing_mode(tiny, name, mode):
 
 
 @pytest.mark.parametrize(
-    ("family", "name", "mode"), [("llama3", "shard2", "full"), ("gemma3", "context2-tensor2", "op")]
+    ("family", "name", "mode"),
+    [slow("llama3", "shard2", "full"), ("gemma3", "context2-tensor2", "op")],
 )
 def test_inductor(tiny, family, name, mode):
     settings = LAYOUTS[name] | RECOMPUTING[mode] | {"compile": True}

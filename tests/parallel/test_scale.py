@@ -18,6 +18,7 @@ from maester.parallel.world import World
 from maester.training import trainer as trainer_module
 from maester.training.resolve import resolve
 from tests.support.live import before_call
+from tests.support.marks import slow
 from tests.support.ranks import run_alone
 
 
@@ -43,7 +44,7 @@ def _trace_a_step(config, ranks):
     }
 
 
-@pytest.mark.parametrize(("recipe", "ranks"), [("llama3_8b", 256), ("llama3_70b", 1024)])
+@pytest.mark.parametrize(("recipe", "ranks"), [slow("llama3_8b", 256), ("llama3_70b", 1024)])
 def test_a_step_is_traced_in_little_host_memory(toy, tmp_path, recipe, ranks):
     here = {"dump_dir": tmp_path, "tokenizer_name": toy / "tokenizer", "compile": False}
     data = {"dataset.data_dirs": [toy / "animals"], "dataset.num_data_workers": 0}

@@ -9,6 +9,7 @@ import torch
 from maester.parallel.pipeline.links import Links
 from tests.support.compare import assert_all_close, assert_all_equal, relative_error
 from tests.support.jobs import first_step, first_step_on, layout, nonzero, ranks_of, uneven_mask
+from tests.support.marks import slow
 from tests.support.ranks import run_ranks
 
 SCHEDULES = ("gpipe", "1f1b", "interleaved_1f1b", "zbv")
@@ -49,7 +50,7 @@ def test_each_schedule(tiny, ranks, blocks, is_tied):
         ("gemma3", layout(pipeline=2, replicate=2, shard=2) | SYNCING),
         ("gemma3", layout(pipeline=2, tensor=2) | {"ac_mode": "full"}),
         ("gemma3", layout(pipeline=2, context=2) | {"ac_mode": "selective"}),
-        ("llama3", layout(pipeline=2, shard=2, tensor=2) | {"enable_loss_parallel": False}),
+        slow("llama3", layout(pipeline=2, shard=2, tensor=2) | {"enable_loss_parallel": False}),
         ("gemma3", layout(pipeline=2, replicate=2) | SYNCING | {"enable_cpu_offload": True}),
         ("qwen3_moe", layout(pipeline=2, shard=2, expert=2)),
     ],

@@ -150,7 +150,8 @@ def test_it_warns_where_skipped_data_comes_again(tiny, toy, capsys):
     sources = {"data_dirs": [toy / "numbers", toy / "held-out"], "dataset_weights": [4, 1]}
     stage = {"from_step": 5, "dataset": {"dataset_weights": [1, 1]}}
     run_job(config := tiny(dataset=sources, stages=[stage], checkpoint_interval=1))
-    assert roll_back(job := JobFolder.of(config), 4, 2) == 0
+    job = JobFolder.of(config)
+    assert roll_back(job, 4, 2) == 0
     assert "weights changed" not in capsys.readouterr().err
     assert roll_back(job, 2, 4) == 0 and "to step 4 or later" in capsys.readouterr().err
 
