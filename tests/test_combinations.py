@@ -177,6 +177,7 @@ def test_it_trains_resumes_and_exports(combined, row):
 @pytest.mark.parametrize("pair", REFUSED, ids=named)
 def test_it_is_refused_up_front(combined, pair, tmp_path):
     is_bad_config = pair == ("speech", "distilled")
+    names = ("qwen3_moe", *pair) if pair == ("expert", "qlora") else pair
     with pytest.raises(ValidationError if is_bad_config else UserError, match=REFUSED[pair]):
-        run_job(combined(pair))
+        run_job(combined(names))
     assert not (tmp_path / "jobs").exists()
