@@ -53,8 +53,12 @@ def test_each_schedule(tiny, ranks, blocks, is_tied):
         slow("llama3", layout(pipeline=2, shard=2, tensor=2) | {"enable_loss_parallel": False}),
         ("gemma3", layout(pipeline=2, replicate=2) | SYNCING | {"enable_cpu_offload": True}),
         ("qwen3_moe", layout(pipeline=2, shard=2, expert=2)),
+        slow("gemma3", layout(pipeline=4, tensor=2)),
+        slow("gemma3", layout(pipeline=4, context=2)),
+        slow("qwen3_moe", layout(pipeline=4, shard=2, expert=2)),
     ],
-    ids=["fsdp", "kept", "hsdp", "tensor", "context", "3d", "offload", "expert"],
+    ids=["fsdp", "kept", "hsdp", "tensor", "context", "3d", "offload", "expert"]
+    + [f"{kind}-4-stages" for kind in ("tensor", "context", "expert")],
 )
 def test_with_the_other_kinds_of_parallelism(tiny, family, settings):
     shared = {"model": {"n_layers": 7}, "document_masking": True}
