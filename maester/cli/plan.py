@@ -6,6 +6,7 @@ from typing import Any
 from maester.cli.arguments import CONFIG_HELP, Parser, load_with_plugins, positive
 from maester.cluster.site import load_site
 from maester.errors import UserError, printable, warn
+from maester.hardware.cards import USUAL_MFU
 from maester.job import SCRIPT_FILE, JobFolder
 
 
@@ -18,7 +19,8 @@ def run(words: list[str]) -> int:
     parser.add_argument(
         "--gpus", type=positive, metavar="N", help="default: the config's, or this machine's"
     )
-    parser.add_argument("--mfu", type=float, default=0.4, help="for the GPU hours; default: 0.4")
+    about = "for the GPU hours; default: %(default)s"
+    parser.add_argument("--mfu", type=float, default=USUAL_MFU, help=about)
     about = "Gbit/s that a GPU gets between nodes, for the suggestion; default: 320"
     parser.add_argument("--network", type=float, metavar="GBIT", help=about)
     parser.add_argument("--json", action="store_true", help="print one JSON object")

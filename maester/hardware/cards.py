@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 from maester.errors import UserError
 
+USUAL_MFU = 0.4
+"""The share of a card's peak that estimates of time assume."""
+
 
 class Card(NamedTuple):
     name: str

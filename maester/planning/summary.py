@@ -3,13 +3,13 @@
 import math
 
 from maester.config.cluster import ClusterSettings
+from maester.hardware.cards import USUAL_MFU
 from maester.planning.advice import as_toml, recommend, settings_of
 from maester.planning.automatic import describe_choices
 from maester.planning.estimate import Estimate
 from maester.planning.memory import estimate_memory, fits, host_gib
 from maester.planning.traffic import step_seconds
 
-USUAL_MFU = 0.4
 _MUCH_SLOWER = 1.5
 """The figures behind `step_seconds` are too round to tell less."""
 
