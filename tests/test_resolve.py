@@ -37,6 +37,11 @@ from tests.support.jobs import contents, layout, run_job, spec_of
         ({"model": {"vocab_size": 299}}, 1, "has 300 tokens, and the model's vocabulary only 299"),
         ({"mixed_precision_reduce": "fp16"}, 1, "loss scaling"),
         ({"optimizer_groups": [{"opt_class": "torch.optim.Adafactor"}]}, 2, "sharded weights"),
+        (
+            {"optimizer_groups": [{"opt_class": "torch.optim.SGD", "opt_cfg": {"fused": True}}]},
+            2,
+            "fused SGD cannot update sharded weights",
+        ),
         ({"compile": True, "compile_backend": "inductr"}, 1, "Did you mean 'inductor'?"),
         ({"per_op_sac_force_recompute_mm_shapes_by_fqns": ["wq"]}, 1, "no linear layer has 'wq'"),
         ({"norm_type": "layernorm", "model_weights_only": True}, 1, "cannot be exported"),

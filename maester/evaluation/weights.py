@@ -118,7 +118,7 @@ def resolve_weights(
     warnings = probe_layers(model, dims, config.evaluation.is_on)
     step = config.part(StepSettings).changed(qk_clip_threshold=None)
     step = step if config.dataset.eval_dirs else step.changed(compile=False)  # Only that would be.
-    step, _ = usable_settings(step, decoder, dims, card_of(device), device)
+    step, _ = usable_settings(step, decoder, dims, card_of(device), device, device.type)
     batch, guessed = guess_global_batch(config, stage)
     data = DataSpec.of(config, tokenizer, model.architecture.vocab_size, batch)
     held_out, of_held_out = open_held_out(data, config.eval_num_batches, [])

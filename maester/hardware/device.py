@@ -273,6 +273,13 @@ def end_graph(device: torch.device) -> None:
         xla.run_recorded(wait=False)
 
 
+def read_scalars(tensors: list[torch.Tensor]) -> list[float]:
+    """With one wait. But a lazy device would compile a graph for each number of tensors."""
+    if not tensors or abilities_of(tensors[0].device).is_lazy:
+        return [each.item() for each in tensors]
+    return torch.stack(tensors).tolist()
+
+
 def record_allocations(device: torch.device) -> bool:
     """Start the allocator's history. False if the device's allocator keeps none."""
     if device.type != "cuda":

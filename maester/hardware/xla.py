@@ -1,12 +1,17 @@
 """torch-xla, which `torch.accelerator` does not know."""
 
+import functools
 import importlib
 import os
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from typing import Any
 
 import torch
+
+_Listener = Callable[[object], None]
+_listeners: list[tuple[_Listener, _Listener]] = []
 
 
 def is_asked_for() -> bool:
@@ -19,6 +24,7 @@ def _module(name: str = "") -> Any:
     return importlib.import_module(f"torch_xla{name}")
 
 
+@functools.cache  # torch-xla warns of a precision that is set twice.
 def select() -> torch.device:
     _module(".backends").set_mat_mul_precision("highest")  # Of float32. Else a TPU takes bfloat16.
     return _module().device()
@@ -41,4 +47,18 @@ def memory(device: torch.device) -> dict[str, int]:
 
 
 def run_recorded(wait: bool) -> None:
-    _module().sync(wait=wait)
+    """This compiles, if the graph is new."""
+    with ExitStack() as afterwards:
+        for before, after in _listeners:
+            before(None)
+            afterwards.callback(after, None)
+        _module().sync(wait=wait)
+
+
+@contextmanager
+def around_each_graph(before: _Listener, after: _Listener) -> Iterator[None]:
+    _listeners.append((before, after))
+    try:
+        yield
+    finally:
+        _listeners.pop()

@@ -14,6 +14,7 @@ from maester.monitor.sinks import Metrics
 from maester.parallel.collectives import reduce_over_world
 from maester.parallel.fsdp import free_gathered_weights
 from maester.parallel.model import ParallelModel
+from maester.parallel.tensor import gather_lm_head
 
 _KINDS = ("embedding", "attention", "feed_forward", "residual", "logits")
 
@@ -31,8 +32,10 @@ def coordinate_sizes(
         sums[_KINDS.index(kind), 1] += x.numel()
 
     def lm_head(hidden: Tensor, weight: Tensor) -> Tensor:
+        vocab = model.architecture.vocab_size
+        weight = gather_lm_head(weight.to(hidden.dtype), vocab, parallel.mesh.tensor)
         for chunk in hidden.flatten(0, -2).split(512):
-            note("logits", matmul(chunk, weight.to(chunk.dtype).T))
+            note("logits", matmul(chunk, weight.T))
         return hidden
 
     def after(kind: str, module: Any, inputs: Any, output: Any) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from maester.config.settings import IGNORED
 from maester.data.dataset import Batch
+from maester.hardware.device import read_scalars
 from maester.kernels.loss import Tally
 from maester.kernels.norm import sum_of_squares
 from maester.monitor.sinks import Metrics
@@ -66,7 +67,7 @@ class LayerNorms:
         self._add("update_norm", lambda each: self._before.pop(each).sub_(local(each).detach()))
 
     def metrics(self, world: World) -> Metrics:
-        values = torch.stack([*self._squares.values()]).tolist() if self._squares else []
+        values = read_scalars([*self._squares.values()])
         sums = world.all_reduce(
             dict(zip(self._squares, values, strict=True)),
             lambda a, b: {name: a.get(name, 0) + b.get(name, 0) for name in a | b},

@@ -3,11 +3,12 @@
 import json
 from collections.abc import Mapping
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from maester.config.settings import OptimizerGroup, OptimizerSettings
 from maester.errors import UserError, first_line
-from maester.optimizers.groups import Optimizers, Specs, members_of, tiny_like
+from maester.optimizers.groups import Optimizers, Specs, build_optimizer, members_of, tiny_like
 from maester.optimizers.muon import DEFAULT_LR
 
 
@@ -51,12 +52,48 @@ def dry_run(
 
 
 def refuse_unshardable(groups: list[OptimizerGroup]) -> None:
-    """In torch 2.13 these two use operators that DTensors lack. The dry run has plain tensors."""
-    for name in {"Adafactor", "Rprop"} & {each.opt_class.rpartition(".")[2] for each in groups}:
-        raise UserError(
-            f"optimizer_groups: {name} cannot update sharded weights. Use another optimizer, or "
-            'one rank without enable_cpu_offload and fsdp_reshard_after_forward = "always".'
-        )
+    """In torch 2.13 these use operators that DTensors lack. The dry run has plain tensors."""
+    for group in groups:
+        name = group.opt_class.rpartition(".")[2]
+        if name in ("Adafactor", "Rprop"):
+            raise UserError(
+                f"optimizer_groups: {name} cannot update sharded weights. Use another optimizer, or"
+                ' one rank without enable_cpu_offload and fsdp_reshard_after_forward = "always".'
+            )
+        is_torchs = group.opt_class.startswith("torch.")
+        if is_torchs and name in ("SGD", "Adagrad") and group.opt_cfg.get("fused"):
+            raise UserError(
+                f"optimizer_groups: fused {name} cannot update sharded weights. Remove fused from "
+                "its opt_cfg."
+            )
+
+
+def refuse_coupled(groups: list[OptimizerGroup]) -> None:
+    """In a pipeline each rank's optimizer sees only its own parameters. One that also goes by
+    the others, as Prodigy does for its step size, would make another run."""
+    for number, group in enumerate(groups):
+        if group.is_frozen:
+            continue
+        alone, beside_another = (_after_some_steps(group, number, count) for count in (1, 2))
+        if not torch.allclose(alone, beside_another, rtol=1e-4, atol=0, equal_nan=True):
+            raise UserError(
+                f"optimizer_groups.{number}: {group.opt_class} updates a parameter by what it sees "
+                "of the others, and no rank of a pipeline has them all. Use another optimizer, or "
+                "set pipeline_parallel_degree = 1."
+            )
+
+
+def _after_some_steps(group: OptimizerGroup, number: int, count: int) -> Tensor:
+    """The first of so many matrices. The others have larger gradients, which change their sign."""
+    matrices: list[Tensor] = [nn.Parameter(torch.zeros(2, 2 + n)) for n in range(count)]
+    optimizer = build_optimizer(group, number, matrices)
+    with torch.random.fork_rng(devices=[]):
+        for step in range(10):
+            torch.default_generator.manual_seed(step)  # For one that draws random numbers.
+            for n, matrix in enumerate(matrices):
+                matrix.grad = (torch.eye(*matrix.shape) + 0.5) * (-1) ** (n * step) * 10**n
+            optimizer.step()
+    return matrices[0].detach()
 
 
 def idle_groups(parameters: Mapping[str, Tensor], groups: list[OptimizerGroup]) -> list[int]:

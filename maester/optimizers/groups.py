@@ -46,7 +46,7 @@ class Optimizers:
         self._numbers, self._scales = zip(*parts, strict=True)
         self.optimizers = [
             # One with nothing to train still follows its schedule.
-            _build(
+            build_optimizer(
                 groups[number], number, [held[x] for x in own] or [tiny_like(parameters[names[0]])]
             )
             for ((number, _), names), own in zip(parts.items(), self.names, strict=True)
@@ -182,7 +182,7 @@ def members_of(parameters: Mapping[str, Tensor], groups: list[OptimizerGroup]) -
     return members
 
 
-def _build(group: OptimizerGroup, number: int, parameters: list[Tensor]) -> Optimizer:
+def build_optimizer(group: OptimizerGroup, number: int, parameters: list[Tensor]) -> Optimizer:
     kind = import_class(group.opt_class, Optimizer, f"optimizer_groups.{number}.opt_class")
     arguments = {key: tuple(v) if isinstance(v, list) else v for key, v in group.opt_cfg.items()}
     if not abilities_of(parameters[0].device).fused_optimizers:

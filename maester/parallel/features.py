@@ -5,10 +5,10 @@ from typing import Any
 import torch
 
 from maester.config import Config
-from maester.config.settings import DeviceType, StepSettings
+from maester.config.settings import StepSettings
 from maester.errors import UserError, suggest
-from maester.hardware.abilities import abilities_of
-from maester.hardware.cards import Card, is_tpu
+from maester.hardware.abilities import abilities_of, abilities_of_kind
+from maester.hardware.cards import Card
 from maester.hardware.compilers import missing_compiler
 from maester.hardware.device import has_flash_attention, has_host_memory_only, has_symmetric_memory
 from maester.kernels import backends, liger
@@ -37,11 +37,10 @@ def usable_settings(
     dims: ParallelDims,
     card: Card | None,
     device: torch.device | None,
-    wish: DeviceType = "auto",
+    kind: str,
 ) -> tuple[StepSettings, list[str]]:
-    """Also returns the warnings that say why. A login node knows no `device`, only the `wish`."""
-    likely = "tpu" if card and is_tpu(card) else "cuda"
-    kind = device.type if device else likely if wish == "auto" else wish
+    """Also returns the warnings that say why. A login node knows no `device`, only its `kind`."""
+    _refuse_unknown_backend(step, kind)
     step = portable_settings(step, model, dims, kind)
     _refuse_impossible(step, model, dims)
     tokens = step.seq_len / dims.context
@@ -111,18 +110,23 @@ def _lacks_of(device: torch.device, step: StepSettings, model: Decoder) -> dict[
     return reasons
 
 
+def _refuse_unknown_backend(step: StepSettings, kind: str) -> None:
+    """The device's own comes with its plug-in, which a login node may lack."""
+    if not step.compile or step.compile_backend == abilities_of_kind(kind).compile_backend:
+        return
+    if step.compile_backend not in (known := torch.compiler.list_backends(exclude_tags=())):
+        raise UserError(
+            f"compile_backend {step.compile_backend!r} is unknown."
+            f"{suggest(step.compile_backend, known)}"
+        )
+
+
 def _refuse_impossible(step: StepSettings, model: Decoder, dims: ParallelDims) -> None:
     check_pipeline(model, step)
     if step.mixed_precision_reduce == "float16" and step.mixed_precision_param != "float16":
         raise UserError(
             'mixed_precision_reduce = "float16" needs the loss scaling of '
             'mixed_precision_param = "float16". Use "bfloat16" or "float32".'
-        )
-    backends = torch.compiler.list_backends(exclude_tags=()) if step.compile else []
-    if step.compile and step.compile_backend not in backends:
-        raise UserError(
-            f"compile_backend {step.compile_backend!r} is unknown."
-            f"{suggest(step.compile_backend, backends)}"
         )
     for name in set(getattr(step, _FORCED)) - set(StepSettings.model_fields[_FORCED].default):
         if not linear_layers(model, name):

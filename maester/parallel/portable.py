@@ -42,6 +42,7 @@ def refused_settings(step: StepSettings, kind: str) -> list[str]:
         # XLA would find the repeated forward pass, and keep the first one's results for it.
         "ac_mode": able.is_lazy and step.ac_mode in ("full", "selective"),
         "compile_backend": able.is_lazy and step.compile_backend != "inductor",
+        "enable_float8": step.enable_float8 and not able.tuned_kernels,
         "enable_compiled_autograd": step.enable_compiled_autograd and not able.tuned_kernels,
     }
     return [name for name, is_refused in refused.items() if is_refused]

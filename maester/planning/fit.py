@@ -6,7 +6,7 @@ import torch
 
 from maester.config import Config
 from maester.errors import UserError
-from maester.hardware.cards import LARGEST, Card, card_named
+from maester.hardware.cards import LARGEST, Card, card_named, is_tpu
 from maester.planning.advice import savings
 from maester.planning.estimate import Estimate, Machine
 from maester.planning.memory import estimate_memory, fits, host_gib, host_has_room
@@ -17,9 +17,10 @@ def machine_for(config: Config, device: torch.device | None) -> Machine:
     if device:
         machine = Machine.of(device)
     else:
-        machine = (
-            Machine(card_named(config.gpu)) if config.gpu else Machine(LARGEST, is_known=False)
-        )
+        card = card_named(config.gpu) if config.gpu else LARGEST
+        usual = "tpu" if is_tpu(card) else "cuda"
+        kind = usual if config.device in ("auto", "cpu") else config.device
+        machine = Machine(card, kind, is_known=bool(config.gpu))
     if not machine.is_cpu:
         _check_precision(config, machine.card)
     return replace(machine, node_size=config.gpus_per_node or machine.node_size)

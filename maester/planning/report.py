@@ -73,7 +73,7 @@ def _report(
         other = ["These would work:", *as_toml(settings_of(best))] if best else []
         raise UserError("\n".join([str(error), *other])) from None
     step, _ = usable_settings(
-        step.changed(global_batch_size=size), model, dims, machine.card, device
+        step.changed(global_batch_size=size), model, dims, machine.card, device, machine.kind
     )
     estimate = decided(Estimate.of(config, step, model, dims, machine))
     memory, best = asdict(estimate_memory(estimate)), recommend(estimate)

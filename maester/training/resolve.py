@@ -46,7 +46,7 @@ from maester.models.registry import CUSTOM, settings_of
 from maester.models.spec import ModelSpec
 from maester.objectives.qk_clip import check_qk_clip
 from maester.objectives.registry import main_objective
-from maester.optimizers.checks import dry_run, refuse_unshardable
+from maester.optimizers.checks import dry_run, refuse_coupled, refuse_unshardable
 from maester.parallel.batch import global_batch
 from maester.parallel.dims import ParallelDims, check_layout, resolve_dims
 from maester.parallel.features import allocator_warnings, usable_settings
@@ -128,7 +128,7 @@ def _resolve(
     if step.qk_clip_threshold:
         check_qk_clip(model)
     machine = machine_for(config, device)
-    step, warnings = usable_settings(step, model, dims, machine.known_card, device, config.device)
+    step, warnings = usable_settings(step, model, dims, machine.known_card, device, machine.kind)
     checkpoints, unexported = with_possible_export(config.part(CheckpointSettings), model)
     if dims.tensor > 1 or needs_fsdp(step, dims):
         refuse_unshardable(config.optimizer_groups)
@@ -138,6 +138,8 @@ def _resolve(
     step = step.changed(train_num_steps=last_step(step, data, start, skips))
     parameters, specs = dict(model.named_parameters()), parameter_specs(model)
     classes = dry_run(parameters, config, step.train_num_steps, specs)
+    if dims.pipeline > 1:
+        refuse_coupled(config.optimizer_groups)
     estimate = automatic.decided(Estimate.of(config, step, model, dims, machine))
     check_restart(job, start, model_spec, step.train_num_steps, classes)
     position, of_position = start.position_in(data)

@@ -14,6 +14,7 @@ from maester.checkpoint.teacher import about_the_teacher
 from maester.config.settings import IGNORED
 from maester.data.dataset import Batch, Batches, Position, own_samples
 from maester.evaluation.validation import Validator
+from maester.hardware.abilities import abilities_of
 from maester.hardware.device import end_graph
 from maester.models.layers.base import parameter_specs
 from maester.monitor.coordinates import coordinate_sizes
@@ -95,6 +96,7 @@ class Trainer:
         # So that no random state needs saving.
         torch.manual_seed(derive_seed(self.spec.seed, "step", self.step))
         learning_rates = self.optimizers.schedule(self.step)
+        is_logged |= abilities_of(self.world.device).is_lazy  # There all steps share one graph.
         by_source = SourceLosses(self.spec.data.sources, batch, self.mesh) if is_logged else None
         own_loss = self.accumulate_gradients(batch, by_source)
         self.after_backward()

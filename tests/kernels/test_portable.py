@@ -11,8 +11,7 @@ from maester.hardware.cards import card_named, peak_flops
 from maester.hardware.device import device_type
 from maester.kernels.attention import make_mask
 from maester.kernels.grouped import grouped_matmul
-from maester.parallel.dims import ParallelDims
-from maester.parallel.portable import portable_settings
+from maester.training.resolve import resolve
 from tests.support.compare import assert_all_close, relative_error
 from tests.support.jobs import (
     column,
@@ -22,7 +21,6 @@ from tests.support.jobs import (
     metrics_of,
     ranks_of,
     run_job,
-    spec_of,
     train_on,
 )
 from tests.support.ranks import run_ranks
@@ -97,6 +95,7 @@ def test_an_unknown_device_never_takes_the_cpus_attention():
     ("device", "settings", "message"),
     [
         ("mps", {"enable_cpu_offload": True}, "enable_cpu_offload does not work on mps"),
+        ("xpu", {"enable_float8": True}, "enable_float8 does not work on xpu"),
         ("mps", layout(shard=2), "has one rank"),
         ("xla", {"ac_mode": "full"}, "ac_mode does not work on xla"),
         ("xla", {"mixed_precision_param": "fp16"}, '"float16" does not work on xla'),
@@ -104,10 +103,9 @@ def test_an_unknown_device_never_takes_the_cpus_attention():
     ],
 )
 def test_what_a_device_lacks_is_refused_by_name(tiny, device, settings, message):
-    spec = spec_of(tiny(**settings))
-    dims = ParallelDims(shard=spec.dims.world)
+    config = tiny(device=device, **settings)
     with pytest.raises(UserError, match=message):
-        portable_settings(spec.step, spec.model.build(), dims, device)
+        resolve(config, ranks_of(config), None)
 
 
 def test_a_device_that_is_not_there_is_refused():
@@ -120,3 +118,15 @@ def test_both_plug_ins_names_for_a_tpu_are_known_and_plans_know_its_limits():
     assert peak_flops("TPU v5") == peak_flops("TPU v5p") == 459e12
     assert main(["plan", "llama3_8b", "--gpu=TPU-v6e", "--mixed-precision-param=fp16"]) == 2
     assert card_named("tpu-v6e").teraflops == 918 and peak_flops("TPU v4 lite") is None
+
+
+def test_a_plan_needs_no_plug_in_and_goes_by_the_device(capsys):
+    def plan(*words):
+        return main(["plan", "gemma3_1b", "--gpu=TPU-v6e", "--gpus=4", *words]), capsys.readouterr()
+
+    status, (output, _) = plan()
+    assert status == 0 and "4 x TPU-v6e" in output
+    status, (_, errors) = plan("--device=xla")
+    assert status == 2 and "A job on xla has one rank" in errors
+    status, (_, errors) = plan("--compile-backend=tup")
+    assert status == 2 and "'tup' is unknown" in errors

@@ -77,7 +77,7 @@ def test_the_base_width_changes_nothing_and_logging_neither(tiny):
         "compile": True,
         "compile_backend": "eager",
         "train_batch_size": 2,
-        **layout(shard=2),
+        **layout(shard=2, tensor=2),
     }
     split = run_job(tiny("gemma3", job_name="b", **logging, **settings))
     for kind in ("embedding", "attention", "feed_forward", "residual", "logits"):

@@ -6,6 +6,7 @@ import time
 from functools import partial
 
 import pytest
+import torch
 
 from maester.errors import UserError
 from maester.job import JobFolder
@@ -139,3 +140,33 @@ def test_all_stages_skip_a_step_that_is_bad_in_one(tiny):
 def test_what_cannot_work_is_refused(tiny, settings, message):
     with pytest.raises(UserError, match=message):
         spec_of(tiny(**layout(pipeline=4) | settings))
+
+
+class Normalized(torch.optim.SGD):
+    """By the norm of all its gradients."""
+
+    def step(self):
+        gradients = [each.grad for each in self.param_groups[0]["params"]]
+        norm = torch.nn.utils.get_total_norm(gradients) + 1e-6
+        for each in gradients:
+            each /= norm
+        super().step()
+
+
+class Noisy(torch.optim.SGD):
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            each.grad += torch.randn_like(each)
+        super().step()
+
+
+def test_an_optimizer_that_couples_its_parameters_is_refused(tiny):
+    def spec(opt_class, **settings):
+        return spec_of(tiny(optimizer_groups=[{"opt_class": opt_class}], **settings))
+
+    with pytest.raises(UserError, match="Normalized updates a parameter by what it sees of the"):
+        spec(f"{__name__}.Normalized", **layout(pipeline=2))
+    assert spec(f"{__name__}.Normalized").dims.pipeline == 1
+    others = ["Adafactor", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop"]
+    for each in [f"{__name__}.Noisy", *(f"torch.optim.{name}" for name in others)]:
+        assert spec(each, **layout(pipeline=2)).dims.pipeline == 2

@@ -125,6 +125,12 @@ def test_adapters_on_conversations_train_in_bfloat16_with_static_shapes(chatty, 
     assert ours == pytest.approx(theirs, rel=2**-8)
 
 
+def test_steps_that_log_compile_nothing_new_and_compiling_is_no_hang(tiny, tmp_path):
+    settings = {"log_freq": 4, "train_num_steps": 11, "log_layer_norms": True}
+    found = train(tiny(train_timeout_seconds=2, model={"n_layers": 4}, **settings), tmp_path)
+    assert len({*found["compiled"][1:]}) == 1, found["compiled"]
+
+
 def test_a_setting_that_cannot_work_is_refused(tiny, tmp_path):
     path = write_config(config := tiny(ac_mode="full"), tmp_path)
     assert run_alone(_train, path)["status"] == 2 and not JobFolder.of(config).root.exists()

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from maester.config.settings import GuardSettings
+from maester.hardware.device import read_scalars
 
 _FINE, _OVERFLOW, _SPIKE, _NOT_FINITE = range(4)
 _REASONS = {
@@ -56,12 +57,12 @@ class StepGuard:
 
     def catch_up(self, warn: Callable[[str], None]) -> None:
         """Read the verdicts so far, which waits for the device."""
-        verdicts = torch.stack(list(self._unread.values())).tolist() if self._unread else []
+        verdicts = read_scalars([*self._unread.values()])
         for step, verdict in zip(self._unread, verdicts, strict=True):
             self.streak = self.streak + 1 if verdict == _NOT_FINITE else 0
             if verdict != _FINE:
                 self.skipped += 1
-                warn(f"Step {step} changed no weight: {_REASONS[verdict]}.")
+                warn(f"Step {step} changed no weight: {_REASONS[int(verdict)]}.")
             if self.streak >= self._settings.max_nonfinite_steps and not self.failed_steps:
                 self.failed_steps = range(step - self.streak + 1, step + 1)
         self._unread.clear()

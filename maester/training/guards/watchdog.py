@@ -16,6 +16,7 @@ from typing import Literal, get_args
 import torch.distributed as dist
 
 from maester.config.settings import GuardSettings
+from maester.hardware.xla import around_each_graph
 from maester.job import JobFolder
 from maester.parallel.world import World
 from maester.torch_compat import around_each_compile, default_store, flight_record
@@ -49,7 +50,8 @@ class Watchdog:
     def watching(self) -> Iterator[None]:
         done = threading.Event()
         thread = threading.Thread(target=self._watch, args=(done,), name="watchdog", daemon=True)
-        with around_each_compile(self._compiling, self._compiled):
+        announce = self._compiling, self._compiled
+        with around_each_compile(*announce), around_each_graph(*announce):
             self.beat()
             thread.start()
             try:
