@@ -8,7 +8,7 @@ import shlex
 EXTRAS = {
     "liger": ["liger-kernel>=0.8.7,<0.9"],
     "eval": ["lm-eval>=0.4.13,<0.5"],
-    "speech": ["snac>=1.2.1,<2", "soundfile>=0.12", "soxr"],
+    "speech": ["av>=14", "snac>=1.2.1,<2", "soxr"],
 }
 
 

@@ -1,6 +1,7 @@
 """Installed outside the checkout, with this environment's packages but for the extras."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -39,11 +40,11 @@ def installed(tmp_path_factory):
 
     run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=folder)
     (packages,) = folder.glob("venv/lib/*/site-packages")
-    left_out = ["maester", "liger", "lm_eval", "snac", "soundfile", "soxr"]
+    left_out = ["maester", r"^av\b", "liger", "lm_eval", "snac", "soxr"]
     if not any("triton" in each for each in requires("torch")):  # A build for GPUs brings it.
         left_out.append("triton")
     for package in Path(sysconfig.get_path("purelib")).iterdir():
-        if not any(name in package.name for name in left_out):
+        if not any(re.search(each, package.name) for each in left_out):
             (packages / package.name).symlink_to(package)
     pip, offline = [folder / "venv/bin/python", "-m", "pip"], ["--no-deps", "--no-build-isolation"]
     run(*pip, "wheel", *offline, "./source", cwd=folder)

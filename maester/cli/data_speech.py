@@ -6,6 +6,7 @@ from pathlib import Path
 
 from maester.cli.arguments import CONFIG_HELP, Parser, load_with_plugins, refuse_inside_the_data
 from maester.cli.sources import folders_in, print_new_settings, with_all_sources
+from maester.config.stages import stage_configs
 from maester.errors import UserError
 
 _SECONDS_BETWEEN_LINES = 30
@@ -27,10 +28,11 @@ def run(words: list[str]) -> int:
     from maester.speech.preparing import Preparation
 
     places, encoding = folders_in(out, config), Encoding(config)
-    jobs = [
-        Preparation(name, f"dataset.{kind}", folder, config, encoding)
-        for (kind, name), folder in places
-    ]
+    jobs = []
+    for (kind, name), folder in places:
+        readers = [each for each in stage_configs(given) if name in getattr(each.dataset, kind)]
+        own = encoding.for_stages(readers)
+        jobs.append(Preparation(name, f"dataset.{kind}", folder, config, own))
     done, total = sum(job.done() for job in jobs), sum(job.records for job in jobs)
     with closing(Console(None, on_screen=True)) as console:
         for warning in (each for job in jobs for each in job.warnings):

@@ -31,6 +31,7 @@ from maester.hardware.detection import card_of
 from maester.hardware.limits import cap_memory
 from maester.history import History
 from maester.job import JobFolder, find_checkpoints
+from maester.models.registry import describe
 from maester.models.spec import ModelSpec, parameter_shapes
 from maester.parallel.batch import guess_global_batch
 from maester.parallel.dims import ParallelDims, check_layout, for_ranks, resolve_dims
@@ -100,13 +101,17 @@ def resolve_weights(
     if not (config.dataset.eval_dirs or config.evaluation.is_on):
         raise UserError("There is nothing to evaluate. Set dataset.eval_dirs or evaluation.tasks.")
 
-    if start.model and (modality := start.model.modality) and not config.modality:
-        config = config.changed(**{modality.table: modality})
+    if start.model and (modality := start.model.modality):
+        given = config.modality.model_dump(exclude_unset=True) if config.modality else {}
+        config = config.changed(**{modality.table: modality.changed(**given)})
     name, tokenizer, architecture = find_model(config, start)
     start = start.with_tokenizer(name, tokenizer)
     model = ModelSpec.of(architecture, config, start.model)
     if start.resumes and start.state:
-        model = replace(model, **start.state.model.stored())
+        stored = start.state.model
+        if changed := model.modality_differences(stored):
+            raise UserError(f"{start.checkpoint} has another input adapter: {describe(changed)}.")
+        model = replace(model, architecture=stored.architecture, lora=stored.lora)
         typed = {key.split(".")[1] for key in overrides if key.startswith("model.")}
         typed |= config.model.model_fields_set if "model" in overrides else set()
         sizes = model.architecture.changed(**{key: getattr(architecture, key) for key in typed})

@@ -4,12 +4,12 @@ The trainer knows it only as a modality, through these functions. Each imports w
 that training takes none of the audio libraries, and reading the data no torch.
 """
 
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from maester.config.speech import SpeechSettings
 from maester.errors import UserError
 from maester.files import absolute_if_local
+from maester.speech.identity import conflicts, identity
 from maester.speech.sizes import encoder_width, layout_of
 
 if TYPE_CHECKING:
@@ -29,13 +29,11 @@ def differences(ours: SpeechSettings, theirs: SpeechSettings) -> dict[str, Any]:
     """What keeps one's weights from being the other's, with both values."""
 
     def of(settings: SpeechSettings) -> dict[str, Any]:
-        names = {key: Path(getattr(settings, key)).name for key in ("encoder", "codec")}
-        return names | {
+        return identity(settings) | {
             key: getattr(settings, key) for key in (*FIXED_BY_WEIGHTS, "mimi_codebooks")
         }
 
-    a, b = of(ours), of(theirs)
-    return {f"speech.{key}": (a[key], b[key]) for key in a if a[key] != b[key]}
+    return {f"speech.{key}": pair for key, pair in conflicts(of(ours), of(theirs)).items()}
 
 
 def token_ids(settings: SpeechSettings) -> range:

@@ -3,8 +3,9 @@
 import importlib
 import io
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,7 @@ from maester.extras import install_command
 from maester.files import write_bytes, writing
 
 Wave = NDArray[np.float32]
+_FORMATS = ("wav", "flac", "mp3")
 
 
 def library(name: str) -> Any:
@@ -44,7 +46,7 @@ class Recording(NamedTuple):
 def read_recording(value: Any, folder: Path, longest: float, limit: str) -> Recording:
     """From a path within `folder`, a file's bytes, or what the `datasets` library stores.
     `limit` says why it can have no more than `longest` seconds."""
-    soundfile = library("soundfile")
+    av = library("av")
     if isinstance(value, dict):
         if "array" in value and not (value.get("bytes") or value.get("path")):
             raise BadRecord("is decoded. Save the data set with Audio(decode=False)")
@@ -53,29 +55,58 @@ def read_recording(value: Any, folder: Path, longest: float, limit: str) -> Reco
         raise BadRecord("is missing. Give the path of a WAV, FLAC or MP3 file")
     name = "" if isinstance(value, bytes) else f"({folder / value}) "
     try:
-        stream = io.BytesIO(value) if isinstance(value, bytes) else (folder / value).open("rb")
-        with stream, soundfile.SoundFile(stream) as file:
-            if (seconds := file.frames / file.samplerate) > longest:
-                raise BadRecord(f"{name}has {seconds:.2f} s, and {limit}")
-            samples = file.read(dtype="float32", always_2d=True).mean(1)
-    except (OSError, ValueError, soundfile.LibsndfileError) as error:
-        reason = getattr(error, "error_string", getattr(error, "strerror", first_line(error)))
+        with io.BytesIO(value) if isinstance(value, bytes) else (folder / value).open("rb") as file:
+            found = _decoded(file, longest)
+    except (OSError, ValueError, av.FFmpegError) as error:
+        reason = getattr(error, "strerror", first_line(error))
         raise BadRecord(f"{name}cannot be read as WAV, FLAC or MP3: {reason.rstrip('.')}") from None
-    if not (samples.any() and np.isfinite(samples).all()):
+    if not (found.samples.any() and np.isfinite(found.samples).all()):
         raise BadRecord(f"{name}is empty, silent or damaged")
-    return Recording(samples, file.samplerate)
+    if found.seconds > longest:
+        raise BadRecord(f"{name}is too long: {limit}")
+    return found
+
+
+def _decoded(file: IO[bytes], longest: float) -> Recording:
+    """Up to a little more than `longest`. A header's length may be missing, or a guess."""
+    av, pieces, seconds, rate = library("av"), [np.zeros(0, np.float32)], 0.0, 1
+    as_floats = av.AudioResampler("flt")
+    # FFmpeg knows playlists too, which would make it open other files.
+    allowed = {"format_whitelist": ",".join(_FORMATS)}
+    with av.open(file, "r", container_options=allowed, metadata_errors="ignore") as opened:
+        for frame in (y for x in _frames(opened) for y in as_floats.resample(x)):
+            pieces.append(frame.to_ndarray().reshape(frame.samples, -1).mean(1))
+            if (seconds := seconds + frame.samples / (rate := frame.rate)) > longest + 1:
+                break
+    return Recording(np.concatenate(pieces), rate)
+
+
+def _frames(opened: Any) -> Iterator[Any]:
+    """An MP3 file may end in padding or lyrics. But sound after such bytes means damage."""
+    damage = None
+    for packet in opened.demux(audio=0):
+        try:
+            frames = packet.decode()
+        except library("av").InvalidDataError as error:
+            frames, damage = [], error
+        if damage and (frames or opened.format.name != "mp3"):
+            raise damage
+        yield from frames
 
 
 def write_recording(recording: Recording, path: Path) -> None:
-    content = io.BytesIO()
-    samples = recording.samples.clip(-1, 1)
-    library("soundfile").write(content, samples, recording.rate, format=format_for(path))
+    av, content = library("av"), io.BytesIO()
+    frame = av.AudioFrame.from_ndarray(recording.samples.clip(-1, 1)[None], "flt", "mono")
+    frame.rate = recording.rate
+    with av.open(content, "w", format_for(path)) as file:
+        stream = file.add_stream(file.default_audio_codec, recording.rate, layout="mono")
+        file.mux([*stream.encode(frame), *stream.encode(None)])
     with writing(path):
         write_bytes(path, content.getvalue())
 
 
 def format_for(path: Path) -> str:
-    if (kind := path.suffix[1:].upper()) not in ("WAV", "FLAC", "MP3"):
+    if (kind := path.suffix[1:].lower()) not in _FORMATS:
         raise UserError(f"{path} must end in .wav, .flac or .mp3.")
     if not path.parent.is_dir():
         raise UserError(f"{path.parent} is no folder. Make it, or give another --out.")

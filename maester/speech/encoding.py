@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from functools import cached_property
+from copy import copy
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from maester.config import Config
 from maester.data.formats.base import BadRecord
@@ -19,7 +20,7 @@ from maester.speech.whisper import Whisper, frames_in
 
 def read_question(value: Any, folder: Path, most_frames: int) -> Recording:
     longest = most_frames / ENCODER_FRAME_RATE
-    limit = f"speech.max_audio_len ({most_frames}) allows {longest:g}. Raise that, or cut it"
+    limit = f"speech.max_audio_len ({most_frames}) allows {longest:g} s. Raise that, or cut it"
     return read_recording(value, folder, longest, limit)
 
 
@@ -28,18 +29,18 @@ class Encoding:
 
     def __init__(self, config: Config):
         assert config.speech
-        self.settings, self._seq_len = pinned(config.speech), config.seq_len
+        self.settings, self.seq_len = pinned(config.speech), config.seq_len
         self._layout = layout_of(self.settings)
-        self._device = select_device(0, config.device)
-        self.made_with = prepared.made_with(self.settings)
+        self.made_with, device = prepared.made_with(self.settings), select_device(0, config.device)
+        self._whisper = cache(partial(Whisper, self.settings, device))
+        self._codec = cache(partial(Codec, self.settings, device))
 
-    @cached_property
-    def _whisper(self) -> Whisper:
-        return Whisper(self.settings, self._device)
-
-    @cached_property
-    def _codec(self) -> Codec:
-        return Codec(self.settings, self._device)
+    def for_stages(self, stages: list[Config]) -> Self:
+        """With the same models, and the limits that let each of them take every record."""
+        own, frames = copy(self), min(each.speech.max_audio_len for each in stages if each.speech)
+        own.settings = self.settings.changed(max_audio_len=frames)
+        own.seq_len = min(each.seq_len for each in stages)
+        return own
 
     def check(self, record: Any, folder: Path) -> None:
         """What needs no model."""
@@ -58,24 +59,26 @@ class Encoding:
         if _has(record, TIMES):
             records.times_of(record[TIMES], len(words), seconds)
         tokens = math.ceil(round(seconds * self._layout.frame_rate, 6)) * len(self._layout.order)
-        records.check_sample_length(frames, tokens, self.settings, self._seq_len)
+        records.check_sample_length(frames, tokens, self.settings, self.seq_len)
 
     def encode(self, record: Any, folder: Path) -> tuple[Features, Answer]:
         self.check(record, folder)
         record = dict(record)
         if not _has(record, FEATURES):
-            record[FEATURES] = self._whisper.features(self._question(record, folder))
+            record[FEATURES] = self._whisper().features(self._question(record, folder))
         if not _has(record, CODES):
-            record[CODES] = self._codec.encode(self._answer(record, folder)).ravel()
+            record[CODES] = self._codec().encode(self._answer(record, folder)).ravel()
         if not _has(record, TIMES):
             frames = records.frames_of(record[CODES], self._layout)
             heard = (
-                self._answer(record, folder) if _has(record, ANSWER) else self._codec.decode(frames)
+                self._answer(record, folder)
+                if _has(record, ANSWER)
+                else self._codec().decode(frames)
             )
-            record[TIMES] = self._whisper.word_times(heard, records.words_of(record))
+            record[TIMES] = self._whisper().word_times(heard, records.words_of(record))
         features = records.features_of(record[FEATURES], self.settings)
         answer = records.answer_of(record, self._layout)
-        records.check_sample_length(len(features), answer.frames.size, self.settings, self._seq_len)
+        records.check_sample_length(len(features), answer.frames.size, self.settings, self.seq_len)
         return features, answer
 
     def _question(self, record: Mapping[str, Any], folder: Path) -> Recording:
@@ -85,8 +88,8 @@ class Encoding:
             raise BadRecord(f"{QUESTION} {error}") from None
 
     def _answer(self, record: Mapping[str, Any], folder: Path) -> Recording:
-        longest = self._seq_len / len(self._layout.order) / self._layout.frame_rate
-        limit = f"seq_len ({self._seq_len}) holds {longest:.2f}. Raise that, or cut it"
+        longest = self.seq_len / len(self._layout.order) / self._layout.frame_rate
+        limit = f"seq_len ({self.seq_len}) holds {longest:.2f} s. Raise that, or cut it"
         try:
             return read_recording(record.get(ANSWER), folder, longest, limit)
         except BadRecord as error:

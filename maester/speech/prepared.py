@@ -17,6 +17,7 @@ from maester.data.formats.base import reading
 from maester.data.listing import format_of, list_files
 from maester.errors import UserError
 from maester.files import pop_format_version, read_stored, replacing, writing
+from maester.speech.identity import conflicts, identity
 from maester.speech.records import CODES, FEATURES, PREPARED, TEXT, TIMES, Answer, Features, row_of
 from maester.speech.sizes import layout_of
 
@@ -28,9 +29,7 @@ _GROUP_BYTES, _LARGE_GROUP_BYTES = 2**20, 2**26
 
 
 def made_with(settings: SpeechSettings) -> dict[str, Any]:
-    """A model is known by the last part of its name, so that a local copy counts as the same."""
-    models = {key: Path(getattr(settings, key)).name for key in ("encoder", "codec")}
-    return models | {"codes in a frame": len(layout_of(settings).order)}
+    return identity(settings) | {"codes in a frame": len(layout_of(settings).order)}
 
 
 def write_part(path: Path, rows: list[tuple[Features, Answer]], settings: SpeechSettings) -> None:
@@ -126,9 +125,9 @@ def check_made_with(path: str, wanted: dict[str, Any]) -> None:
     if _KEY not in (metadata or {}):
         return
     pop_format_version(stamp := json.loads((metadata or {})[_KEY]), FORMAT_VERSION, Path(path))
-    for key in (key for key in wanted if stamp.get(key) != wanted[key]):
+    for key, (ours, theirs) in conflicts(wanted, stamp).items():
         raise UserError(
-            f"{path}, row 1: its {key} is {stamp.get(key)}, and that of [speech] is {wanted[key]}. "
+            f"{path}, row 1: its {key} is {theirs}, and that of [speech] is {ours}. "
             "Change that setting, or run `maester data speech` on the recordings again."
         )
 

@@ -16,6 +16,7 @@ from maester.errors import UserError
 from maester.files import read_json, write_json, writing
 from maester.speech import prepared, records
 from maester.speech.encoding import Encoding
+from maester.speech.identity import conflicts
 from maester.speech.records import ANSWER, QUESTION
 
 PART_RECORDS = 128
@@ -38,19 +39,20 @@ class Preparation:
         self._stamp = {
             "format_version": prepared.FORMAT_VERSION,
             "files": [file_digest(path, "sha256") for path in paths],
+            "folders": [str(Path(path).parent.resolve()) for path in paths],
             **encoding.made_with,
             "parts": [part.name for path in paths for part in self._parts(path)],
         }
         stamp = folder / prepared.STAMP_FILE
-        limits = [config.seq_len, encoding.settings.max_audio_len]
+        limits = [encoding.seq_len, encoding.settings.max_audio_len]
         before = read_json(stamp) if stamp.is_file() else {}
         self._stay_out = before.pop("limits", None) == limits and self._skips
         """Else the records that an earlier run has left out get another try."""
         is_used = folder.exists() and (not folder.is_dir() or any(folder.glob("[!.]*")))
-        if is_used and before != self._stamp:
+        if is_used and (not before or conflicts(before, self._stamp)):
             raise UserError(
-                f"{folder} holds other files, or those of other recordings, another encoder or "
-                "another codec. Remove it, or give another OUT."
+                f"{folder} holds other files, or those of other recordings, another folder, "
+                "another encoder or another codec. Remove it, or give another OUT."
             )
         self._stamp["limits"] = limits
 
@@ -67,6 +69,10 @@ class Preparation:
         """Write the missing parts. Yields after each record."""
         with writing(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
+            # First, as under the new limits a later run would take them for done.
+            for part, count in self._all_parts().items():
+                if not self._is_done(part, count):
+                    part.unlink(missing_ok=True)
             write_json(self.folder / prepared.STAMP_FILE, self._stamp)
         for path, part, batch in self._missing():
             rows = []
@@ -81,18 +87,19 @@ class Preparation:
 
     def done(self) -> int:
         """The records of the parts that need no more work."""
-        parts = (each for path in self._counts for each in self._parts(path).items())
-        return sum(count for part, count in parts if self._is_done(part, count))
+        return sum(count for part, count in self._all_parts().items() if self._is_done(part, count))
 
     def left_out(self) -> int:
         """Once all parts are there."""
-        parts = (part for path in self._counts for part in self._parts(path))
-        if not (kept := sum(map(_rows_in, parts))):
+        if not (kept := sum(map(_rows_in, self._all_parts()))):
             raise UserError(f"All records of {self.folder} were left out. See the warnings.")
         return self.records - kept
 
     def _is_done(self, part: Path, records: int) -> bool:
         return part.exists() and (self._stay_out or _rows_in(part) == records)
+
+    def _all_parts(self) -> dict[Path, int]:
+        return {x: count for path in self._counts for x, count in self._parts(path).items()}
 
     def _parts(self, path: str) -> dict[Path, int]:
         """Each with its number of records."""

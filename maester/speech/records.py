@@ -134,6 +134,8 @@ def times_of(value: Any, words: int, seconds: float) -> NDArray[np.float64]:
     in_order = (np.diff(times, axis=0) >= 0).all() and (times[:, 0] <= times[:, 1]).all()
     if not (in_order and times.min() >= 0 and times.max() <= seconds + _LATE_SECONDS):
         raise BadRecord(f"{TIMES} must be seconds in rising order, within the {seconds:.2f} s")
+    if words > 1 and times.min() == times.max():
+        raise BadRecord(f"{TIMES} are all {times.min():g}. Give the real ones, or none")
     return times
 
 

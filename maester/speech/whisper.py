@@ -11,6 +11,7 @@ from torch import Tensor
 
 from maester.config.speech import SpeechSettings
 from maester.data.formats.base import BadRecord
+from maester.errors import UserError
 from maester.speech.audio import Recording
 from maester.speech.codecs import loading
 from maester.speech.records import TIMES, Features
@@ -26,6 +27,11 @@ class Whisper:
 
             self._extractor = WhisperFeatureExtractor.from_pretrained(self._folder)
             model = WhisperForConditionalGeneration.from_pretrained(self._folder, dtype="float32")
+        if settings.encoder_dim not in (None, width := model.config.d_model):
+            raise UserError(
+                f"speech.encoder_dim is {settings.encoder_dim}, and {settings.encoder} gives "
+                f"frames of width {width}. Remove that setting."
+            )
         self._model: Any = model.to(device)
         self._device, self._tokenizer = device, None
 

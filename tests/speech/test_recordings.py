@@ -14,10 +14,11 @@ import transformers
 
 from maester.cli import main
 from maester.config.speech import SpeechSettings
+from maester.data.formats.base import BadRecord
 from maester.errors import UserError
 from maester.job import JobFolder
 from maester.speech import preparing
-from maester.speech.audio import Recording, read_recording
+from maester.speech.audio import Recording, read_recording, write_recording
 from maester.speech.encoding import Encoding
 from maester.speech.whisper import Whisper
 from tests.support.commands import outcome, printed
@@ -43,7 +44,13 @@ def write_lines(path, records):
 
 @pytest.mark.parametrize(
     ("name", "rate", "channels", "tolerance"),
-    [("a.wav", 8000, 1, 1e-3), ("b.flac", 44_100, 2, 1e-3), ("c.mp3", 48_000, 2, 0.05)],
+    [
+        ("a.wav", 8000, 1, 1e-3),
+        ("b.flac", 44_100, 2, 1e-3),
+        ("c.mp3", 48_000, 2, 0.05),
+        ("d.wav", 96_000, 9, 1e-3),
+        ("e.flac", 22_050, 6, 1e-3),
+    ],
 )
 def test_any_format_rate_and_channels_give_the_same_sound(
     tmp_path, name, rate, channels, tolerance
@@ -53,6 +60,45 @@ def test_any_format_rate_and_channels_give_the_same_sound(
     for value in (name, {"bytes": (tmp_path / name).read_bytes(), "path": "gone.wav"}):
         found = read_recording(value, tmp_path, 1, "").at(16_000)
         assert relative_error(torch.tensor(found), torch.tensor(chord(0.5, 16_000))) < tolerance
+
+
+def test_a_recording_is_read_to_its_end_whatever_its_header_says(tmp_path):
+    """An encoder that writes into a pipe cannot go back to fill in the length."""
+
+    def saved(name, samples, **options):
+        soundfile.write(tmp_path / name, samples, 32_000, **options)
+        return bytearray((tmp_path / name).read_bytes())
+
+    loud = np.random.default_rng(0).uniform(-0.5, 0.5, 8000)
+    samples = np.r_[loud, chord(1.75, 32_000) / 100]  # The first frames are by far the largest.
+    flac, wav = saved("a.flac", samples), saved("a.wav", samples)
+    flac[22:26], wav[40:44] = bytes(4), b"\xff" * 4
+    mp3 = saved("a.mp3", samples, bitrate_mode="VARIABLE", compression_level=0.2)
+    without_header = mp3[mp3.index(mp3[:2], mp3.index(b"Xing")) :]
+    padded = mp3 + bytes(3000)
+    for content, seconds in [(flac, 2), (wav, 2), (without_header, 2), (padded, 2), (mp3 * 2, 4)]:
+        assert seconds <= read_recording(bytes(content), tmp_path, 5, "").seconds < seconds + 0.2
+    for damaged in (flac[: len(flac) // 2], mp3[:5000] + b"text" * 500 + mp3[7000:]):
+        with pytest.raises(BadRecord, match="cannot be read"):
+            read_recording(bytes(damaged), tmp_path, 5, "")
+
+
+def test_tags_in_any_encoding_are_no_obstacle_and_a_playlist_is_no_recording(tmp_path):
+    with soundfile.SoundFile(path := tmp_path / "a.wav", "w", 8000, 1) as file:
+        file.title = "Zurich"
+        file.write(chord(0.5, 8000))
+    latin_1 = path.read_bytes().replace(b"Zurich", b"Z\xfcrich")
+    assert read_recording(latin_1, tmp_path, 1, "").seconds == 0.5
+    (tmp_path / "list.wav").write_text("ffconcat version 1.0\nfile a.wav\n")
+    with pytest.raises(BadRecord, match="cannot be read as WAV"):
+        read_recording("list.wav", tmp_path, 1, "")
+
+
+@pytest.mark.parametrize(("name", "tolerance"), [("a.WAV", 1e-3), ("b.flac", 1e-3), ("c.mp3", 0.1)])
+def test_another_library_reads_an_answer(tmp_path, name, tolerance):
+    write_recording(Recording(wave := np.float32(chord(0.5, 24_000)), 24_000), tmp_path / name)
+    found, rate = soundfile.read(tmp_path / name, dtype="float32")
+    assert rate == 24_000 and relative_error(torch.tensor(found), torch.tensor(wave)) < tolerance
 
 
 @pytest.mark.parametrize(
@@ -66,7 +112,7 @@ def test_any_format_rate_and_channels_give_the_same_sound(
             {"question_features": None, "question_audio": "long.wav"},
             "max_audio_len (20) allows 0.4",
         ),
-        ({"answer_codes": None, "answer_audio": "long.wav"}, "has 1.00 s, and seq_len (48) holds"),
+        ({"answer_codes": None, "answer_audio": "long.wav"}, "too long: seq_len (48) holds"),
         ({"question_features": [[0.0] * 7]}, "gives frames of width 6"),
         ({"question_features": [[0.0] * 6, [0.0]]}, "differ in length"),
         ({"answer_codes": [0] * 13 + [16]}, "has 16, and speech.codec has the codes 0 to 15"),
@@ -75,6 +121,7 @@ def test_any_format_rate_and_channels_give_the_same_sound(
         ({"answer_text": " "}, "no 'answer_text'"),
         ({"answer_text": "a b c d e f"}, "has 6 words"),
         ({"answer_text": "a", "word_times": [[0, 150]]}, "must be seconds"),
+        ({"answer_text": "a b", "word_times": [[0, 0]] * 2}, "word_times are all 0"),
     ],
 )
 def test_a_bad_record_is_named_before_any_work(spoken, tmp_path, capsys, change, message):
@@ -132,18 +179,50 @@ def test_records_that_were_left_out_return_with_a_higher_limit(spoken, tmp_path)
     config = write_config(spoken(dataset={"data_dirs": [raw], "skip_bad_records": True}), tmp_path)
     words, kept = ["data", "speech", str(config), str(tmp_path / "out")], []
     for length, status in {8: 2, 24: 0, 48: 0}.items():
+        with mock.patch.object(Encoding, "encode", side_effect=KeyboardInterrupt):
+            assert main([*words, f"--seq-len={length}"]) == 130
         assert main([*words, f"--seq-len={length}"]) == status
         kept.append(len(pq.read_table(tmp_path / "out" / "raw")))
     assert 0 == kept[0] < kept[1] < kept[2] == 16
 
 
 def test_the_recordings_of_a_later_stage_are_prepared_too(spoken, tmp_path):
-    first, later = (write_lines(tmp_path / f"{x}.jsonl", prepared_records(x)) for x in (2, 3))
-    stages = [{"from_step": 3, "dataset": {"data_dirs": [str(later)]}}]
-    config = write_config(spoken(dataset={"data_dirs": [first]}, stages=stages), tmp_path)
+    first = write_lines(tmp_path / "2.jsonl", prepared_records(2, most_frames=2))
+    later = write_lines(tmp_path / "3.jsonl", prepared_records(3))
+    assert max(len(each["answer_codes"]) for each in prepared_records(3)) > 24
+    stages = [{"from_step": 3, "seq_len": 48, "dataset": {"data_dirs": [str(later)]}}]
+    config = spoken(dataset={"data_dirs": [first]}, seq_len=24, stages=stages)
+    config = write_config(config, tmp_path)
     said = printed("data", "speech", config, out := tmp_path / "out")
     assert f'# In stage 1:\ndataset.data_dirs = ["{out / "3"}"]' in said
     assert [len(pq.read_table(out / name)) for name in "23"] == [2, 3]
+
+
+def test_a_namesake_is_not_taken_for_the_codec_or_the_records(spoken, tmp_path, capsys):
+    codecs = {name: write_snac(tmp_path / name / "final") for name in ("a", "b", "copy")}
+    for name, folder in codecs.items():
+        (folder / "pytorch_model.bin").write_text("other" if name == "b" else "weights")
+        write_lines(folder.parent / "raw.jsonl", prepared_records(2))
+
+    def prepare(codec, records):
+        data = {"data_dirs": [tmp_path / records / "raw.jsonl"]}
+        path = write_config(spoken(speech={"codec": codecs[codec]}, dataset=data), tmp_path)
+        return main(["data", "speech", str(path), str(tmp_path / "out")])
+
+    assert [prepare(*x) for x in ("aa", "ba", "ab", ("copy", "a"))] == [0, 2, 2, 0]
+    assert capsys.readouterr().err.count("another folder, another encoder or another codec") == 2
+    data = {"data_dirs": [tmp_path / "out" / "raw"]}
+    run_job(spoken(speech={"codec": codecs["copy"]}, dataset=data, train_num_steps=2))
+    with pytest.raises(UserError, match="its codec's checksum is"):
+        spec_of(spoken(speech={"codec": codecs["b"]}, dataset=data))
+    with pytest.raises(UserError, match=r"other adapters: speech\.codec's checksum"):
+        spec_of(spoken(speech={"codec": codecs["b"]}))
+
+
+def test_a_wrong_width_of_the_encoder_is_blamed():
+    downloaded(WHISPER)
+    with pytest.raises(UserError, match=r"encoder_dim is 6, and .* width 384"):
+        Whisper(SpeechSettings(encoder=WHISPER, encoder_dim=6), torch.device("cpu"))
 
 
 def test_word_times_of_a_real_voice_are_those_that_transformers_finds():
@@ -198,10 +277,20 @@ def test_from_recordings_to_a_spoken_answer(spoken, tmp_path):
     }
     config = spoken(speech=speech, dataset={"data_dirs": [tmp_path / "out" / "raw"]}, **settings)
     assert run_job(config)[-1]["loss"] < 0.02
-    job, codec = JobFolder.of(config), Encoding(config)._codec
+    job, codec = JobFolder.of(config), Encoding(config)._codec()
     for source, name, row in zip((job.root, job.export), ("low", "high"), rows, strict=True):
         files = "--audio", tmp_path / f"{name}.flac", "--out", tmp_path / "answer.wav"
         assert outcome("generate", source, *files) == (0, "", "")
         found, rate = soundfile.read(tmp_path / "answer.wav")
         expected = codec.decode(np.reshape(row["answer_codes"], (-1, 7))).samples
         assert rate == 24_000 and np.abs(found - expected).max() < 2**-14
+
+    soundfile.write(tmp_path / "long.wav", chord(0.5, 8000, 110), 8000)
+    (tmp_path / "moved").mkdir()
+    moved = (tmp_path / "snac").rename(tmp_path / "moved" / "snac")
+    files = "--audio", tmp_path / "long.wav", "--out", tmp_path / "answer.wav"
+    for source in (job.root, job.export):
+        words = "generate", source, *files, f"--speech.codec={moved}"
+        assert "max_audio_len (20) allows 0.4 s" in outcome(*words)[2]
+        assert outcome(*words, "--speech.max-audio-len=25") == (0, "", "")
+        assert "another input adapter" in outcome(*words, "--speech.downsample=2")[2]
