@@ -10,7 +10,7 @@ import pytest
 
 import maester
 from maester.job import JobFolder
-from maester.launcher import free_port
+from tests.support.commands import torchrun_on_two_ranks
 from tests.support.jobs import column, layout, metrics_of, repeatable, run_job
 from tests.support.live import before_call, write_config
 from tests.support.ranks import run_alone
@@ -34,11 +34,8 @@ def main():
 def test_under_torchrun_it_trains_and_resumes_in_one_script(tiny, tmp_path):
     config = tiny(scheduler="constant", dataset={"num_data_workers": 1}, **layout(shard=2))
     (script := tmp_path / "mine.py").write_text(SCRIPT + "if __name__ == '__main__':\n    main()")
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    done = subprocess.run(
-        [*command, script, write_config(config, tmp_path)], capture_output=True, text=True
-    )
+    command = [*torchrun_on_two_ranks(), script, write_config(config, tmp_path)]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     results = sorted(line for line in done.stdout.splitlines() if line.startswith("result"))
     assert results == ["result 3 True 3"] * 2 + ["result 6 True 6"] * 2

@@ -5,7 +5,6 @@ import json
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -15,9 +14,8 @@ from maester.cli import main
 from maester.config import load_config
 from maester.config.catalog import all_settings
 from maester.data.toy import build_toy_corpus
-from maester.launcher import free_port
 from maester.optimizers import Muon
-from tests.support.commands import printed
+from tests.support.commands import printed, torchrun_on_two_ranks
 from tests.support.jobs import column, metrics_of
 
 ROOT = Path(__file__).parents[1]
@@ -64,9 +62,7 @@ def test_the_commands_of_its_readme(tmp_path, monkeypatch):
     plan = json.loads(maester("plan first.toml --gpu H100 --gpus 8 --json"))
     assert {*OLD["plan"]} <= plan.keys() and plan["fits"]
     assert "prose" in maester("data inspect first.toml")
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    subprocess.run([*torchrun, ROOT / "train.py", "first.toml"], check=True)
+    subprocess.run([*torchrun_on_two_ranks(), ROOT / "train.py", "first.toml"], check=True)
     maester("train first.toml --train-num-steps 60")
     metrics = metrics_of(load_config("first.toml"))
     assert {*OLD["metrics"]} <= metrics[-1].keys() and column(metrics, "step")[-2:] == [50, 60]

@@ -40,7 +40,7 @@ def installed(tmp_path_factory):
 
     run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=folder)
     (packages,) = folder.glob("venv/lib/*/site-packages")
-    left_out = ["maester", r"^av\b", "liger", "lm_eval", "snac", "soxr"]
+    left_out = ["maester", r"^av\b", "liger", "lm_eval", "snac", "soundfile", "soxr"]
     if not any("triton" in each for each in requires("torch")):  # A build for GPUs brings it.
         left_out.append("triton")
     for package in Path(sysconfig.get_path("purelib")).iterdir():

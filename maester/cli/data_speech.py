@@ -28,9 +28,9 @@ def run(words: list[str]) -> int:
     from maester.speech.preparing import Preparation
 
     places, encoding = folders_in(out, config), Encoding(config)
-    jobs = []
+    stages, jobs = stage_configs(given), []
     for (kind, name), folder in places:
-        readers = [each for each in stage_configs(given) if name in getattr(each.dataset, kind)]
+        readers = [each for each in stages if name in getattr(each.dataset, kind)]
         own = encoding.for_stages(readers)
         jobs.append(Preparation(name, f"dataset.{kind}", folder, config, own))
     done, total = sum(job.done() for job in jobs), sum(job.records for job in jobs)

@@ -27,11 +27,12 @@ def pinned(settings: SpeechSettings) -> SpeechSettings:
 
 def differences(ours: SpeechSettings, theirs: SpeechSettings) -> dict[str, Any]:
     """What keeps one's weights from being the other's, with both values."""
+    # Telling two folders apart reads their weights.
+    has_same_paths = (ours.encoder, ours.codec) == (theirs.encoder, theirs.codec)
 
     def of(settings: SpeechSettings) -> dict[str, Any]:
-        return identity(settings) | {
-            key: getattr(settings, key) for key in (*FIXED_BY_WEIGHTS, "mimi_codebooks")
-        }
+        sizes = {key: getattr(settings, key) for key in (*FIXED_BY_WEIGHTS, "mimi_codebooks")}
+        return sizes if has_same_paths else identity(settings) | sizes
 
     return {f"speech.{key}": pair for key, pair in conflicts(of(ours), of(theirs)).items()}
 

@@ -69,14 +69,17 @@ def read_recording(value: Any, folder: Path, longest: float, limit: str) -> Reco
 
 def _decoded(file: IO[bytes], longest: float) -> Recording:
     """Up to a little more than `longest`. A header's length may be missing, or a guess."""
-    av, pieces, seconds, rate = library("av"), [np.zeros(0, np.float32)], 0.0, 1
+    av = library("av")
     as_floats = av.AudioResampler("flt")
+    pieces, seconds, rate = [np.zeros(0, np.float32)], 0.0, 1  # Of a file without frames.
     # FFmpeg knows playlists too, which would make it open other files.
     allowed = {"format_whitelist": ",".join(_FORMATS)}
     with av.open(file, "r", container_options=allowed, metadata_errors="ignore") as opened:
         for frame in (y for x in _frames(opened) for y in as_floats.resample(x)):
             pieces.append(frame.to_ndarray().reshape(frame.samples, -1).mean(1))
-            if (seconds := seconds + frame.samples / (rate := frame.rate)) > longest + 1:
+            rate = frame.rate
+            seconds += frame.samples / rate
+            if seconds > longest + 1:
                 break
     return Recording(np.concatenate(pieces), rate)
 

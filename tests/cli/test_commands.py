@@ -16,7 +16,7 @@ from maester.cli import main
 from maester.config import load_config
 from maester.hardware.device import gpu_count
 from maester.job import JobFolder
-from maester.launcher import free_port
+from tests.support.commands import torchrun_on_two_ranks
 from tests.support.jobs import column, contents, first_step, layout, metrics_of, run_job
 from tests.support.live import LiveJob
 from tests.support.oracle import load_hf
@@ -54,17 +54,7 @@ def run(*command, **environment):
 
 
 def torchrun(*words):
-    place = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-    return run(
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        *place,
-        "--nproc-per-node",
-        2,
-        TRAIN_PY,
-        *words,
-    )
+    return run(*torchrun_on_two_ranks(), TRAIN_PY, *words)
 
 
 def assert_one_message(result, text):

@@ -12,6 +12,7 @@ from maester.hardware.device import device_type
 from maester.kernels.attention import make_mask
 from maester.kernels.grouped import grouped_matmul
 from maester.training.resolve import resolve
+from tests.support.commands import outcome
 from tests.support.compare import assert_all_close, relative_error
 from tests.support.jobs import (
     column,
@@ -120,13 +121,11 @@ def test_both_plug_ins_names_for_a_tpu_are_known_and_plans_know_its_limits():
     assert card_named("tpu-v6e").teraflops == 918 and peak_flops("TPU v4 lite") is None
 
 
-def test_a_plan_needs_no_plug_in_and_goes_by_the_device(capsys):
-    def plan(*words):
-        return main(["plan", "gemma3_1b", "--gpu=TPU-v6e", "--gpus=4", *words]), capsys.readouterr()
-
-    status, (output, _) = plan()
+def test_a_plan_needs_no_plug_in_and_goes_by_the_device():
+    plan = "plan", "gemma3_1b", "--gpu=TPU-v6e", "--gpus=4"
+    status, output, _ = outcome(*plan)
     assert status == 0 and "4 x TPU-v6e" in output
-    status, (_, errors) = plan("--device=xla")
+    status, _, errors = outcome(*plan, "--device=xla")
     assert status == 2 and "A job on xla has one rank" in errors
-    status, (_, errors) = plan("--compile-backend=tup")
+    status, _, errors = outcome(*plan, "--compile-backend=tup")
     assert status == 2 and "'tup' is unknown" in errors

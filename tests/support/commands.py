@@ -5,6 +5,7 @@ import sys
 import tempfile
 
 from maester.cli import main
+from maester.launcher import free_port
 from tests.support.ranks import run_alone
 
 
@@ -17,6 +18,12 @@ def printed(*words):
     status, output, errors = outcome(*words)
     assert status == 0, errors
     return output
+
+
+def torchrun_on_two_ranks():
+    """The start of a command line, on loopback."""
+    place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *place]
 
 
 def _captured(words):
