@@ -4,6 +4,7 @@ import gzip
 import json
 import shutil
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from itertools import islice
 
@@ -150,6 +151,16 @@ def test_each_epoch_has_every_conversation_once_in_any_layout(chatty):
     for rank in range(3):
         own = np.concatenate([each["input_ids"] for each in read(6, 6, 3, rank, 3)])
         assert np.array_equal(own, whole[6 + rank : 24 : 3])
+
+
+def test_two_threads_may_read_one_packed_file(chatty):
+    """A stream that was closed may still be reading ahead when the next begins."""
+    file = spec_of(chatty()).data.file
+    numbers = list(range(file.header.rows))
+    expected = [file.row(number)[0].tolist() for number in numbers]
+    with ThreadPoolExecutor(4) as pool:
+        found = [row[0].tolist() for row in pool.map(file.row, numbers * 300)]
+    assert found == expected * 300
 
 
 @pytest.mark.parametrize(("policy", "counts"), [("truncate", (2, 1, 1)), ("drop", (1, 0, 2))])

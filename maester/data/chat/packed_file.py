@@ -1,6 +1,7 @@
 """Packed conversations as a Parquet file, with a row for each sequence."""
 
 import json
+import threading
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -103,6 +104,9 @@ def write_packed(path: Path, header: Header, groups: Iterable[dict[str, tuple[An
 
 
 class PackedFile:
+    _one_reader = threading.Lock()
+    """pyarrow crashes if two threads read one `ParquetFile`, as a closed stream's and the next."""
+
     def __init__(self, path: Path):
         self.path = path
         with reading(str(path)):
@@ -117,7 +121,7 @@ class PackedFile:
         return {"path": self.path, "header": self.header}
 
     def row(self, number: int) -> Row:
-        with reading(str(self.path)):
+        with self._one_reader, reading(str(self.path)):
             group = int(self._starts.searchsorted(number, side="right")) - 1
             table = self._file.read_row_group(group, use_threads=False)
         at, names = (
