@@ -15,7 +15,7 @@ from pathlib import Path
 
 from benchmarks.job import Job
 from benchmarks.timed import ON_GPU
-from maester.launcher import free_port, usable_cores
+from maester.launcher import reserved_port, usable_cores
 
 ROOT = Path(__file__).parents[1]
 # Maester sets the like of these for itself, so the others get them too. glibc would otherwise map
@@ -76,13 +76,14 @@ class Contender:
         shutil.rmtree(job.path("jobs"), ignore_errors=True)
         command = [str(self.python()), "-m", "torch.distributed.run"]
         command += [f"--nproc-per-node={job.ranks}", "--master-addr=127.0.0.1"]
-        command += [f"--master-port={free_port()}", "-m", "benchmarks.timed"]
-        command += [f"benchmarks.trainers.{self.function}", str(job.save())]
+        script = ["-m", "benchmarks.timed", f"benchmarks.trainers.{self.function}", str(job.save())]
         own = {
             "OMP_NUM_THREADS": str(max(1, usable_cores() // job.ranks)),
             "HF_DATASETS_CACHE": str(job.path("cache")),
         }
-        output, failure = run_until(command, timeout, _ALLOCATORS | _OFFLINE | own)
+        with reserved_port() as port:
+            command += [f"--master-port={port}", *script]
+            output, failure = run_until(command, timeout, _ALLOCATORS | _OFFLINE | own)
         if failure:
             raise RunFailed(failure, output)
         result = json.loads(job.path("timing.json").read_text())

@@ -19,7 +19,7 @@ from maester.cli import main as maester
 from maester.config.settings import OptimizerSettings
 from maester.data.toy import build_toy_corpus
 from maester.hardware.device import device_name, device_type, has_bfloat16, wait_for_device
-from maester.launcher import Launch, free_port, usable_cores
+from maester.launcher import Launch, reserved_port, usable_cores
 from maester.parallel.world import join
 
 T = TypeVar("T")
@@ -60,9 +60,9 @@ def spread(values: Iterable[float], form: str) -> str:
 
 def on_ranks(count: int, function: Callable[..., T], *args: object) -> T:
     """Rank 0's result of `function(world, *args)`. Each rank has one thread."""
-    context, port = multiprocessing.get_context("forkserver"), free_port()
+    context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["maester.training.trainer"])
-    with ProcessPoolExecutor(count, context) as pool:
+    with reserved_port() as port, ProcessPoolExecutor(count, context) as pool:
         launches = (Launch(rank, count, rank) for rank in range(count))
         calls = [pool.submit(_as_rank, launch, port, function, *args) for launch in launches]
         return calls[0].result()

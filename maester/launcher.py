@@ -3,7 +3,9 @@
 import os
 import signal
 import socket
-from contextlib import suppress
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,11 +32,17 @@ def launcher_pid() -> int | None:
     return os.getppid() if {SPAWNED, "TORCHELASTIC_RUN_ID"} & os.environ.keys() else None
 
 
-def free_port() -> int:
-    """On loopback."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """For the ranks' store, which listens on every address, but only once torch is imported.
+    Within the block, Linux gives it to no program that asks for just any port."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # Lets the store in.
+        holder.bind(("", 0))
+        port = holder.getsockname()[1]
+        if sys.platform != "linux":  # There a bound socket may keep the store out too.
+            holder.close()
+        yield port
 
 
 def usable_cores() -> int:

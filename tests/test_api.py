@@ -34,8 +34,7 @@ def main():
 def test_under_torchrun_it_trains_and_resumes_in_one_script(tiny, tmp_path):
     config = tiny(scheduler="constant", dataset={"num_data_workers": 1}, **layout(shard=2))
     (script := tmp_path / "mine.py").write_text(SCRIPT + "if __name__ == '__main__':\n    main()")
-    command = [*torchrun_on_two_ranks(), script, write_config(config, tmp_path)]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = torchrun_on_two_ranks(script, write_config(config, tmp_path))
     assert done.returncode == 0, done.stderr
     results = sorted(line for line in done.stdout.splitlines() if line.startswith("result"))
     assert results == ["result 3 True 3"] * 2 + ["result 6 True 6"] * 2

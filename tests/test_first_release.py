@@ -4,7 +4,6 @@ import inspect
 import json
 import re
 import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
@@ -62,7 +61,8 @@ def test_the_commands_of_its_readme(tmp_path, monkeypatch):
     plan = json.loads(maester("plan first.toml --gpu H100 --gpus 8 --json"))
     assert {*OLD["plan"]} <= plan.keys() and plan["fits"]
     assert "prose" in maester("data inspect first.toml")
-    subprocess.run([*torchrun_on_two_ranks(), ROOT / "train.py", "first.toml"], check=True)
+    done = torchrun_on_two_ranks(ROOT / "train.py", "first.toml")
+    assert done.returncode == 0, done.stderr
     maester("train first.toml --train-num-steps 60")
     metrics = metrics_of(load_config("first.toml"))
     assert {*OLD["metrics"]} <= metrics[-1].keys() and column(metrics, "step")[-2:] == [50, 60]

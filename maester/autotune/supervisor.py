@@ -13,7 +13,7 @@ from pathlib import Path
 
 from maester.autotune.trial import OUT_OF_MEMORY, Outcome, Request
 from maester.config.evaluation import EvaluationSettings
-from maester.launcher import free_port
+from maester.launcher import reserved_port
 from maester.parallel.world import World
 
 CUT_SHORT = "was cut short"
@@ -24,9 +24,9 @@ def supervise(
     request: Request, world: World, environment: dict[str, str], must_stop: Callable[[], bool]
 ) -> Outcome:
     """The same on all ranks. If one rank's process fails, the others' are ended."""
-    environment = environment | {"MASTER_PORT": str(world.from_rank0(free_port))}
-    environment.pop("TORCHELASTIC_USE_AGENT_STORE", None)  # The trial has a store of its own.
-    with tempfile.TemporaryDirectory() as folder:
+    with reserved_port() as port, tempfile.TemporaryDirectory() as folder:
+        environment = environment | {"MASTER_PORT": str(world.from_rank0(lambda: port))}
+        environment.pop("TORCHELASTIC_USE_AGENT_STORE", None)  # The trial has a store of its own.
         file, log = Path(folder, "trial"), Path(folder, "log")
         # A job folder that does not exist, beside the caches that jobs share.
         config = request.config.changed(job_name=Path(folder).name, evaluation=EvaluationSettings())

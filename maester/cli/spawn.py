@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 
-from maester.launcher import SPAWNED, free_port, stop_signals, usable_cores
+from maester.launcher import SPAWNED, reserved_port, stop_signals, usable_cores
 
 _GRACE_SECONDS = 3
 """After one rank has failed, for the others to say what they know."""
@@ -15,8 +15,13 @@ _GRACE_SECONDS = 3
 
 def spawn_ranks(words: list[str], count: int) -> int:
     """Run `maester WORDS` as `count` ranks. The first to fail ends the others."""
+    with reserved_port() as port:
+        return _run(words, count, port)
+
+
+def _run(words: list[str], count: int, port: int) -> int:
     shared = {"OMP_NUM_THREADS": str(max(1, usable_cores() // count)), **os.environ}
-    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), SPAWNED: "1"}
     command = [sys.executable, "-m", "maester", *words]
     ranks = [

@@ -54,7 +54,7 @@ def run(*command, **environment):
 
 
 def torchrun(*words):
-    return run(*torchrun_on_two_ranks(), TRAIN_PY, *words)
+    return torchrun_on_two_ranks(TRAIN_PY, *words)
 
 
 def assert_one_message(result, text):

@@ -1,5 +1,6 @@
 """`maester tune`"""
 
+import os
 import re
 import subprocess
 import sys
@@ -45,6 +46,20 @@ class Picky(plugins.Objective):
         return model.cross_entropy(microbatch)
 """
 
+# As each rank 0 starts, and before it listens, another program gets its port if that is free.
+SQUATTER = """
+import os, socket
+
+if os.environ.get("RANK") == "0":
+    squatter = socket.socket()
+    with open(f"{__file__}.ports", "a") as tried:
+        print(os.environ["MASTER_PORT"], file=tried)
+    try:
+        squatter.bind(("127.0.0.1", int(os.environ["MASTER_PORT"])))
+    except OSError:
+        pass
+"""
+
 
 def tune(*words):
     command = [sys.executable, "-m", "maester", "tune", *map(str, words)]
@@ -64,6 +79,18 @@ def test_it_prints_the_fastest_survives_running_out_and_leaves_the_job_alone(tin
     best = tomllib.loads(done.stdout)
     assert best == {"train_batch_size": 2, "global_batch_size": 8, "gradient_accumulation_steps": 2}
     assert contents(job.parent) == before and spec_of(config.changed(**best))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux can reserve a port")
+def test_no_other_program_gets_the_port_of_the_ranks_or_of_a_trial(tiny, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text(SQUATTER)
+    (plugin := tmp_path / "one_trial.py").write_text(
+        "from maester.autotune import trial\ntrial.changes_to_try = lambda *args: []"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    done = tune(write_config(tiny(**layout(shard=2)), tmp_path), "--nproc=2", "--plugins", plugin)
+    assert done.returncode == 0 and "crashed" not in done.stdout, done.stdout + done.stderr
+    assert len(set((tmp_path / "sitecustomize.py.ports").read_text().split())) == 2
 
 
 def test_a_bad_config_is_refused_as_in_training(tiny, tmp_path, capsys):

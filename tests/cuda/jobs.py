@@ -15,14 +15,13 @@ import torch
 import torch.distributed as dist
 
 from maester.config import load_config
-from maester.launcher import free_port
 from maester.models.registry import resolve_architecture
 from maester.parallel.tree import Tree
 from maester.parallel.world import World
 from tests.cuda.ahead_of_time import recording_kernels
 from tests.cuda.overlaps import collectives_in, take_trace, trace_grouped_matmuls
 from tests.support.live import before_call
-from tests.support.ranks import run_processes
+from tests.support.ranks import run_together
 
 SCRIPT = Path(__file__).parents[2] / "train.py"
 BRIEF = {"train_num_steps": 3, "num_epochs": None, "dataset.num_data_workers": 0}
@@ -125,13 +124,11 @@ def train(corpus, folder, recipe, settings=None, ranks=1, card=90, setup=None, s
             "TRITON_DISABLE_LINE_INFO": "1",
             "WORLD_SIZE": str(ranks),
             "LOCAL_WORLD_SIZE": str(ranks),
-            "MASTER_ADDR": "127.0.0.1",
-            "MASTER_PORT": str(free_port()),
         }
     )
     present = range(ranks if saves else 1)
     calls = [(_run, words, rank, len(present) < ranks, folder, setup) for rank in present]
-    return run_processes(calls, environment)[0]
+    return run_together(calls, environment)[0]
 
 
 def _even_routing(config):

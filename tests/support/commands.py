@@ -1,11 +1,12 @@
 """The `maester` command, in a fresh process."""
 
 import os
+import subprocess
 import sys
 import tempfile
 
 from maester.cli import main
-from maester.launcher import free_port
+from maester.launcher import reserved_port
 from tests.support.ranks import run_alone
 
 
@@ -20,10 +21,12 @@ def printed(*words):
     return output
 
 
-def torchrun_on_two_ranks():
-    """The start of a command line, on loopback."""
-    place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    return [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *place]
+def torchrun_on_two_ranks(*words):
+    """The ended process. It has run on loopback."""
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    with reserved_port() as port:
+        command += ["--master-addr=127.0.0.1", f"--master-port={port}", *map(str, words)]
+        return subprocess.run(command, capture_output=True, text=True, timeout=600)
 
 
 def _captured(words):

@@ -8,12 +8,13 @@ import signal
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 from maester.cli import main
 from maester.job import JobFolder
 from tests.support.jobs import ranks_of
-from tests.support.ranks import context, environment_of, move_into
+from tests.support.ranks import context, environment_of, meeting_place, move_into
 
 PATIENCE_SECONDS = 120
 
@@ -23,12 +24,11 @@ class LiveJob:
 
     def __init__(self, config, setup=None, count=None):
         self.folder, count = JobFolder.of(config), count or ranks_of(config)
-        self._scratch = tempfile.TemporaryDirectory()
-        path = write_config(config, self._scratch.name)
-        environment = environment_of(count) | {
-            "WORLD_SIZE": str(count),
-            "LOCAL_WORLD_SIZE": str(count),
-        }
+        self._held = ExitStack()
+        self._scratch = Path(self._held.enter_context(tempfile.TemporaryDirectory()))
+        path = write_config(config, self._scratch)
+        environment = environment_of(count) | self._held.enter_context(meeting_place())
+        environment |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
         self.pids = context.Array("i", count, lock=False)
         self.ranks = [
             context.Process(target=_rank, args=(environment, rank, path, setup, self.pids))
@@ -44,7 +44,7 @@ class LiveJob:
         for process in self.ranks:
             process.kill()
             process.join()
-        self._scratch.cleanup()
+        self._held.close()
 
     def statuses(self, ranks=None):
         """Wait for the ranks to end by themselves."""
@@ -59,7 +59,7 @@ class LiveJob:
         return [process.exitcode for process in processes]
 
     def output(self):
-        return "".join(path.read_text() for path in sorted(Path(self._scratch.name).glob("*.out")))
+        return "".join(path.read_text() for path in sorted(self._scratch.glob("*.out")))
 
     def wait_for_step(self, step):
         wait_until(lambda: f"step {step}/" in self.output())

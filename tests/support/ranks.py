@@ -9,12 +9,13 @@ import multiprocessing
 import os
 import pickle
 import traceback
+from contextlib import contextmanager
 from multiprocessing.connection import wait
 
 import torch
 
 from maester.hardware.device import gpu_count
-from maester.launcher import Launch, free_port
+from maester.launcher import Launch, reserved_port
 from maester.parallel.world import join
 
 _TIMEOUT_SECONDS = 600
@@ -29,21 +30,34 @@ class RankFailed(Exception):
 
 
 def environment_of(count):
-    environment = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    environment = dict(os.environ)
     if gpu_count() < count:
         environment |= {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
     return environment
 
 
+@contextmanager
+def meeting_place():
+    """The variables by which ranks find each other."""
+    with reserved_port() as port:
+        yield {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+
+
 def run_ranks(count, function, *args, **kwargs):
     """The results of `function(world, *args, **kwargs)` on each of `count` ranks."""
     calls = [(_as_rank, Launch(r, count, r), function, args, kwargs) for r in range(count)]
-    return run_processes(calls, environment_of(count))
+    return run_together(calls, environment_of(count))
 
 
 def run_alone(function, *args):
     """The result of `function(*args)` in a fresh process that has joined no group."""
     return run_processes([(function, *args)], dict(os.environ))[0]
+
+
+def run_together(calls, environment):
+    """`run_processes`, for those that join a group."""
+    with meeting_place() as place:
+        return run_processes(calls, environment | place)
 
 
 def run_processes(calls, environment):

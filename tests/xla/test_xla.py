@@ -12,12 +12,11 @@ import torch
 from safetensors.torch import load_file
 
 from maester.job import JobFolder
-from maester.launcher import free_port
 from maester.training.trainer import Trainer
 from tests.support.compare import assert_all_close, assert_all_equal
 from tests.support.jobs import checkpoint_tensors, column, metrics_of
 from tests.support.live import write_config
-from tests.support.ranks import run_alone, run_processes
+from tests.support.ranks import run_alone, run_together
 
 SCRIPT = Path(__file__).parents[2] / "train.py"
 ADAMW = [{"opt_class": "torch.optim.AdamW", "opt_cfg": {"lr": 0.003, "fused": True}}]
@@ -137,7 +136,6 @@ def test_a_setting_that_cannot_work_is_refused(tiny, tmp_path):
 
 
 def test_several_ranks_are_refused(tiny, tmp_path):
-    path, place = write_config(tiny(), tmp_path), {"MASTER_PORT": str(free_port())}
-    place |= {"MASTER_ADDR": "127.0.0.1", "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    path, place = write_config(tiny(), tmp_path), {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
     calls = [(_train, path, place | {"RANK": str(rank)}) for rank in range(2)]
-    assert column(run_processes(calls, dict(os.environ)), "status") == [2, 2]
+    assert column(run_together(calls, dict(os.environ)), "status") == [2, 2]
