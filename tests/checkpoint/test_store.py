@@ -7,7 +7,6 @@ import pickle
 import resource
 import shutil
 import signal
-import threading
 import time
 from functools import partial
 from pathlib import Path
@@ -39,7 +38,7 @@ from tests.support.jobs import (
     spec_of,
     train_on,
 )
-from tests.support.live import LiveJob, before_call
+from tests.support.live import LiveJob, before_call, wait_until
 from tests.support.ranks import run_ranks
 from tests.support.tiny import tiny_config
 
@@ -256,12 +255,11 @@ def test_a_full_disk_is_one_clear_error_and_costs_nothing_older(
 
 def _train_with_a_slow_writer(world, config):
     """Each write begins only when training has gone a step further."""
-    stepped, write = threading.Event(), saver.write_checkpoint
-    before_call("maester.training.loop:Monitor.count", 0, stepped.set)
+    steps, write = [], saver.write_checkpoint
+    before_call("maester.training.loop:Monitor.count", 0, partial(steps.append, None))
 
     def late(folder, world, state, *rest):
-        stepped.clear()
-        assert state.step == config.train_num_steps or stepped.wait(60)
+        wait_until(lambda: len(steps) > state.step or state.step == config.train_num_steps)
         write(folder, world, state, *rest)
 
     saver.write_checkpoint = late

@@ -84,6 +84,12 @@ def _plant(everyone, delay, target, call, victim, rank, pids):
 def campaign(make_config, kills, seed=0):
     """Returns the kills by phase and kind of save, and how many jobs they took."""
     chance, done = random.Random(seed), Counter()
+
+    def is_enough():
+        """A job may end before a planted kill, and which ones do depends on the clock."""
+        has_hit_all = {phase for phase, _ in done} == PHASES.keys()
+        return done.total() >= (kills if has_hit_all else 2 * kills)
+
     shared = layout(shard=2) | {"train_num_steps": STEPS, "train_batch_size": 4}
     with LiveJob(unbroken := make_config(job_name="unbroken", **shared)) as live:
         assert live.statuses() == [0, 0], live.output()
@@ -107,12 +113,12 @@ def campaign(make_config, kills, seed=0):
         if jobs % 4 > 1:  # So that it has an export to replace. The step is within the warmup.
             assert not _was_killed(config.model_copy(update={"train_num_steps": 1}), None, chance)
         while True:
-            phase = next(phases[is_async]) if done.total() < kills else None
+            phase = None if is_enough() else next(phases[is_async])
             if not _was_killed(with_workers if phase == WORKER else config, phase, chance):
                 break
             done[phase, "async" if is_async else "sync"] += 1
         _assert_same_end(config, unbroken)
-        if done.total() >= kills:
+        if is_enough():
             return done, jobs
 
 
