@@ -35,7 +35,7 @@ def launcher_pid() -> int | None:
 @contextmanager
 def reserved_port() -> Iterator[int]:
     """For the ranks' store, which listens on every address, but only once torch is imported.
-    Within the block, Linux gives it to no program that asks for just any port."""
+    Within the block, Linux gives it to no program that asks for just any IPv4 port."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # Lets the store in.
         holder.bind(("", 0))
