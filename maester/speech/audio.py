@@ -86,7 +86,9 @@ def _decoded(file: IO[bytes], longest: float) -> Recording:
 
 def _frames(opened: Any) -> Iterator[Any]:
     """An MP3 file may end in padding or lyrics. But sound after such bytes means damage."""
-    damage = None
+    damage, samples = None, 0
+    if is_flac := opened.format.name == "flac":  # FFmpeg then drops a frame with a wrong checksum.
+        opened.streams.audio[0].codec_context.options = {"err_detect": "crccheck+explode"}
     for packet in opened.demux(audio=0):
         try:
             frames = packet.decode()
@@ -94,7 +96,11 @@ def _frames(opened: Any) -> Iterator[Any]:
             frames, damage = [], error
         if damage and (frames or opened.format.name != "mp3"):
             raise damage
-        yield from frames
+        for frame in frames:
+            if is_flac and frame.pts != samples:
+                raise ValueError(f"it is damaged or cut at {samples / frame.rate:.2f} s")
+            samples += frame.samples
+            yield frame
 
 
 def write_recording(recording: Recording, path: Path) -> None:

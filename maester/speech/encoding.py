@@ -42,6 +42,15 @@ class Encoding:
         own.seq_len = min(each.seq_len for each in stages)
         return own
 
+    def fits(self, frames: int, tokens: int) -> bool:
+        """Whether a question of that many encoder frames and its answer are within the limits."""
+        try:
+            records.check_question_length(frames, self.settings)
+            records.check_sample_length(frames, tokens, self.settings, self.seq_len)
+        except BadRecord:
+            return False
+        return True
+
     def check(self, record: Any, folder: Path) -> None:
         """What needs no model."""
         if not isinstance(record, dict):

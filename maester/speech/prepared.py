@@ -18,7 +18,18 @@ from maester.data.listing import format_of, list_files
 from maester.errors import UserError
 from maester.files import pop_format_version, read_stored, replacing, writing
 from maester.speech.identity import conflicts, identity
-from maester.speech.records import CODES, FEATURES, PREPARED, TEXT, TIMES, Answer, Features, row_of
+from maester.speech.records import (
+    CODES,
+    FEATURES,
+    PREPARED,
+    TEXT,
+    TIMES,
+    Answer,
+    Features,
+    answer_of,
+    features_of,
+    row_of,
+)
 from maester.speech.sizes import layout_of
 
 FORMAT_VERSION = 1
@@ -27,13 +38,17 @@ STAMP_FILE = ".maester-speech.json"
 _KEY = b"maester-speech"
 _GROUP_BYTES, _LARGE_GROUP_BYTES = 2**20, 2**26
 
+Row = tuple[Features, Answer]
+
 
 def made_with(settings: SpeechSettings) -> dict[str, Any]:
     return identity(settings) | {"codes in a frame": len(layout_of(settings).order)}
 
 
-def write_part(path: Path, rows: list[tuple[Features, Answer]], settings: SpeechSettings) -> None:
+def write_part(path: Path, by_record: dict[int, Row], settings: SpeechSettings) -> None:
     """In row groups so small that training can read a row alone."""
+    rows = [by_record[number] for number in sorted(by_record)]
+    sizes = sorted([number, len(x), y.frames.size] for number, (x, y) in by_record.items())
     frame = pa.list_(pa.float16(), settings.encoder_dim or 1)
     features = [pa.FixedSizeListArray.from_arrays(pa.array(x.ravel()), type=frame) for x, _ in rows]
     ends = pa.array(np.cumsum([0, *map(len, features)]), pa.int32())
@@ -45,11 +60,26 @@ def write_part(path: Path, rows: list[tuple[Features, Answer]], settings: Speech
         TEXT: pa.array([" ".join(x.words) for _, x in rows], pa.string()),
         TIMES: pa.array([x.times.tolist() for _, x in rows], pa.list_(pa.list_(pa.float64()))),
     }
-    stamp = json.dumps({"format_version": FORMAT_VERSION, **made_with(settings)})
+    stamp = json.dumps({"format_version": FORMAT_VERSION, **made_with(settings), "sizes": sizes})
     table = pa.table(columns, metadata={_KEY: stamp})
     size = max(1, _GROUP_BYTES * len(rows) // max(1, table.nbytes))
     with writing(path), replacing(path) as partial:
         pq.write_table(table, partial, size, use_dictionary=False, write_page_checksum=True)
+
+
+def sizes_in(part: Path) -> list[list[int]]:
+    """Of each row: its record's number within the part, its encoder frames and its audio tokens."""
+    return _stamp_of(str(part)).get("sizes", []) if part.exists() else []
+
+
+def read_rows(part: Path, settings: SpeechSettings, wanted: dict[int, int]) -> dict[int, Row]:
+    """`wanted` has the rows' numbers, under the keys of the result."""
+    with reading(str(part)), pq.ParquetFile(part, page_checksum_verification=True) as file:
+        table, layout = file.read(), layout_of(settings)
+    found = {key: row_of(table, row) for key, row in wanted.items()}
+    return {
+        key: (features_of(x[FEATURES], settings), answer_of(x, layout)) for key, x in found.items()
+    }
 
 
 @dataclass(frozen=True)
@@ -120,16 +150,20 @@ def open_prepared(
 
 def check_made_with(path: str, wanted: dict[str, Any]) -> None:
     """Of a file that says what it was made with."""
-    with reading(path):
-        metadata = pq.read_schema(path).metadata if format_of(path) == "parquet" else None
-    if _KEY not in (metadata or {}):
-        return
-    pop_format_version(stamp := json.loads((metadata or {})[_KEY]), FORMAT_VERSION, Path(path))
-    for key, (ours, theirs) in conflicts(wanted, stamp).items():
+    for key, (ours, theirs) in conflicts(wanted, _stamp_of(path)).items():
         raise UserError(
             f"{path}, row 1: its {key} is {theirs}, and that of [speech] is {ours}. "
             "Change that setting, or run `maester data speech` on the recordings again."
         )
+
+
+def _stamp_of(path: str) -> dict[str, Any]:
+    with reading(path):
+        metadata = pq.read_schema(path).metadata if format_of(path) == "parquet" else None
+    if not (metadata and _KEY in metadata):
+        return {}
+    pop_format_version(stamp := json.loads(metadata[_KEY]), FORMAT_VERSION, Path(path))
+    return stamp
 
 
 def _require_all_parts(folder: Path) -> None:

@@ -1,5 +1,6 @@
 """`maester data speech`: from recordings to features and codes, part by part."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import islice
@@ -44,50 +45,44 @@ class Preparation:
             "parts": [part.name for path in paths for part in self._parts(path)],
         }
         stamp = folder / prepared.STAMP_FILE
-        limits = [encoding.seq_len, encoding.settings.max_audio_len]
         before = read_json(stamp) if stamp.is_file() else {}
-        self._stay_out = before.pop("limits", None) == limits and self._skips
-        """Else the records that an earlier run has left out get another try."""
         is_used = folder.exists() and (not folder.is_dir() or any(folder.glob("[!.]*")))
         if is_used and (not before or conflicts(before, self._stamp)):
             raise UserError(
                 f"{folder} holds other files, or those of other recordings, another folder, "
                 "another encoder or another codec. Remove it, or give another OUT."
             )
-        self._stamp["limits"] = limits
 
     def check(self) -> None:
         """Refuse a bad record before hours have gone into those before it."""
-        for path, _, batch in self._missing() if not self._skips else []:
-            for record in batch:
+        for path, _, missing in self._missing() if not self._skips else []:
+            for record in missing.values():
                 try:
                     self._encoding.check(record.value(), Path(path).parent)
                 except BadRecord as error:
                     skip_or_refuse(self._rules, record.place, error)
 
     def run(self, warn: Callable[[str], None]) -> Iterator[None]:
-        """Write the missing parts. Yields after each record."""
+        """Encode the records that no part has. Yields after each."""
         with writing(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
-            # First, as under the new limits a later run would take them for done.
-            for part, count in self._all_parts().items():
-                if not self._is_done(part, count):
-                    part.unlink(missing_ok=True)
             write_json(self.folder / prepared.STAMP_FILE, self._stamp)
-        for path, part, batch in self._missing():
-            rows = []
-            for record in batch:
+        for path, part, missing in self._missing():
+            rows, kept, settings = {}, self._kept(part), self._encoding.settings
+            for number, record in missing.items():
                 try:
-                    rows.append(self._encoding.encode(record.value(), Path(path).parent))
+                    rows[number] = self._encoding.encode(record.value(), Path(path).parent)
                 except BadRecord as error:
                     skip_or_refuse(self._rules, record.place, error)
                     warn(f"{record.place()} is left out: {error}.")
                 yield
-            prepared.write_part(part, rows, self._encoding.settings)
+            if rows or not part.exists() or len(kept) < _rows_in(part):
+                rows |= prepared.read_rows(part, settings, kept) if kept else {}
+                prepared.write_part(part, rows, settings)
 
     def done(self) -> int:
-        """The records of the parts that need no more work."""
-        return sum(count for part, count in self._all_parts().items() if self._is_done(part, count))
+        """The records that need no more work."""
+        return sum(len(self._kept(part)) for part in self._all_parts())
 
     def left_out(self) -> int:
         """Once all parts are there."""
@@ -95,27 +90,27 @@ class Preparation:
             raise UserError(f"All records of {self.folder} were left out. See the warnings.")
         return self.records - kept
 
-    def _is_done(self, part: Path, records: int) -> bool:
-        return part.exists() and (self._stay_out or _rows_in(part) == records)
+    def _kept(self, part: Path) -> dict[int, int]:
+        """The row of each record that an earlier run has written, and that is within the limits."""
+        sizes = enumerate(prepared.sizes_in(part))
+        return {number: row for row, (number, *size) in sizes if self._encoding.fits(*size)}
 
-    def _all_parts(self) -> dict[Path, int]:
-        return {x: count for path in self._counts for x, count in self._parts(path).items()}
+    def _all_parts(self) -> list[Path]:
+        return [part for path in self._counts for part in self._parts(path)]
 
-    def _parts(self, path: str) -> dict[Path, int]:
-        """Each with its number of records."""
-        file, count = list(self._counts).index(path), self._counts[path]
-        return {
-            self.folder / f"part-{file:05}-{number:06}.parquet": min(PART_RECORDS, count - first)
-            for number, first in enumerate(range(0, count, PART_RECORDS))
-        }
+    def _parts(self, path: str) -> list[Path]:
+        file, count = list(self._counts).index(path), math.ceil(self._counts[path] / PART_RECORDS)
+        return [self.folder / f"part-{file:05}-{number:06}.parquet" for number in range(count)]
 
-    def _missing(self) -> Iterator[tuple[str, Path, list[Record]]]:
-        for path in self._counts:
-            parts = {part: self._is_done(part, count) for part, count in self._parts(path).items()}
-            found = iter([]) if all(parts.values()) else self._records(path)
-            for part, is_done in parts.items():
-                if (batch := list(islice(found, PART_RECORDS))) and not is_done:
-                    yield path, part, batch
+    def _missing(self) -> Iterator[tuple[str, Path, dict[int, Record]]]:
+        """The records that each part lacks, by their numbers within it."""
+        for path, count in self._counts.items():
+            parts = {part: self._kept(part) for part in self._parts(path)}
+            found = iter([]) if sum(map(len, parts.values())) == count else self._records(path)
+            for part, kept in parts.items():
+                batch = enumerate(islice(found, PART_RECORDS))
+                if missing := {number: x for number, x in batch if number not in kept}:
+                    yield path, part, missing
 
     def _count(self, path: str) -> int:
         with reading(path):

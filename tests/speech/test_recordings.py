@@ -83,6 +83,21 @@ def test_a_recording_is_read_to_its_end_whatever_its_header_says(tmp_path):
             read_recording(bytes(damaged), tmp_path, 5, "")
 
 
+@pytest.mark.parametrize("has_length", [True, False])
+def test_damage_anywhere_in_a_flac_file_is_noticed(tmp_path, has_length):
+    soundfile.write(path := tmp_path / "a.flac", np.random.default_rng(0).random(20_000), 16_000)
+    flac = bytearray(path.read_bytes())
+    if not has_length:
+        flac[22:26] = bytes(4)
+    tagged = bytes(flac) + b"TAG".ljust(128)
+    assert read_recording(tagged, tmp_path, 5, "").seconds == 1.25
+    for at in range(200, len(flac), 997):
+        for damage in (bytes([flac[at] ^ 16]), bytes(4096)):
+            with pytest.raises(BadRecord, match="cannot be read"):
+                content = flac[:at] + damage + flac[at + len(damage) :]
+                read_recording(bytes(content), tmp_path, 5, "")
+
+
 def test_tags_in_any_encoding_are_no_obstacle_and_a_playlist_is_no_recording(tmp_path):
     with soundfile.SoundFile(path := tmp_path / "a.wav", "w", 8000, 1) as file:
         file.title = "Zurich"
@@ -184,6 +199,34 @@ def test_records_that_were_left_out_return_with_a_higher_limit(spoken, tmp_path)
         assert main([*words, f"--seq-len={length}"]) == status
         kept.append(len(pq.read_table(tmp_path / "out" / "raw")))
     assert 0 == kept[0] < kept[1] < kept[2] == 16
+
+
+@pytest.mark.parametrize(
+    "lower", ["--seq-len=24", "--speech.max-audio-len=10", "--speech.downsample=1"]
+)
+def test_a_rerun_with_other_limits_ends_as_a_first_run_and_loses_nothing(spoken, tmp_path, lower):
+    records = prepared_records(12)
+    records[1]["answer_text"] = ""
+    data = {"data_dirs": [write_lines(tmp_path / "raw.jsonl", records)], "skip_bad_records": True}
+    config = write_config(spoken(dataset=data, seq_len=40), tmp_path)
+
+    def prepare(out, *flags, status=0, encode=Encoding.encode):
+        with (
+            mock.patch.object(preparing, "PART_RECORDS", 4),
+            mock.patch.object(Encoding, "encode", encode),
+        ):
+            assert main(["data", "speech", str(config), str(tmp_path / out), *flags]) == status
+        return {x.name: x.read_bytes() for x in (tmp_path / out / "raw").glob("*.parquet")}
+
+    first = prepare("out")
+    stopping = mock.Mock(side_effect=KeyboardInterrupt)
+    assert prepare("out", lower, status=130, encode=stopping) == first
+    assert prepare("out", lower, "--dataset.skip-bad-records=false", status=2) == first
+    assert prepare("out", lower) == prepare("fresh", lower) != first
+    assert prepare("out") == first
+    failing = mock.Mock(side_effect=BadRecord("it is still bad"))
+    assert prepare("out", encode=failing) == first
+    assert failing.call_count == 12 - len(pq.read_table(tmp_path / "out" / "raw"))
 
 
 def test_the_recordings_of_a_later_stage_are_prepared_too(spoken, tmp_path):
