@@ -131,7 +131,7 @@ def test_a_sweeps_points_are_one_group(tiny, tmp_path, monkeypatch):
     "stuck", ["side_effect", "return_value.log.side_effect", "return_value.finish.side_effect"]
 )
 def test_a_client_that_never_answers_is_left_behind(tmp_path, stuck):
-    warnings, over = [], threading.Event()
+    warnings, over, before = [], threading.Event(), set(threading.enumerate())
     limits = ["_LOGIN_SECONDS", "_INIT_SECONDS", "_FINISH_SECONDS", "_GRACE_SECONDS"]
     with (
         mock.patch("wandb.init", **{stuck: lambda *_, **__: over.wait(30)}),
@@ -140,7 +140,9 @@ def test_a_client_that_never_answers_is_left_behind(tmp_path, stuck):
         sink = open_sinks(stored(tmp_path), 0, warnings.append)[-1]
         sink.write(1, {"loss": 1.0})
         sink.close(failed=False)
-    over.set()
+        over.set()
+        # Else its thread might yet reach the real client.
+        wait_until(lambda: "wandb" not in {each.name for each in {*threading.enumerate()} - before})
     assert len(warnings) == 1 and "did not finish" in warnings[0]
 
 
