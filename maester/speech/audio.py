@@ -75,7 +75,8 @@ def _decoded(file: IO[bytes], longest: float) -> Recording:
     # FFmpeg knows playlists too, which would make it open other files.
     allowed = {"format_whitelist": ",".join(_FORMATS)}
     with av.open(file, "r", container_options=allowed, metadata_errors="ignore") as opened:
-        for frame in (y for x in _frames(opened) for y in as_floats.resample(x)):
+        frames = _flac_frames(opened) if opened.format.name == "flac" else _frames(opened)
+        for frame in (y for x in frames for y in as_floats.resample(x)):
             pieces.append(frame.to_ndarray().reshape(frame.samples, -1).mean(1))
             rate = frame.rate
             seconds += frame.samples / rate
@@ -86,9 +87,7 @@ def _decoded(file: IO[bytes], longest: float) -> Recording:
 
 def _frames(opened: Any) -> Iterator[Any]:
     """An MP3 file may end in padding or lyrics. But sound after such bytes means damage."""
-    damage, samples = None, 0
-    if is_flac := opened.format.name == "flac":  # FFmpeg then drops a frame with a wrong checksum.
-        opened.streams.audio[0].codec_context.options = {"err_detect": "crccheck+explode"}
+    damage = None
     for packet in opened.demux(audio=0):
         try:
             frames = packet.decode()
@@ -96,11 +95,25 @@ def _frames(opened: Any) -> Iterator[Any]:
             frames, damage = [], error
         if damage and (frames or opened.format.name != "mp3"):
             raise damage
-        for frame in frames:
-            if is_flac and frame.pts != samples:
-                raise ValueError(f"it is damaged or cut at {samples / frame.rate:.2f} s")
-            samples += frame.samples
-            yield frame
+        yield from frames
+
+
+def _flac_frames(opened: Any) -> Iterator[Any]:
+    """FFmpeg drops a damaged frame and goes on."""
+    stream, samples = opened.streams.audio[0], 0
+    stream.codec_context.options = {"err_detect": "crccheck+explode"}
+    for frame in _frames(opened):
+        if frame.pts != samples:
+            break
+        samples += frame.samples
+        yield frame
+    else:
+        if samples >= (stream.duration or 0):
+            return
+    raise ValueError(
+        f"sound is missing at {samples / stream.rate:.2f} s. Restore the file or, if it was cut "
+        "on purpose, encode it again"
+    )
 
 
 def write_recording(recording: Recording, path: Path) -> None:

@@ -69,7 +69,16 @@ def write_part(path: Path, by_record: dict[int, Row], settings: SpeechSettings) 
 
 def sizes_in(part: Path) -> list[list[int]]:
     """Of each row: its record's number within the part, its encoder frames and its audio tokens."""
-    return _stamp_of(str(part)).get("sizes", []) if part.exists() else []
+    if not part.exists():
+        return []
+    if len(sizes := _stamp_of(str(part)).get("sizes", [])) != rows_in(part):
+        raise UserError(f"{part} has been changed. Remove it, or give another OUT.")
+    return sizes
+
+
+def rows_in(part: Path) -> int:
+    with reading(str(part)):
+        return pq.read_metadata(part).num_rows
 
 
 def read_rows(part: Path, settings: SpeechSettings, wanted: dict[int, int]) -> dict[int, Row]:

@@ -76,7 +76,7 @@ class Preparation:
                     skip_or_refuse(self._rules, record.place, error)
                     warn(f"{record.place()} is left out: {error}.")
                 yield
-            if rows or not part.exists() or len(kept) < _rows_in(part):
+            if rows or not part.exists() or len(kept) < prepared.rows_in(part):
                 rows |= prepared.read_rows(part, settings, kept) if kept else {}
                 prepared.write_part(part, rows, settings)
 
@@ -86,7 +86,7 @@ class Preparation:
 
     def left_out(self) -> int:
         """Once all parts are there."""
-        if not (kept := sum(map(_rows_in, self._all_parts()))):
+        if not (kept := sum(map(prepared.rows_in, self._all_parts()))):
             raise UserError(f"All records of {self.folder} were left out. See the warnings.")
         return self.records - kept
 
@@ -134,8 +134,3 @@ class Preparation:
                 for row in range(len(table)):
                     place = partial("{}, row {}".format, path, number := number + 1)
                     yield Record(place, partial(records.row_of, own, row))
-
-
-def _rows_in(part: Path) -> int:
-    with reading(str(part)):
-        return pq.read_metadata(part).num_rows

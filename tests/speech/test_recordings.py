@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from unittest import mock
 
+import av
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -96,6 +97,16 @@ def test_damage_anywhere_in_a_flac_file_is_noticed(tmp_path, has_length):
             with pytest.raises(BadRecord, match="cannot be read"):
                 content = flac[:at] + damage + flac[at + len(damage) :]
                 read_recording(bytes(content), tmp_path, 5, "")
+
+
+def test_a_flac_file_that_has_lost_its_last_frame_is_refused(tmp_path):
+    soundfile.write(path := tmp_path / "a.flac", chord(1.25, 16_000), 16_000)
+    with av.open(path) as file:
+        last = max(packet.pos for packet in file.demux() if packet.size)
+    flac = path.read_bytes()
+    for content in (flac[:last], flac[:last] + b"\0" + flac[last + 1 :]):
+        with pytest.raises(BadRecord, match=r"sound is missing at 1\.02 s"):
+            read_recording(content, tmp_path, 5, "")
 
 
 def test_tags_in_any_encoding_are_no_obstacle_and_a_playlist_is_no_recording(tmp_path):
@@ -227,6 +238,17 @@ def test_a_rerun_with_other_limits_ends_as_a_first_run_and_loses_nothing(spoken,
     failing = mock.Mock(side_effect=BadRecord("it is still bad"))
     assert prepare("out", encode=failing) == first
     assert failing.call_count == 12 - len(pq.read_table(tmp_path / "out" / "raw"))
+
+
+def test_a_part_that_another_program_has_changed_is_left_alone(spoken, tmp_path, capsys):
+    raw = write_lines(tmp_path / "raw.jsonl", prepared_records(4))
+    config = write_config(spoken(dataset={"data_dirs": [raw], "skip_bad_records": True}), tmp_path)
+    assert main(words := ["data", "speech", str(config), str(tmp_path / "out")]) == 0
+    (part,) = (tmp_path / "out").rglob("*.parquet")
+    for table in (pq.read_table(part)[1:], pq.read_table(part).replace_schema_metadata()):
+        pq.write_table(table, part)
+        assert main(words) == 2 and f"{part} has been changed" in capsys.readouterr().err
+        assert pq.read_table(part) == table
 
 
 def test_the_recordings_of_a_later_stage_are_prepared_too(spoken, tmp_path):
