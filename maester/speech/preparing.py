@@ -52,6 +52,7 @@ class Preparation:
                 f"{folder} holds other files, or those of other recordings, another folder, "
                 "another encoder or another codec. Remove it, or give another OUT."
             )
+        self._kept = {part: self._kept_in(part) for path in paths for part in self._parts(path)}
 
     def check(self) -> None:
         """Refuse a bad record before hours have gone into those before it."""
@@ -68,7 +69,7 @@ class Preparation:
             self.folder.mkdir(parents=True, exist_ok=True)
             write_json(self.folder / prepared.STAMP_FILE, self._stamp)
         for path, part, missing in self._missing():
-            rows, kept, settings = {}, self._kept(part), self._encoding.settings
+            rows, kept, settings = {}, self._kept[part], self._encoding.settings
             for number, record in missing.items():
                 try:
                     rows[number] = self._encoding.encode(record.value(), Path(path).parent)
@@ -81,22 +82,19 @@ class Preparation:
                 prepared.write_part(part, rows, settings)
 
     def done(self) -> int:
-        """The records that need no more work."""
-        return sum(len(self._kept(part)) for part in self._all_parts())
+        """The records that earlier runs have finished."""
+        return sum(map(len, self._kept.values()))
 
     def left_out(self) -> int:
         """Once all parts are there."""
-        if not (kept := sum(map(prepared.rows_in, self._all_parts()))):
+        if not (kept := sum(map(prepared.rows_in, self._kept))):
             raise UserError(f"All records of {self.folder} were left out. See the warnings.")
         return self.records - kept
 
-    def _kept(self, part: Path) -> dict[int, int]:
+    def _kept_in(self, part: Path) -> dict[int, int]:
         """The row of each record that an earlier run has written, and that is within the limits."""
         sizes = enumerate(prepared.sizes_in(part))
         return {number: row for row, (number, *size) in sizes if self._encoding.fits(*size)}
-
-    def _all_parts(self) -> list[Path]:
-        return [part for path in self._counts for part in self._parts(path)]
 
     def _parts(self, path: str) -> list[Path]:
         file, count = list(self._counts).index(path), math.ceil(self._counts[path] / PART_RECORDS)
@@ -105,7 +103,7 @@ class Preparation:
     def _missing(self) -> Iterator[tuple[str, Path, dict[int, Record]]]:
         """The records that each part lacks, by their numbers within it."""
         for path, count in self._counts.items():
-            parts = {part: self._kept(part) for part in self._parts(path)}
+            parts = {part: self._kept[part] for part in self._parts(path)}
             found = iter([]) if sum(map(len, parts.values())) == count else self._records(path)
             for part, kept in parts.items():
                 batch = enumerate(islice(found, PART_RECORDS))
@@ -113,9 +111,8 @@ class Preparation:
                     yield path, part, missing
 
     def _count(self, path: str) -> int:
-        with reading(path):
-            if format_of(path) == "parquet":
-                return pq.read_metadata(path).num_rows
+        if format_of(path) == "parquet":
+            return prepared.rows_in(Path(path))
         return sum(1 for _ in self._records(path))
 
     def _records(self, path: str) -> Iterator[Record]:
