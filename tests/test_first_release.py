@@ -30,6 +30,7 @@ CHANGED_DEFAULTS = {
     "ac_mode": '"auto"',
     "fsdp_reshard_after_forward": '"auto"',
     "time": "",
+    "sft.seed": "",
 }
 
 

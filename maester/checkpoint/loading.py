@@ -27,8 +27,7 @@ def load_weights(start: Start, model: Decoder, world: World, seed: int) -> None:
     source = start.model.architecture if start.model else model.architecture
     before = parameter_shapes(model.architecture.changed(vocab_size=source.vocab_size))
     inputs = [name for name in weights if name.startswith(modality.PREFIX)]
-    tables = (x for x in ("tok_embeddings.weight", "output.weight") if x in weights)
-    redrawn = [*tables] if start.unlearnt_tokens else []
+    redrawn = _trained_tables(model) if start.unlearnt_tokens else []
     with world.agreeing():
         stored = StoredWeights(start.checkpoint) if start.checkpoint else None
         if stored and start.state:
@@ -69,6 +68,15 @@ def load_weights(start: Start, model: Decoder, world: World, seed: int) -> None:
     with world.agreeing():
         fill(weights, read)
     load_buffers(start, model, world)
+
+
+def _trained_tables(model: Decoder) -> list[str]:
+    """Names the embedding's and the lm_head's weights, if all or some of their rows are trained."""
+    return [
+        f"{name}.weight"
+        for name, layer in model.named_children()
+        if name in ("tok_embeddings", "output") and any(x.requires_grad for x in layer.parameters())
+    ]
 
 
 def load_frozen(start: Start, model: Decoder, world: World, seed: int = 0) -> None:

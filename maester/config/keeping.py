@@ -18,14 +18,21 @@ KEPT = (
     *("seed", "seq_len", "train_num_steps", "num_epochs", "document_masking", "train_batch_size"),
     *("max_grad_norm", "qk_clip_threshold", "label_smoothing", "z_loss_weight"),
     *("mixed_precision_param", "mixed_precision_reduce", "enable_float8", "float8_recipe"),
-    *("dataset", "sft", "lora", "distillation", "speech"),
+    *("model", "dataset", "sft", "lora", "distillation", "speech"),
 )
 """Of a table, the entries are kept as long as the config still has the table."""
+_KEPT_OF_MODEL = (
+    *("rope_theta", "rope_local_theta", "rope_scaling", "max_position_embeddings"),
+    *("router_aux_loss_coef", "router_bias_rate"),
+)
+"""A resume refuses any other change of the model."""
 _KEPT_OF_DATASET = (
+    *("data_dirs", "eval_dirs"),
     *("dataset_weights", "max_epochs", "text_column", "text_documents"),
     *("skip_bad_records", "max_record_mib", "drop_tokens", "keep_rejected_answers"),
     "allow_tokenizer_mismatch",
 )
+_BATCH_SETTINGS = {"global_batch_size", "train_batch_size", "gradient_accumulation_steps"}
 _OF_THE_SOURCES = ("dataset_weights", "max_epochs", "packed_path")
 """These are only kept while `data_dirs` stays the same."""
 
@@ -45,6 +52,8 @@ def kept_settings(config: Config, earlier: Config, names: Collection[str] = KEPT
     for name in ("scheduler", "objective"):  # Naming another one withdraws its arguments.
         if f"{name}_cfg" in kept:
             kept[name] = getattr(earlier, name)
+    if "train_batch_size" in names and not _BATCH_SETTINGS & config.model_fields_set:
+        kept["global_batch_size"] = earlier.global_batch_size
     if earlier.num_epochs:  # The steps follow from that.
         kept.pop("train_num_steps", None)
     return kept
@@ -61,6 +70,14 @@ def _differing(now: Group, before: Group, names: Collection[str]) -> dict[str, A
 
 
 def _entries_of(table: str, config: Config, earlier: Config) -> Collection[str]:
+    if table == "model":
+        return _KEPT_OF_MODEL
     names = _KEPT_OF_DATASET if table == "dataset" else type(getattr(config, table)).model_fields
+    if has_same_sources(config, earlier):
+        return names
+    return [name for name in names if name not in _OF_THE_SOURCES]
+
+
+def has_same_sources(config: Config, earlier: Config) -> bool:
     ours, theirs = ([Path(x).absolute() for x in y.dataset.data_dirs] for y in (config, earlier))
-    return [name for name in names if ours == theirs or name not in _OF_THE_SOURCES]
+    return ours == theirs or "data_dirs" not in config.dataset.model_fields_set

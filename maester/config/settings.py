@@ -129,15 +129,17 @@ class TrainingSettings(Group):
         assert self.global_batch_size
         return self.global_batch_size
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _default_microbatch(cls, given: Any) -> Any:
+    def _default_microbatch(cls, given: Any, build: Any) -> Any:
         """Where the microbatch decides the global batch, it cannot be "auto"."""
-        if isinstance(given, dict) and (
-            not given.get("global_batch_size") or "gradient_accumulation_steps" in given
-        ):
-            return {"train_batch_size": 2} | given
-        return given
+        if not isinstance(given, dict) or "train_batch_size" in given:
+            return build(given)
+        if given.get("global_batch_size") and "gradient_accumulation_steps" not in given:
+            return build(given)
+        settings = build(given | {"train_batch_size": 2})
+        settings.model_fields_set.discard("train_batch_size")
+        return settings
 
     @field_validator("train_batch_size", mode="wrap")
     @classmethod

@@ -34,8 +34,9 @@ class SpeechSettings(Group):
     """That share falls by 0.1 every this many steps."""
     no_decay: bool = False
     """The share stays as it is."""
-    dynamic_decay: bool = False
-    """In place of `decay_steps`, fit the decay to the run."""
+    dynamic_decay: bool | None = None
+    """In place of `decay_steps`, fit the decay to the run. Unset, it is fitted if the run is too
+    short for the default `decay_steps`."""
     final_audio_portion: Annotated[float, Field(ge=0, lt=1)] = 0.2
     """With `dynamic_decay`, the last share of the run, which is all audio."""
 
@@ -53,7 +54,7 @@ class SpeechSettings(Group):
         """A warning for each setting that was changed and has no effect."""
         needs = {
             "decay_steps": (not (self.no_decay or self.dynamic_decay), "the fixed decay"),
-            "final_audio_portion": (self.dynamic_decay, "speech.dynamic_decay = true"),
+            "final_audio_portion": (self.dynamic_decay is not False, "speech.dynamic_decay = true"),
         }
         return self.without_effect(needs, "speech.")
 

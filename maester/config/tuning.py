@@ -33,8 +33,8 @@ class SftSettings(Group):
     """Put several conversations into a sequence. When false, each is padded to `seq_len`."""
     packed_path: PathText | None = None
     """A file from `maester data pack`. Unset, `dataset.data_dirs` is packed at the start."""
-    seed: NonNegativeInt = 42
-    """Decides the order of the sequences in each epoch."""
+    seed: NonNegativeInt | None = None
+    """Decides the order of the sequences in each epoch. Unset, the job's `seed`."""
 
     @property
     def changed_turn_tokens(self) -> list[str]:
@@ -55,8 +55,9 @@ class LoraSettings(Group):
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.05
     """The share of their inputs that is dropped in training."""
     target_modules: list[str] = Field(default=_PROJECTIONS, min_length=1)
-    """The linear layers that get one, by the ends of their names in transformers. Routed experts
-    get one each from `experts`, or from a name such as `experts.up_proj`."""
+    """The linear layers that get one, by the ends of their names in transformers. Unset, also
+    any other projections that the blocks have. Routed experts get one each from `experts`, or from
+    a name such as `experts.up_proj`."""
     load_in_4bit: bool = False
     """QLoRA: keep the blocks' frozen matrices in NF4, with double quantization."""
     first_new_token: NonNegativeInt | None = None

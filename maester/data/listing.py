@@ -1,11 +1,13 @@
 """Which files a source has, and in which formats."""
 
+import codecs
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath
 
+from maester.data.formats.base import reading
 from maester.data.formats.custom import FORMATS
 from maester.data.formats.lines import codec_of
 from maester.data.formats.megatron import index_of
@@ -26,6 +28,8 @@ _STRAY = re.compile(
     rf"|.*\.crc|(dataset_infos?|dataset_dict|state)\.json|{re.escape(TOKENIZED_FILE)}",
     re.IGNORECASE,
 )
+_RECORDS = re.compile(rb"\s*(\[\s*\{|\{.*\}\s*\n\{)")
+"""Matches the start of a JSON array of objects, or of JSON Lines."""
 
 
 def format_of(path: str) -> str | None:
@@ -51,7 +55,9 @@ def list_files(
     """List the data files of a folder, file or glob, with warnings. See `of_one_split`."""
     for path in (name, f"{name.removesuffix('.idx')}.bin"):  # Megatron names a pair by its stem.
         if Path(path).is_file() and format_of(path) and not Path(name).is_dir():
-            return [path], [f"{path}.loss is not read."] * Path(f"{path}.loss").exists()
+            if not as_begun:
+                _require_nothing_masked([path])
+            return [path], []
     matches = [name] if Path(name).exists() else glob.glob(name, recursive=True)  # noqa: PTH207
     if not matches:
         raise UserError(f"{setting}: {name} does not exist. Give a folder, a file or a glob.")
@@ -71,6 +77,9 @@ def list_files(
         raise UserError(f"{setting}: {name} has no data files. They are {_KNOWN}.")
     for_validation = setting.endswith("eval_dirs")
     data, warnings = of_one_split(name, data, for_validation, version == 1, as_begun)
+    if not as_begun:
+        _require_nothing_masked(data & flat)
+        _require_no_records(plain_json.intersection(others), data, setting)
     formats = set(map(format_of, data))
     _require_indexes([path for path in data if format_of(path) == "megatron"])
     copies = [path for path in data if codec_of(path) and path.rpartition(".")[0] in data]
@@ -87,6 +96,32 @@ def list_files(
         examples = sorted({format_of(path): path for path in sorted(data)}.values())
         warnings.append(f"{name} has several formats, and all are read: {', '.join(examples)}.")
     return sorted(data), warnings
+
+
+def _require_nothing_masked(paths: Iterable[str]) -> None:
+    """datatrove may write a byte for each token, which is 0 where it is not to be trained on."""
+    for mask in (Path(f"{path}.loss") for path in sorted(paths)):
+        if mask.is_file() and b"\0" in _start_of(mask):
+            raise UserError(
+                f"{mask} masks some tokens, and Maester would train on all of them. Remove it if "
+                "that is meant, or give the data as conversations."
+            )
+
+
+def _require_no_records(ignored: set[str], data: set[str], setting: str) -> None:
+    """Refuses to pass over a `.json` file that holds a sizable list of records."""
+    for path in map(Path, sorted(ignored)):
+        is_sizable = path.stat().st_size > max(2**16, Path(min(data)).stat().st_size / 10)
+        if is_sizable and _RECORDS.match(_start_of(path)):
+            raise UserError(
+                f"{setting}: {path} holds records, and a plain .json file is not read beside other "
+                "data. Choose the files with a glob, and give this one as a source of its own."
+            )
+
+
+def _start_of(path: Path) -> bytes:
+    with reading(str(path)), path.open("rb") as file:
+        return file.read(2**20).removeprefix(codecs.BOM_UTF8)
 
 
 def _without_indexes(others: set[str], data: set[str]) -> list[str]:

@@ -13,11 +13,12 @@ from maester.data.copies import DataFile, check_held_out
 from maester.data.dataset import Dataset, HeldOut
 from maester.data.listing import short_names
 from maester.data.spec import DataSpec
-from maester.data.text.checks import corpus_warnings, open_sources
+from maester.data.text.checks import corpus_warnings, open_sources, require_reachable
 from maester.data.text.dataset import TextDataset
 from maester.data.text.held_out import hold_out
 from maester.data.text.lanes import Corpus
-from maester.data.text.shares import mix_of
+from maester.data.text.shares import mix_of, run_tokens
+from maester.data.text.token_files import check_unnamed_tokenizer
 from maester.data.text.weighing import with_stripes
 from maester.data.version import DATA_VERSION, version_of
 from maester.divisors import divisors, listed
@@ -67,6 +68,10 @@ def _open_text(
     ]
     weights = (mix := mix_of(sources, spec, saved)).weights
     corpus = Corpus(sources, weights, spec.tokenizer, spec.rules, lanes, spec.seq_len, spec.seed)
+    if spec.progress is not None and not saved:
+        require_reachable(corpus, mix, run_tokens(mix, spec)[0])
+        if spec.has_default_tokenizer and not spec.settings.allow_tokenizer_mismatch:
+            check_unnamed_tokenizer(corpus)
     return TextDataset(corpus, spec.document_masking, mix), corpus_warnings(corpus, data_ranks)
 
 

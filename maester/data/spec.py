@@ -38,6 +38,8 @@ class DataSpec:
     """The sources in the stored config of a job that has a checkpoint."""
     progress: tuple[int, int] | None = None
     """The steps and the tokens that are done, if the job is about to train on."""
+    has_default_tokenizer: bool = False
+    """Neither the config nor starting weights name the tokenizer."""
 
     @classmethod
     def of(cls, config: Config, tokenizer: Tokenizer, vocab_size: int, batch: int) -> "DataSpec":
@@ -47,7 +49,8 @@ class DataSpec:
         spec = cls(
             rules, config.sft, tokenizer, *shape, config.seed, cache, config.modality, *length
         )
-        return replace(spec, accepted=_accepted_sources(config))
+        is_named = "tokenizer_name" in config.model_fields_set or config.forced_load_path
+        return replace(spec, accepted=_accepted_sources(config), has_default_tokenizer=not is_named)
 
     @property
     def settings(self) -> DatasetSettings:

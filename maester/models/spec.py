@@ -14,7 +14,7 @@ from maester.errors import UserError
 from maester.models.decoder import Decoder
 from maester.models.layers.base import declared
 from maester.models.registry import family_of
-from maester.models.transforms.lora import add_adapters
+from maester.models.transforms.lora import add_adapters, with_default_targets
 from maester.models.transforms.mup import apply_mup
 
 
@@ -57,6 +57,12 @@ class ModelSpec:
         if lora and lora.trained_tokens is None and source:
             own_ids = source.lora.trained_tokens if source.lora else [*unlearnt_tokens] or None
             lora = lora.changed(trained_tokens=own_ids)
+        if lora and "target_modules" not in lora.model_fields_set:
+            lora = (
+                lora.changed(target_modules=source.lora.target_modules)
+                if source and source.lora
+                else with_default_targets(cls(architecture).build(), lora)
+            )
         return cls(
             architecture,
             lora,

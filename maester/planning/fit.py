@@ -100,3 +100,8 @@ def allocation_warnings(estimate: Estimate) -> list[str]:
     ranks_per_node = min(estimate.dims.world, max(1, gpu_count()))
     problem = slurm_memory_problem(estimate, allocated_gib_per_rank(ranks_per_node))
     return [problem] if problem else []
+
+
+def with_room_on_the_host(estimate: Estimate) -> Estimate:
+    """Gives up asynchronous saves if their copy would get the job killed by SLURM."""
+    return replace(estimate, saves_async=False) if allocation_warnings(estimate) else estimate

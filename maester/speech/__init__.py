@@ -76,8 +76,14 @@ def verified_checksums(
                     f"{path} was made with other weights of speech.{model} than {owner} was "
                     "trained with. Run `maester data speech` with a folder that has those."
                 )
-        agreed = next(iter(of_files)) if len(of_files) == 1 else ""
-        if checksum := expected or present or agreed:
+        first = next(iter(of_files), "")
+        for checksum, path in of_files.items():
+            if not are_same_weights(checksum, first):
+                raise UserError(
+                    f"{path} and {of_files[first]} were made with different weights of "
+                    f"speech.{model}. Run `maester data speech` on both with the same."
+                )
+        if checksum := expected or present or first:
             found[model] = checksum
     return found
 

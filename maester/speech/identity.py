@@ -1,5 +1,6 @@
 """Telling one encoder or codec from another, without a download."""
 
+import textwrap
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -10,6 +11,7 @@ from maester.data.formats.base import file_digest
 
 MODELS = ("encoder", "codec")
 """The settings that name a frozen model."""
+_DIGEST_LENGTH = 12
 
 
 def identity(settings: SpeechSettings) -> dict[str, Any]:
@@ -38,10 +40,11 @@ def weights_checksum(name: str) -> str:
 def are_same_weights(one: str, other: str) -> bool:
     """Compare two results of `weights_checksum`.
 
-    A download often has its weights in both formats, and a copy of it only the safetensors, which
-    come first in the checksum and are the ones that transformers loads.
+    A download often has its weights in several formats, and a copy of it only the one that
+    transformers loads.
     """
-    return one.startswith(other) or other.startswith(one)
+    ours, theirs = (set(textwrap.wrap(each, _DIGEST_LENGTH)) for each in (one, other))
+    return ours <= theirs or theirs <= ours
 
 
 def conflicts(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
@@ -57,4 +60,4 @@ def conflicts(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, t
 
 @cache
 def _digest(path: Path, modified: int) -> str:
-    return file_digest(str(path), "sha256")[:12]
+    return file_digest(str(path), "sha256")[:_DIGEST_LENGTH]

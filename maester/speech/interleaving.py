@@ -18,12 +18,20 @@ _MEAN_FURTHER_WORDS = 1.0
 def text_ratio(settings: SpeechSettings, step: int, last_step: int) -> float:
     """Steps count from 1."""
     tenths = round(10 * settings.initial_text_ratio, 9)
-    if settings.dynamic_decay:
+    if _fits_the_run(settings, tenths, last_step):
         with_text = max(1, round(last_step * (1 - settings.final_audio_portion)))
         drops = (step - 1) * math.ceil(tenths) // with_text
     else:
         drops = 0 if settings.no_decay else step // settings.decay_steps
     return max(0, tenths - drops) / 10
+
+
+def _fits_the_run(settings: SpeechSettings, tenths: float, last_step: int) -> bool:
+    """A run that has no schedule of its own must not end with answers that are partly text."""
+    if settings.dynamic_decay is not None or settings.no_decay:
+        return bool(settings.dynamic_decay)
+    has_default_steps = settings.decay_steps == SpeechSettings().decay_steps
+    return has_default_steps and last_step // settings.decay_steps < tenths
 
 
 def choose_words(count: int, ratio: float, seed: int) -> list[bool]:

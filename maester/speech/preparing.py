@@ -56,6 +56,7 @@ class Preparation:
                 f"{folder} holds other files, or those of other recordings, another folder, "
                 "another encoder or another codec. Remove it, or give another OUT."
             )
+        self._stamp = before | self._stamp  # Weights that are absent now keep their checksums.
         self.changed = 0
         """This counts the finished records whose recordings have changed since."""
         self._kept: dict[Path, dict[int, int]] = {}

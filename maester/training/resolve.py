@@ -58,7 +58,13 @@ from maester.parallel.pipeline.stages import check_objective
 from maester.parallel.probes import probe_layers
 from maester.planning import automatic
 from maester.planning.estimate import Estimate
-from maester.planning.fit import allocation_warnings, machine_for, memory_advice, memory_warnings
+from maester.planning.fit import (
+    allocation_warnings,
+    machine_for,
+    memory_advice,
+    memory_warnings,
+    with_room_on_the_host,
+)
 from maester.planning.memory import estimate_memory, fits
 from maester.plugin_loader import absolute_plugins, load_plugins
 from maester.torch_compat import require_private_apis, untested_version_warnings
@@ -67,6 +73,12 @@ from maester.training.advice import (
     with_possible_export,
 )
 from maester.training.inheriting import rewarm_of, skips_of_the_trunk, with_optimizer
+from maester.training.omissions import (
+    require_a_known_context,
+    require_a_sound_length,
+    require_starting_weights,
+    require_the_same_job,
+)
 from maester.training.spec import RunSpec
 from maester.training.stages import stage_warnings, start_after, stored_config
 
@@ -118,9 +130,11 @@ def resolve_stages(
 
 
 def _changed_names(before: Config, after: Config) -> list[str]:
-    """Leaves out the optimizers, whose rates the job prints in any case."""
+    """Leaves out the optimizers, whose rates the job prints in any case, and the model, whose
+    unset sizes are never those of a stored config."""
     old, new = (
-        flattened(x.model_dump(exclude={"optimizer_groups", "lr"})) for x in (before, after)
+        flattened(x.model_dump(exclude={"optimizer_groups", "lr", "model"}))
+        for x in (before, after)
     )
     return [name for name in new if old.get(name) != new[name]]
 
@@ -138,6 +152,8 @@ def _resolve(
     step = config.part(StepSettings).changed(global_batch_size=global_batch(config, dims.data))
 
     tokenizer_name, tokenizer, architecture = find_model(config, start)
+    require_starting_weights(config, start)
+    require_a_known_context(config, start, architecture)
     unlearnt = unlearnt_tokens(config, start, tokenizer_name, tokenizer)
     model_spec = ModelSpec.of(architecture, config, start.model, tokenizer.size, unlearnt)
     model = model_spec.build()
@@ -160,17 +176,26 @@ def _resolve(
     start.with_checksums(model_spec)  # Otherwise the data would be blamed for a changed folder.
     data_spec = replace(data_spec, progress=start.progress)
     data, of_data = open_dataset(data_spec, start.saved_data, dims.data)
-    model_spec = start.with_checksums(model_spec, [data])
+    require_the_same_job(config, start, data)
     data_spec = data_spec.with_settings(**data.settings())
     step = step.changed(train_num_steps=last_step(step, data, start, skips))
+    require_a_sound_length(config, start, data, step)
     parameters, specs = dict(model.named_parameters()), parameter_specs(model)
     classes = dry_run(parameters, config, step.train_num_steps, specs)
     if dims.pipeline > 1:
         refuse_coupled(config.optimizer_groups)
     estimate = automatic.decided(Estimate.of(config, step, model, dims, machine, span.earlier))
+    if device and "checkpoint_async" not in config.model_fields_set:
+        estimate = with_room_on_the_host(estimate)
+        checkpoints = (
+            checkpoints.changed(checkpoint_async=estimate.saves_async)
+            if config.enable_checkpoint
+            else checkpoints
+        )
     check_restart(job, start, model_spec, step.train_num_steps, classes)
     position, of_position = start.position_in(data)
     held_out, of_held_out = open_held_out(data_spec, config.eval_num_batches, data.files)
+    model_spec = start.with_checksums(model_spec, [data, *held_out])
     start = start.with_weights_for(model_spec).with_tokenizer(tokenizer_name, tokenizer)
     evaluation = None
     if config.evaluation.is_on:
@@ -190,6 +215,7 @@ def _resolve(
         "gradient_accumulation_steps": estimate.microbatches,
         "train_num_steps": step.train_num_steps,
         "model_weights_only": checkpoints.model_weights_only,
+        "checkpoint_async": checkpoints.checkpoint_async,
         **model_spec.settings(),
         "evaluation": evaluation.settings if evaluation else config.evaluation,
         **settings_of(architecture),

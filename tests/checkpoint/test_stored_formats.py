@@ -115,6 +115,20 @@ def test_an_old_job_goes_on_with_the_same_samples_and_losses(name, tmp_path, mon
     assert load_hf("out")(torch.tensor([samples[0][:9]])).logits.isfinite().all()
 
 
+@pytest.mark.parametrize("way", ["", ".toml"], ids=["folder", "toml"])
+@pytest.mark.parametrize("name", ["fresh", "tuned"])
+def test_an_old_job_goes_on_with_the_defaults_of_its_time(name, way, tmp_path, monkeypatch, capsys):
+    """Their configs leave out the optimizers, warmup, microbatch, shares and template."""
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "format-2-defaults", tmp_path / "copy"))
+    unbroken = json.loads(Path("unbroken.json").read_text())[name]
+    assert main(["data", "dump", name + way, "--first-step=4", "--last-step=9"]) == 0
+    samples = [json.loads(line)["input_ids"] for line in capsys.readouterr().out.splitlines()]
+    digest = hashlib.sha256(json.dumps(samples).encode()).hexdigest()
+    assert digest == unbroken["samples_of_steps_4_to_9"]
+    losses = column(run_job(load_config(name + way)), "loss")
+    assert losses == pytest.approx(unbroken["losses"], rel=1e-5)
+
+
 @pytest.mark.parametrize("name", ["format-1-odd-text", "format-1-odd-chats"])
 def test_a_job_keeps_the_rules_that_a_new_one_does_not_take(name, tmp_path, monkeypatch, capsys):
     """These have splits, a BOS that is the EOS, tools, switches, and a class that changes ids."""

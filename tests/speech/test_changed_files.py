@@ -22,6 +22,7 @@ from maester.evaluation.weights import resolve_weights
 from maester.job import JobFolder
 from maester.speech import preparing
 from maester.speech.audio import Recording, read_recording, write_recording
+from maester.speech.identity import are_same_weights, weights_checksum
 from maester.speech.prepared import open_prepared
 from maester.speech.whisper import frames_in
 from tests.support.jobs import run_job, spec_of
@@ -279,3 +280,24 @@ def test_the_prepared_files_tell_of_an_encoder_that_training_cannot_see(spoken, 
     write_weights(encoder, "second")
     with pytest.raises(UserError, match="encoder has other weights than"):
         spec_of(spoken(speech=speech))
+
+
+def test_a_new_job_does_not_mix_the_files_of_two_encoders(spoken, tmp_path):
+    (raw := tmp_path / "raw.jsonl").write_text("\n".join(map(json.dumps, prepared_records(8))))
+    speech = {"encoder": (encoder := tmp_path / "encoder")}
+    config = write_config(spoken(speech=speech, dataset={"data_dirs": [raw]}), tmp_path)
+    for name in ("first", "second"):
+        write_weights(encoder, name)
+        assert main(["data", "speech", str(config), str(tmp_path / name)]) == 0
+    shutil.rmtree(encoder)
+    first, second = ([tmp_path / name / "raw"] for name in ("first", "second"))
+    for dataset in ({"data_dirs": first + second}, {"data_dirs": first, "eval_dirs": second}):
+        with pytest.raises(UserError, match=r"made with different weights of speech\.encoder"):
+            spec_of(spoken(speech=speech, dataset=dataset))
+
+
+def test_a_copy_needs_only_one_of_a_downloads_formats(tmp_path):
+    (tmp_path / "model.safetensors").write_text("weights")
+    of_the_copy = weights_checksum(str(tmp_path))
+    (tmp_path / "model.fp32-00001-of-00002.safetensors").write_text("the same in float32")
+    assert are_same_weights(of_the_copy, weights_checksum(str(tmp_path)))

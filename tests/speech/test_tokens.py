@@ -11,7 +11,7 @@ from maester.config.speech import SpeechSettings
 from maester.data.dataset import Position
 from maester.speech.audio import Recording
 from maester.speech.codecs import Codec, snac_class
-from maester.speech.interleaving import choose_words, interleaved
+from maester.speech.interleaving import choose_words, interleaved, text_ratio
 from maester.speech.records import Answer
 from maester.speech.sizes import layout_of
 from tests.support.jobs import spec_of
@@ -86,3 +86,10 @@ def test_the_measured_share_of_text_follows_the_schedule(spoken, tmp_path, speec
         shares = [1 - (each["labels"] >= 305).sum() / 400 / 21 for each in islice(batches, 10)]
     assert shares == pytest.approx(expected, abs=0.025)
     assert [x == pytest.approx(0) for x in shares] == [x == 0 for x in expected]
+
+
+@pytest.mark.parametrize("steps", [50, 1000, 2699, 5000])
+def test_the_default_schedule_ends_in_audio(steps):
+    ratios = [text_ratio(SpeechSettings(), step, steps) for step in (1, steps)]
+    assert ratios == [0.9, 0]
+    assert text_ratio(SpeechSettings(dynamic_decay=False), 1000, 1000) == 0.6

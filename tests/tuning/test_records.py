@@ -237,3 +237,11 @@ def test_version_1_reads_one_column_of_a_table(toy, tmp_path):
         packer = Packer.of(SftSettings(), 99, tokenizer, tokenizer.rules(settings, 305))
         header = packer.pack([DataFile(str(path), "")], tmp_path / "out.parquet", print)
         assert (header.conversations, header.bad) == counts
+
+
+@pytest.mark.parametrize(
+    ("key", "on", "off"), [("train", True, False), ("weight", 1, 0), ("rejected", False, True)]
+)
+def test_a_record_can_be_switched_off(chatty, tmp_path, key, on, off):
+    answers, warnings = answers_in(chatty, labelled(tmp_path / "a.jsonl", on, off, on, key=key))
+    assert answers == "02" and "not used" not in warnings

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import transformers
 from tokenizers import Tokenizer
 
+from maester.config.settings import OptimizerGroup
 from maester.job import JobFolder
 from maester.planning.report import planned_model
 from tests.support.commands import printed
@@ -116,3 +117,19 @@ def test_only_a_turn_token_whose_row_has_a_twin_is_drawn_anew(start, tmp_path, l
     distances = (alone["output.weight"] - theirs.lm_head.weight).norm(dim=1)
     assert distances.nonzero().flatten().tolist() == [301]
     assert distances[301] > theirs.lm_head.weight.norm(dim=1).mean()
+
+
+def test_a_tied_twin_is_drawn_alike_in_every_layout_unless_it_is_frozen(start, tmp_path):
+    config = start(family="gemma3")
+    theirs = load_hf(tmp_path / "start")
+    table = theirs.lm_head.weight.data
+    table[[301, 302, 303]] = table[304].clone()
+    theirs.save_pretrained(tmp_path / "start")
+
+    def rows(**settings):
+        return first_step(config.changed(**settings))["weights"]["tok_embeddings.weight"]
+
+    assert ((alone := rows()) != table).any(1).nonzero().flatten().tolist() == [301]
+    assert torch.equal(alone, rows(**layout(tensor=2, pipeline=2)))
+    frozen = OptimizerGroup(opt_class="frozen", include_names=["tok_embeddings"])
+    assert torch.equal(table, rows(optimizer_groups=[frozen, *config.optimizer_groups]))

@@ -38,9 +38,8 @@ def open_conversations(
             "so. It stores dataset.keep_rejected_answers = true."
         )
     may_restart = settings.restart_changed_sources
-    chats = ChatDataset(
-        file, packer.tokenizer, sft.seed, may_restart, files, places, keeps_rejected
-    )
+    seed = spec.seed if sft.seed is None else sft.seed
+    chats = ChatDataset(file, packer.tokenizer, seed, may_restart, files, places, keeps_rejected)
     return chats, [*warnings, *repeats(files), *file.header.losses()]
 
 

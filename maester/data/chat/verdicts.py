@@ -30,6 +30,7 @@ class Verdicts:
             return record, False
         given = {key: record[key] for key in VERDICT_KEYS if record.get(key) is not None}
         verdicts = {key: self._verdict(key, value, place) for key, value in given.items()}
+        verdicts |= _switches(record)
         rest = {key: value for key, value in record.items() if verdicts.get(key) is None}
         return rest, False in verdicts.values() and not self._keep_rejected
 
@@ -53,3 +54,13 @@ class Verdicts:
         elif not (_NUMBERS[text] or self._first_unclear):
             self._first_unclear = f"{place()}: 'label' is {value!r}"
         return None
+
+
+def _switches(record: dict[str, Any]) -> dict[str, bool]:
+    """Reads the keys by which a record as a whole is switched off, as a turn can be."""
+    found = {"train": record["train"]} if isinstance(record.get("train"), bool) else {}
+    if isinstance(record.get("rejected"), bool):
+        found["rejected"] = not record["rejected"]
+    if record.get("weight") in (0, 1):
+        found["weight"] = bool(record["weight"])
+    return found

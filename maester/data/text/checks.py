@@ -6,6 +6,8 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from maester.data.copies import repeats
 from maester.data.formats.base import Rules, reading
 from maester.data.formats.lines import Lines
@@ -14,11 +16,17 @@ from maester.data.listing import list_files
 from maester.data.text.lanes import Corpus
 from maester.data.text.pretokenize import check_tokenized
 from maester.data.text.scan import scan_files
+from maester.data.text.shares import Mix
 from maester.data.text.source import Source
 from maester.data.text.survey import require_tokens
 from maester.data.text.token_files import check_named_tokenizers
 from maester.data.tokenizer import Tokenizer
 from maester.errors import UserError
+
+_SPLIT_DOCUMENTS = (
+    'Give it more documents, as dataset.text_documents = "paragraph" does for text files, or lower '
+    "dataset.num_lanes."
+)
 
 
 def open_sources(
@@ -80,11 +88,30 @@ def corpus_warnings(corpus: Corpus, data_ranks: int | None = None) -> list[str]:
             "places, more than it can keep open. Raise dataset.num_data_workers, or run `maester "
             "data tokenize`."
         )
-    for source in corpus.sources:
-        if source.epoch_slices < corpus.lanes:
-            warnings.append(
-                f"{source.name} can only be read in {source.epoch_slices} part(s), fewer than the "
-                f"{corpus.lanes} lanes, so a step repeats samples. Give it more documents; "
-                "dataset.text_documents can split text files."
-            )
+    if few := [each for each in corpus.sources if each.epoch_slices < corpus.lanes]:
+        more = f" So can {len(few) - 1:,} more source(s)." if few[1:] else ""
+        warnings.append(
+            f"{few[0].name} can only be read in {few[0].epoch_slices} part(s), fewer than the "
+            f"{corpus.lanes} lanes, so a step repeats samples.{more} {_SPLIT_DOCUMENTS}"
+        )
     return warnings
+
+
+def require_reachable(corpus: Corpus, mix: Mix, run_tokens: float) -> None:
+    """Refuses a source whose documents are so long that the run would only read their beginnings.
+
+    A lane reads a document from its start, and takes only its own share of the run's tokens.
+    """
+    for source, share, size in zip(corpus.sources, mix.shares, mix.sizes, strict=True):
+        per_lane = max(corpus.seq_len, share * run_tokens / corpus.lanes)
+        if source.whole:
+            lengths = np.array(list(map(len, source.whole.documents)))
+            reached = np.minimum(lengths * size / max(1, lengths.sum()), per_lane).sum()
+        else:
+            reached = source.epoch_slices * per_lane
+        if reached < min(size, share * run_tokens) / 2:
+            raise UserError(
+                f"{source.name} has few and long documents, and each of the {corpus.lanes} lanes "
+                f"would read one from its start. The run would repeat those beginnings, and see "
+                f"only about {reached / size:.0%} of the source. {_SPLIT_DOCUMENTS}"
+            )

@@ -54,7 +54,7 @@ def mix_of(sources: Sequence[Source], spec: DataSpec, saved: dict[str, Any]) -> 
         return mix
     epochs = settings.max_epochs * (len(sources) // len(settings.max_epochs))
     most = [a * size * bool(b) for a, size, b in zip(epochs, sizes, weights, strict=True)]
-    tokens, left = _run_tokens(mix, spec)
+    tokens, left = run_tokens(mix, spec)
     if sum(most) * _SLACK < tokens:
         raise UserError(
             f"The run takes {tokens:,.0f} tokens, and with dataset.max_epochs its sources give "
@@ -82,7 +82,7 @@ def capped(weights: Sequence[float], caps: Sequence[float]) -> list[float]:
     return shares
 
 
-def _run_tokens(mix: Mix, spec: DataSpec) -> tuple[float, float | None]:
+def run_tokens(mix: Mix, spec: DataSpec) -> tuple[float, float | None]:
     """Returns the tokens of the whole run, and of its rest if it is about to train."""
     if spec.epochs:
         pairs = zip(mix.sizes, mix.weights, strict=True)

@@ -1,14 +1,15 @@
-"""Whether token files that name their tokenizer were made with the job's."""
+"""Whether token files were made with the job's tokenizer."""
 
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import groupby
+from itertools import chain, groupby, islice
 from pathlib import Path
 
 from maester.config.settings import DatasetSettings
 from maester.data.formats.base import Rules, reading
 from maester.data.formats.flat import FlatReader, named_tokenizer
-from maester.data.text.slices import kind_of
+from maester.data.text.lanes import Corpus
+from maester.data.text.slices import SliceReader, kind_of
 from maester.data.tokenizer import Tokenizer, load_tokenizer
 from maester.data.tokenizer.comparison import IF_MEANT, have_same_ids
 from maester.errors import UserError
@@ -36,6 +37,19 @@ def check_named_tokenizers(files: list[str], rules: Rules, tokenizer: Tokenizer)
                 f"the job's. Set tokenizer_name to that one, or tokenize the text again. {IF_MEANT}"
             )
         checked.add(name)
+
+
+def check_unnamed_tokenizer(corpus: Corpus) -> None:
+    """Refuses ids that the default tokenizer cannot have made, as the config names no other."""
+    for source in corpus.sources:
+        documents = (source.whole or SliceReader(corpus.rules).read(source, 0)).documents
+        of_ids = (each[:_SAMPLE_TOKENS].tolist() for each in documents if not isinstance(each, str))
+        ids = [*islice(chain.from_iterable(of_ids), _SAMPLE_TOKENS)]
+        if len(ids) > _SAMPLE_TOKENS // 4 and not _could_have_made(corpus.tokenizer, ids):
+            raise UserError(
+                f"{source.name} has token ids that are not the default tokenizer's. Set "
+                "tokenizer_name to the one that made them."
+            )
 
 
 def _local_tokenizer(name: str) -> Tokenizer | None:

@@ -389,7 +389,8 @@ GEMMA4 = Family(
         | {"sliding_window_pattern": 5},
         "E4B": _small(sizes(2560, 42, 8, 2, 10_240), 18),
         "26B-A4B": _large(sizes(2816, 30, 16, 8, 704), 2)
-        | {"dense_ffn_dim": 2112, "n_experts": 128, "n_active_experts": 8},
+        | {"dense_ffn_dim": 2112, "n_experts": 128, "n_active_experts": 8}
+        | {"router_aux_loss_coef": 0.001},
         "31B": _large(sizes(5376, 60, 32, 16, 21_504), 4),
     },
     block=Gemma4Block,

@@ -230,6 +230,12 @@ def targets_of(model: Decoder, lora: LoraSettings) -> list[str]:
     return found
 
 
+def with_default_targets(model: Decoder, lora: LoraSettings) -> LoraSettings:
+    """Adapts each kind of projection, where a model has others than the usual seven."""
+    kinds = [*dict.fromkeys(hf_name(model, x).rpartition(".")[2] for x in _projections(model))]
+    return lora if {*kinds} <= {*lora.target_modules} else lora.changed(target_modules=kinds)
+
+
 def adapter_warnings(model: Decoder, lora: LoraSettings | None) -> list[str]:
     """About what one would expect the targets to cover."""
     if lora is None:
