@@ -39,7 +39,7 @@ test: lint $(OLD_TRANSFORMERS)
 QUICK := config models/test_parity.py models/test_flavors.py $(patsubst %,tuning/test_%.py,conversations records templates) \
 	$(patsubst %,data/test_%.py,formats flat_files leaks tokenizers stream) \
 	$(patsubst %,kernels/test_%.py,attention embedding varlen on_the_device) \
-	$(patsubst %,parallel/test_%.py,world traffic) \
+	distributed/test_world.py parallel/test_traffic.py \
 	$(patsubst %,planning/test_%.py,cards automatic) \
 	$(patsubst %,cluster/test_%.py,attempts submit) \
 	optimizers/test_groups.py checkpoint/test_stored_formats.py test_resolve.py test_project.py

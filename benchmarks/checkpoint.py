@@ -16,8 +16,8 @@ from maester.checkpoint.manifest import find_damage
 from maester.checkpoint.store import remove_checkpoints
 from maester.config import load_config
 from maester.data.toy import build_toy_corpus
+from maester.distributed.world import World, join
 from maester.launcher import Launch
-from maester.parallel.world import World, join
 from maester.training.resolve import resolve
 from maester.training.saver import Saver
 from maester.training.trainer import Trainer

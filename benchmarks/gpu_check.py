@@ -23,7 +23,7 @@ from benchmarks.workloads import Workload
 from maester.config import load_config
 from maester.config.settings import OptimizerSettings
 from maester.hardware.detection import card_of
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.launcher import usable_cores
 
 _OURS = Contender("ours:train_from_weights_drawn_on_the_device")

@@ -6,6 +6,7 @@ import time
 import tracemalloc
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,10 +17,10 @@ import torch.distributed as dist
 from maester.checkpoint.index import Index, shard_file
 from maester.checkpoint.manifest import find_damage, write_manifest
 from maester.checkpoint.tensors import Shard, StoredTensors, held_by, write_parts
-from maester.job import MANIFEST_FILE
+from maester.distributed.tree import connect
+from maester.distributed.world import World
+from maester.job.folder import MANIFEST_FILE
 from maester.models.layers.base import chunk
-from maester.parallel.tree import Tree, connect
-from maester.parallel.world import World
 
 T = TypeVar("T")
 
@@ -32,21 +33,20 @@ def on_threads(size: int, work: Callable[[World], T]) -> list[T]:
     resource.setrlimit(resource.RLIMIT_NOFILE, limits[1:] * 2)
 
     def run(rank: int) -> T:
-        def new_tree() -> Tree:
-            own = dist.PrefixStore(str(store.add(f"trees of {rank}", 1)), store)
-            return connect(own, rank, size, "127.0.0.1", 120)
-
-        return work(World(rank, size, torch.device("cpu"), new_tree(), new_tree))
+        tree = connect(store, rank, size, "127.0.0.1", b"secret", timedelta(minutes=10))
+        result = work(World(rank, size, torch.device("cpu"), tree))
+        tree.close()
+        return result
 
     with ThreadPoolExecutor(size) as pool:
         return list(pool.map(run, range(size)))
 
 
 def sockets_of(world: World) -> int:
-    """Those of the loop's tree and of the saver's, once both have been used."""
+    """Counts a rank's sockets, once the loop's channel and the saver's have both been used."""
     worlds = [world, world.for_another_thread()]
     assert all(each.all_reduce_max(world.rank) == [world.size - 1] for each in worlds)
-    return sum(len(each.tree.neighbours) for each in worlds)
+    return len(world.tree.links)
 
 
 def _shards(rank: int, size: int) -> dict[str, Shard]:

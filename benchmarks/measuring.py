@@ -18,9 +18,9 @@ import torch
 from maester.cli import main as maester
 from maester.config.settings import OptimizerSettings
 from maester.data.toy import build_toy_corpus
+from maester.distributed.world import join
 from maester.hardware.device import device_name, device_type, has_bfloat16, wait_for_device
 from maester.launcher import Launch, reserved_port, usable_cores
-from maester.parallel.world import join
 
 T = TypeVar("T")
 

@@ -10,13 +10,13 @@ from benchmarks.measuring import PRECISION, describe_machine, on_ranks, seconds_
 from benchmarks.workloads import WORKLOADS
 from maester.config.architecture import Architecture
 from maester.config.settings import StepSettings
+from maester.distributed.world import World
 from maester.models.spec import ModelSpec
 from maester.optimizers import Muon
 from maester.parallel.dims import ParallelDims
 from maester.parallel.mesh import Mesh
 from maester.parallel.parallelize import build_model
 from maester.parallel.shards import local
-from maester.parallel.world import World
 
 
 def alternate(world: World, architecture: Architecture, runs: int) -> list[list[float]]:

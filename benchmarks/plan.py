@@ -13,8 +13,8 @@ import torch
 from benchmarks.measuring import on_ranks
 from maester.config import Config
 from maester.data.toy import build_toy_corpus
+from maester.distributed.world import World
 from maester.hardware.device import peak_memory_bytes
-from maester.parallel.world import World
 from maester.planning.memory import estimate_memory
 from maester.training.resolve import resolve
 from maester.training.startup import estimate_of

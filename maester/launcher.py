@@ -34,8 +34,8 @@ def launcher_pid() -> int | None:
 
 @contextmanager
 def reserved_port() -> Iterator[int]:
-    """For the ranks' store, which listens on every address, but only once torch is imported.
-    Within the block, Linux gives it to no program that asks for just any IPv4 port."""
+    """Holds a port for the ranks' store, which listens only once torch is imported. Within the
+    block, Linux gives it to no program that asks for just any IPv4 port."""
     with socket.socket() as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # Lets the store in.
         holder.bind(("", 0))
@@ -43,6 +43,28 @@ def reserved_port() -> Iterator[int]:
         if sys.platform != "linux":  # There a bound socket may keep the store out too.
             holder.close()
         yield port
+
+
+def child_imports() -> dict[str, str]:
+    """Returns the variables by which a child Python imports from where this one does.
+
+    By itself it would look in the working folder first, and so run a `tokenize.py` that is there.
+    """
+    own = [] if sys.flags.safe_path else [str(Path(sys.path[0]).absolute())]
+    paths = filter(None, [*own, os.environ.get("PYTHONPATH")])
+    return {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(paths)}
+
+
+@contextmanager
+def spawning_safely() -> Iterator[None]:
+    """Keeps the working folder off the path of the processes that `multiprocessing` starts."""
+    was_set = "PYTHONSAFEPATH" in os.environ
+    os.environ.setdefault("PYTHONSAFEPATH", "1")
+    try:
+        yield
+    finally:
+        if not was_set:
+            os.environ.pop("PYTHONSAFEPATH", None)
 
 
 def usable_cores() -> int:

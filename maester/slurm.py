@@ -10,7 +10,7 @@ from pathlib import Path
 
 from maester.config.cluster import SLURM_TIME
 from maester.errors import UserError, warn
-from maester.job import SCRIPT_FILE
+from maester.job.folder import SCRIPT_FILE
 
 _PATIENCE_SECONDS = 300
 

@@ -109,6 +109,9 @@ PRIVATE_APIS: dict[Feature, list[Api]] = {
         Call(f"{_COLLECTIVES}:AsyncCollectiveTensor.wait", 1),
         Name(f"{_C10D}:_resolve_process_group"),
         Call(f"{_C10D}:_get_default_store", 0),
+        Name("torch.distributed:ProcessGroupGloo._Options._devices"),
+        Name("torch.distributed:ProcessGroupGloo._Options._threads"),
+        Name("torch.distributed:ProcessGroupGloo._Options._timeout"),
         Either(Call("torch.distributed:set_timeout", 2), Call(f"{_C10D}:_set_pg_timeout", 2)),
     ],
     "checkpoints": [
@@ -396,6 +399,16 @@ def group_named(name: Any) -> dist.ProcessGroup:
 
 def default_store() -> dist.Store:
     return dist.distributed_c10d._get_default_store()
+
+
+def gloo_pair(store: dist.Store, is_first: bool, device: Any, timeout: timedelta) -> Any:
+    """Connects two ranks as a gloo group that torch's registry of groups does not know.
+
+    Only the private options let groups share a `device`, and so an address and a listening port.
+    """
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    options._devices, options._threads, options._timeout = [device], 1, timeout
+    return dist.ProcessGroupGloo(store, int(not is_first), 2, options)
 
 
 def flight_record() -> bytes | None:

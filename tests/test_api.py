@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import maester
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from tests.support.commands import torchrun_on_two_ranks
 from tests.support.jobs import column, layout, metrics_of, repeatable, run_job
 from tests.support.live import before_call, write_config

@@ -48,7 +48,7 @@ from benchmarks.workloads import WORKLOADS
 from maester.cli import main
 from maester.data.toy import build_toy_corpus, train_tokenizer, write_toy_task
 from maester.hardware.device import gpu_count
-from maester.job import MANIFEST_FILE
+from maester.job.folder import MANIFEST_FILE
 from maester.models.family import sizes
 from maester.models.spec import parameter_shapes
 from maester.parallel.shards import local

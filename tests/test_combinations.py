@@ -8,7 +8,7 @@ import torch
 from pydantic import ValidationError
 
 from maester.errors import UserError
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.parallel import gradients
 from tests.support.compare import assert_all_equal
 from tests.support.jobs import (

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from maester.errors import UserError
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from tests.support.jobs import contents, layout, run_job, spec_of
 
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from maester.data.formats import tables
 from maester.data.text.scan import scan_source
 from maester.data.text.slices import SliceReader
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.monitor import profiling
 from tests.support.compare import relative_error
 from tests.support.corpora import rules_of

@@ -18,7 +18,7 @@ from torch.torch_version import TorchVersion
 
 from maester import private_apis, torch_compat
 from maester.errors import UserError
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.private_apis import Call, Defines, Either, Name, Reads
 from maester.torch_compat import NEWEST_TESTED, OLDEST_TESTED, PRIVATE_APIS
 from tests.support.commands import run_captured

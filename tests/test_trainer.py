@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from maester.checkpoint.state import read_state
 from maester.data.text.stream import BatchStream
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.kernels import attention
 from maester.parallel.dims import ParallelDims
 from maester.parallel.gradients import gradient_norm

@@ -10,12 +10,12 @@ from maester.autotune.supervisor import CUT_SHORT, supervise
 from maester.autotune.trial import OUT_OF_MEMORY, REPEATED, Outcome, Request
 from maester.config import Config
 from maester.config.stages import config_of_stage
+from maester.distributed.world import World
 from maester.errors import SharedError, warn
-from maester.history import History
-from maester.job import JobFolder, as_resumed
+from maester.job.folder import JobFolder, as_resumed
+from maester.job.history import History
 from maester.parallel.batch import global_batch
 from maester.parallel.dims import resolve_dims
-from maester.parallel.world import World
 from maester.planning.advice import as_toml
 from maester.training.guards.stopping import StopRequests
 
@@ -39,7 +39,7 @@ def tune(config: Config, world: World, minutes: float, environment: dict[str, st
     config, name = world.from_rank0(lambda: _current_stage(as_resumed(config)))
     data_ranks = world.from_rank0(lambda: resolve_dims(config, world.size).data)
     size = world.from_rank0(partial(global_batch, config, data_ranks))
-    deadline, requests = time.monotonic() + 60 * minutes, StopRequests(None)
+    deadline, requests = time.monotonic() + 60 * minutes, StopRequests()
 
     def batch_of(changes: Change) -> Change:
         """What keeps the global batch under another microbatch."""

@@ -13,8 +13,8 @@ from pathlib import Path
 
 from maester.autotune.trial import OUT_OF_MEMORY, Outcome, Request
 from maester.config.evaluation import EvaluationSettings
-from maester.launcher import reserved_port
-from maester.parallel.world import World
+from maester.distributed.world import World
+from maester.launcher import child_imports, reserved_port
 
 CUT_SHORT = "was cut short"
 _POLL_SECONDS, _GRACE_POLLS = 0.1, 10
@@ -34,7 +34,7 @@ def supervise(
         with log.open("w") as output:
             process = subprocess.Popen(
                 [sys.executable, "-m", "maester", "trial", file],
-                env=environment,
+                env=environment | child_imports(),
                 stdout=output,
                 stderr=output,
                 process_group=0,

@@ -11,13 +11,14 @@ from pathlib import Path
 
 from maester.autotune.options import Change, changes_to_try, work_of
 from maester.config import Config
+from maester.distributed.handshake import Purpose
+from maester.distributed.hosts import load_same_code
+from maester.distributed.world import World, start_world
 from maester.errors import UserError, first_line
 from maester.hardware.device import peak_memory_bytes, wait_for_device
 from maester.hardware.limits import cap_memory, is_out_of_memory
 from maester.launcher import Launch
-from maester.parallel.world import World, start_world
 from maester.planning.memory import fits
-from maester.plugin_loader import load_plugins
 from maester.training.resolve import resolve
 from maester.training.startup import checked_step, estimate_of
 from maester.training.trainer import Trainer
@@ -54,7 +55,8 @@ def run_trial(file: Path) -> None:
     request: Request = pickle.loads(file.read_bytes())
     try:
         config = request.config
-        world = start_world(Launch.from_environment(), config.init_timeout_seconds, config.device)
+        launch, purpose = Launch.from_environment(), Purpose(folders=[Path(config.dump_dir)])
+        world = start_world(launch, config.init_timeout_seconds, config.device, purpose)
         outcome = _measure(request, world)
         world.barrier()
     except UserError as error:
@@ -69,8 +71,7 @@ def run_trial(file: Path) -> None:
 
 def _measure(request: Request, world: World) -> Outcome:
     config, device = request.config, world.device
-    with world.agreeing():
-        load_plugins(config.plugins)
+    load_same_code(world, config.plugins)
     world.require_a_device_each()
     spec = world.from_rank0(partial(resolve, config, world.size, device))
     estimate = estimate_of(spec, device)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from maester.checkpoint.state import read_state
 from maester.errors import UserError
-from maester.job import step_folders
+from maester.job.folder import step_folders
 from maester.models.registry import describe, differences
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 
 from maester.config.settings import ParallelSettings
+from maester.distributed.world import World
 from maester.files import write_bytes
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.parallel.dims import ParallelDims
-from maester.parallel.world import World
 from maester.seeds import derive_seed
 
 

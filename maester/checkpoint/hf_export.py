@@ -1,7 +1,9 @@
 """A checkpoint as a Hugging Face folder: in one process, one shard at a time."""
 
+import glob
 import math
 import shutil
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
@@ -22,7 +24,7 @@ from maester.data.tokenizer.auto import is_same_in
 from maester.data.tokenizer.files import Files, write_files
 from maester.errors import UserError
 from maester.files import commit_folder, is_vacant, read_json, write_json, write_stored, writing
-from maester.job import EXPORT_STAMP
+from maester.job.folder import EXPORT_STAMP
 from maester.models.decoder import Decoder
 from maester.models.hf_format import (
     architecture_to_hf,
@@ -77,10 +79,12 @@ def new_export(
     if not (replace or is_vacant(out)):
         raise UserError(f"{out} exists and is not an empty folder. Give a new one.")
     out = out.resolve()
-    partial = out.with_name(f".{out.name}.partial")
+    # The name is its own, as another export may be writing for the same folder.
+    partial = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}.partial")
+    if replace:  # The job's lock keeps others out, so these are what a kill has left.
+        _remove_partial_exports(out)
     with writing(out):
         try:
-            shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
             write_files(stored_tokenizer(checkpoint, state).exported(), partial)
             generation = state.generation | token_ids(state) | version_stamp()
@@ -89,8 +93,20 @@ def new_export(
             write_stored(partial / EXPORT_STAMP, _STAMP_VERSION, stamp)
             yield partial
             commit_folder(partial, out, replace)
+        except OSError:
+            if replace or is_vacant(out):
+                raise
+            raise UserError(
+                f"Another export has written {out} meanwhile. Give a new folder."
+            ) from None
         finally:
             shutil.rmtree(partial, ignore_errors=True)
+    _remove_partial_exports(out)
+
+
+def _remove_partial_exports(out: Path) -> None:
+    for each in out.parent.glob(f".{glob.escape(out.name)}.{'?' * 8}.partial"):
+        shutil.rmtree(each, ignore_errors=True)
 
 
 def is_export_of(checkpoint: Path, out: Path, dtype: str) -> bool:

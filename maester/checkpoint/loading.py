@@ -9,6 +9,8 @@ from maester.checkpoint import modality
 from maester.checkpoint.start import Start
 from maester.checkpoint.state import StoredWeights
 from maester.checkpoint.store import require_valid
+from maester.distributed.hosts import require_same_files
+from maester.distributed.world import World
 from maester.models.decoder import Decoder
 from maester.models.initialization import initial_weights
 from maester.models.layers.base import buffer_specs, declared
@@ -18,11 +20,11 @@ from maester.models.transforms.new_tokens import grown, with_twins_redrawn
 from maester.objectives.load_balancing import LoadBalancing
 from maester.objectives.registry import Objectives
 from maester.parallel.shards import Part, fill
-from maester.parallel.world import World
 
 
 def load_weights(start: Start, model: Decoder, world: World, seed: int) -> None:
     """What the start lacks is drawn from the seed: new adapters and tokens, or all."""
+    _require_same_weights(start, world)
     weights, sources = dict(model.named_parameters()), declared(model)
     source = start.model.architecture if start.model else model.architecture
     before = parameter_shapes(model.architecture.changed(vocab_size=source.vocab_size))
@@ -68,6 +70,15 @@ def load_weights(start: Start, model: Decoder, world: World, seed: int) -> None:
     with world.agreeing():
         fill(weights, read)
     load_buffers(start, model, world)
+
+
+def _require_same_weights(start: Start, world: World) -> None:
+    """Each rank reads its own shard, so one host's stale files would give a mixed model."""
+    if start.hf_weights and start.hf_folder:
+        paths = {path for places in start.hf_weights.places.values() for path, _ in places}
+        paths.add(start.hf_folder / modality.WEIGHTS_FILE)
+        fix = "Copy the weights to that host again, or keep them on a shared file system."
+        require_same_files(world, {str(each): each for each in paths}, fix)
 
 
 def _trained_tables(model: Decoder) -> list[str]:

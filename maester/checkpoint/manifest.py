@@ -10,7 +10,7 @@ import xxhash
 
 from maester.errors import UserError, first_line
 from maester.files import pop_format_version, write_stored
-from maester.job import MANIFEST_FILE
+from maester.job.folder import MANIFEST_FILE
 
 FORMAT_VERSION = 1
 

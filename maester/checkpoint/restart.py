@@ -5,8 +5,8 @@ from pathlib import Path
 from maester.checkpoint.start import Start
 from maester.config.loading import is_job_folder
 from maester.errors import UserError
-from maester.history import History
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
+from maester.job.history import History
 from maester.models.registry import describe, differences
 from maester.models.spec import ModelSpec
 

@@ -28,7 +28,7 @@ from maester.data.version import DATA_VERSION
 from maester.errors import UserError
 from maester.files import absolute_if_local
 from maester.hub import fetch
-from maester.job import JobFolder, find_checkpoints
+from maester.job.folder import JobFolder, find_checkpoints
 from maester.models.registry import FIXED_BY_WEIGHTS, describe, differences
 from maester.models.spec import ModelSpec, parameter_shapes
 

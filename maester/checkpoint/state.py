@@ -8,21 +8,22 @@ import torch
 from pydantic import BaseModel, ValidationError
 from torch import Tensor
 
+from maester.checkpoint.migrations import migrated_state
 from maester.checkpoint.tensors import StoredTensors, parts_of
 from maester.config.architecture import Architecture
 from maester.config.tuning import LoraSettings, ModalitySettings
 from maester.data.tokenizer import Tokenizer
 from maester.data.tokenizer.files import read_files
 from maester.data.version import version_of
+from maester.distributed.world import World
 from maester.errors import UserError
 from maester.files import read_stored, write_stored
-from maester.job import STATE_FILE
+from maester.job.folder import STATE_FILE
 from maester.models.spec import ModelSpec
 from maester.optimizers.groups import Optimizers
 from maester.optimizers.row_scaling import ROW_MOMENTS
-from maester.parallel.world import World
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 TOKENIZER_FOLDER = "tokenizer"
 
 
@@ -69,7 +70,7 @@ def write_state(folder: Path, state: State) -> None:
 
 
 def read_state(folder: Path) -> State:
-    content = read_stored(folder / STATE_FILE, FORMAT_VERSION)
+    content = migrated_state(read_stored(folder / STATE_FILE, FORMAT_VERSION))
     try:
         return State(**content)
     except ValidationError as error:

@@ -14,11 +14,13 @@ from maester.checkpoint.state import TOKENIZER_FOLDER, State, write_state
 from maester.checkpoint.tensors import Shard, agree_on_index, write_parts
 from maester.config.settings import CheckpointSettings
 from maester.data.tokenizer import Tokenizer
+from maester.distributed.hosts import require_same_files, sees_the_same
+from maester.distributed.world import World
 from maester.errors import SharedError, UserError
 from maester.files import commit_folder, writing
-from maester.history import History
-from maester.job import JobFolder
-from maester.parallel.world import World
+from maester.job.folder import JOB_ID_FILE, MANIFEST_FILE, JobFolder
+from maester.job.history import History
+from maester.job.identity import identity_of, is_own_checkpoint, require_own_folder
 
 DCP_INDEX_RANKS = 64
 """A job of more ranks would take long to write DCP's index, which only other programs need."""
@@ -27,7 +29,12 @@ _HOLD_SECONDS = 6 * 3600
 
 
 def write_checkpoint(
-    folder: Path, world: World, state: State, tokenizer: Tokenizer, parts: dict[str, Shard]
+    folder: Path,
+    world: World,
+    state: State,
+    tokenizer: Tokenizer,
+    parts: dict[str, Shard],
+    job_id: str | None = None,
 ) -> None:
     """All ranks write under a hidden name, and rank 0 adds the manifest and renames."""
 
@@ -35,13 +42,15 @@ def write_checkpoint(
         with writing(folder):
             _sweep(folder.parent)
             partial = _hidden(folder)
-            partial.mkdir(parents=True)
+            partial.mkdir()
         return partial
 
     def commit() -> None:
         with writing(folder):
             tokenizer.save(partial / TOKENIZER_FOLDER)
             write_state(partial, state)
+            if job_id:
+                (partial / JOB_ID_FILE).write_text(f"{job_id}\n")
             index.write(partial)
             require_present(partial, written)
             if world.size <= DCP_INDEX_RANKS:
@@ -68,6 +77,10 @@ def damage_of(folder: Path, world: World | None = None, tensors: bool = True) ->
     if world is None:
         found = find_damage(folder, tensors=tensors)
     else:
+        if not sees_the_same(world, folder / MANIFEST_FILE):  # Each rank verifies only a share.
+            files = {str(each): each for each in folder.rglob("*") if each.is_file()}
+            fix = "Copy the checkpoint to that host again, or keep it on a shared file system."
+            require_same_files(world, files, fix)
         with world.agreeing():
             own = find_damage(folder, world.rank, world.size, tensors)
         found = list(dict.fromkeys(world.all_reduce(own, operator.add)))
@@ -105,6 +118,20 @@ def damaged_newest(job: JobFolder, world: World | None = None) -> dict[int, str]
     return damaged
 
 
+def require_own_checkpoints(job: JobFolder) -> None:
+    """Refuses a folder in which the job would resume from, or remove, what is not its own."""
+    job.require_ours()
+    require_own_folder(job)
+    identity = identity_of(job)
+    for step in job.saved_steps():
+        folder = job.checkpoint(step)
+        if not (is_own_checkpoint(job, step, identity) or damage_of(folder, tensors=False)):
+            raise UserError(
+                f"{folder} was saved by another job. Move it out of there. To go on from it, give "
+                "it as the forced_load_path of a new job, with all four forced_load_parts."
+            )
+
+
 def set_aside(job: JobFolder, step: int) -> Path:
     with writing(job.checkpoints):
         return job.checkpoint(step).rename(job.place_aside(step))
@@ -123,7 +150,8 @@ def prune(job: JobFolder, world: World, settings: CheckpointSettings) -> None:
 def _unwanted(job: JobFolder, settings: CheckpointSettings) -> tuple[int, list[int]]:
     """Returns the newest step, and the older ones that are temporary or not among the last few.
     Temporary checkpoints do not count towards those, and the end of a stage always stays."""
-    steps, every = job.saved_steps(), settings.checkpoint_keep_every
+    identity, every = identity_of(job), settings.checkpoint_keep_every
+    steps = [step for step in job.saved_steps() if is_own_checkpoint(job, step, identity)]
     lasting = [step for step in steps if not job.temporary_mark(step).exists()]
     recent = lasting[-settings.checkpoint_keep_last :] if settings.checkpoint_keep_last else lasting
     older = [step for step in steps[:-1] if step not in recent and (not every or step % every)]

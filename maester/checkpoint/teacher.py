@@ -14,7 +14,7 @@ from maester.config.stages import stage_configs
 from maester.data.tokenizer import Tokenizer
 from maester.errors import UserError
 from maester.files import absolute_if_local
-from maester.job import JobFolder, find_checkpoints, is_job_folder
+from maester.job.folder import JobFolder, find_checkpoints, is_job_folder
 from maester.models.spec import ModelSpec
 
 

@@ -21,11 +21,11 @@ from torch import Tensor
 from maester.checkpoint.dcp import DcpChunks
 from maester.checkpoint.index import EXTENT, INDEX_FILE, Index, IndexedChunks, Kind, shard_file
 from maester.checkpoint.manifest import Checksum, Entries
+from maester.distributed.world import World
 from maester.errors import UserError, first_line
 from maester.files import writing
 from maester.hardware.device import host_buffer, wait_for_device
 from maester.parallel.shards import Part, cuts, local, own_part
-from maester.parallel.world import World
 
 _Held = dict[Kind, NDArray[np.int64]]
 

@@ -12,7 +12,7 @@ from maester.config import Config, load_config
 from maester.config.catalog import all_settings
 from maester.config.settings import DatasetSettings
 from maester.errors import UserError, warn
-from maester.job import as_resumed, find_checkpoints
+from maester.job.folder import as_resumed, find_checkpoints
 from maester.plugin_loader import load_plugins
 
 CONFIG_HELP = "a TOML file, the name of a packaged recipe, or a job folder"

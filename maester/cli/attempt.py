@@ -7,7 +7,7 @@ import signal
 from maester.cluster import attempts
 from maester.config import load_config
 from maester.errors import printable
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 
 
 def run(words: list[str]) -> int:

@@ -8,7 +8,7 @@ from maester.config import load_config
 from maester.config.loading import recipes
 from maester.errors import printable
 from maester.extras import install_command
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 
 _CORPUS = Path("data/toy")
 _PROMPTS = ["The return statement", "def __init__(self"]

@@ -4,10 +4,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from maester.cli.arguments import Parser, checkpoints_at, positive
+from maester.cli.trust import plugins_for_family
 from maester.config.fields import PRECISIONS, precision_name
-from maester.config.loading import is_job_folder, load_config
+from maester.config.loading import is_job_folder
 from maester.errors import UserError, printable, warn
-from maester.job import job_folder_of
+from maester.job.folder import job_folder_of
 from maester.plugin_loader import load_plugins
 
 
@@ -38,7 +39,7 @@ def run(words: list[str]) -> int:
         "--plugins",
         nargs="+",
         metavar="NAME",
-        help="that add the model's family; default: the job's",
+        help="that add the model's family; default: those of your own job",
     )
     arguments = parser.parse_args(words)
     if arguments.adapter and arguments.average_last > 1:
@@ -50,15 +51,14 @@ def run(words: list[str]) -> int:
     from maester.checkpoint.hf_export import export_checkpoint
     from maester.checkpoint.state import read_state
     from maester.checkpoint.store import holding, require_valid
-    from maester.models.registry import BUILT_IN
 
     with holding(checkpoint), ExitStack() as held:
         require_valid(checkpoint)
         if arguments.plugins:
-            load_plugins(arguments.plugins)
-        elif read_state(checkpoint).architecture.model_name not in BUILT_IN:
+            load_plugins(name for each in arguments.plugins for name in each.split(","))
+        else:
             job = arguments.source if is_job_folder(arguments.source) else job_folder_of(checkpoint)
-            load_plugins(load_config(job).plugins if job else [])
+            load_plugins(plugins_for_family(read_state(checkpoint).architecture.model_name, job))
         count = arguments.average_last
         earlier = last_checkpoints(checkpoint, count)[:-1] if count > 1 else []
         for each in earlier:

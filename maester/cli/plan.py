@@ -7,7 +7,7 @@ from maester.cli.arguments import CONFIG_HELP, Parser, load_with_plugins, positi
 from maester.cluster.site import load_site
 from maester.errors import UserError, printable, warn
 from maester.hardware.cards import USUAL_MFU
-from maester.job import SCRIPT_FILE, JobFolder
+from maester.job.folder import SCRIPT_FILE, JobFolder
 
 
 def run(words: list[str]) -> int:

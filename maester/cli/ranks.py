@@ -3,8 +3,10 @@
 import gc
 import os
 import pkgutil
+import time
 from argparse import Namespace
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
@@ -12,7 +14,11 @@ from maester.cli.arguments import CONFIG_HELP, Parser, positive
 from maester.cli.spawn import spawn_ranks
 from maester.config import Config, load_config
 from maester.errors import SharedError, UserError, report
+from maester.job.folder import JobFolder
 from maester.launcher import Launch
+
+_TIME_TO_SAY_IT_SECONDS = 2
+"""A launcher kills the other ranks as soon as one has ended."""
 
 
 def run_on_ranks(
@@ -54,25 +60,40 @@ def run_parsed_on_ranks(
     if launch.size == 1 and (ranks := read()[1]) > 1:
         return spawn_ranks([parser.prog.removeprefix("maester "), *words], ranks)
     more = prepare(parser.parse_with_overrides(words)[0]) if prepare else {}
-    return _as_rank(launch, lambda: read()[0], work, more, on_the_cpu)
+    return _as_rank(launch, [parser.prog, *words], lambda: read()[0], work, more, on_the_cpu)
 
 
 def _as_rank(
     launch: Launch,
+    command_line: list[str],
     read_config: Callable[[], Config],
     work: str,
     more: dict[str, Any],
     on_the_cpu: bool,
 ) -> int:
     """The ranks join even if the config is bad, so that they can say so once."""
-    from maester.parallel.world import join
+    from maester.distributed.handshake import Purpose
+    from maester.distributed.world import join
 
     function = pkgutil.resolve_name(work)
     try:
-        timeout, device = read_config().init_timeout_seconds, read_config().device
+        own = read_config()
     except UserError:
-        timeout, device = Config.model_fields["init_timeout_seconds"].default, "auto"
-    with join(launch, timeout, "cpu" if on_the_cpu else device) as world:
+        own = None
+    purpose = Purpose.of(command_line, JobFolder.of(own) if own else None)
+    defaults = own or Config.model_construct()
+    device = "cpu" if on_the_cpu else defaults.device
+    with ExitStack() as joined:
+        try:
+            world = joined.enter_context(
+                join(launch, defaults.init_timeout_seconds, device, purpose)
+            )
+        except SharedError:  # Each host has a log of its own, and says it once.
+            if launch.local_rank:
+                time.sleep(_TIME_TO_SAY_IT_SECONDS)
+                return 2
+            read_config()  # A bad config is the likelier cause.
+            raise
         try:
             config = world.from_rank0(read_config)
             world.require_a_device_each()

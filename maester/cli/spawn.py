@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 
-from maester.launcher import SPAWNED, reserved_port, stop_signals, usable_cores
+from maester.launcher import SPAWNED, child_imports, reserved_port, stop_signals, usable_cores
 
 _GRACE_SECONDS = 3
 """After one rank has failed, for the others to say what they know."""
@@ -23,6 +23,7 @@ def _run(words: list[str], count: int, port: int) -> int:
     shared = {"OMP_NUM_THREADS": str(max(1, usable_cores() // count)), **os.environ}
     shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
     shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), SPAWNED: "1"}
+    shared |= child_imports()
     command = [sys.executable, "-m", "maester", *words]
     ranks = [
         subprocess.Popen(command, env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)})

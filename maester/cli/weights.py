@@ -8,11 +8,12 @@ from typing import Any
 
 from maester.cli.arguments import Parser, positive
 from maester.cli.ranks import run_parsed_on_ranks
+from maester.cli.trust import without_unnamed_code
 from maester.config import Config, load_config
 from maester.config.loading import CONFIG_FILE, is_job_folder, recipes
 from maester.divisors import listed
 from maester.errors import UserError
-from maester.job import is_checkpoint, job_folder_of, step_folders
+from maester.job.folder import is_checkpoint, job_folder_of, step_folders
 
 
 def weights_parser(command: str, about: str) -> Parser:
@@ -54,7 +55,10 @@ def run_on_weights(
         overrides |= {"forced_load_path": path}
 
     def load(*_: object) -> Config:
-        return load_config(source or os.devnull, overrides)
+        config = load_config(source or os.devnull, overrides)
+        if source and is_job_folder(Path(source)):
+            return without_unnamed_code(config, Path(source), typed, parser.prog.endswith("eval"))
+        return config
 
     given = {"overrides": overrides} | (more or {})
     return run_parsed_on_ranks(parser, words, work, lambda _: given, load)

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 
 from maester.config.cluster import ClusterSettings
 from maester.files import read_stored, tail, write_stored
-from maester.job import JobFolder, slurm_log
+from maester.job.folder import JobFolder, slurm_log
 
 FORMAT_VERSION = 1
 DONE, REQUEUE, CANCEL, GIVE_UP = 0, 75, 76, 77

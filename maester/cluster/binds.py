@@ -8,7 +8,7 @@ from pathlib import Path
 
 from maester.config import Config
 from maester.config.stages import stage_configs
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 
 _MOST_BINDS = 64
 _ROOT = Path("/")

@@ -7,7 +7,7 @@ import maester
 from maester.config import Config
 from maester.errors import UserError
 from maester.files import commit_folder, write_text, writing
-from maester.job import CODE_FOLDER, SCRIPT_FILE
+from maester.job.folder import CODE_FOLDER, SCRIPT_FILE
 from maester.plugin_loader import source_of
 
 _ENTRY = """import sys

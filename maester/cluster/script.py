@@ -10,10 +10,11 @@ import jinja2
 from maester.cluster.attempts import CANCEL, GIVE_UP, REQUEUE
 from maester.cluster.binds import binds
 from maester.cluster.entry import PEERS
+from maester.cluster.images import as_shell_word
 from maester.cluster.site import FOLDER, Site
 from maester.config import Config
 from maester.errors import UserError
-from maester.job import CODE_FOLDER, slurm_log
+from maester.job.folder import CODE_FOLDER, slurm_log
 from maester.launcher import SUBMITTED
 
 
@@ -81,16 +82,15 @@ def _directive(name: str, value: str) -> str:
     return f"--{name}={value}" if re.fullmatch(r"[\w@%:,./+-]+", value) else f'--{name}="{value}"'
 
 
-def _container(configs: list[Config], site: Site, root: Path) -> list[list[str]]:
+def _container(configs: list[Config], site: Site, root: Path) -> list[str]:
     """The lines of the command that come between the container's program and Python."""
     if not (image := configs[0].container or site.container):
         return []
-    if re.search(r"[\x00-\x1f]", image) or not ("://" in image or Path(image).exists()):
-        raise UserError(f"container: {image!r} does not exist, or has a line break in its name.")
     if "run" in site.container_arguments and (found := re.search("[$`]", str(root))):
         raise UserError(f"An image's run script may expand the {found[0]!r} in {root}. Rename it.")
     paths = list(map(str, binds(configs, root, site.python))) if site.bind_paths else []
     for path in paths:
         if found := re.search(r'[,:"\x00-\x1f]', path):
             raise UserError(f"A container cannot be given the {found[0]!r} in {path!r}. Rename it.")
-    return [site.container_arguments, *(["--bind", path] for path in paths), [image]]
+    options = [site.container_arguments, *(["--bind", path] for path in paths)]
+    return [*map(shlex.join, options), as_shell_word(image)]

@@ -8,7 +8,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, field_v
 
 from maester.config.explaining import problem
 from maester.config.fields import Group, PathText
-from maester.config.loading import read_toml
+from maester.config.reading import MOST_DEPTH, read_toml
 from maester.errors import UserError, suggest
 from maester.slurm import asked_gib_per_rank
 
@@ -118,6 +118,8 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
     """`setup` and `environment` add to those of the site that it extends. Other keys replace."""
     if path in extended_by:
         raise UserError(f"{path} extends itself.")
+    if len(extended_by) > MOST_DEPTH:
+        raise UserError(f"{extended_by[0]} extends more than {MOST_DEPTH} sites. Join some.")
     own = read_toml(path)
     for key, pattern in (("python", r"[^/~$].*/.*"), ("container", r"(?!.*://)[^/~$].*")):
         if re.fullmatch(pattern, str(own.get(key, ""))):  # It is relative to the file.

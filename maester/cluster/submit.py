@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING
 
 from maester.cluster.code import with_copied_plugins, write_script_and_code
 from maester.cluster.environment import sbatch_environment
+from maester.cluster.images import is_url
 from maester.cluster.script import render_script
 from maester.cluster.site import Site, load_site, locate_site, site_names
 from maester.config import Config
 from maester.config.loading import save_config
 from maester.errors import UserError, Warn
 from maester.files import writing
-from maester.job import JobFolder, keep_starting_checkpoints, slurm_log
+from maester.job.folder import JobFolder, keep_starting_checkpoints, slurm_log
+from maester.job.identity import claim
 from maester.slurm import refuse_if_queued, require_sbatch, sbatch
 from maester.training.guards.lock import JobLock
 
@@ -90,7 +92,7 @@ def checked(config: Config, site: Site, warn: Warn) -> list["RunSpec"]:
     image = config.container
     places = {
         "site": config.site if config.site in site_names() else str(locate_site(config.site)),
-        "container": str(Path(image).absolute()) if image and "://" not in image else image,
+        "container": str(Path(image).absolute()) if image and not is_url(image) else image,
     }
     return [replace(each, stored=each.stored.changed(**places)) for each in specs]
 
@@ -118,10 +120,10 @@ def check_disk(jobs: list["PlannedJob"], dry_run: bool, warn: Warn) -> None:
 
 
 def resolved(config: Config, ranks: int, warn: Warn, ranks_are: str = "--nproc") -> list["RunSpec"]:
-    from maester.checkpoint.store import damaged_newest
+    from maester.checkpoint.store import damaged_newest, require_own_checkpoints
     from maester.training.resolve import resolve_stages
 
-    (job := JobFolder.of(config)).require_ours()
+    require_own_checkpoints(job := JobFolder.of(config))
     damaged = damaged_newest(job)
     try:
         specs = resolve_stages(config, ranks, None, damaged.keys())
@@ -138,6 +140,7 @@ def write_job(config: Config) -> None:
     job = JobFolder.of(config)
     with writing(job.root):
         slurm_log(job.root, "").parent.mkdir(parents=True, exist_ok=True)
+        claim(job)
         save_config(config, job.root)
         job.stop_file.unlink(missing_ok=True)
     keep_starting_checkpoints(config)

@@ -25,7 +25,7 @@ from maester.config.cluster import ClusterSettings
 from maester.config.loading import is_job_folder, load_with_grid
 from maester.errors import UserError, Warn
 from maester.files import read_stored, write_stored, writing
-from maester.job import SCRIPT_FILE, SWEEP_FILE, JobFolder
+from maester.job.folder import SCRIPT_FILE, SWEEP_FILE, JobFolder
 from maester.plugin_loader import absolute_plugins
 from maester.slurm import Queued, refuse_if_queued, require_sbatch
 

@@ -4,10 +4,10 @@ import json
 import os
 import re
 import sys
-import tomllib
 import types
 import typing
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self, TypeVar, cast
 
@@ -22,18 +22,20 @@ from pydantic import (
     field_validator,
 )
 
+from maester.config.reading import check_shape, parse_toml
+
 _LONGEST_NAME, _LONGEST_PATH = 255, 4095
+VARIABLE = re.compile(r"\$\{(\w+)\}", re.ASCII)
 
 
 def parse_literal(text: str) -> Any:
     """The value that `text` spells in JSON or TOML, or else the text itself."""
-    try:
-        return json.loads(text)
-    except ValueError:
-        try:
-            return tomllib.loads(f"value = {text}")["value"]
-        except ValueError:
-            return {"True": True, "False": False, "None": None}.get(text, text)
+    with suppress(ValueError, RecursionError):
+        check_shape(value := json.loads(text))
+        return value
+    with suppress(ValueError):
+        return parse_toml(f"value = {text}")["value"]
+    return {"True": True, "False": False, "None": None}.get(text, text)
 
 
 def kinds_of(annotation: Any) -> set[Any]:
@@ -101,11 +103,13 @@ class Group(BaseModel):
 
 def _expand(path: str) -> str:
     def value_of(match: re.Match[str]) -> str:
-        if match[1] not in os.environ:
+        if match[1] not in os.environ and "://" not in path:
             raise ValueError(f"uses ${{{match[1]}}}, which is not set. Export it first")
-        return os.environ[match[1]]
+        return os.environ.get(match[1], "")
 
-    return os.path.expanduser(re.sub(r"\$\{(\w+)\}", value_of, path))  # noqa: PTH111
+    expanded = os.path.expanduser(VARIABLE.sub(value_of, path))  # noqa: PTH111
+    # A URL may hold a token, and settings are written to the job's folder.
+    return path if "://" in expanded else expanded
 
 
 def _possible_path(path: str) -> str:

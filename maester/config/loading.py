@@ -2,7 +2,6 @@
 
 import copy
 import re
-import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,12 +12,16 @@ from pydantic_settings import SettingsError
 from maester.config import rlrs
 from maester.config.explaining import Layer, explain, origin_of, problem
 from maester.config.fields import Group, PathText, kinds_of, parse_literal
+from maester.config.reading import MOST_BYTES, MOST_DEPTH, check_shape, read_toml
 from maester.config.settings import Config, OptimizerSettings, with_peak_lr
 from maester.errors import UserError, first_line
-from maester.files import read_json, read_stored, read_text, write_stored
+from maester.files import read_json, read_stored, write_stored
 
 CONFIG_FILE = "config.json"
 FORMAT_VERSION = 1
+_STORED_BYTES = 16 * MOST_BYTES
+"""A stored config has absolute paths, and so may be longer than what the user wrote."""
+_MOST_ERRORS = 20
 
 Table = dict[str, Any]
 
@@ -101,6 +104,7 @@ def _load(layers: list[Layer], overrides: Mapping[str, Any] | None) -> Config:
     for _, table in layers:
         _merge(values, table)
     typed = _override_layer(overrides or {}, values)
+    _require_shape(typed, "The command line")
     if "load_config" in typed:
         raise UserError("load_config belongs in a TOML file. Pass that file as CONFIG instead.")
     is_in_a_group = any(re.match(r"optimizer.groups\.", name) for name in overrides or {})
@@ -123,7 +127,10 @@ def _load(layers: list[Layer], overrides: Mapping[str, Any] | None) -> Config:
         groups = config.optimizer_groups
         return config.changed(optimizer_groups=with_peak_lr(groups, lr)) if lr else config
     except ValidationError as error:
-        raise UserError("\n".join(explain(each, layers) for each in error.errors())) from None
+        lines = [explain(each, layers) for each in error.errors()[:_MOST_ERRORS]]
+        if more := error.error_count() - len(lines):
+            lines.append(f"There are {more:,} more mistakes.")
+        raise UserError("\n".join(lines)) from None
     except (SettingsError, UnicodeError) as error:
         raise UserError(f"Cannot read the environment or .env: {first_line(error)}") from None
 
@@ -134,7 +141,9 @@ def save_config(config: Config, folder: Path) -> None:
 
 def is_job_folder(path: Path) -> bool:
     """A Hugging Face model has a config.json too."""
-    return (path / CONFIG_FILE).is_file() and "job_name" in read_json(path / CONFIG_FILE)
+    return (path / CONFIG_FILE).is_file() and "job_name" in read_json(
+        path / CONFIG_FILE, _STORED_BYTES
+    )
 
 
 def recipes() -> dict[str, Path]:
@@ -162,6 +171,8 @@ def _read_layers(path: Path, extended_by: tuple[Path, ...]) -> list[Layer]:
     """The file's settings, after those of the files that it extends."""
     if path.resolve() in extended_by:
         raise UserError(f"{path} extends itself through load_config. Remove one of those lines.")
+    if len(extended_by) > MOST_DEPTH:
+        raise UserError(f"{extended_by[0]} extends more than {MOST_DEPTH} configs. Join some.")
     table = _read_resolved(path) if path.suffix == ".json" else read_toml(path)
     if (parent := table.pop("load_config", None)) is None:
         return [(str(path), table)]
@@ -174,24 +185,23 @@ def _read_layers(path: Path, extended_by: tuple[Path, ...]) -> list[Layer]:
     return [*_read_layers(parent_path, (*extended_by, path.resolve())), (str(path), table)]
 
 
-def read_toml(path: Path) -> Table:
-    text = read_text(path)
-    try:
-        return tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
-        last_line = f"line {len(text.splitlines())}, the end of the file"
-        reason = str(error).replace("end of document", last_line)
-        raise UserError(f"{path} is not valid TOML: {reason}.") from None
-
-
 def _read_resolved(path: Path) -> Table:
-    if rlrs.is_theirs(table := read_json(path)):
+    table = read_json(path, _STORED_BYTES)
+    _require_shape(table, str(path))
+    if rlrs.is_theirs(table):
         return rlrs.translated(table, path)
     table, folder = _portable(read_stored(path, FORMAT_VERSION)), path.resolve().parent
     if path.name == CONFIG_FILE and folder != (was := Path(table["dump_dir"], table["job_name"])):
         table |= {"dump_dir": str(folder.parent), "job_name": folder.name}  # It has been moved.
         table["plugins"] = [_moved(name, was, folder) for name in table.get("plugins", [])]
     return table
+
+
+def _require_shape(table: Table, origin: str) -> None:
+    try:
+        check_shape(table)
+    except ValueError as error:
+        raise UserError(f"{origin} {error}.") from None
 
 
 def _portable(table: Table) -> Table:

@@ -11,7 +11,7 @@ from maester.config.tuning import ModalitySettings, SftSettings
 from maester.data.formats.base import Rules
 from maester.data.tokenizer import Tokenizer
 from maester.errors import UserError
-from maester.job import earlier_config, packing_cache
+from maester.job.folder import earlier_config, packing_cache
 
 _ONLY_FOR_TEXT = (
     "text_column text_documents drop_tokens num_lanes cache_row_groups num_data_workers"

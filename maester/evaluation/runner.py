@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maester.config.settings import MemorySettings, StepSettings
+from maester.distributed.world import World
 from maester.evaluation.packing import Row
 from maester.hardware.device import end_graph, has_host_memory_only, to_device
 from maester.hardware.limits import spare_bytes
@@ -24,7 +25,6 @@ from maester.parallel.collectives import all_gather
 from maester.parallel.fsdp import free_gathered_weights, keeping_gathered
 from maester.parallel.mesh import Mesh
 from maester.parallel.pipeline.links import Links
-from maester.parallel.world import World
 
 Consumer = Callable[[slice, Tensor], None]
 """Takes which of the wanted tokens come next, and their float32 logits."""

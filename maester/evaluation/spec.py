@@ -16,7 +16,7 @@ from maester.evaluation.harness import Order
 from maester.evaluation.harness_process import HarnessProcess
 from maester.evaluation.prompting import Prompter
 from maester.evaluation.requests import Requests
-from maester.job import task_copies
+from maester.job.folder import task_copies
 from maester.seeds import derive_seed
 
 _checked: set[object] = set()

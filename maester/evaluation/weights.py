@@ -23,14 +23,16 @@ from maester.data.opening import open_held_out
 from maester.data.spec import DataSpec
 from maester.data.tokenizer import Tokenizer
 from maester.data.tokenizer.export import exported_files
+from maester.distributed.hosts import load_same_code
+from maester.distributed.world import World
 from maester.errors import UserError
 from maester.evaluation.runner import Runner
 from maester.evaluation.spec import EvaluationSpec, evaluation_of
 from maester.evaluation.validation import Validator
 from maester.hardware.detection import card_of
 from maester.hardware.limits import cap_memory
-from maester.history import History
-from maester.job import JobFolder, find_checkpoints
+from maester.job.folder import JobFolder, find_checkpoints
+from maester.job.history import History
 from maester.models.registry import describe
 from maester.models.spec import ModelSpec, parameter_shapes
 from maester.parallel.batch import guess_global_batch
@@ -42,8 +44,6 @@ from maester.parallel.kernel_check import with_sound_kernels
 from maester.parallel.mesh import Mesh
 from maester.parallel.parallelize import build_model
 from maester.parallel.probes import probe_layers
-from maester.parallel.world import World
-from maester.plugin_loader import load_plugins
 from maester.torch_compat import untested_version_warnings
 
 Overrides = Mapping[str, Any]
@@ -62,8 +62,7 @@ class WeightsSpec:
 
 
 def find_weights(config: Config, world: World, overrides: Overrides) -> WeightsSpec:
-    with world.agreeing():
-        load_plugins(config.plugins)
+    load_same_code(world, config.plugins)
     return world.from_rank0(partial(resolve_weights, config, overrides, world.size, world.device))
 
 

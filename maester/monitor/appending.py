@@ -12,13 +12,14 @@ class AppendOnlyFile:
     """Grows by whole records: what a failed write has left is cut off again."""
 
     def __init__(self, path: Path):
-        self._path = path
+        self._path, self._has_folder = path, path.parent.exists()
         self._cut_at: int | None = None
 
     def append(self, record: bytes) -> None:
         self._cut()
-        if not self._path.exists():
+        if not self._has_folder:  # Only once: a folder that has moved must not come back.
             self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._has_folder = True
         try:
             # Closed each time, as that is when a network file system reports a full disk.
             with self._path.open("ab") as file:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from maester.config.settings import IGNORED
 from maester.data.dataset import Batch
+from maester.distributed.world import World
 from maester.hardware.device import read_scalars
 from maester.kernels.loss import Tally
 from maester.kernels.norm import sum_of_squares
@@ -17,7 +18,6 @@ from maester.monitor.sinks import Metrics
 from maester.parallel.context import shard_batch
 from maester.parallel.mesh import Mesh
 from maester.parallel.shards import local, piece_count
-from maester.parallel.world import World
 
 
 class SourceLosses:

@@ -9,6 +9,7 @@ from typing import Self
 from torch import Tensor
 
 from maester.config.settings import MonitorSettings, StepSettings
+from maester.distributed.world import World
 from maester.hardware.cards import peak_flops
 from maester.hardware.device import device_name, peak_memory_bytes
 from maester.models.decoder import Decoder
@@ -17,7 +18,6 @@ from maester.monitor.console import Console
 from maester.monitor.details import LayerNorms, SourceLosses
 from maester.monitor.metrics_file import change_since
 from maester.monitor.sinks import Metrics, Sample, Sink
-from maester.parallel.world import World
 
 
 @dataclass(frozen=True)

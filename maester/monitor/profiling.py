@@ -8,12 +8,12 @@ from pathlib import Path
 import torch
 
 from maester.config.settings import MonitorSettings
+from maester.distributed.world import World
 from maester.errors import Warn, first_line
 from maester.files import tail
 from maester.hardware.device import dump_allocations, record_allocations
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.monitor.appending import Gaps
-from maester.parallel.world import World
 
 
 class Profiler:

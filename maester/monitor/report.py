@@ -22,8 +22,8 @@ from matplotlib.ticker import EngFormatter
 
 from maester.config import load_config
 from maester.config.loading import flattened
-from maester.history import Event, History
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
+from maester.job.history import Event, History
 from maester.monitor.metrics_file import (
     change_since,
     last_line,

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from maester.config import Config
 from maester.errors import Warn, first_line
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.monitor.metrics_file import MetricsFile, SamplesFile
 
 Metrics = dict[str, Any]

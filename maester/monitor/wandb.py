@@ -14,7 +14,7 @@ import wandb
 from maester.config import Config
 from maester.errors import Warn, first_line, printable
 from maester.files import write_text
-from maester.job import SWEEP_FILE, JobFolder
+from maester.job.folder import SWEEP_FILE, JobFolder
 from maester.monitor.appending import Gaps
 from maester.monitor.wandb_files import mend
 

@@ -6,6 +6,7 @@ import torch
 
 from maester.config import Config
 from maester.config.settings import StepSettings
+from maester.distributed.world import World
 from maester.errors import UserError, suggest
 from maester.hardware.abilities import abilities_of, abilities_of_kind
 from maester.hardware.cards import Card
@@ -28,7 +29,6 @@ from maester.parallel.dims import ParallelDims
 from maester.parallel.fsdp import needs_fsdp
 from maester.parallel.pipeline.stages import check_pipeline
 from maester.parallel.portable import portable_settings
-from maester.parallel.world import World
 from maester.torch_compat import FSDP_SHARDS_BYTES, Feature, require_private_apis
 
 _FORCED = "per_op_sac_force_recompute_mm_shapes_by_fqns"

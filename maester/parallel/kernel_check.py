@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from maester.config.settings import AttentionBackend, Kernel, StepSettings
+from maester.distributed.world import World
 from maester.errors import SharedError, first_line
 from maester.hardware.abilities import abilities_of
 from maester.hardware.device import device_name, end_graph, forget_peak_memory
@@ -19,7 +20,6 @@ from maester.models.spec import ModelSpec
 from maester.parallel.dims import ParallelDims
 from maester.parallel.features import async_tensor_parallel_obstacle
 from maester.parallel.trials import Trial, Trials
-from maester.parallel.world import World
 
 # Relative errors in the 2-norm. A sound kernel is off by about one rounding of its precision.
 _TOLERANCES = {torch.bfloat16: 8 * 2**-8, torch.float16: 8 * 2**-11, torch.float32: 1e-3}

@@ -9,6 +9,7 @@ import numpy as np
 from maester.config import Config
 from maester.config.speech import SpeechSettings
 from maester.data.formats.base import BadRecord
+from maester.distributed.world import World
 from maester.errors import UserError, printable, tell, warn
 from maester.evaluation.generation import Prompt, generate
 from maester.evaluation.runner import Runner
@@ -19,7 +20,6 @@ from maester.evaluation.weights import (
     find_weights,
     load_for_evaluation,
 )
-from maester.parallel.world import World
 from maester.speech.audio import format_for, write_recording
 from maester.speech.codecs import Codec
 from maester.speech.encoding import read_question

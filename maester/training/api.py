@@ -12,10 +12,11 @@ import torch.distributed as dist
 
 from maester.config import Config
 from maester.data.text.workers import WORKER_NAME
-from maester.errors import UserError
-from maester.job import JobFolder
+from maester.distributed.handshake import Purpose
+from maester.distributed.world import start_world
+from maester.errors import SharedError, UserError
+from maester.job.folder import JobFolder
 from maester.launcher import Launch, stop_signals
-from maester.parallel.world import start_world
 from maester.torch_compat import reset_compiler
 from maester.training.startup import run_job
 
@@ -38,12 +39,16 @@ def train_here(config: Config) -> Result:
     # The process group outlives the call, as torchrun's ranks cannot safely start a second.
     if not dist.is_initialized():
         atexit.register(_leave)
-    world = start_world(Launch.from_environment(), config.init_timeout_seconds, config.device)
+    launch, purpose = Launch.from_environment(), Purpose.of(["maester train"], JobFolder.of(config))
+    world = start_world(launch, config.init_timeout_seconds, config.device, purpose)
     handlers = {number: signal.getsignal(number) for number in stop_signals()}
     try:
         config = world.from_rank0(lambda: config)
         world.require_a_device_each()
         run_job(config, world)
+    except SharedError:
+        world.tree.close()
+        raise
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
@@ -51,6 +56,7 @@ def train_here(config: Config) -> Result:
         reset_compiler()  # Else each job's graphs count towards the limit of the next's.
     job = JobFolder.of(config)
     status = world.from_rank0(job.read_status) or {}  # So all wait for rank 0's export, too.
+    world.tree.close()
     if status["state"] == "failed":
         raise RuntimeError(f"The job {job.root} has failed: {status['reason']}.")
     return Result(job.root, status["step"], status["state"] == "finished")

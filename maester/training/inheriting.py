@@ -8,8 +8,8 @@ from maester.config.keeping import with_kept_settings
 from maester.config.loading import restored
 from maester.config.settings import OptimizerSettings
 from maester.config.stages import Span
-from maester.history import History
-from maester.job import JobFolder, job_folder_of
+from maester.job.folder import JobFolder, job_folder_of
+from maester.job.history import History
 from maester.optimizers.defaults import with_default_optimizer
 from maester.optimizers.schedules import Rewarm, rewarm_after
 

@@ -9,7 +9,7 @@ from maester.data.feed import Feed
 from maester.monitor.metrics import Monitor
 from maester.monitor.profiling import Profiler
 from maester.training.evaluations import Evaluations
-from maester.training.guards.stopping import StopRequests
+from maester.training.guards.stopping import FOLDER_MOVED, StopRequests
 from maester.training.guards.watchdog import Watchdog
 from maester.training.saver import Saver
 from maester.training.trainer import Trainer
@@ -64,6 +64,8 @@ def run_loop(
                 result = trainer.train_step(batch, logs)
 
             request, saves, data_failed, save_failed = votes.pop()()
+            if request == FOLDER_MOVED:
+                break
             monitor.count(step, waited)
             if logs or saves:
                 guard.catch_up(monitor.console.warn)

@@ -7,8 +7,8 @@ from maester.config.keeping import has_same_sources
 from maester.config.settings import StepSettings
 from maester.data.dataset import Dataset, Position
 from maester.errors import UserError
-from maester.history import History
-from maester.job import JobFolder, earlier_config
+from maester.job.folder import JobFolder, earlier_config
+from maester.job.history import History
 from maester.models.registry import CUSTOM
 
 _MOST_EPOCHS_BY_DEFAULT = 10

@@ -21,8 +21,8 @@ from maester.data.feed import Feed
 from maester.data.opening import open_dataset, samples_settings
 from maester.data.spec import DataSpec
 from maester.errors import UserError, Warn
-from maester.history import History, Period
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
+from maester.job.history import History, Period
 from maester.parallel.batch import guess_global_batch
 from maester.training.inheriting import skips_of_the_trunk
 

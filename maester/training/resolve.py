@@ -40,8 +40,8 @@ from maester.data.spec import DataSpec
 from maester.data.tokenizer import Tokenizer
 from maester.errors import UserError
 from maester.evaluation.spec import evaluation_of
-from maester.history import History
-from maester.job import JobFolder, as_resumed
+from maester.job.folder import JobFolder, as_resumed
+from maester.job.history import History
 from maester.models.layers.base import parameter_specs
 from maester.models.registry import CUSTOM, settings_of
 from maester.models.spec import ModelSpec

@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from maester.checkpoint.state import read_state
-from maester.checkpoint.store import require_valid
+from maester.checkpoint.store import require_own_checkpoints, require_valid
 from maester.config import Config
 from maester.config.stages import spans_of
 from maester.data.opening import samples_settings
 from maester.divisors import listed
 from maester.errors import UserError
 from maester.files import sync, writing
-from maester.history import History, Period
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
+from maester.job.history import History, Period
 from maester.monitor.metrics_file import move_lines_after
 from maester.slurm import refuse_if_queued
 from maester.training.guards.lock import JobLock
@@ -32,6 +32,7 @@ def roll_back(config: Config, step: int, skip_steps: int) -> tuple[list[Path], l
         lock.take()
         lock.warn_if_unsupported(warnings.append)
         refuse_if_queued(job.root, must_know=True)
+        require_own_checkpoints(job)
         finish_rollback(job)
         if step not in (saved := job.saved_steps()):
             has = f"those of the steps {listed(saved)}" if saved else "none"

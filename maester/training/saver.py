@@ -13,9 +13,11 @@ from maester.checkpoint.store import prune, remove_checkpoints, require_valid, w
 from maester.checkpoint.tensors import HostCopy, Shard, parts_of
 from maester.config.settings import CheckpointSettings
 from maester.data.tokenizer import Tokenizer
+from maester.distributed.world import World
+from maester.errors import UserError
 from maester.files import commit_folder, read_json, sync, writing
-from maester.job import EXPORT_STAMP, JobFolder
-from maester.parallel.world import World
+from maester.job.folder import EXPORT_STAMP, JobFolder
+from maester.job.identity import has_moved
 from maester.training.trainer import Trainer
 
 
@@ -138,16 +140,25 @@ class Saver:
             raise
         self._say(f"The export of step {earlier} is now {place}")
 
+    def _make_checkpoints_folder(self) -> None:
+        if has_moved(self._job):
+            raise UserError(f"The folder {self._job.root} was moved or removed while the job ran.")
+        inner = self._job.checkpoints.relative_to(self._job.root)
+        with writing(self._job.checkpoints):  # A claimed folder that moves must not come back.
+            for each in reversed([inner, *inner.parents[:-1]]):
+                (self._job.root / each).mkdir(parents=self._job.id is None, exist_ok=True)
+
     def _write(
         self, state: State, parts: dict[str, Shard], keep_older: bool, is_temporary: bool
     ) -> None:
         began, folder = time.perf_counter(), self._job.checkpoint(state.step)
+        self._world.from_rank0(self._make_checkpoints_folder)
         if self._world.rank == 0:
             with suppress(OSError):  # Of a checkpoint that a rollback has set aside.
                 self._job.temporary_mark(state.step).unlink(missing_ok=True)
             with suppress(OSError):  # A restart will not repeat these steps' lines.
                 sync(self._job.metrics)
-        write_checkpoint(folder, self._world, state, self._tokenizer, parts)
+        write_checkpoint(folder, self._world, state, self._tokenizer, parts, self._job.id)
         if self._world.rank == 0 and self._settings.enable_checkpoint:
             with suppress(OSError):
                 self._job.has_saved.touch()

@@ -18,7 +18,7 @@ from maester.config.settings import (
 from maester.config.stages import Span
 from maester.data.dataset import Dataset, HeldOut, Position
 from maester.evaluation.spec import EvaluationSpec
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.models.spec import ModelSpec
 from maester.optimizers.schedules import Rewarm
 from maester.parallel.dims import ParallelDims

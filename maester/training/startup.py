@@ -11,20 +11,28 @@ from functools import partial
 import torch
 
 from maester.checkpoint.compile_cache import CompileCache
-from maester.checkpoint.store import damaged_newest, require_valid, set_aside
+from maester.checkpoint.store import (
+    damaged_newest,
+    require_own_checkpoints,
+    require_valid,
+    set_aside,
+)
 from maester.config import Config
 from maester.config.loading import save_config
 from maester.config.settings import StepSettings
 from maester.data import progress
 from maester.data.dataset import Position
 from maester.data.feed import Feed
-from maester.errors import UserError, first_line
+from maester.distributed.hosts import load_same_code
+from maester.distributed.world import World
+from maester.errors import SharedError, UserError, first_line
 from maester.files import writing
 from maester.hardware.device import device_name, free_cached_memory
 from maester.hardware.limits import capped_memory, is_of_the_host, is_out_of_memory
 from maester.hardware.pinned import free_cached_pinned_memory
-from maester.history import History
-from maester.job import JobFolder, keep_starting_checkpoints
+from maester.job.folder import JobFolder, keep_starting_checkpoints
+from maester.job.history import History
+from maester.job.identity import claim, find_moved, has_moved
 from maester.launcher import SUBMITTED
 from maester.models.spec import ModelSpec
 from maester.monitor.console import Console
@@ -34,17 +42,15 @@ from maester.monitor.sinks import open_sinks
 from maester.optimizers.schedules import warmup_steps
 from maester.parallel.dims import ParallelDims
 from maester.parallel.kernel_check import with_sound_kernels
-from maester.parallel.world import World
 from maester.planning.automatic import decided, describe_choices
 from maester.planning.estimate import Estimate
 from maester.planning.fit import host_advice, machine_for, memory_advice
 from maester.planning.memory import estimate_memory, fits
-from maester.plugin_loader import load_plugins
 from maester.slurm import refuse_if_queued
 from maester.torch_compat import reset_compiler
 from maester.training.evaluations import Evaluations
 from maester.training.guards.lock import JobLock
-from maester.training.guards.stopping import StopRequests, describe_request
+from maester.training.guards.stopping import FOLDER_MOVED, StopRequests, describe_request
 from maester.training.guards.watchdog import Watchdog
 from maester.training.loop import run_loop
 from maester.training.resolve import resolve
@@ -59,9 +65,8 @@ from maester.training.validations import Validations
 def run_job(config: Config, world: World) -> int:
     """Returns the exit status: 0 at the last step or when asked to stop, 1 after bad steps."""
     job, leads = JobFolder.of(config), world.rank == 0
-    with world.agreeing():
-        load_plugins(config.plugins)
-    world.from_rank0(job.require_ours)
+    load_same_code(world, config.plugins)
+    world.from_rank0(partial(require_own_checkpoints, job))
     with ExitStack() as cleanup:
         lock = cleanup.enter_context(closing(JobLock(job)))
         world.from_rank0(lock.take_if_started)
@@ -74,9 +79,12 @@ def run_job(config: Config, world: World) -> int:
             require_valid(spec.start.checkpoint, world)
 
         # The job is accepted. From here on its folder changes.
-        requests = StopRequests(job.stop_file if leads else None)
+        requests = StopRequests()
         cleanup.enter_context(requests.listening())
-        world.from_rank0(partial(_open_folder, spec, lock, world.size))
+        job = world.from_rank0(partial(_open_folder, spec, lock, world.size))
+        spec = replace(spec, job=job)
+        if leads:
+            requests.watch(job)
         with _console(spec, world) as console:
             lock.warn_if_unsupported(console.warn)
             world.from_rank0(partial(_set_damaged_aside, job, damaged, console))
@@ -84,7 +92,7 @@ def run_job(config: Config, world: World) -> int:
             while (status := _run_stage(spec, world, requests)) is None:
                 spec = _next_stage(config, spec, world)
         except BaseException as error:
-            if leads:
+            if leads and not has_moved(job):
                 with suppress(UserError):  # The disk may be the cause.
                     job.write_status("failed", first_line(error))
             raise
@@ -120,7 +128,7 @@ def _next_stage(config: Config, last: RunSpec, world: World) -> RunSpec:
     free_cached_memory(world.device)
     free_cached_pinned_memory(world.device)
     require_valid(last.job.checkpoint(last.span.last), world)
-    spec = resolve_for_ranks(config, world)
+    spec = replace(resolve_for_ranks(config, world), job=last.job)
     world.from_rank0(partial(_record_start, spec, None))
     return replace(spec, warnings=[each for each in spec.warnings if each not in last.warnings])
 
@@ -238,11 +246,14 @@ def _train_and_finish(
                     validations,
                     evaluations,
                 )
-            except BaseException:
+                trainer.guard.catch_up(console.warn)
+                exports = request != FOLDER_MOVED and saver.save_the_end(trainer)
+            except BaseException as error:
                 saver.linger(spec.guards.train_timeout_seconds)
+                if isinstance(error, SharedError):
+                    _stop_if_moved(trainer, saver, console)
                 raise
-            trainer.guard.catch_up(console.warn)
-            exports = saver.save_the_end(trainer)
+            _stop_if_moved(trainer, saver, console)
             with world.agreeing():
                 if feed.error:
                     raise UserError(f"The data for step {trainer.step + 1} is bad. {feed.error}")
@@ -259,6 +270,25 @@ def _train_and_finish(
         # The others wait, as a launcher may kill rank 0 some time after they have ended.
         world.from_rank0(finish)
     return 1 if trainer.guard.failed_steps else 0
+
+
+def _stop_if_moved(trainer: Trainer, saver: Saver, console: Console) -> None:
+    """Saves where the job's folder is now. Going on at the old path would split the job in two."""
+    spec, world = trainer.spec, trainer.world
+    if not world.from_rank0(partial(has_moved, spec.job)):
+        return
+    saver.linger(None)
+    problem = f"The folder {spec.job.root} was moved or removed while the job ran"
+    if (job := world.from_rank0(partial(find_moved, spec.job))) is None:
+        raise SharedError(f"{problem}. Start the job by its new path, to go on from its last save.")
+    trainer.guard.catch_up(console.warn)
+    is_saved = world.from_rank0(job.checkpoint(trainer.step).exists)
+    if spec.checkpoints.enable_checkpoint and not is_saved:
+        there = Saver(spec.checkpoints, job, world, spec.data.tokenizer, console.say)
+        there.save(*trainer.snapshot(), keep_older=True)
+    reason = describe_request(FOLDER_MOVED)
+    world.from_rank0(partial(job.write_status, "stopped", reason, trainer.step))
+    raise SharedError(f"{problem}, so it stopped after step {trainer.step}. It is now {job.root}.")
 
 
 def _record_the_end(trainer: Trainer, request: int, owes_scores: bool, console: Console) -> None:
@@ -283,13 +313,15 @@ def _record_the_end(trainer: Trainer, request: int, owes_scores: bool, console: 
         shutil.rmtree(job.compiled, ignore_errors=True)
 
 
-def _open_folder(spec: RunSpec, lock: JobLock, ranks: int) -> None:
+def _open_folder(spec: RunSpec, lock: JobLock, ranks: int) -> JobFolder:
     lock.take()
+    job = claim(spec.job)
     _record_start(spec, ranks)
     keep_starting_checkpoints(spec.stored)
     with writing(spec.job.root):
         save_config(spec.stored, spec.job.root)
     spec.job.write_status("running", step=spec.span.first - 1)
+    return job
 
 
 def _record_start(spec: RunSpec, ranks: int | None) -> None:

@@ -13,6 +13,7 @@ from maester.checkpoint.state import State, load_weights_and_optimizers, trainin
 from maester.checkpoint.teacher import about_the_teacher
 from maester.config.settings import IGNORED
 from maester.data.dataset import Batch, Batches, Position, own_samples
+from maester.distributed.world import World
 from maester.evaluation.validation import Validator
 from maester.hardware.abilities import abilities_of
 from maester.hardware.device import end_graph
@@ -34,7 +35,6 @@ from maester.parallel.model import Microbatch, ParallelModel
 from maester.parallel.parallelize import build_model, build_teacher
 from maester.parallel.pipeline.runner import PipelineRunner
 from maester.parallel.tensor import align_gradients
-from maester.parallel.world import World
 from maester.seeds import derive_seed, odd_numbers
 from maester.training.guards.steps import StepGuard
 from maester.training.guards.watchdog import longest_wait

@@ -3,7 +3,7 @@ import torch
 from safetensors.torch import load_file
 
 from maester.cli import main
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from tests.support.jobs import layout, run_job
 
 

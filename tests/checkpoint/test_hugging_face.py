@@ -20,7 +20,7 @@ from maester.checkpoint.state import StoredWeights
 from maester.config import Config
 from maester.data.text.stream import BatchStream
 from maester.errors import UserError
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from tests.support.compare import assert_all_equal, relative_error
 from tests.support.jobs import (
     column,

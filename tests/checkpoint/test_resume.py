@@ -11,7 +11,7 @@ from maester.checkpoint.tensors import parts_of
 from maester.cli import main
 from maester.config import load_config
 from maester.hardware.device import device_type
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.kernels.orthogonalize import working_dtype
 from tests.support.compare import assert_all_close, assert_all_equal
 from tests.support.jobs import (

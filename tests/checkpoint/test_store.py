@@ -24,7 +24,7 @@ from maester.checkpoint.manifest import find_damage, require_present, write_mani
 from maester.checkpoint.state import read_state
 from maester.cli import main
 from maester.errors import UserError
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.training import saver
 from tests.support.chaos import FULL_DISK, WORKER, campaign
 from tests.support.compare import assert_all_equal

@@ -42,7 +42,7 @@ def test_an_old_job_verifies_exports_and_resumes(name, tmp_path, monkeypatch):
     metrics = run_job(load_config("job", {"train_num_steps": 30}))
     assert column(metrics, "loss")[:6] == pytest.approx(unbroken["losses"], rel=1e-4)
     sources = read_state(Path("job/checkpoints/step-30")).data["sources"]
-    assert column(sources, "cursors") == unbroken["data_at_step_30"]
+    assert [[*each["cursors"].values()] for each in sources] == unbroken["data_at_step_30"]
 
 
 def test_an_old_qlora_job_on_packed_conversations_goes_on_with_its_dropout(tmp_path, monkeypatch):
@@ -116,10 +116,15 @@ def test_an_old_job_goes_on_with_the_same_samples_and_losses(name, tmp_path, mon
 
 
 @pytest.mark.parametrize("way", ["", ".toml"], ids=["folder", "toml"])
-@pytest.mark.parametrize("name", ["fresh", "tuned"])
-def test_an_old_job_goes_on_with_the_defaults_of_its_time(name, way, tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    ("fixture", "name"),
+    [("format-2-defaults", "fresh"), ("format-2-defaults", "tuned"), ("format-3", "fresh")],
+)
+def test_an_old_job_goes_on_with_the_defaults_of_its_time(
+    fixture, name, way, tmp_path, monkeypatch, capsys
+):
     """Their configs leave out the optimizers, warmup, microbatch, shares and template."""
-    monkeypatch.chdir(shutil.copytree(FIXTURES / "format-2-defaults", tmp_path / "copy"))
+    monkeypatch.chdir(shutil.copytree(FIXTURES / fixture, tmp_path / "copy"))
     unbroken = json.loads(Path("unbroken.json").read_text())[name]
     assert main(["data", "dump", name + way, "--first-step=4", "--last-step=9"]) == 0
     samples = [json.loads(line)["input_ids"] for line in capsys.readouterr().out.splitlines()]

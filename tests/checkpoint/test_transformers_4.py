@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from tests.support.compare import relative_error
 from tests.support.jobs import run_job
 from tests.support.live import write_config

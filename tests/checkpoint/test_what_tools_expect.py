@@ -18,7 +18,7 @@ from maester.checkpoint.state import read_state
 from maester.config.evaluation import EvaluationSettings
 from maester.errors import UserError
 from maester.evaluation.weights import resolve_weights
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from tests.support.chats import INPUTS, with_template
 from tests.support.compare import relative_error
 from tests.support.jobs import loaded_trainer, run_job, spec_of

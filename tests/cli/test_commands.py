@@ -15,7 +15,7 @@ import pytest
 from maester.cli import main
 from maester.config import load_config
 from maester.hardware.device import gpu_count
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from tests.support.commands import torchrun_on_two_ranks
 from tests.support.jobs import column, contents, first_step, layout, metrics_of, run_job
 from tests.support.live import LiveJob

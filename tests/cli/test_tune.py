@@ -16,7 +16,7 @@ from maester.autotune.supervisor import CUT_SHORT
 from maester.autotune.trial import OUT_OF_MEMORY, Outcome, _step_seconds
 from maester.cli import main
 from maester.errors import UserError
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.training.trainer import Trainer
 from tests.support.jobs import contents, estimate_for, layout, run_job, spec_of
 from tests.support.live import write_config

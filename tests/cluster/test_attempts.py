@@ -3,7 +3,7 @@
 import pytest
 
 from maester.cluster.attempts import CANCEL, DONE, GIVE_UP, REQUEUE, begin, end, read_attempts
-from maester.job import JobFolder, slurm_log
+from maester.job.folder import JobFolder, slurm_log
 
 RUNNING = "RUNNING|None|N/A|"
 

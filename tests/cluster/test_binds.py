@@ -1,7 +1,7 @@
 """What a container is given. No container runs here."""
 
 from maester.cluster.binds import binds
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 
 
 def file(path):

@@ -12,7 +12,7 @@ import transformers
 
 from maester.cli import main
 from maester.config import load_config
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.monitor.metrics_file import read_lines
 from maester.slurm import queued
 from tests.support.jobs import checkpoint_tensors

@@ -18,7 +18,7 @@ from maester.cluster import preflight
 from maester.cluster.preflight import miniature, proof
 from maester.cluster.preflight.miniature import miniature_of
 from maester.config import Config, load_config
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.models import decoder
 from maester.models.layers import attention
 from maester.models.layers.moe import Router

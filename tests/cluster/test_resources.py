@@ -10,7 +10,7 @@ import pytest
 
 from maester.cluster.submit import submit
 from maester.errors import UserError
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.planning.report import plan_report
 from tests.support.commands import printed
 from tests.support.jobs import run_job

@@ -14,7 +14,7 @@ from maester.cli import main
 from maester.cluster.attempts import read_attempts
 from maester.errors import UserError
 from maester.hardware.device import gpu_count
-from maester.job import JobFolder, slurm_log
+from maester.job.folder import JobFolder, slurm_log
 from maester.slurm import queued
 from tests.support.corpora import write
 from tests.support.jobs import exported, layout, metrics_of, repeatable, run_job

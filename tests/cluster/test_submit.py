@@ -15,7 +15,7 @@ from maester.cli import main
 from maester.cluster.entry import PEERS
 from maester.cluster.site import site_names
 from maester.config import Config, load_config
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.planning.fit import allocation_warnings
 from maester.planning.report import planned_estimate, planned_model
 from maester.training.guards.lock import JobLock

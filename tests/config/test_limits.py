@@ -6,7 +6,7 @@ import pytest
 from maester.cli import main
 from maester.config import load_config
 from maester.errors import UserError
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from tests.support.jobs import exported
 from tests.support.live import LiveJob
 
@@ -56,3 +56,37 @@ def test_values_that_mean_no_limit_train_on_two_ranks(tiny):
     with LiveJob(config, count=2) as live:
         assert live.statuses() == [0, 0]
     assert exported(JobFolder.of(config))[0] == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.toml", "x = " + "[" * 5000 + "]" * 5000, "nests more than 32"),
+        ("a.toml", "x = " + "{a = " * 40 + "1" + "}" * 40, "nests more than 32"),
+        ("a.toml", "a." * 20_000 + "a = 1", "nests more than 32"),
+        ("a.toml", "[" + '"a" . ' * 20_000 + "a]", "nests more than 32"),
+        ("a.toml", "x = {" + "a." * 20_000 + "a = 1}", "nests more than 32"),
+        ("a.toml", "a" * 40_000 + " = 1", "a key of more than 1,024"),
+        ("a.toml", "".join(f"key{n} = 1\n" for n in range(400_000)), "longer than 4 MiB"),
+        ("a.toml", "".join(f"k{n}=1\n" for n in range(100_001)), "more than 100,000 values"),
+        ("a.toml", "".join(f"key{n} = 1\n" for n in range(5000)), "4,980 more mistakes"),
+        ("a.json", '{"a": ' * 5000 + "1" + "}" * 5000, "not valid JSON"),
+        ("a.json", '{"a": ' * 50 + "1" + "}" * 50, "nests more than 32"),
+    ],
+    ids=lambda value: value[:12],
+)
+def test_a_config_beyond_the_limits_is_refused_by_name(tmp_path, name, text, message):
+    (path := tmp_path / name).write_text(text)
+    with pytest.raises(UserError, match=message) as refusal:
+        load_config(path)
+    assert name in str(refusal.value)
+
+
+def test_the_limits_hold_for_the_command_line_and_for_a_chain_of_configs(tmp_path):
+    for overrides in ({"model": "[" * 5000}, {"a." * 2000 + "a": "1"}):
+        with pytest.raises(UserError, match=r"(?i)the command line"):
+            load_config("demo", overrides)
+    for number in range(40):
+        (tmp_path / f"{number}.toml").write_text(f'load_config = "{number + 1}.toml"')
+    with pytest.raises(UserError, match="extends more than 32 configs"):
+        load_config(tmp_path / "0.toml")

@@ -81,13 +81,14 @@ def _answer_splits():
 
 def do_without_the_other_ranks():
     """Fakes torch's process groups, and all that Maester's ranks tell each other on the host."""
-    from maester.parallel.tree import Tree
-    from maester.parallel.world import World
+    from maester.distributed.tree import Tree
+    from maester.distributed.world import World
 
     fake_process_groups()
-    mock.patch("maester.parallel.world.connect", lambda *_: Tree(0, {})).start()
+    alone = dist.HashStore(), Tree()
+    mock.patch("maester.distributed.world.meet_other_ranks", return_value=alone).start()
     # An echo of this rank's card would look like a card that two ranks share.
-    mock.patch("maester.parallel.world.device_identity", return_value=None).start()
+    mock.patch("maester.distributed.world.device_identity", return_value=None).start()
     mock.patch.multiple(
         World,
         gather_on_rank0=lambda world, value: [value] * world.size,

@@ -12,7 +12,7 @@ import torch
 
 from maester.cli import main
 from maester.config import load_config
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from tests.cuda.jobs import TRACED, traced_operators
 from tests.support.jobs import exported
 from tests.support.live import before_call

@@ -19,7 +19,7 @@ from maester.config.settings import DatasetSettings
 from maester.data.dataset import Position
 from maester.data.tokenizer import load_tokenizer
 from maester.data.tokenizer.files import chat_templates
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from tests.support.chats import INPUTS, chat, first_record, packed, with_template, write_records
 from tests.support.jobs import run_job, spec_of
 from tests.support.oracle import SMOLLM2, downloaded

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from maester.errors import UserError
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from tests.support.corpora import (
     corpus_of,
     documents_of,

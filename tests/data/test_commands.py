@@ -13,7 +13,7 @@ from maester.data.text import pretokenize
 from maester.data.text.scan import scan_source
 from maester.data.text.survey import survey
 from maester.errors import UserError
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from tests.support.corpora import as_if_large, documents_of, rules_of, write
 from tests.support.jobs import contents, layout, run_job, spec_of, train_on
 from tests.support.live import write_config

@@ -17,7 +17,7 @@ from maester.data.opening import open_dataset
 from maester.data.spec import DataSpec
 from maester.data.text.shares import capped
 from maester.errors import UserError
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from tests.support.commands import printed
 from tests.support.jobs import metrics_of, run_job, spec_of
 

@@ -15,7 +15,7 @@ from maester.config import load_config
 from maester.config.loading import save_config
 from maester.data.toy import train_tokenizer
 from maester.errors import UserError
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from tests.support.jobs import run_job, spec_of
 from tests.support.tiny import tiny_config
 

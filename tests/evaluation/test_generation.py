@@ -11,7 +11,7 @@ import transformers
 from maester.evaluation.generation import Prompt, Sampling, choose, generate
 from maester.evaluation.likelihood import Continuation, likelihoods, share_out
 from maester.evaluation.runner import Runner
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from tests.support.commands import outcome, printed
 from tests.support.jobs import layout, loaded_trainer, ranks_of, run_job
 from tests.support.oracle import FAMILIES, hf_model, load_hf

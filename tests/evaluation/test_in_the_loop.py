@@ -17,7 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from maester.errors import UserError
 from maester.evaluation.harness import Order, _load_dataset, _unread
 from maester.evaluation.harness_process import HarnessProcess
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.monitor.metrics_file import read_lines
 from maester.monitor.report import report_page
 from maester.training.resolve import resolve

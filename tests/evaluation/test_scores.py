@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from maester.evaluation import evaluator, packing
 from maester.evaluation.runner import Runner
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from tests.support.commands import printed
 from tests.support.jobs import contents, layout, loaded_trainer, ranks_of, run_job
 from tests.support.marks import slow

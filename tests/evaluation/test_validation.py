@@ -13,7 +13,7 @@ import transformers
 
 from maester.cli import main
 from maester.errors import UserError
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from tests.support.compare import assert_all_equal
 from tests.support.corpora import write
 from tests.support.jobs import (

@@ -5,7 +5,7 @@ import torch
 
 from maester.checkpoint.state import read_state
 from maester.config.settings import GuardSettings
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.parallel.shards import local
 from maester.training import trainer as trainer_module
 from maester.training.guards.steps import StepGuard

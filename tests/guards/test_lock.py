@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from maester.errors import UserError
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.training.guards.lock import JobLock, is_locked
 
 HOLD = """

@@ -17,7 +17,7 @@ import torch
 
 from maester.data import progress
 from maester.errors import UserError
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.torch_compat import default_store
 from maester.training.guards import watchdog
 from tests.support.jobs import column, layout, metrics_of, repeatable, run_job, train_on

@@ -15,7 +15,7 @@ from maester.config import Config
 from maester.errors import UserError
 from maester.hardware.detection import card_of
 from maester.hardware.device import device_type, gpu_count
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.kernels.libraries import import_quietly
 from maester.models.registry import resolve_architecture
 from maester.models.spec import ModelSpec

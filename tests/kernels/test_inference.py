@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 from maester.errors import UserError
 from maester.evaluation.packing import pack
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.kernels import inference
 from maester.kernels.inference import KeyValueCache, NextTokens, PrefixTree
 from maester.training.resolve import resolve

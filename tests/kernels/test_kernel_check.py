@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from maester.cli import main
 from maester.config.settings import Kernel
 from maester.errors import SharedError, UserError
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.kernels import attention, liger, loss
 from maester.kernels.float8 import Float8Matmul
 from maester.parallel.kernel_check import with_sound_kernels

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from maester.config import Config
 from maester.data.toy import train_tokenizer
 from maester.errors import UserError
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.models.registry import resolve_architecture
 from tests.support.compare import assert_all_close, assert_all_equal, relative_error
 from tests.support.jobs import checkpoint_tensors, first_step, layout, run_job, spec_of

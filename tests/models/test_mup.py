@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from maester.cli import main
 from maester.errors import UserError
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from tests.support.compare import assert_all_close, relative_error
 from tests.support.jobs import (
     checkpoint_tensors,

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 from maester.cli import main
 from maester.data.toy import train_tokenizer
 from maester.errors import UserError
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from tests.support.compare import assert_all_close, assert_all_equal, relative_error
 from tests.support.jobs import first_step, layout, run_job, spec_of
 from tests.support.oracle import hf_model, load_hf

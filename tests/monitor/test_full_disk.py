@@ -14,7 +14,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from maester.config import Config
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.monitor import profiling
 from maester.monitor.console import Console
 from maester.monitor.sinks import open_sinks

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from maester.config.settings import ModelSettings
 from maester.hardware.cards import peak_flops
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.models.flops import flops_per_token, torchtitan_flops_per_token
 from maester.models.registry import resolve_architecture
 from maester.models.spec import ModelSpec

@@ -2,7 +2,7 @@ import json
 from html.parser import HTMLParser
 
 from maester.cli import main
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.monitor.metrics_file import of_named_tasks
 from maester.monitor.report import _thinned
 from tests.support.jobs import run_job

@@ -14,7 +14,7 @@ import pytest
 from maester.cluster.sweep import write_sweep
 from maester.config import Config, load_config
 from maester.config.loading import save_config
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.monitor import wandb as wandb_sink
 from maester.monitor.sinks import open_sinks
 from maester.monitor.wandb_files import mend

@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from maester.errors import UserError
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.optimizers import Muon
 from tests.support.compare import assert_all_close, assert_all_equal
 from tests.support.jobs import (

@@ -12,7 +12,7 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import load_balancing_loss
 
 from maester.cli import main
 from maester.errors import UserError
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.kernels.grouped import grouped_matmul
 from maester.models.flops import flops_per_token
 from maester.optimizers import Muon

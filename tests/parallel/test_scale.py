@@ -12,9 +12,9 @@ from torch._subclasses import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from maester.config import load_config
+from maester.distributed.tree import Tree
+from maester.distributed.world import World
 from maester.parallel.shards import local
-from maester.parallel.tree import Tree
-from maester.parallel.world import World
 from maester.training import trainer as trainer_module
 from maester.training.resolve import resolve
 from tests.support.live import before_call
@@ -24,7 +24,7 @@ from tests.support.ranks import run_alone
 
 def _trace_a_step(config, ranks):
     dist.init_process_group("fake", rank=ranks // 3, world_size=ranks, store=FakeStore())
-    world = World(dist.get_rank(), ranks, torch.device("cpu"), Tree(0, {}), None)
+    world = World(dist.get_rank(), ranks, torch.device("cpu"), Tree())
     # The mesh needs real tensors, so not earlier.
     before_call(
         "maester.models.decoder:Decoder.to_empty",

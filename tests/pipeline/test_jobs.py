@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from maester.errors import UserError
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.monitor.metrics_file import read_lines
 from maester.training.trainer import Trainer
 from tests.support.compare import assert_all_close, assert_all_equal

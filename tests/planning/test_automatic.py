@@ -7,7 +7,7 @@ import pytest
 from maester.config import load_config
 from maester.config.settings import StepSettings
 from maester.hardware.cards import card_named
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.models.registry import resolve_architecture
 from maester.models.spec import ModelSpec
 from maester.parallel.dims import resolve_dims

@@ -15,7 +15,7 @@ from maester.config.loading import recipes
 from maester.errors import UserError
 from maester.hardware import detection, pinned
 from maester.hardware.cards import card_named, recognize
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.planning.advice import savings
 from maester.planning.estimate import Estimate
 from maester.planning.fit import machine_for

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from benchmarks.plan import planned_and_measured
 from maester.cli import main
 from maester.errors import UserError
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from tests.support.compare import assert_all_close, assert_all_equal, relative_error
 from tests.support.jobs import (
     checkpoint_tensors,

@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from maester.cli import main
 from maester.config import load_config
 from maester.errors import UserError
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.monitor.metrics_file import read_lines
 from maester.plugin_loader import load_plugins
 from tests.support.compare import assert_all_close

@@ -19,7 +19,7 @@ from maester.cli import main
 from maester.data.formats.base import BadRecord
 from maester.errors import UserError
 from maester.evaluation.weights import resolve_weights
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.speech import preparing
 from maester.speech.audio import Recording, read_recording, write_recording
 from maester.speech.identity import are_same_weights, weights_checksum

@@ -17,7 +17,7 @@ from maester.cli import main
 from maester.config.speech import SpeechSettings
 from maester.data.formats.base import BadRecord
 from maester.errors import UserError
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.speech import preparing
 from maester.speech.audio import Recording, read_recording, write_recording
 from maester.speech.encoding import Encoding

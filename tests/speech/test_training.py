@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from maester.config import load_config
 from maester.data.dataset import Position
 from maester.errors import UserError
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from tests.support.commands import printed
 from tests.support.compare import assert_all_close, assert_all_equal
 from tests.support.jobs import (

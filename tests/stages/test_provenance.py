@@ -13,7 +13,7 @@ from maester.cli import main
 from maester.config.settings import IGNORED, DatasetSettings
 from maester.data.text.dataset import TextDataset
 from maester.data.tokenizer import load_tokenizer
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.monitor.spikes import SpikeFinder
 from tests.support.corpora import as_if_large, corpus_of, read, write, write_bytes
 from tests.support.jobs import checkpoint_tensors, first_step, layout, repeatable, run_job

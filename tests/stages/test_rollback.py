@@ -15,8 +15,8 @@ import pytest
 from maester.cli import main
 from maester.config import load_config
 from maester.errors import UserError
-from maester.history import History
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
+from maester.job.history import History
 from maester.monitor.metrics_file import read_lines
 from maester.training import trainer
 from tests.monitor.test_report import Page
@@ -179,7 +179,11 @@ def _roll_back_and_die(job, target, call):
 def test_a_kill_leaves_a_rollback_done_or_not_begun(tiny):
     settings = {"checkpoint_interval": 2}
     untouched = run_job(first := tiny(job_name="first", **settings))
-    cases = [("maester.history:write_text", 1), (None, 0), ("maester.training.rollback:_move", 2)]
+    cases = [
+        ("maester.job.history:write_text", 1),
+        (None, 0),
+        ("maester.training.rollback:_move", 2),
+    ]
     cases += [("maester.monitor.metrics_file:write_bytes", 1), ("os:truncate", 1)]
     ends = []
     for number, (target, call) in enumerate(cases):

@@ -14,8 +14,8 @@ from maester.cli import main
 from maester.config import load_config
 from maester.config.stages import spans_of
 from maester.errors import UserError
-from maester.history import History
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
+from maester.job.history import History
 from tests.support.compare import assert_all_close, assert_all_equal
 from tests.support.jobs import (
     checkpoint_tensors,

@@ -17,7 +17,7 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from maester.checkpoint.manifest import find_damage
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from tests.support.compare import assert_all_equal
 from tests.support.jobs import checkpoint_tensors, layout, metrics_of, repeatable
 from tests.support.live import LiveJob, before_call

@@ -14,7 +14,7 @@ from torch.distributed.checkpoint import FileSystemReader, load
 from torch.distributed.fsdp import CPUOffloadPolicy
 
 from maester.config.settings import IGNORED
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.models.initialization import initial_weights
 from maester.models.layers.base import parameter_specs
 from maester.models.spec import ModelSpec

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from maester.cli import main
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from tests.support.jobs import ranks_of
 from tests.support.ranks import context, environment_of, meeting_place, move_into
 

@@ -14,9 +14,9 @@ from multiprocessing.connection import wait
 
 import torch
 
+from maester.distributed.world import join
 from maester.hardware.device import gpu_count
 from maester.launcher import Launch, reserved_port
-from maester.parallel.world import join
 
 _TIMEOUT_SECONDS = 600
 context = multiprocessing.get_context("forkserver")

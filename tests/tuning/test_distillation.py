@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from maester.config import load_config
 from maester.data.toy import train_tokenizer
 from maester.errors import UserError
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.planning.memory import estimate_memory
 from tests.support.compare import assert_all_close, assert_all_equal
 from tests.support.jobs import (

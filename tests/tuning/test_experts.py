@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torchao.quantization import to_nf4
 
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.kernels.nf4 import dequantize_stack, quantize_stack
 from tests.support.compare import assert_all_close, assert_all_equal, relative_error
 from tests.support.jobs import checkpoint_tensors, first_step, layout, run_job, spec_of

@@ -13,7 +13,7 @@ from maester.data.chat.packing import Packer
 from maester.data.copies import DataFile
 from maester.data.tokenizer import load_tokenizer
 from maester.errors import UserError
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from tests.support.chats import INPUTS, chat, encode, packed, write_records
 from tests.support.jobs import run_job, spec_of
 

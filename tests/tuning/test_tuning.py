@@ -14,7 +14,7 @@ from maester.checkpoint.state import read_state
 from maester.cli import main
 from maester.errors import UserError
 from maester.evaluation.weights import resolve_weights
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.kernels.nf4 import dequantize, quantize
 from maester.models.decoder import Noise
 from maester.models.transforms.lora import Dropout

@@ -11,7 +11,7 @@ import transformers
 from tokenizers import Tokenizer
 
 from maester.config.settings import OptimizerGroup
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.planning.report import planned_model
 from tests.support.commands import printed
 from tests.support.compare import assert_all_close, assert_all_equal, relative_error

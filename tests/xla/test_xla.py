@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 from maester.training.trainer import Trainer
 from tests.support.compare import assert_all_close, assert_all_equal
 from tests.support.jobs import checkpoint_tensors, column, metrics_of

@@ -14,14 +14,14 @@ from maester.cluster.preflight.proof import least_limit, prove
 from maester.config import Config
 from maester.config.settings import StepSettings
 from maester.config.stages import name_of, stage_configs
+from maester.distributed.hosts import load_same_code
+from maester.distributed.world import World
 from maester.errors import SharedError, printable
 from maester.files import nearest_existing, writing
-from maester.job import JobFolder, as_resumed
+from maester.job.folder import JobFolder, as_resumed
 from maester.models.spec import ModelSpec
 from maester.parallel.dims import ParallelDims
-from maester.parallel.world import World
 from maester.planning.report import planned_estimate, planned_model
-from maester.plugin_loader import load_plugins
 from maester.training.guards.watchdog import Watchdog
 from maester.training.startup import checked_kernels
 
@@ -38,8 +38,7 @@ def run_preflight(config: Config, world: World) -> int:
         if world.rank == 0:
             print(printable(line), flush=True)
 
-    with world.agreeing():
-        load_plugins(config.plugins)
+    load_same_code(world, config.plugins)
     config = world.from_rank0(partial(as_resumed, config))
     root = JobFolder.of(config).root
     folder = world.from_rank0(partial(nearest_existing, root))

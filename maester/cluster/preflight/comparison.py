@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from maester.distributed.world import World
 from maester.launcher import node_name
 from maester.parallel.shards import local, own_part
-from maester.parallel.world import World
 
 _ROUNDING_MARGIN = 3
 """A sound result may be this many times as far off as the plain one in the same precision."""

@@ -22,12 +22,12 @@ from maester.config.settings import (
 )
 from maester.config.tuning import DistillationSettings, LoraSettings
 from maester.data.toy import train_tokenizer
+from maester.distributed.world import World
 from maester.errors import UserError
 from maester.models.registry import CUSTOM, family_of, settings_of
 from maester.models.spec import ModelSpec
 from maester.parallel.dims import ParallelDims, check_layout
 from maester.parallel.pipeline.schedules import usable_microbatches
-from maester.parallel.world import World
 from maester.planning.estimate import Estimate
 from maester.training.spec import RunSpec
 from maester.training.startup import resolve_for_ranks

@@ -11,11 +11,11 @@ import torch.distributed as dist
 from maester.cluster.preflight import rates
 from maester.cluster.site import load_site
 from maester.config import Config
+from maester.distributed.world import World
 from maester.errors import first_line, printable
 from maester.hardware.compilers import missing_compiler
 from maester.hardware.device import device_name, has_host_memory_only
 from maester.launcher import SUBMITTED, node_name
-from maester.parallel.world import World
 
 _SLOW = {"matmul": 0.7, "link": 0.5, "write": 0.1}
 """The share of the median below which a rank is slow. A shared disk varies widely."""

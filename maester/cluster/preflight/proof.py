@@ -16,13 +16,13 @@ from maester.cluster.preflight.miniature import Miniature
 from maester.cluster.preflight.reference import Arrays, Reference, Tensors, random_sequences
 from maester.config.settings import Kernel
 from maester.data.dataset import Batch, own_samples
+from maester.distributed.world import World
 from maester.errors import SharedError
 from maester.hardware.abilities import abilities_of
 from maester.launcher import node_name
 from maester.parallel.dims import SETTING_NAMES
 from maester.parallel.gradients import LossScale
 from maester.parallel.shards import fill, local
-from maester.parallel.world import World
 from maester.planning.advice import as_toml
 from maester.torch_compat import reset_compiler
 from maester.training.guards.watchdog import Watchdog

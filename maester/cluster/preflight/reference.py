@@ -12,6 +12,7 @@ from torch import Tensor
 
 from maester.cluster.preflight.weights import draw_weights
 from maester.config.settings import IGNORED, Kernel
+from maester.distributed.world import World
 from maester.kernels.loss import capped
 from maester.models.decoder import Decoder
 from maester.models.layers.base import parameter_specs
@@ -19,7 +20,6 @@ from maester.models.spec import ModelSpec
 from maester.models.transforms.kernels import choose_kernels
 from maester.optimizers import Muon
 from maester.optimizers.groups import Optimizers
-from maester.parallel.world import World
 from maester.seeds import derive_seed, odd_numbers
 from maester.training.spec import RunSpec
 

@@ -4,11 +4,11 @@ import torch
 
 from maester.checkpoint.loading import load_weights
 from maester.checkpoint.start import Start
+from maester.distributed.world import World
 from maester.models.decoder import Decoder
 from maester.models.layers.base import declared, modules_of
 from maester.models.layers.moe import Router
 from maester.models.layers.parameters import INIT_STD
-from maester.parallel.world import World
 
 
 @torch.no_grad()

@@ -17,6 +17,7 @@ from maester.data.formats.base import Ids, reading
 from maester.data.version import DATA_VERSION
 from maester.errors import UserError
 from maester.files import pop_format_version, replacing, writing
+from maester.launcher import node_name
 
 GROUP_TOKENS = 2**15
 """A sequence is read with its whole row group, so those are small."""
@@ -141,5 +142,7 @@ class PackedFile:
 
     @cached_property
     def _starts(self) -> Ids:
+        if PackedFile(self.path).header.fingerprint != self.header.fingerprint:
+            raise UserError(f"On {node_name()}, {self.path} is not the file that the job opened.")
         groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
         return np.cumsum([0, *(group.num_rows for group in groups)])

@@ -6,6 +6,7 @@ shuffled. Checkpoints hold places in this order, so it is part of the stored for
 
 import bisect
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 from maester.data.formats.base import Access, Document, Piece
@@ -60,14 +61,31 @@ class Blocks:
     """What is decoded on the way to one lane's block is kept for the lanes that need it next."""
 
     def __init__(
-        self, source: Source, seed: int, starts: dict[int, Place], reader: SliceReader, room: int
+        self,
+        source: Source,
+        seed: int,
+        lanes: range,
+        start_of: Callable[[int], Place],
+        reader: SliceReader,
+        room: int,
     ):
         self._source, self._seed, self._reader, self._room = source, seed, reader, room
-        self._unread = {lane: self._find(lane, place) for lane, place in starts.items()}
-        self._ahead: dict[int, list[Held | UserError]] = {lane: [] for lane in starts}
-        self._fresh = set(starts)
+        self._start_of = start_of
+        self._unread: dict[int, _Spot] = {}
+        self._ahead: dict[int, list[Held | UserError]] = {}
+        self._fresh: set[int] = set()
+        # Only where lanes share the cost of decoding must all be known before they read.
+        if not source.whole and (source.access != Access.FREE).any():
+            for lane in lanes:
+                self._add(lane)
+
+    def _add(self, lane: int) -> None:
+        self._unread[lane], self._ahead[lane] = self._find(lane, self._start_of(lane)), []
+        self._fresh.add(lane)
 
     def next_of(self, lane: int) -> Held:
+        if lane not in self._ahead:
+            self._add(lane)
         while not (ahead := self._ahead[lane]):
             for each in self._on_the_way(lane):
                 self._read_for(each)

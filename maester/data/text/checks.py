@@ -23,6 +23,8 @@ from maester.data.text.token_files import check_named_tokenizers
 from maester.data.tokenizer import Tokenizer
 from maester.errors import UserError
 
+_SHORT_TOKENS = 256
+"""A document of this length counts as read, as does one of a few sequences."""
 _SPLIT_DOCUMENTS = (
     'Give it more documents, as dataset.text_documents = "paragraph" does for text files, or lower '
     "dataset.num_lanes."
@@ -103,7 +105,7 @@ def require_reachable(corpus: Corpus, mix: Mix, run_tokens: float) -> None:
     A lane reads a document from its start, and takes only its own share of the run's tokens.
     """
     for source, share, size in zip(corpus.sources, mix.shares, mix.sizes, strict=True):
-        per_lane = max(corpus.seq_len, share * run_tokens / corpus.lanes)
+        per_lane = max(4 * corpus.seq_len, _SHORT_TOKENS, share * run_tokens / corpus.lanes)
         if source.whole:
             lengths = np.array(list(map(len, source.whole.documents)))
             reached = np.minimum(lengths * size / max(1, lengths.sum()), per_lane).sum()

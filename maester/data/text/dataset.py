@@ -61,11 +61,11 @@ class TextDataset:
     def save(self, position: Position) -> dict[str, Any]:
         corpus = self.corpus
 
-        def cursors(source: int) -> list[Cursor]:
-            return [position.cursors.get((source, lane), Cursor()) for lane in range(corpus.lanes)]
-
+        cursors: list[dict[str, Cursor]] = [{} for _ in corpus.sources]
+        for (number, lane), cursor in sorted(position.cursors.items()):
+            cursors[number][str(lane)] = cursor
         sources = [
-            {"name": source.name, "fingerprint": source.fingerprint, "cursors": cursors(number)}
+            {"name": source.name, "fingerprint": source.fingerprint, "cursors": cursors[number]}
             | ({"streams": source.stripes.weights} if source.stripes else {})
             | self.mix.saved_of(number)
             for number, source in enumerate(corpus.sources)
@@ -98,7 +98,7 @@ class TextDataset:
             if was := next((x for x in unclaimed if x["fingerprint"] == source.fingerprint), None):
                 unclaimed.remove(was)
                 cursors |= {
-                    (number, lane): Cursor(*each) for lane, each in enumerate(was["cursors"])
+                    (number, int(lane)): Cursor(*each) for lane, each in was["cursors"].items()
                 }
             else:
                 new.append(source.name)

@@ -111,7 +111,8 @@ class Sampler:
         self._corpus, self._start, self._own = corpus, cursors, lanes
         self._reader = SliceReader(corpus.rules, len(lanes) * len(corpus.sources) + 8)
         self._room = _HELD_CHARACTERS // (lanes_of_rank * len(corpus.sources))
-        self._lanes: dict[int, dict[int, _Lane]] = {}
+        self._blocks: dict[int, Blocks] = {}
+        self._lanes: dict[tuple[int, int], _Lane] = {}
 
     def make(self, numbers: list[int]) -> Samples:
         corpus = self._corpus
@@ -120,7 +121,7 @@ class Sampler:
         )
         for number, row in zip(numbers, made.tokens, strict=True):
             source, lane = corpus.source_of(number), number % corpus.lanes
-            pieces, origins, at = self._lanes_in(source)[lane].take(len(row))
+            pieces, origins, at = self._lane(source, lane).take(len(row))
             made.cursors[source, lane] = at
             made.sources.append(source)
             made.origins.append(origins)
@@ -128,21 +129,31 @@ class Sampler:
             made.lengths.append(list(map(len, pieces)))
         return made
 
-    def _lanes_in(self, source: int) -> dict[int, "_Lane"]:
-        if source not in self._lanes:
-            corpus = self._corpus
-            starts = {lane: self._start.get((source, lane), Cursor()) for lane in self._own}
-            places = {lane: Place(*at[:3]) for lane, at in starts.items()}
+    def _lane(self, source: int, lane: int) -> "_Lane":
+        """Makes a lane's reader when it first reads from the source, which most may never do."""
+        if (source, lane) not in self._lanes:
+            next_block = partial(self._blocks_of(source).next_of, lane)
+            at = self._start_of(source, lane)
+            self._lanes[source, lane] = _Lane(next_block, at, self._corpus.tokenizer)
+        return self._lanes[source, lane]
+
+    def _blocks_of(self, source: int) -> Blocks:
+        if source not in self._blocks:
+            corpus, reader = self._corpus, self._reader
             seed = derive_seed(corpus.seed, "source", corpus.identity(source)[1])
-            reader = self._reader
             if corpus.sources[source].cut.total <= _OWN_CACHE_BYTES:
-                reader = SliceReader(corpus.rules, len(starts) + 8)
-            blocks = Blocks(corpus.sources[source], seed, places, reader, self._room)
-            self._lanes[source] = {
-                lane: _Lane(partial(blocks.next_of, lane), at, corpus.tokenizer)
-                for lane, at in starts.items()
-            }
-        return self._lanes[source]
+                reader = SliceReader(corpus.rules, len(self._own) + 8)
+
+            def start_of(lane: int) -> Place:
+                return Place(*self._start_of(source, lane)[:3])
+
+            self._blocks[source] = Blocks(
+                corpus.sources[source], seed, self._own, start_of, reader, self._room
+            )
+        return self._blocks[source]
+
+    def _start_of(self, source: int, lane: int) -> Cursor:
+        return self._start.get((source, lane), Cursor())
 
 
 class _Lane:

@@ -24,6 +24,7 @@ from maester.data.tokenizer.comparison import IF_MEANT
 from maester.data.version import DATA_VERSION
 from maester.errors import UserError
 from maester.files import is_vacant, read_json, read_stored, replacing, sync, write_json, writing
+from maester.launcher import spawning_safely
 from maester.plugin_loader import load_plugins
 
 _SMALLEST_PART, _LARGEST_PART, _PARTS = 2**22, 2**28, 256
@@ -69,9 +70,11 @@ class Tokenization:
         if missing := self.missing():
             context = multiprocessing.get_context("spawn")
             given = self, format_plugins()
-            pool = ProcessPoolExecutor(min(workers, len(missing)), context, _start, given)
+            with spawning_safely():
+                pool = ProcessPoolExecutor(min(workers, len(missing)), context, _start, given)
+                parts = [pool.submit(_write_part, each) for each in missing]
             try:
-                for done in as_completed([pool.submit(_write_part, each) for each in missing]):
+                for done in as_completed(parts):
                     yield done.result()
             except BrokenProcessPool:
                 raise UserError(

@@ -62,7 +62,7 @@ def mix_of(sources: Sequence[Source], spec: DataSpec, saved: dict[str, Any]) -> 
         )
     mix = replace(mix, weights=capped(weights, [each / (tokens or 1) for each in most]))
     for source, was, share, limit in zip(sources, before, mix.shares, most, strict=True):
-        read = sum(Cursor(*each).tokens for each in was.get("cursors", []))
+        read = sum(Cursor(*each).tokens for each in was.get("cursors", {}).values())
         if left and share and was.get("share") != share and read + share * left > limit * _SLACK:
             raise UserError(
                 f"The job has read {read:,} tokens of {source.name}, and the rest of the run would "

@@ -30,6 +30,7 @@ from maester.data.formats.text import JsonReader, TextReader
 from maester.data.listing import format_of
 from maester.data.text.source import Cut, Source
 from maester.errors import UserError
+from maester.launcher import node_name
 
 
 class Segments(NamedTuple):
@@ -137,7 +138,10 @@ class SliceReader:
             with reading(path):
                 size, found = sample_of(path)
             if size != source.sizes[file] or not found.hex().startswith(digest):
-                raise UserError(f"{path} has changed while it was being read. Restore it.")
+                raise UserError(
+                    f"{path} has changed while it was being read, or differs on {node_name()}. "
+                    "Restore it."
+                )
             self._unchanged[path] = stamp
 
 

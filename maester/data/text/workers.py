@@ -17,7 +17,7 @@ from maester.data import progress
 from maester.data.formats.custom import format_plugins
 from maester.data.text.lanes import Corpus, Cursors, Sampler, Samples
 from maester.errors import UserError, warn
-from maester.launcher import stop_signals
+from maester.launcher import spawning_safely, stop_signals
 from maester.plugin_loader import load_plugins
 
 WORKER_NAME = "maester data worker"
@@ -50,6 +50,7 @@ class Worker:
             self._process.kill()
         self._thread.shutdown(wait=False, cancel_futures=True)
 
+    @spawning_safely()
     def _start(self) -> None:
         # Spawned, because a fork would inherit the GPU's context and the collectives' threads.
         context = multiprocessing.get_context("spawn")

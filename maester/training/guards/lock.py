@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 
 from maester.errors import UserError
 from maester.files import writing
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 
 _PATIENCE_SECONDS = 0.2
 """Outlasts a look by `is_locked`."""

@@ -1,22 +1,28 @@
-"""Requests to stop: signals, the stop file and a dead launcher. They act between steps."""
+"""Requests to stop: signals, the stop file, a dead launcher and a moved folder."""
 
 import os
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
+from maester.job.folder import JobFolder
+from maester.job.identity import has_moved
 from maester.launcher import launcher_pid, stop_signals
 
-_ORPHANED, _STOP_FILE = 1000, 1001  # Above every signal's number.
-_NAMES = {_ORPHANED: "the end of its launcher", _STOP_FILE: "the stop file"}
+_ORPHANED, _STOP_FILE, FOLDER_MOVED = 1000, 1001, 1002  # Above every signal's number.
+_NAMES = {
+    _ORPHANED: "the end of its launcher",
+    _STOP_FILE: "the stop file",
+    FOLDER_MOVED: "the move of its folder",
+}
 
 
 class StopRequests:
     """A request is a number, so that the ranks can agree on one by taking the highest."""
 
-    def __init__(self, stop_file: Path | None):
-        self._stop_file, self._signal, self._launcher = stop_file, 0, launcher_pid()
+    def __init__(self) -> None:
+        self._signal, self._launcher = 0, launcher_pid()
+        self._job: JobFolder | None = None
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -29,16 +35,22 @@ class StopRequests:
                 # One more may be on its way, and must not spoil the exit.
                 signal.signal(number, signal.SIG_IGN if self._signal else handler)
 
+    def watch(self, job: JobFolder) -> None:
+        """Also looks at the job's folder from now on. One rank does that for all."""
+        self._job = job
+
     def pending(self) -> int:
-        """This rank's request, or 0."""
-        if self._stop_file and self._stop_file.exists():
+        """Returns this rank's request, or 0."""
+        if self._job and has_moved(self._job):
+            return FOLDER_MOVED
+        if self._job and self._job.stop_file.exists():
             return _STOP_FILE
         return self._signal or (0 if self._launcher in (None, os.getppid()) else _ORPHANED)
 
     def fulfil(self) -> None:
         """Remove the stop file, so that the job can be started again."""
-        if self._stop_file:
-            self._stop_file.unlink(missing_ok=True)
+        if self._job:
+            self._job.stop_file.unlink(missing_ok=True)
 
     def _note(self, number: int, _: object) -> None:
         self._signal = number

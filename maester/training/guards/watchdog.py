@@ -17,9 +17,9 @@ from typing import Literal, get_args
 import torch.distributed as dist
 
 from maester.config.settings import GuardSettings
+from maester.distributed.world import World
 from maester.hardware.xla import around_each_graph
-from maester.job import JobFolder
-from maester.parallel.world import World
+from maester.job.folder import JobFolder
 from maester.torch_compat import around_each_compile, default_store, flight_record
 
 Limit = Literal["init_timeout_seconds", "train_timeout_seconds", "slow_timeout_seconds"]

@@ -60,7 +60,7 @@ def test_ranks_share_results_and_errors():
 
 
 def _claim_a_gpu(world):
-    with mock.patch("maester.parallel.world.device_identity", return_value=world.rank % 2):
+    with mock.patch("maester.distributed.world.device_identity", return_value=world.rank % 2):
         world.require_a_device_each()
 
 

@@ -12,7 +12,7 @@ from maester.config import Config
 from maester.config.loading import flattened
 from maester.errors import UserError
 from maester.files import pop_format_version, read_text, write_text, writing
-from maester.job import JobFolder
+from maester.job.folder import JobFolder
 
 FORMAT_VERSION = 1
 Event = dict[str, Any]

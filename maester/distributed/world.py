@@ -3,12 +3,10 @@
 import operator
 import os
 import resource
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,10 +15,18 @@ import torch.distributed as dist
 
 from maester.background import in_background
 from maester.config.settings import DeviceType
+from maester.distributed.handshake import Purpose, shake_hands
+from maester.distributed.network import (
+    LOOPBACK,
+    choose_interfaces,
+    launcher_has_the_store,
+    open_store,
+    own_address,
+)
+from maester.distributed.tree import Tree, connect
 from maester.errors import SharedError, UserError, first_line
 from maester.hardware.device import backend_of, device_identity, has_host_memory_only, select_device
 from maester.launcher import SUBMITTED, Launch, node_name
-from maester.parallel.tree import Tree, connect
 from maester.torch_compat import default_store, without_gloo_greetings
 
 T = TypeVar("T")
@@ -33,7 +39,7 @@ class World:
     device: torch.device
     tree: Tree
     """For all that is not part of a step. It waits without limit, as a download may take long."""
-    another_tree: Callable[[], Tree]
+    is_one_node: bool = True
 
     def all_reduce(self, value: T, combine: Callable[[T, T], T]) -> T:
         return self.tree.broadcast(self.tree.reduce(value, combine))
@@ -76,8 +82,8 @@ class World:
                     )
 
     def for_another_thread(self) -> "World":
-        """With its own sockets: two threads' messages on the same would get mixed up."""
-        return replace(self, tree=self.another_tree())
+        """Returns the same world, with messages that cannot get mixed up with this one's."""
+        return replace(self, tree=self.tree.on_another_channel())
 
     def barrier(self) -> None:
         self.all_reduce(True, operator.and_)
@@ -108,15 +114,53 @@ class World:
 
 
 @contextmanager
-def join(launch: Launch, timeout_seconds: int, wish: DeviceType = "auto") -> Iterator[World]:
-    yield start_world(launch, timeout_seconds, wish)
+def join(
+    launch: Launch, timeout_seconds: int, wish: DeviceType = "auto", purpose: Purpose | None = None
+) -> Iterator[World]:
+    yield (world := start_world(launch, timeout_seconds, wish, purpose))
     # Not after an exception: the other ranks may be in a collective, and this would wait for them.
+    world.tree.close()
     dist.destroy_process_group()
 
 
-def start_world(launch: Launch, timeout_seconds: int, wish: DeviceType = "auto") -> World:
-    """Start the process groups, or take those that the caller has. A single process has them too,
-    so that it needs no other code."""
+def start_world(
+    launch: Launch, timeout_seconds: int, wish: DeviceType = "auto", purpose: Purpose | None = None
+) -> World:
+    """Starts the process groups, or takes those that the caller has. A single process has them
+    too, so that it needs no other code."""
+    if dist.is_initialized():
+        launch = replace(launch, rank=dist.get_rank(), size=dist.get_world_size())
+    device, timeout = _start_device(launch, wish), timedelta(seconds=timeout_seconds)
+    with without_gloo_greetings():
+        store, tree = meet_other_ranks(launch, purpose or Purpose(), timeout)
+        if not dist.is_initialized():
+            place = {"rank": launch.rank, "world_size": launch.size, "store": store}
+            dist.init_process_group(backend_of(device), timeout=timeout, **place)  # type: ignore[arg-type]
+    return World(launch.rank, launch.size, device, tree, launch.is_one_node)
+
+
+def meet_other_ranks(
+    launch: Launch, purpose: Purpose, timeout: timedelta
+) -> tuple[dist.Store, Tree]:
+    """Returns a store that has only this job's keys, and the tree of its hosts."""
+    if launch.size == 1:
+        choose_interfaces(LOOPBACK)
+        return dist.HashStore(), Tree()
+    with suppress(ValueError):  # Under srun, rank 0 holds the store, and so a socket to each rank.
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    if dist.is_initialized():  # The caller has chosen the ranks, and may have run other jobs.
+        admission = shake_hands(default_store(), launch, purpose, is_reused=True, is_chosen=True)
+    else:
+        admission = shake_hands(
+            open_store(launch, timeout), launch, purpose, launcher_has_the_store()
+        )
+    choose_interfaces(address := own_address(admission.master))
+    tree = connect(admission.store, launch.rank, launch.size, address, admission.secret, timeout)
+    return admission.store, tree
+
+
+def _start_device(launch: Launch, wish: DeviceType) -> torch.device:
     try:
         device = select_device(launch.local_rank, wish)
     except RuntimeError as error:
@@ -126,31 +170,4 @@ def start_world(launch: Launch, timeout_seconds: int, wish: DeviceType = "auto")
             f"{node_name()} has no GPU that torch {torch.__version__} can use. Check that this "
             "build of torch suits the cluster's GPUs and their driver."
         )
-    if launch.is_one_node:
-        # Else gloo looks up the host's name, which often fails on a laptop or in a container.
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    with suppress(ValueError):  # Under srun, rank 0 holds the store, and so a socket to each rank.
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2
-        )
-    if not dist.is_initialized():
-        with without_gloo_greetings():
-            dist.init_process_group(
-                backend_of(device),
-                rank=launch.rank,
-                world_size=launch.size,
-                store=dist.HashStore() if launch.size == 1 else None,
-                timeout=timedelta(seconds=timeout_seconds),
-            )
-    rank, size = dist.get_rank(), dist.get_world_size()
-    master = "127.0.0.1" if launch.is_one_node else os.environ["MASTER_ADDR"]
-    new_tree = partial(_new_tree, rank, size, master, timeout_seconds)
-    return World(rank, size, device, new_tree(), new_tree)
-
-
-def _new_tree(rank: int, size: int, master: str, timeout_seconds: int) -> Tree:
-    # The store may outlive the ranks, so it and not the process counts their trees.
-    restart, store = os.environ.get("TORCHELASTIC_RESTART_COUNT"), default_store()
-    number = store.add(f"trees/{restart}/{rank}", 1)
-    own = dist.PrefixStore(f"tree/{restart}/{number}", store)
-    return connect(own, rank, size, master, timeout_seconds)
+    return device

@@ -19,7 +19,7 @@ from maester.errors import UserError
 from maester.files import read_json, tail, write_json, writing
 
 EXPORT_STAMP = "maester.json"
-STATE_FILE, MANIFEST_FILE = "state.json", "manifest.json"
+STATE_FILE, MANIFEST_FILE, JOB_ID_FILE = "state.json", "manifest.json", "job-id"
 """In each checkpoint."""
 SCRIPT_FILE, CODE_FOLDER = "slurm.sh", "code"
 """In a submitted job's folder, or its sweep's."""
@@ -34,6 +34,8 @@ class JobFolder:
     tensorboard: Path
     traces: Path
     snapshots: Path
+    id: str | None = None
+    """The job's identity, once it has claimed the folder."""
 
     @classmethod
     def of(cls, config: Config) -> "JobFolder":
@@ -45,6 +47,13 @@ class JobFolder:
             traces=root / config.traces_folder,
             snapshots=root / config.memory_snapshot_folder,
         )
+
+    def moved_to(self, root: Path) -> "JobFolder":
+        folders = self.checkpoints, self.tensorboard, self.traces, self.snapshots
+        checkpoints, tensorboard, traces, snapshots = (
+            root / x.relative_to(self.root) for x in folders
+        )
+        return JobFolder(root, checkpoints, tensorboard, traces, snapshots, self.id)
 
     @property
     def metrics(self) -> Path:

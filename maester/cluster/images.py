@@ -1,0 +1,29 @@
+"""The name of a container image, which may be a URL with a token in it."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+
+from maester.config.fields import VARIABLE
+from maester.errors import UserError
+
+
+def is_url(image: str) -> bool:
+    """Only a URL still has variables, as those in a path are expanded when it is read."""
+    return "://" in image or bool(VARIABLE.search(image))
+
+
+def as_shell_word(image: str) -> str:
+    """Quotes the image for the script, which expands a URL's variables only when it runs."""
+    if re.search(r"[\x00-\x1f]", image) or not (is_url(image) or Path(image).exists()):
+        raise UserError(f"container: {image!r} does not exist, or has a line break in its name.")
+    if re.search(r"://[^/:@]*:(?!\$\{\w+\}@)[^/@]+@(?!sha256:)", image):
+        raise UserError(
+            "container: its password would be written into the job folder. Export it, and write "
+            "${NAME} in its place, in single quotes on a command line."
+        )
+    for name in (each for each in VARIABLE.findall(image) if each not in os.environ):
+        raise UserError(f"container: uses ${{{name}}}, which is not set. Export it first.")
+    texts_and_names = enumerate(VARIABLE.split(image))
+    return "".join(f'"${{{x}}}"' if n % 2 else shlex.quote(x) for n, x in texts_and_names if x)

@@ -1,0 +1,1 @@
+"""A job's folder on disk: its paths, identity and history."""
