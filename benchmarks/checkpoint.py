@@ -18,7 +18,7 @@ from maester.config import load_config
 from maester.data.toy import build_toy_corpus
 from maester.distributed.world import World, join
 from maester.launcher import Launch
-from maester.training.resolve import resolve
+from maester.resolve.run import resolve
 from maester.training.saver import Saver
 from maester.training.trainer import Trainer
 

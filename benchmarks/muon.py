@@ -13,8 +13,8 @@ from maester.config.settings import StepSettings
 from maester.distributed.world import World
 from maester.models.spec import ModelSpec
 from maester.optimizers import Muon
-from maester.parallel.dims import ParallelDims
-from maester.parallel.mesh import Mesh
+from maester.parallel.layouts import ParallelDims
+from maester.distributed.mesh import Mesh
 from maester.parallel.parallelize import build_model
 from maester.parallel.shards import local
 

@@ -18,9 +18,9 @@ from huggingface_hub import hf_hub_download
 from benchmarks.measuring import DEVICE, describe_machine, seconds_of
 from maester.config import load_config
 from maester.distributed.world import join
-from maester.evaluation.weights import built, find_weights, load_for_evaluation
+from maester.resolve.weights import built, find_weights, load_for_evaluation
 from maester.launcher import Launch
-from maester.speech.answering import answers
+from maester.cli.answering import answers
 from maester.speech.audio import read_recording
 from maester.speech.codecs import Codec
 from maester.speech.prepared import open_prepared

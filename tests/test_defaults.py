@@ -13,7 +13,7 @@ from maester.config.keeping import with_kept_settings
 from maester.config.settings import OptimizerSettings
 from maester.errors import UserError
 from maester.job.folder import JobFolder
-from maester.optimizers.defaults import with_default_optimizer
+from maester.resolve.optimizers import with_default_optimizer
 from tests.support.compare import assert_all_equal
 from tests.support.jobs import column, contents, exported, repeatable, run_job, spec_of
 from tests.support.live import write_config

@@ -13,7 +13,7 @@ import torch
 from maester.config import load_config
 from maester.data.dataset import Position
 from maester.data.listing import list_files
-from maester.data.opening import open_dataset
+from maester.resolve.data import open_dataset
 from maester.data.spec import DataSpec
 from maester.data.toy import build_toy_corpus
 from maester.errors import UserError
@@ -21,7 +21,7 @@ from maester.hardware.cards import card_named
 from maester.hub import fetch
 from maester.planning.estimate import Machine
 from maester.planning.fit import with_room_on_the_host
-from maester.training.resolve import resolve
+from maester.resolve.run import resolve
 from tests.support.corpora import write
 from tests.support.jobs import run_job, spec_of
 from tests.support.oracle import SMOLLM2, hf_model

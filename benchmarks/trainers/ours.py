@@ -30,5 +30,5 @@ def train_from_weights_drawn_on_the_device(job: Job) -> None:
         sizes = [each.stop - each.start for each in part]
         return torch.randn(sizes, device=device_type()).mul_(spec.std).add_(spec.mean)
 
-    with mock.patch("maester.checkpoint.loading.initial_weights", draw):
+    with mock.patch("maester.training.loading.initial_weights", draw):
         train(job)

@@ -14,8 +14,8 @@ from maester.distributed.world import World
 from maester.errors import SharedError, warn
 from maester.job.folder import JobFolder, as_resumed
 from maester.job.history import History
-from maester.parallel.batch import global_batch
-from maester.parallel.dims import resolve_dims
+from maester.resolve.batch import global_batch
+from maester.parallel.layouts import resolve_dims
 from maester.planning.advice import as_toml
 from maester.training.guards.stopping import StopRequests
 

@@ -19,7 +19,7 @@ from maester.hardware.device import peak_memory_bytes, wait_for_device
 from maester.hardware.limits import cap_memory, is_out_of_memory
 from maester.launcher import Launch
 from maester.planning.memory import fits
-from maester.training.resolve import resolve
+from maester.resolve.run import resolve
 from maester.training.startup import checked_step, estimate_of
 from maester.training.trainer import Trainer
 

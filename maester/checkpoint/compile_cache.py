@@ -9,7 +9,7 @@ from maester.config.settings import ParallelSettings
 from maester.distributed.world import World
 from maester.files import write_bytes
 from maester.job.folder import JobFolder
-from maester.parallel.dims import ParallelDims
+from maester.parallel.layouts import ParallelDims
 from maester.seeds import derive_seed
 
 

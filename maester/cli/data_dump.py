@@ -31,7 +31,7 @@ def run(words: list[str]) -> int:
         raise UserError(f"--last-step ({last}) is before --first-step ({first}).")
     config = load_with_plugins(arguments.config, overrides)
 
-    from maester.training.replay import replay
+    from maester.resolve.replay import replay
 
     known: dict[str, None] = {}
     for step, data, batch in replay(config, first, last, warn_once()):

@@ -13,8 +13,8 @@ def run(words: list[str]) -> int:
     config = load_with_plugins(arguments.config, overrides)
 
     from maester.data.dataset import Position
-    from maester.training.replay import batch_of_stage, view_data
-    from maester.training.resolve import last_step
+    from maester.resolve.replay import batch_of_stage, view_data
+    from maester.resolve.run import last_step
 
     warn, saved = warn_once(), None
     for span in spans_of(config, batch_of_stage):

@@ -28,8 +28,8 @@ def run(words: list[str]) -> int:
         raise UserError(f"{out} exists, and a job may be reading it. Remove it, or give another.")
     refuse_inside_the_data(out, config.dataset)
 
-    from maester.checkpoint.start import newest_start
-    from maester.checkpoint.vocabulary import find_model
+    from maester.resolve.start import newest_start
+    from maester.resolve.tokenizer import find_model
     from maester.data.chat.conversations import conversation_files
     from maester.data.chat.packing import Packer
     from maester.data.copies import repeats

@@ -31,9 +31,9 @@ def run(words: list[str]) -> int:
     if arguments.audio:
         files = {"audio": arguments.audio, "out": arguments.out}
         return run_on_weights(
-            parser, words, "maester.speech.answering:answer_aloud", _settings, files
+            parser, words, "maester.cli.answering:answer_aloud", _settings, files
         )
-    return run_on_weights(parser, words, "maester.evaluation.job:print_continuation", _settings)
+    return run_on_weights(parser, words, "maester.cli.evaluating:print_continuation", _settings)
 
 
 def _settings(arguments: Namespace) -> dict[str, Any]:

@@ -43,7 +43,7 @@ def run(words: list[str]) -> int:
         if site.has_gpus and not config.gpu:
             warn("The site names no gpu, so this is for the device here. Give --gpu.")
 
-    from maester.planning.report import plan_report
+    from maester.resolve.plan import plan_report
     from maester.torch_compat import untested_version_warnings
 
     found = plan_report(config, arguments.gpus, arguments.mfu, arguments.network)

@@ -17,7 +17,7 @@ from maester.planning.fit import machine_for, slurm_memory_problem
 from maester.planning.saves import Saves, disk_gib
 from maester.planning.summary import seconds_per_step
 from maester.slurm import partition_limits
-from maester.training.spec import RunSpec
+from maester.resolve.spec import RunSpec
 
 _HOUR = 3600
 _USUAL_LIMIT = 24 * _HOUR

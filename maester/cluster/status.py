@@ -13,7 +13,7 @@ from maester.files import tail, writing
 from maester.job.folder import JobFolder, slurm_log
 from maester.monitor.metrics_file import last_line, of_named_tasks, scores_among
 from maester.slurm import Queued, QueueUnknown, queued, scancel
-from maester.training.guards.lock import is_locked
+from maester.job.lock import is_locked
 
 
 @dataclass(frozen=True)

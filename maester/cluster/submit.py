@@ -19,11 +19,11 @@ from maester.files import writing
 from maester.job.folder import JobFolder, keep_starting_checkpoints, slurm_log
 from maester.job.identity import claim
 from maester.slurm import refuse_if_queued, require_sbatch, sbatch
-from maester.training.guards.lock import JobLock
+from maester.job.lock import JobLock
 
 if TYPE_CHECKING:
     from maester.cluster.resources import PlannedJob
-    from maester.training.spec import RunSpec
+    from maester.resolve.spec import RunSpec
 
 Say = Callable[[str], None]
 
@@ -31,7 +31,7 @@ Say = Callable[[str], None]
 def submit(config: Config, dry_run: bool, say: Say, warn: Warn) -> tuple[Path | None, str | None]:
     """Returns the script, and the SLURM job's id. A dry run of a job that has begun writes none."""
     from maester.cluster.resources import PlannedJob, time_limit
-    from maester.training.spec import HOW_TO_EXTEND
+    from maester.resolve.spec import HOW_TO_EXTEND
 
     job, site = JobFolder.of(config), site_for(config)
     if not dry_run:
@@ -121,7 +121,7 @@ def check_disk(jobs: list["PlannedJob"], dry_run: bool, warn: Warn) -> None:
 
 def resolved(config: Config, ranks: int, warn: Warn, ranks_are: str = "--nproc") -> list["RunSpec"]:
     from maester.checkpoint.store import damaged_newest, require_own_checkpoints
-    from maester.training.resolve import resolve_stages
+    from maester.resolve.run import resolve_stages
 
     require_own_checkpoints(job := JobFolder.of(config))
     damaged = damaged_newest(job)

@@ -24,7 +24,7 @@ from typing import Any
 import numpy as np
 
 from maester.config.evaluation import EvaluationSettings
-from maester.data.chat.habits import Templates
+from maester.data.chat.template_probing import Templates
 from maester.errors import UserError, first_line, suggest
 from maester.launcher import stop_signals
 

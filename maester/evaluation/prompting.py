@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from maester.config.evaluation import EvaluationSettings
-from maester.data.chat.habits import Templates
+from maester.data.chat.template_probing import Templates
 from maester.data.formats.base import BadRecord, Ids
 from maester.data.tokenizer.files import Files, backend_of, chat_templates, named_tokens
 from maester.errors import UserError

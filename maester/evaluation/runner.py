@@ -21,9 +21,9 @@ from maester.kernels.matmul import upcast
 from maester.models.decoder import Decoder
 from maester.models.layers.attention import DotProduct
 from maester.models.layers.base import chunk, declared, modules_of
-from maester.parallel.collectives import all_gather
+from maester.distributed.collectives import all_gather
 from maester.parallel.fsdp import free_gathered_weights, keeping_gathered
-from maester.parallel.mesh import Mesh
+from maester.distributed.mesh import Mesh
 from maester.parallel.pipeline.links import Links
 
 Consumer = Callable[[slice, Tensor], None]

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from maester.checkpoint.generation import stop_tokens
+from maester.hf.generation import stop_tokens
 from maester.config import Config
 from maester.config.architecture import Architecture
 from maester.config.evaluation import EvaluationSettings

@@ -10,10 +10,10 @@ from maester.data.dataset import HeldOut
 from maester.hardware.device import end_graph
 from maester.models.decoder import Decoder
 from maester.monitor.sinks import Metrics
-from maester.parallel.collectives import reduce_over_world
+from maester.distributed.collectives import reduce_over_world
 from maester.parallel.context import shard_batch
 from maester.parallel.fsdp import free_gathered_weights
-from maester.parallel.mesh import Mesh
+from maester.distributed.mesh import Mesh
 from maester.parallel.model import Microbatch, ParallelModel
 
 

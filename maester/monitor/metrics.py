@@ -15,7 +15,7 @@ from maester.hardware.device import device_name, peak_memory_bytes
 from maester.models.decoder import Decoder
 from maester.models.flops import flops_per_token, torchtitan_flops_per_token
 from maester.monitor.console import Console
-from maester.monitor.details import LayerNorms, SourceLosses
+from maester.monitor.breakdowns import LayerNorms, SourceLosses
 from maester.monitor.metrics_file import change_since
 from maester.monitor.sinks import Metrics, Sample, Sink
 

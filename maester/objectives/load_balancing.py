@@ -16,7 +16,7 @@ from maester.models.decoder import Decoder
 from maester.models.layers.base import modules_of
 from maester.models.layers.moe import Router, Routing
 from maester.objectives.base import Objective
-from maester.parallel.collectives import reduce_over_world
+from maester.distributed.collectives import reduce_over_world
 from maester.parallel.model import Microbatch, ParallelModel
 from maester.torch_compat import foreach_add_
 

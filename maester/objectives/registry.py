@@ -11,8 +11,8 @@ from maester.models.decoder import Decoder
 from maester.objectives.base import NextToken, Objective
 from maester.objectives.distillation import Distillation
 from maester.objectives.load_balancing import LoadBalancing
-from maester.objectives.qk_clip import QkClip
-from maester.parallel.mesh import Mesh
+from maester.optimizers.qk_clip import QkClip
+from maester.distributed.mesh import Mesh
 
 OBJECTIVES: dict[str, Callable[..., Objective]] = {"next_token": NextToken}
 """Plug-ins add to it."""

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from maester.config.settings import OptimizerGroup, StepSettings
 from maester.models.decoder import Decoder
-from maester.parallel.dims import ParallelDims, experts_of
+from maester.parallel.layouts import ParallelDims, experts_of
 
 Collective = Literal[
     "all-reduce", "all-gather", "reduce-scatter", "all-to-all", "broadcast", "send"

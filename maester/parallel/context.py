@@ -19,8 +19,8 @@ from maester.kernels.attention import Inferring
 from maester.models.decoder import Decoder
 from maester.models.layers.attention import DotProduct
 from maester.models.layers.base import modules_of
-from maester.parallel.collectives import all_gather, all_to_all
-from maester.parallel.mesh import Mesh
+from maester.distributed.collectives import all_gather, all_to_all
+from maester.distributed.mesh import Mesh
 
 
 def shard_sequence(x: Tensor, mesh: DeviceMesh) -> Tensor:

@@ -10,8 +10,8 @@ from maester.models.decoder import Decoder
 from maester.models.layers.base import declared, modules_of
 from maester.models.layers.moe import Experts, MoE, sorted_by_expert
 from maester.parallel.fsdp import InnerUnit
-from maester.parallel.mesh import Mesh
-from maester.parallel.relay import Relay, Route
+from maester.distributed.mesh import Mesh
+from maester.parallel.token_exchange import Relay, Route
 from maester.parallel.tensor import distribute
 from maester.torch_compat import assume_not_negative, group_named
 

@@ -12,8 +12,8 @@ from maester.kernels.float8 import Float8Matmul
 from maester.models.decoder import Decoder
 from maester.models.layers.base import declared
 from maester.models.layers.linear import Linear
-from maester.parallel.dims import ParallelDims
-from maester.parallel.mesh import Mesh
+from maester.parallel.layouts import ParallelDims
+from maester.distributed.mesh import Mesh
 from maester.parallel.shards import local
 from maester.torch_compat import foreach_norm, is_gathered_in_float8, set_float8_scale
 

@@ -24,8 +24,8 @@ from maester.models.decoder import Decoder, Segment
 from maester.models.layers.base import declared, modules_of
 from maester.models.layers.block import Block
 from maester.models.layers.embedding import Embedding
-from maester.parallel.dims import ParallelDims
-from maester.parallel.mesh import Mesh
+from maester.parallel.layouts import ParallelDims
+from maester.distributed.mesh import Mesh
 from maester.torch_compat import allow_two_reductions, run_post_backward
 
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from maester.kernels.norm import sum_of_squares
-from maester.parallel.collectives import reduce_over_world
-from maester.parallel.mesh import Mesh
+from maester.distributed.collectives import reduce_over_world
+from maester.distributed.mesh import Mesh
 from maester.parallel.shards import local, piece_count
 from maester.torch_compat import foreach_mul_, update_loss_scale_
 

@@ -16,8 +16,8 @@ from maester.kernels.matmul import matmul
 from maester.models.decoder import Decoder, Segment
 from maester.models.layers.embedding import LMHeadFunction
 from maester.parallel.compiling import compiled
-from maester.parallel.dims import ParallelDims
-from maester.parallel.mesh import Mesh
+from maester.parallel.layouts import ParallelDims
+from maester.distributed.mesh import Mesh
 from maester.parallel.pipeline.links import Links
 from maester.parallel.tensor import Loss, gather_lm_head, split_loss
 

@@ -13,13 +13,13 @@ from maester.models.spec import ModelSpec
 from maester.models.transforms.kernels import choose_kernels
 from maester.parallel.activation_checkpointing import checkpoint_and_compile
 from maester.parallel.context import apply_context_parallel
-from maester.parallel.dims import chunks_of
+from maester.parallel.layouts import chunks_of
 from maester.parallel.expert import apply_expert_parallel, expert_units
 from maester.parallel.float8 import agree_on_scales, gathers_in_float8, mark_weights
 from maester.parallel.fsdp import apply_fsdp
-from maester.parallel.joint import join_projections
-from maester.parallel.mesh import Mesh
-from maester.parallel.pipeline.postponed import Postponed, make_placeholder
+from maester.parallel.fused_projections import join_projections
+from maester.distributed.mesh import Mesh
+from maester.parallel.pipeline.weight_gradients import Postponed, make_placeholder
 from maester.parallel.pipeline.stages import deal
 from maester.parallel.tensor import apply_tensor_parallel
 from maester.torch_compat import enable_async_tensor_parallel

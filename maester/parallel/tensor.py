@@ -18,7 +18,7 @@ from maester.kernels.loss import LinearCrossEntropy, Tally, VocabularyPart
 from maester.models.decoder import Decoder
 from maester.models.layers.base import Declared, Layer, chunk, declared, modules_of
 from maester.models.layers.embedding import Embedding
-from maester.parallel.collectives import all_gather, all_reduce, all_reduce_gradient, reduce_scatter
+from maester.distributed.collectives import all_gather, all_reduce, all_reduce_gradient, reduce_scatter
 
 Loss = Callable[..., Tensor]
 """From `hidden`, the lm_head's `weight`, `labels` and a `factor` to a rank's share of the loss."""

@@ -11,10 +11,10 @@ from typing import Any
 from maester.config.settings import PipelineSchedule
 from maester.divisors import divisors
 from maester.hardware.abilities import abilities_of_kind
-from maester.parallel.batch import microbatch_sizes
-from maester.parallel.dims import SETTING_NAMES, ParallelDims, layouts
+from maester.resolve.batch import microbatch_sizes
+from maester.parallel.layouts import SETTING_NAMES, ParallelDims, layouts
 from maester.parallel.pipeline.stages import pipeline_problem
-from maester.parallel.portable import refused_settings
+from maester.resolve.portable_settings import refused_settings
 from maester.planning.automatic import decided, largest_microbatch
 from maester.planning.estimate import Estimate
 from maester.planning.memory import estimate_memory, fits

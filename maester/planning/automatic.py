@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 
-from maester.parallel.batch import microbatch_sizes
+from maester.resolve.batch import microbatch_sizes
 from maester.planning.estimate import Estimate
 from maester.planning.memory import fits
 from maester.planning.traffic import step_seconds

@@ -7,8 +7,8 @@ not measured, and RCCL is taken to need the same.
 from collections.abc import Sequence
 
 from maester.parallel.communicators import Collective, Communicator
-from maester.parallel.dims import ParallelDims
-from maester.parallel.mesh import group_count
+from maester.parallel.layouts import ParallelDims
+from maester.distributed.mesh import group_count
 
 # In MiB.
 _KERNELS, _TABLES = 640, 32

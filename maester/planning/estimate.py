@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from maester.checkpoint.teacher import find_teacher
+from maester.resolve.teacher import find_teacher
 from maester.config import Config
 from maester.config.settings import MemorySettings, OptimizerGroup, StepSettings
 from maester.errors import UserError
@@ -25,7 +25,7 @@ from maester.models.layers.footprint import Footprint, Workload
 from maester.optimizers.checks import trial_optimizers
 from maester.parallel.activation_checkpointing import Checkpointing, checkpointing_of
 from maester.parallel.communicators import communicators_of
-from maester.parallel.dims import ParallelDims, resolve_dims
+from maester.parallel.layouts import ParallelDims, resolve_dims
 from maester.parallel.fsdp import gathered_units, needs_fsdp
 from maester.parallel.pipeline.schedules import bubble
 from maester.parallel.pipeline.stages import Stages, deal

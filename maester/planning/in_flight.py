@@ -4,7 +4,7 @@ from functools import lru_cache
 from itertools import islice
 
 from maester.config.settings import PipelineSchedule
-from maester.parallel.pipeline.postponed import postponable
+from maester.parallel.pipeline.weight_gradients import postponable
 from maester.parallel.pipeline.schedules import actions_of, steady_count
 from maester.planning.estimate import Estimate
 

@@ -108,7 +108,7 @@ def check_tokenizer(settings: SpeechSettings, tokenizer: "Tokenizer") -> None:
 
 
 def input_adapter(settings: SpeechSettings, dim: int) -> "Layer":
-    from maester.speech.adapter import SpeechAdapter
+    from maester.models.layers.speech_adapter import SpeechAdapter
 
     return SpeechAdapter(settings, dim)
 

@@ -14,7 +14,7 @@ from maester.checkpoint.state import read_state
 from maester.checkpoint.store import require_own_checkpoints, require_valid
 from maester.config import Config
 from maester.config.stages import spans_of
-from maester.data.opening import samples_settings
+from maester.resolve.data import samples_settings
 from maester.divisors import listed
 from maester.errors import UserError
 from maester.files import sync, writing
@@ -22,7 +22,7 @@ from maester.job.folder import JobFolder
 from maester.job.history import History, Period
 from maester.monitor.metrics_file import move_lines_after
 from maester.slurm import refuse_if_queued
-from maester.training.guards.lock import JobLock
+from maester.job.lock import JobLock
 
 
 def roll_back(config: Config, step: int, skip_steps: int) -> tuple[list[Path], list[str]]:

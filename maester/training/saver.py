@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 from torch import Tensor
 
-from maester.checkpoint.hf_export import export_checkpoint, is_export_of
+from maester.hf.export import export_checkpoint, is_export_of
 from maester.checkpoint.state import State
 from maester.checkpoint.store import prune, remove_checkpoints, require_valid, write_checkpoint
 from maester.checkpoint.tensors import HostCopy, Shard, parts_of

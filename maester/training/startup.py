@@ -40,8 +40,8 @@ from maester.monitor.metrics import Monitor
 from maester.monitor.metrics_file import starting_scores
 from maester.monitor.sinks import open_sinks
 from maester.optimizers.schedules import warmup_steps
-from maester.parallel.dims import ParallelDims
-from maester.parallel.kernel_check import with_sound_kernels
+from maester.parallel.layouts import ParallelDims
+from maester.training.guards.kernel_check import with_sound_kernels
 from maester.planning.automatic import decided, describe_choices
 from maester.planning.estimate import Estimate
 from maester.planning.fit import host_advice, machine_for, memory_advice
@@ -49,15 +49,15 @@ from maester.planning.memory import estimate_memory, fits
 from maester.slurm import refuse_if_queued
 from maester.torch_compat import reset_compiler
 from maester.training.evaluations import Evaluations
-from maester.training.guards.lock import JobLock
+from maester.job.lock import JobLock
 from maester.training.guards.stopping import FOLDER_MOVED, StopRequests, describe_request
 from maester.training.guards.watchdog import Watchdog
 from maester.training.loop import run_loop
-from maester.training.resolve import resolve
+from maester.resolve.run import resolve
 from maester.training.rollback import finish_rollback
 from maester.training.saver import Saver
-from maester.training.spec import HOW_TO_EXTEND, RunSpec
-from maester.training.stages import set_by_stages
+from maester.resolve.spec import HOW_TO_EXTEND, RunSpec
+from maester.resolve.stages import set_by_stages
 from maester.training.trainer import Trainer
 from maester.training.validations import Validations
 

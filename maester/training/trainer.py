@@ -8,9 +8,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from maester.checkpoint.loading import load_buffers, load_frozen, load_states, load_weights
+from maester.training.loading import load_buffers, load_frozen, load_states, load_weights
 from maester.checkpoint.state import State, load_weights_and_optimizers, training_tensors
-from maester.checkpoint.teacher import about_the_teacher
+from maester.resolve.teacher import about_the_teacher
 from maester.config.settings import IGNORED
 from maester.data.dataset import Batch, Batches, Position, own_samples
 from maester.distributed.world import World
@@ -19,17 +19,17 @@ from maester.hardware.abilities import abilities_of
 from maester.hardware.device import end_graph
 from maester.models.layers.base import parameter_specs
 from maester.monitor.coordinates import coordinate_sizes
-from maester.monitor.details import LayerNorms, SourceLosses
+from maester.monitor.breakdowns import LayerNorms, SourceLosses
 from maester.monitor.metrics import StepResult
 from maester.monitor.sinks import Metrics
 from maester.objectives.registry import auxiliary_objectives, main_objective, state_of
 from maester.optimizers.groups import Optimizers, merged_values
-from maester.parallel.collectives import reduce_over_world
+from maester.distributed.collectives import reduce_over_world
 from maester.parallel.communicators import communicators_of
-from maester.parallel.connecting import connect
+from maester.training.guards.collective_check import connect
 from maester.parallel.context import shard_batch
 from maester.parallel.gradients import LossScale, gradient_norm, unscale_and_clip
-from maester.parallel.mesh import Mesh
+from maester.distributed.mesh import Mesh
 from maester.parallel.microbatches import run_in_turn
 from maester.parallel.model import Microbatch, ParallelModel
 from maester.parallel.parallelize import build_model, build_teacher
@@ -38,7 +38,7 @@ from maester.parallel.tensor import align_gradients
 from maester.seeds import derive_seed, odd_numbers
 from maester.training.guards.steps import StepGuard
 from maester.training.guards.watchdog import longest_wait
-from maester.training.spec import RunSpec
+from maester.resolve.spec import RunSpec
 
 
 class Trainer:

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file, save_file
 
-from maester.checkpoint import hf_export
-from maester.checkpoint.hf_import import HfWeights
+from maester.hf import export as hf_export
+from maester.hf.weights import HfWeights
 from maester.checkpoint.state import StoredWeights
 from maester.config import Config
 from maester.data.text.stream import BatchStream

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from maester.checkpoint import store
-from maester.checkpoint.hf_export import export_checkpoint
+from maester.hf.export import export_checkpoint
 from maester.checkpoint.state import read_state
 from maester.checkpoint.tensors import parts_of
 from maester.cli import main

@@ -19,7 +19,7 @@ from safetensors.torch import load_file
 from torch.distributed.checkpoint.metadata import BytesStorageMetadata
 
 from maester.checkpoint import store
-from maester.checkpoint.hf_export import export_checkpoint
+from maester.hf.export import export_checkpoint
 from maester.checkpoint.manifest import find_damage, require_present, write_manifest
 from maester.checkpoint.state import read_state
 from maester.cli import main
@@ -289,7 +289,7 @@ def test_retention_spares_a_checkpoint_while_it_is_exported(job, tiny, tmp_path)
         assert job.saved_steps() == [6, 8]
         export_checkpoint(*args, **options)
 
-    with mock.patch("maester.checkpoint.hf_export.export_checkpoint", export):
+    with mock.patch("maester.hf.export.export_checkpoint", export):
         assert main(["export", str(job.root), str(tmp_path / "out")]) == 0
     (mark := job.checkpoints / ".step-8.of-a-killed-export.held").touch()
     os.utime(mark, (0, 0))

@@ -12,12 +12,12 @@ import transformers
 from safetensors.torch import load_file, save_file, save_model
 
 from maester.checkpoint import tensors
-from maester.checkpoint.adapters import export_adapter
-from maester.checkpoint.hf_export import export_checkpoint
+from maester.hf.peft import export_adapter
+from maester.hf.export import export_checkpoint
 from maester.checkpoint.state import read_state
 from maester.config.evaluation import EvaluationSettings
 from maester.errors import UserError
-from maester.evaluation.weights import resolve_weights
+from maester.resolve.weights import resolve_weights
 from maester.job.folder import JobFolder
 from tests.support.chats import INPUTS, with_template
 from tests.support.compare import relative_error

@@ -25,8 +25,8 @@ from maester.models.layers.moe import Router
 from maester.models.registry import BUILT_IN, FAMILIES
 from maester.models.spec import ModelSpec
 from maester.optimizers import muon
-from maester.parallel.dims import check_layout
-from maester.planning.report import planned_estimate, planned_model
+from maester.parallel.layouts import check_layout
+from maester.resolve.plan import planned_estimate, planned_model
 from maester.training.trainer import Trainer
 from tests.support.jobs import layout, ranks_of, run_job
 from tests.support.live import before_call

@@ -11,7 +11,7 @@ import pytest
 from maester.cluster.submit import submit
 from maester.errors import UserError
 from maester.job.folder import JobFolder
-from maester.planning.report import plan_report
+from maester.resolve.plan import plan_report
 from tests.support.commands import printed
 from tests.support.jobs import run_job
 

@@ -17,8 +17,8 @@ from maester.cluster.site import site_names
 from maester.config import Config, load_config
 from maester.job.folder import JobFolder
 from maester.planning.fit import allocation_warnings
-from maester.planning.report import planned_estimate, planned_model
-from maester.training.guards.lock import JobLock
+from maester.resolve.plan import planned_estimate, planned_model
+from maester.job.lock import JobLock
 from tests.support.jobs import layout, run_job, spec_of
 from tests.support.live import write_config
 

@@ -11,7 +11,7 @@ from maester.config.unused import unused_settings
 from maester.errors import UserError
 from maester.models.registry import resolve_architecture
 from maester.models.spec import ModelSpec
-from maester.parallel.dims import check_layout, resolve_dims
+from maester.parallel.layouts import check_layout, resolve_dims
 from tests.support.jobs import spec_of
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from maester.config import Config
-from maester.planning.report import plan_report
+from maester.resolve.plan import plan_report
 from tests.support.jobs import run_job, spec_of
 
 UNSET = dict.fromkeys(["train_batch_size", "ac_mode", "fsdp_reshard_after_forward"])

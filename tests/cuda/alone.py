@@ -95,7 +95,7 @@ def do_without_the_other_ranks():
         scatter=lambda world, values: values[0],
     ).start()
     # Drawing a large model's weights would take a third of the time.
-    mock.patch("maester.checkpoint.loading.initial_weights", _zeros).start()
+    mock.patch("maester.training.loading.initial_weights", _zeros).start()
 
 
 def _zeros(seed, name, spec, part):

@@ -14,7 +14,7 @@ import torch
 from maester.cli import main
 from maester.config import load_config
 from maester.planning.memory import host_gib
-from maester.planning.report import planned_estimate, planned_model
+from maester.resolve.plan import planned_estimate, planned_model
 from tests.cuda import alone
 from tests.support.jobs import layout
 from tests.support.live import before_call

@@ -18,7 +18,7 @@ def _as_pipeline_rank(rank):
     def turned(schedule, ranks):
         return [(each - rank) % ranks for each in stage_ranks(schedule, ranks)]
 
-    mock.patch("maester.parallel.mesh.Mesh.pipeline_rank", rank).start()
+    mock.patch("maester.distributed.mesh.Mesh.pipeline_rank", rank).start()
     mock.patch("maester.parallel.pipeline.links.stage_ranks", turned).start()
 
 

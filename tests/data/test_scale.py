@@ -198,7 +198,7 @@ def test_tiny_files_of_many_row_groups_are_opened_a_few_times(tmp_path):
 
 
 def test_a_job_goes_on_with_the_weights_that_it_began_with(tiny, tmp_path, tokenizer, never_whole):
-    from maester.data.opening import open_dataset
+    from maester.resolve.data import open_dataset
     from maester.data.spec import DataSpec
 
     for number in range(3):

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from maester.data.dataset import Position
-from maester.data.opening import open_dataset
+from maester.resolve.data import open_dataset
 from maester.data.spec import DataSpec
 from maester.data.text.shares import capped
 from maester.errors import UserError

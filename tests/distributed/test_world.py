@@ -12,8 +12,8 @@ from maester.errors import SharedError, UserError
 from maester.hardware.device import gpu_count
 from maester.launcher import Launch
 from maester.parallel.context import shard_sequence
-from maester.parallel.dims import ParallelDims
-from maester.parallel.mesh import Mesh
+from maester.parallel.layouts import ParallelDims
+from maester.distributed.mesh import Mesh
 from tests.support.ranks import run_ranks
 
 MASTER = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}

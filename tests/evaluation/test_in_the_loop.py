@@ -20,7 +20,7 @@ from maester.evaluation.harness_process import HarnessProcess
 from maester.job.folder import JobFolder
 from maester.monitor.metrics_file import read_lines
 from maester.monitor.report import report_page
-from maester.training.resolve import resolve
+from maester.resolve.run import resolve
 from tests.support.commands import printed
 from tests.support.compare import assert_all_equal
 from tests.support.jobs import checkpoint_tensors, layout, metrics_of, repeatable, run_job, spec_of

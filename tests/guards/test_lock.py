@@ -11,7 +11,7 @@ import pytest
 
 from maester.errors import UserError
 from maester.job.folder import JobFolder
-from maester.training.guards.lock import JobLock, is_locked
+from maester.job.lock import JobLock, is_locked
 
 HOLD = """
 import fcntl, sys

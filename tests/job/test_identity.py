@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 
-from maester.checkpoint.hf_export import export_checkpoint, new_export
+from maester.hf.export import export_checkpoint, new_export
 from maester.checkpoint.state import read_state
 from maester.cli import main
 from maester.config import load_config

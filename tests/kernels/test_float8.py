@@ -20,7 +20,7 @@ from maester.kernels.libraries import import_quietly
 from maester.models.registry import resolve_architecture
 from maester.models.spec import ModelSpec
 from maester.models.transforms.float8 import use_float8
-from maester.training.resolve import resolve
+from maester.resolve.run import resolve
 from tests.support.compare import assert_all_close, assert_all_equal, relative_error
 from tests.support.jobs import (
     checkpoint_tensors,

@@ -14,7 +14,7 @@ from maester.evaluation.packing import pack
 from maester.job.folder import JobFolder
 from maester.kernels import inference
 from maester.kernels.inference import KeyValueCache, NextTokens, PrefixTree
-from maester.training.resolve import resolve
+from maester.resolve.run import resolve
 from maester.training.startup import checked_step
 from tests.support.commands import run_captured
 from tests.support.compare import relative_error

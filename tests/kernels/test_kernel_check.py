@@ -15,12 +15,12 @@ from maester.errors import SharedError, UserError
 from maester.job.folder import JobFolder
 from maester.kernels import attention, liger, loss
 from maester.kernels.float8 import Float8Matmul
-from maester.parallel.kernel_check import with_sound_kernels
+from maester.training.guards.kernel_check import with_sound_kernels
 from maester.planning.estimate import Estimate
 from maester.planning.fit import machine_for
 from maester.planning.memory import estimate_memory
 from maester.training import startup
-from maester.training.resolve import resolve
+from maester.resolve.run import resolve
 from tests.support.compare import assert_all_close
 from tests.support.jobs import (
     checkpoint_tensors,

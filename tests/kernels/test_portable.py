@@ -11,7 +11,7 @@ from maester.hardware.cards import card_named, peak_flops
 from maester.hardware.device import device_type
 from maester.kernels.attention import make_mask
 from maester.kernels.grouped import grouped_matmul
-from maester.training.resolve import resolve
+from maester.resolve.run import resolve
 from tests.support.commands import outcome
 from tests.support.compare import assert_all_close, relative_error
 from tests.support.jobs import (

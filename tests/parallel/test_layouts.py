@@ -179,7 +179,7 @@ def _first_step_with_overlap(world, config):
         symmetric_memory._test_mode(),
         torch._inductor.config.patch(fx_graph_cache=False),
         mock.patch("torch.distributed.is_nccl_available", return_value=True),
-        mock.patch("maester.parallel.features.is_nvidia_gpu", return_value=True),
+        mock.patch("maester.resolve.speed_settings.is_nvidia_gpu", return_value=True),
     ):
         gradients = first_step_on(world, config)["gradients"]
     if torch.__version__ < "2.15":  # Outside the test mode, their Inductor asks for this.

@@ -16,7 +16,7 @@ from maester.distributed.tree import Tree
 from maester.distributed.world import World
 from maester.parallel.shards import local
 from maester.training import trainer as trainer_module
-from maester.training.resolve import resolve
+from maester.resolve.run import resolve
 from tests.support.live import before_call
 from tests.support.marks import slow
 from tests.support.ranks import run_alone

@@ -9,8 +9,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from maester.hardware import device
-from maester.kernels import joint
-from maester.training.resolve import resolve
+from maester.kernels import fused_matmul as joint
+from maester.resolve.run import resolve
 from maester.training.trainer import Trainer
 from tests.support.compare import assert_all_close
 from tests.support.jobs import first_step, first_step_on, layout, loaded_trainer, ranks_of, whole

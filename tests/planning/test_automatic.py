@@ -10,7 +10,7 @@ from maester.hardware.cards import card_named
 from maester.job.folder import JobFolder
 from maester.models.registry import resolve_architecture
 from maester.models.spec import ModelSpec
-from maester.parallel.dims import resolve_dims
+from maester.parallel.layouts import resolve_dims
 from maester.planning.advice import recommend, savings
 from maester.planning.automatic import decided
 from maester.planning.estimate import Estimate, Machine

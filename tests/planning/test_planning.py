@@ -21,7 +21,7 @@ from maester.planning.estimate import Estimate
 from maester.planning.fit import machine_for
 from maester.planning.memory import estimate_memory, fits
 from maester.planning.traffic import traffic
-from maester.training.resolve import resolve
+from maester.resolve.run import resolve
 from tests.support.jobs import estimate_for, layout, run_job, train_on
 from tests.support.oracle import SMOLLM2, downloaded
 from tests.support.ranks import run_ranks

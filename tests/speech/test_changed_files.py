@@ -18,7 +18,7 @@ import torch
 from maester.cli import main
 from maester.data.formats.base import BadRecord
 from maester.errors import UserError
-from maester.evaluation.weights import resolve_weights
+from maester.resolve.weights import resolve_weights
 from maester.job.folder import JobFolder
 from maester.speech import preparing
 from maester.speech.audio import Recording, read_recording, write_recording

@@ -40,7 +40,7 @@ PHASES = {
     "before the rename": ("maester.checkpoint.store:commit_folder", 2, [0]),
     "after the rename": ("maester.training.saver:prune", 2, [0, 1]),
     "removing an old one": ("shutil:rmtree", 2, [0]),
-    "exporting": ("maester.checkpoint.hf_export:commit_folder", 1, [0]),
+    "exporting": ("maester.hf.export:commit_folder", 1, [0]),
 }
 
 

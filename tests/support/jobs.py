@@ -21,7 +21,7 @@ from maester.models.spec import ModelSpec
 from maester.parallel.shards import fill, local, own_part
 from maester.seeds import derive_seed
 from maester.training import startup
-from maester.training.resolve import resolve
+from maester.resolve.run import resolve
 from maester.training.trainer import Trainer
 from tests.support.ranks import run_ranks
 

@@ -13,7 +13,7 @@ from torchao.quantization import to_nf4
 from maester.checkpoint.state import read_state
 from maester.cli import main
 from maester.errors import UserError
-from maester.evaluation.weights import resolve_weights
+from maester.resolve.weights import resolve_weights
 from maester.job.folder import JobFolder
 from maester.kernels.nf4 import dequantize, quantize
 from maester.models.decoder import Noise

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 from maester.config.settings import OptimizerGroup
 from maester.job.folder import JobFolder
-from maester.planning.report import planned_model
+from maester.resolve.plan import planned_model
 from tests.support.commands import printed
 from tests.support.compare import assert_all_close, assert_all_equal, relative_error
 from tests.support.jobs import first_step, layout, run_job, spec_of

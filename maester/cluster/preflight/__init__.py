@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from maester.checkpoint.teacher import find_teacher
+from maester.resolve.teacher import find_teacher
 from maester.cluster.preflight.miniature import Miniature, miniature_of, write_inputs
 from maester.cluster.preflight.nodes import check_nodes
 from maester.cluster.preflight.proof import least_limit, prove
@@ -20,8 +20,8 @@ from maester.errors import SharedError, printable
 from maester.files import nearest_existing, writing
 from maester.job.folder import JobFolder, as_resumed
 from maester.models.spec import ModelSpec
-from maester.parallel.dims import ParallelDims
-from maester.planning.report import planned_estimate, planned_model
+from maester.parallel.layouts import ParallelDims
+from maester.resolve.plan import planned_estimate, planned_model
 from maester.training.guards.watchdog import Watchdog
 from maester.training.startup import checked_kernels
 

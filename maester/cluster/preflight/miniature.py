@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from maester.checkpoint.start import Start
-from maester.checkpoint.teacher import TeacherSpec, find_teacher
+from maester.resolve.start import Start
+from maester.resolve.teacher import TeacherSpec, find_teacher
 from maester.config import Config
 from maester.config.architecture import Architecture
 from maester.config.settings import (
@@ -26,10 +26,10 @@ from maester.distributed.world import World
 from maester.errors import UserError
 from maester.models.registry import CUSTOM, family_of, settings_of
 from maester.models.spec import ModelSpec
-from maester.parallel.dims import ParallelDims, check_layout
+from maester.parallel.layouts import ParallelDims, check_layout
 from maester.parallel.pipeline.schedules import usable_microbatches
 from maester.planning.estimate import Estimate
-from maester.training.spec import RunSpec
+from maester.resolve.spec import RunSpec
 from maester.training.startup import resolve_for_ranks
 
 _WIDTH, _VOCABULARY, _EXPERTS = 256, 1024, 8

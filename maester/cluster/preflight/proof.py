@@ -20,14 +20,14 @@ from maester.distributed.world import World
 from maester.errors import SharedError
 from maester.hardware.abilities import abilities_of
 from maester.launcher import node_name
-from maester.parallel.dims import SETTING_NAMES
+from maester.parallel.layouts import SETTING_NAMES
 from maester.parallel.gradients import LossScale
 from maester.parallel.shards import fill, local
 from maester.planning.advice import as_toml
 from maester.torch_compat import reset_compiler
 from maester.training.guards.watchdog import Watchdog
 from maester.training.saver import Saver
-from maester.training.spec import RunSpec
+from maester.resolve.spec import RunSpec
 from maester.training.trainer import Trainer
 
 _STEPS = 2

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from maester.distributed.world import World
 from maester.hardware.device import has_bfloat16, has_host_memory_only, wait_for_device
 from maester.parallel.communicators import Collective
-from maester.parallel.connecting import wrong_collectives
+from maester.training.guards.collective_check import wrong_collectives
 from maester.torch_compat import without_gloo_greetings
 
 _SUBGROUP_RANKS = 16

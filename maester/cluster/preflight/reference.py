@@ -21,7 +21,7 @@ from maester.models.transforms.kernels import choose_kernels
 from maester.optimizers import Muon
 from maester.optimizers.groups import Optimizers
 from maester.seeds import derive_seed, odd_numbers
-from maester.training.spec import RunSpec
+from maester.resolve.spec import RunSpec
 
 Tensors = dict[str, Tensor]
 Arrays = dict[str, NDArray[np.int64] | NDArray[np.int32]]

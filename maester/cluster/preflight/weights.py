@@ -2,8 +2,8 @@
 
 import torch
 
-from maester.checkpoint.loading import load_weights
-from maester.checkpoint.start import Start
+from maester.training.loading import load_weights
+from maester.resolve.start import Start
 from maester.distributed.world import World
 from maester.models.decoder import Decoder
 from maester.models.layers.base import declared, modules_of

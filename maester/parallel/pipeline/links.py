@@ -11,7 +11,7 @@ from maester.config.settings import StepSettings
 from maester.errors import UserError
 from maester.models.decoder import Decoder
 from maester.models.layers.embedding import LMHeadFunction
-from maester.parallel.mesh import Mesh
+from maester.distributed.mesh import Mesh
 from maester.parallel.pipeline.schedules import stage_ranks
 from maester.parallel.shards import local
 

@@ -9,7 +9,7 @@ from maester.config.settings import PipelineSchedule, StepSettings
 from maester.errors import UserError
 from maester.models.decoder import Decoder, Segment
 from maester.models.flops import block_flops
-from maester.parallel.pipeline.postponed import postponable
+from maester.parallel.pipeline.weight_gradients import postponable
 from maester.parallel.pipeline.schedules import Cost, stage_ranks
 
 _EMBEDDING_SHARE = 1 / 16

@@ -12,7 +12,7 @@ from maester.models.layers.base import Layer, chunk, declared, modules_of
 from maester.models.layers.block import Block
 from maester.models.layers.parameters import ParameterSpec
 from maester.models.spec import ModelSpec
-from maester.parallel.dims import ParallelDims, token_boundaries
+from maester.parallel.layouts import ParallelDims, token_boundaries
 
 _TOKENS, _TOLERANCE = 4, 1e-3
 

@@ -13,8 +13,8 @@ from maester.models.decoder import Decoder
 from maester.models.layers.attention import DotProduct
 from maester.models.layers.base import chunk, modules_of
 from maester.objectives.base import Objective
-from maester.parallel.collectives import reduce_over_world
-from maester.parallel.mesh import Mesh
+from maester.distributed.collectives import reduce_over_world
+from maester.distributed.mesh import Mesh
 from maester.parallel.model import Microbatch, ParallelModel
 from maester.parallel.shards import local, own_part
 

@@ -8,7 +8,7 @@ from maester.config.stages import config_of_stage
 from maester.divisors import divisors, listed
 from maester.errors import UserError
 from maester.job.folder import JobFolder
-from maester.parallel.dims import ParallelDims
+from maester.parallel.layouts import ParallelDims
 from maester.parallel.pipeline.schedules import usable_microbatches
 
 

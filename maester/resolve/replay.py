@@ -10,21 +10,21 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from maester.checkpoint.start import Start, find_start, newest_start
-from maester.checkpoint.vocabulary import find_model
+from maester.resolve.start import Start, find_start, newest_start
+from maester.resolve.tokenizer import find_model
 from maester.config import Config
 from maester.config.loading import restored
 from maester.config.settings import StepSettings
 from maester.config.stages import spans_of, stage_configs
 from maester.data.dataset import Batch, Dataset, Position
 from maester.data.feed import Feed
-from maester.data.opening import open_dataset, samples_settings
+from maester.resolve.data import open_dataset, samples_settings
 from maester.data.spec import DataSpec
 from maester.errors import UserError, Warn
 from maester.job.folder import JobFolder
 from maester.job.history import History, Period
-from maester.parallel.batch import guess_global_batch
-from maester.training.inheriting import skips_of_the_trunk
+from maester.resolve.batch import guess_global_batch
+from maester.resolve.inheritance import skips_of_the_trunk
 
 
 @dataclass(frozen=True)

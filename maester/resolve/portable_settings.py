@@ -6,7 +6,7 @@ from maester.config.settings import Kernel, StepSettings
 from maester.errors import UserError
 from maester.hardware.abilities import abilities_of_kind
 from maester.models.decoder import Decoder
-from maester.parallel.dims import ParallelDims
+from maester.parallel.layouts import ParallelDims
 
 
 def portable_settings(

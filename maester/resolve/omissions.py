@@ -1,6 +1,6 @@
 """Refusals of a config whose unset values would harm the job, and for which no default is right."""
 
-from maester.checkpoint.start import Start
+from maester.resolve.start import Start
 from maester.config import Config
 from maester.config.architecture import Architecture
 from maester.config.keeping import has_same_sources

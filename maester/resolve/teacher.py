@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from maester.checkpoint.start import Start, find_start
-from maester.checkpoint.vocabulary import keeps_ids
+from maester.resolve.start import Start, find_start
+from maester.resolve.tokenizer import keeps_ids
 from maester.config import Config
 from maester.config.loading import load_config
 from maester.config.settings import Stage

@@ -28,7 +28,7 @@ from maester.models.spec import ModelSpec
 from maester.models.transforms.float8 import projections
 from maester.models.transforms.kernels import choose_kernels
 from maester.parallel.compiling import compiled
-from maester.parallel.dims import ParallelDims
+from maester.parallel.layouts import ParallelDims
 from maester.parallel.model import loss_chunk, loss_maker
 
 # FlexAttention's blocks have 128 tokens. Four of them can be full, cut and empty under one mask.

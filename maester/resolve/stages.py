@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
-from maester.checkpoint.start import Start
+from maester.resolve.start import Start
 from maester.checkpoint.state import State
 from maester.config import Config
 from maester.config.fields import Group
@@ -13,8 +13,8 @@ from maester.config.loading import flattened
 from maester.config.settings import LoadPart, Stage
 from maester.config.stages import name_of, stage_configs
 from maester.errors import UserError
-from maester.parallel.dims import ParallelDims, resolve_dims
-from maester.training.spec import RunSpec
+from maester.parallel.layouts import ParallelDims, resolve_dims
+from maester.resolve.spec import RunSpec
 
 _PATHS = {
     "dataset": ("data_dirs", "eval_dirs"),

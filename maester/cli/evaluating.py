@@ -4,12 +4,12 @@ import json
 import math
 from contextlib import closing
 
-from maester.checkpoint.start import Start
+from maester.resolve.start import Start
 from maester.config import Config
 from maester.distributed.world import World
 from maester.errors import printable, tell
 from maester.evaluation.evaluator import Evaluator
-from maester.evaluation.weights import Overrides, built, find_weights, load_for_evaluation
+from maester.resolve.weights import Overrides, built, find_weights, load_for_evaluation
 from maester.monitor.sinks import Metrics, Sample
 
 

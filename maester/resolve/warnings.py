@@ -1,6 +1,6 @@
 """Warnings of a job that would run, but not give what its user expects."""
 
-from maester.checkpoint.start import Start
+from maester.resolve.start import Start
 from maester.config import Config
 from maester.config.settings import (
     CheckpointSettings,

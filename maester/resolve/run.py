@@ -10,17 +10,17 @@ from typing import Any
 
 import torch
 
-from maester.checkpoint.hf_export import tokenizer_warnings
-from maester.checkpoint.restart import check_restart, rope_warnings
-from maester.checkpoint.start import Start, newest_start
-from maester.checkpoint.teacher import (
+from maester.hf.export import tokenizer_warnings
+from maester.resolve.resume import check_restart, rope_warnings
+from maester.resolve.start import Start, newest_start
+from maester.resolve.teacher import (
     TeacherSpec,
     about_the_teacher,
     find_teacher,
     with_pinned_teachers,
     with_weights,
 )
-from maester.checkpoint.vocabulary import find_model, unlearnt_tokens
+from maester.resolve.tokenizer import find_model, unlearnt_tokens
 from maester.config import Config
 from maester.config.loading import flattened
 from maester.config.settings import (
@@ -35,7 +35,7 @@ from maester.config.settings import (
 from maester.config.stages import Span, blaming, name_of, spans_of, stage_configs
 from maester.config.unused import unused_settings
 from maester.data.dataset import Dataset
-from maester.data.opening import open_dataset, open_held_out, stored_settings
+from maester.resolve.data import open_dataset, open_held_out, stored_settings
 from maester.data.spec import DataSpec
 from maester.data.tokenizer import Tokenizer
 from maester.errors import UserError
@@ -46,16 +46,16 @@ from maester.models.layers.base import parameter_specs
 from maester.models.registry import CUSTOM, settings_of
 from maester.models.spec import ModelSpec
 from maester.models.transforms.lora import adapter_warnings, trained_rows
-from maester.objectives.qk_clip import check_qk_clip
+from maester.optimizers.qk_clip import check_qk_clip
 from maester.objectives.registry import main_objective
 from maester.optimizers.checks import dry_run, refuse_coupled, refuse_unshardable
 from maester.optimizers.schedules import warmup_steps
-from maester.parallel.batch import global_batch
-from maester.parallel.dims import ParallelDims, check_layout, resolve_dims
-from maester.parallel.features import allocator_warnings, require_torch_support, usable_settings
+from maester.resolve.batch import global_batch
+from maester.parallel.layouts import ParallelDims, check_layout, resolve_dims
+from maester.resolve.speed_settings import allocator_warnings, require_torch_support, usable_settings
 from maester.parallel.fsdp import needs_fsdp
 from maester.parallel.pipeline.stages import check_objective
-from maester.parallel.probes import probe_layers
+from maester.resolve.layer_checks import probe_layers
 from maester.planning import automatic
 from maester.planning.estimate import Estimate
 from maester.planning.fit import (
@@ -68,19 +68,19 @@ from maester.planning.fit import (
 from maester.planning.memory import estimate_memory, fits
 from maester.plugin_loader import absolute_plugins, load_plugins
 from maester.torch_compat import require_private_apis, untested_version_warnings
-from maester.training.advice import (
+from maester.resolve.warnings import (
     tuning_warnings,
     with_possible_export,
 )
-from maester.training.inheriting import rewarm_of, skips_of_the_trunk, with_optimizer
-from maester.training.omissions import (
+from maester.resolve.inheritance import rewarm_of, skips_of_the_trunk, with_optimizer
+from maester.resolve.omissions import (
     require_a_known_context,
     require_a_sound_length,
     require_starting_weights,
     require_the_same_job,
 )
-from maester.training.spec import RunSpec
-from maester.training.stages import stage_warnings, start_after, stored_config
+from maester.resolve.spec import RunSpec
+from maester.resolve.stages import stage_warnings, start_after, stored_config
 
 
 def resolve(

@@ -17,9 +17,9 @@ from maester.kernels.backends import obstacle
 from maester.kernels.grouped import is_a_waiting_loop
 from maester.launcher import node_name
 from maester.models.spec import ModelSpec
-from maester.parallel.dims import ParallelDims
-from maester.parallel.features import async_tensor_parallel_obstacle
-from maester.parallel.trials import Trial, Trials
+from maester.parallel.layouts import ParallelDims
+from maester.resolve.speed_settings import async_tensor_parallel_obstacle
+from maester.training.guards.kernel_cases import Trial, Trials
 
 # Relative errors in the 2-norm. A sound kernel is off by about one rounding of its precision.
 _TOLERANCES = {torch.bfloat16: 8 * 2**-8, torch.float16: 8 * 2**-11, torch.float32: 1e-3}

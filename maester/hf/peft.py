@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from maester.checkpoint.hf_export import (
+from maester.hf.export import (
     check_finite,
     new_export,
     read_plain,
     save_weights,
     write_input_adapter,
 )
-from maester.checkpoint.hf_import import is_multimodal
+from maester.hf.weights import is_multimodal
 from maester.checkpoint.state import State, StoredWeights, read_state
 from maester.errors import UserError
 from maester.files import write_json

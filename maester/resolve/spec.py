@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from maester.checkpoint.start import Start
-from maester.checkpoint.teacher import TeacherSpec
+from maester.resolve.start import Start
+from maester.resolve.teacher import TeacherSpec
 from maester.config import Config
 from maester.config.settings import (
     CheckpointSettings,
@@ -21,7 +21,7 @@ from maester.evaluation.spec import EvaluationSpec
 from maester.job.folder import JobFolder
 from maester.models.spec import ModelSpec
 from maester.optimizers.schedules import Rewarm
-from maester.parallel.dims import ParallelDims
+from maester.parallel.layouts import ParallelDims
 from maester.planning.estimate import Estimate, Machine
 
 HOW_TO_EXTEND = "To train it further, raise train_num_steps or num_epochs."

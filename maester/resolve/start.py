@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, get_args
 
-from maester.checkpoint import modality
-from maester.checkpoint.generation import GENERATION_FILE, for_tokenizer, read_generation
-from maester.checkpoint.hf_import import (
+from maester.hf import speech as modality
+from maester.hf.generation import GENERATION_FILE, for_tokenizer, read_generation
+from maester.hf.weights import (
     INDEX_FILE,
     HfWeights,
     is_multimodal,
@@ -21,7 +21,7 @@ from maester.config.architecture import Architecture
 from maester.config.settings import LoadPart
 from maester.config.tuning import ModalitySettings
 from maester.data.dataset import Dataset, Position
-from maester.data.opening import data_version
+from maester.resolve.data import data_version
 from maester.data.tokenizer import Tokenizer
 from maester.data.tokenizer.files import MAIN_FILE
 from maester.data.version import DATA_VERSION

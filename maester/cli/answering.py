@@ -13,7 +13,7 @@ from maester.distributed.world import World
 from maester.errors import UserError, printable, tell, warn
 from maester.evaluation.generation import Prompt, generate
 from maester.evaluation.runner import Runner
-from maester.evaluation.weights import (
+from maester.resolve.weights import (
     Overrides,
     WeightsSpec,
     built,

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from maester.hardware.device import backend_with_host, group_device
-from maester.parallel.dims import ParallelDims
+from maester.parallel.layouts import ParallelDims
 from maester.torch_compat import default_store, set_group_timeout, without_gloo_greetings
 
 

@@ -16,7 +16,7 @@ from maester.kernels.loss import Tally
 from maester.kernels.norm import sum_of_squares
 from maester.monitor.sinks import Metrics
 from maester.parallel.context import shard_batch
-from maester.parallel.mesh import Mesh
+from maester.distributed.mesh import Mesh
 from maester.parallel.shards import local, piece_count
 
 

@@ -5,8 +5,8 @@ from functools import lru_cache, partial
 
 from torch import Tensor
 
-from maester.checkpoint import modality
-from maester.checkpoint.start import Start
+from maester.hf import speech as modality
+from maester.resolve.start import Start
 from maester.checkpoint.state import StoredWeights
 from maester.checkpoint.store import require_valid
 from maester.distributed.hosts import require_same_files

@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 
-from maester.checkpoint.loading import load_frozen
-from maester.checkpoint.start import Start, find_start, newest_start
+from maester.training.loading import load_frozen
+from maester.resolve.start import Start, find_start, newest_start
 from maester.checkpoint.state import stored_tokenizer
 from maester.checkpoint.store import holding, require_valid
-from maester.checkpoint.vocabulary import find_model
+from maester.resolve.tokenizer import find_model
 from maester.config import Config
 from maester.config.loading import overridden
 from maester.config.settings import StepSettings
 from maester.config.stages import config_of_stage
 from maester.data.dataset import HeldOut
-from maester.data.opening import open_held_out
+from maester.resolve.data import open_held_out
 from maester.data.spec import DataSpec
 from maester.data.tokenizer import Tokenizer
 from maester.data.tokenizer.export import exported_files
@@ -35,15 +35,15 @@ from maester.job.folder import JobFolder, find_checkpoints
 from maester.job.history import History
 from maester.models.registry import describe
 from maester.models.spec import ModelSpec, parameter_shapes
-from maester.parallel.batch import guess_global_batch
+from maester.resolve.batch import guess_global_batch
 from maester.parallel.communicators import communicators_of
-from maester.parallel.connecting import connect
-from maester.parallel.dims import ParallelDims, check_layout, for_ranks, resolve_dims
-from maester.parallel.features import require_torch_support, usable_settings
-from maester.parallel.kernel_check import with_sound_kernels
-from maester.parallel.mesh import Mesh
+from maester.training.guards.collective_check import connect
+from maester.parallel.layouts import ParallelDims, check_layout, for_ranks, resolve_dims
+from maester.resolve.speed_settings import require_torch_support, usable_settings
+from maester.training.guards.kernel_check import with_sound_kernels
+from maester.distributed.mesh import Mesh
 from maester.parallel.parallelize import build_model
-from maester.parallel.probes import probe_layers
+from maester.resolve.layer_checks import probe_layers
 from maester.torch_compat import untested_version_warnings
 
 Overrides = Mapping[str, Any]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import tokenizers
 
-from maester.checkpoint.start import Start
+from maester.resolve.start import Start
 from maester.config import Config
 from maester.config.architecture import Architecture
 from maester.config.settings import DatasetSettings

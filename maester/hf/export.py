@@ -14,10 +14,10 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from maester.checkpoint.generation import GENERATION_FILE, token_ids, version_stamp
-from maester.checkpoint.hf_import import INDEX_FILE
+from maester.hf.generation import GENERATION_FILE, token_ids, version_stamp
+from maester.hf.weights import INDEX_FILE
 from maester.checkpoint.manifest import identity
-from maester.checkpoint.modality import PREFIX, WEIGHTS_FILE, write_modality
+from maester.hf.speech import PREFIX, WEIGHTS_FILE, write_modality
 from maester.checkpoint.state import State, StoredWeights, read_state, stored_tokenizer
 from maester.config.architecture import Architecture
 from maester.data.tokenizer.auto import is_same_in

@@ -4,7 +4,7 @@ import torch
 
 from maester.config.settings import StepSettings
 from maester.hardware.abilities import abilities_of
-from maester.kernels import joint
+from maester.kernels import fused_matmul as joint
 from maester.kernels.matmul import matmul, upcast
 from maester.models.decoder import Decoder
 from maester.models.layers.attention import Attention
@@ -13,7 +13,7 @@ from maester.models.layers.feed_forward import FeedForward
 from maester.models.layers.linear import Linear, SharedInput
 from maester.parallel.activation_checkpointing import checkpointing_of
 from maester.parallel.fsdp import needs_fsdp
-from maester.parallel.mesh import Mesh
+from maester.distributed.mesh import Mesh
 from maester.torch_compat import gather_side_by_side
 
 

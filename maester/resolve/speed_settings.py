@@ -25,10 +25,10 @@ from maester.models.layers.linear import GroupedLinear
 from maester.models.transforms.float8 import check_float8
 from maester.models.transforms.kernels import blocks_without_flash
 from maester.parallel.activation_checkpointing import checkpointing_of, linear_layers
-from maester.parallel.dims import ParallelDims
+from maester.parallel.layouts import ParallelDims
 from maester.parallel.fsdp import needs_fsdp
 from maester.parallel.pipeline.stages import check_pipeline
-from maester.parallel.portable import portable_settings
+from maester.resolve.portable_settings import portable_settings
 from maester.torch_compat import FSDP_SHARDS_BYTES, Feature, require_private_apis
 
 _FORCED = "per_op_sac_force_recompute_mm_shapes_by_fqns"

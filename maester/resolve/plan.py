@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from maester.checkpoint.start import Start, newest_start
-from maester.checkpoint.vocabulary import find_model, unlearnt_tokens
+from maester.resolve.start import Start, newest_start
+from maester.resolve.tokenizer import find_model, unlearnt_tokens
 from maester.config import Config
 from maester.config.settings import CheckpointSettings, StepSettings
 from maester.config.stages import Span, blaming, spans_of, stage_configs
@@ -17,10 +17,10 @@ from maester.errors import UserError
 from maester.hardware.device import device_type, gpu_count
 from maester.models.registry import flavor_sizes, resolve_architecture
 from maester.models.spec import ModelSpec, with_modality_tokens
-from maester.optimizers.defaults import with_default_optimizer
-from maester.parallel.batch import global_batch
-from maester.parallel.dims import ParallelDims, check_layout, fewest_ranks, resolve_dims
-from maester.parallel.features import usable_settings
+from maester.resolve.optimizers import with_default_optimizer
+from maester.resolve.batch import global_batch
+from maester.parallel.layouts import ParallelDims, check_layout, fewest_ranks, resolve_dims
+from maester.resolve.speed_settings import usable_settings
 from maester.parallel.pipeline.stages import check_objective
 from maester.planning.advice import as_toml, recommend, settings_of
 from maester.planning.automatic import decided, describe_choices

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from maester.checkpoint.start import Start
+from maester.resolve.start import Start
 from maester.config.loading import is_job_folder
 from maester.errors import UserError
 from maester.job.folder import JobFolder
