@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measuring import describe_machine, seconds_of, spread
-from maester.training.loading import load_weights
 from maester.config import Config
+from maester.distributed.mesh import Mesh
 from maester.distributed.world import World, join
 from maester.errors import warn
 from maester.evaluation.evaluator import Evaluator
 from maester.evaluation.runner import Runner
-from maester.resolve.weights import resolve_weights
 from maester.launcher import Launch
-from maester.distributed.mesh import Mesh
 from maester.parallel.parallelize import build_model
+from maester.resolve.weights import resolve_weights
+from maester.training.loading import load_weights
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 

@@ -10,18 +10,18 @@ from benchmarks.measuring import PRECISION, describe_machine, on_ranks, seconds_
 from benchmarks.workloads import WORKLOADS
 from maester.config.architecture import Architecture
 from maester.config.settings import StepSettings
+from maester.distributed.dims import ParallelDims
+from maester.distributed.mesh import Mesh
 from maester.distributed.world import World
 from maester.models.spec import ModelSpec
 from maester.optimizers import Muon
-from maester.parallel.layouts import ParallelDims
-from maester.distributed.mesh import Mesh
 from maester.parallel.parallelize import build_model
 from maester.parallel.shards import local
 
 
 def alternate(world: World, architecture: Architecture, runs: int) -> list[list[float]]:
     """The seconds of ours and of theirs, in each round."""
-    mesh = Mesh.build(ParallelDims(shard=world.size), world.device)
+    mesh = Mesh.build(ParallelDims(dp_shard=world.size), world.device)
     model = build_model(ModelSpec(architecture), mesh, StepSettings(compile=False))
     matrices = [each for each in model.layers.parameters() if each.ndim == 2]
     for matrix in matrices:

@@ -16,8 +16,7 @@ from maester.data.toy import build_toy_corpus
 from maester.distributed.world import World
 from maester.hardware.device import peak_memory_bytes
 from maester.planning.memory import estimate_memory
-from maester.resolve.run import resolve
-from maester.training.startup import estimate_of
+from maester.resolve.run import estimate_of, resolve
 from maester.training.trainer import Trainer
 
 _SIZES = {

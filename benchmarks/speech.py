@@ -16,17 +16,18 @@ import transformers
 from huggingface_hub import hf_hub_download
 
 from benchmarks.measuring import DEVICE, describe_machine, seconds_of
+from maester.cli.answering import answers
 from maester.config import load_config
 from maester.distributed.world import join
-from maester.resolve.weights import built, find_weights, load_for_evaluation
 from maester.launcher import Launch
-from maester.cli.answering import answers
+from maester.resolve.weights import find_weights
 from maester.speech.audio import read_recording
 from maester.speech.codecs import Codec
 from maester.speech.prepared import open_prepared
 from maester.speech.records import CODES, FEATURES, TEXT
 from maester.speech.sizes import layout_of
 from maester.speech.whisper import Whisper
+from maester.training.inference import built, load_for_evaluation
 
 RECIPE, JUDGE = "speech_small", "openai/whisper-base"
 VOICES = ["en_US-john-medium", "en_US-ljspeech-medium", "en_GB-cori-high"]
@@ -69,7 +70,7 @@ def score() -> None:
     config = load_config(RECIPE, overrides)
     with join(Launch.from_environment(), 300) as world:
         spec = find_weights(config, world, overrides)
-        settings = spec.model.modality
+        settings = spec.model.speech
         assert settings
         runner, _ = built(spec, config, world, lambda _: None)
         load_for_evaluation(spec, runner, config.seed)

@@ -22,7 +22,8 @@ from maester.data.chat.packing import pack_tokens
 from maester.data.toy import build_toy_corpus
 from maester.hardware.device import device_type, has_bfloat16, select_device
 from maester.models.registry import resolve_architecture
-from maester.models.spec import ModelSpec, parameter_shapes
+from maester.models.spec import parameter_shapes
+from maester.resolve.model import model_spec_of
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 RECIPE = "smollm2_135m_sft"
@@ -66,7 +67,7 @@ def packing() -> None:
 def memory() -> None:
     for flavor in ("8B", "70B"):
         sizes = resolve_architecture(ModelSettings(model_name="llama3", flavor=flavor), 0)
-        model = ModelSpec.of(sizes, load_config("llama3_8b_qlora")).build()
+        model = model_spec_of(sizes, load_config("llama3_8b_qlora")).build()
         plain = {name: 2 * int(np.prod(shape)) for name, shape in parameter_shapes(sizes).items()}
         ours = {name: model.get_parameter(name).nbytes for name in plain}
         blocks, whole = (

@@ -4,7 +4,6 @@ docs/extending.md has examples. What needs torch is imported when it is first us
 worker that only needs a format starts quickly.
 """
 
-import importlib
 from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -15,27 +14,14 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-_MODULES = {
-    "config.architecture": "Architecture",
-    "config.settings": "IGNORED",
-    "models.family": "Family HfFormat",
-    "models.layers.attention": "Attention DotProduct",
-    "models.layers.base": "Layer",
-    "models.layers.block": "Block",
-    "models.layers.feed_forward": "FeedForward",
-    "models.layers.footprint": "Footprint",
-    "models.layers.linear": "Linear",
-    "models.layers.norm": "Norm",
-    "models.layers.rope": "rotate",
-    "objectives.base": "Objective",
-}
-_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"maester.plugins has no {name!r}")
-    return getattr(importlib.import_module(f"maester.{_HOMES[name]}"), name)
+    if not name.startswith("_"):  # Python's own questions, such as for `__path__`, need no torch.
+        from maester import plugin_api
+
+        if name in plugin_api.__all__:
+            return getattr(plugin_api, name)
+    raise AttributeError(f"maester.plugins has no {name!r}")
 
 
 def register_family(name: str, family: "Family") -> None:

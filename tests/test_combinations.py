@@ -49,7 +49,6 @@ REFUSED = {
     ("fp16", "float8"): "bfloat16",
     ("float8", "qlora"): "NF4",
     ("tensor", "qlora"): "quantized blocks",
-    ("pipeline", "distilled"): "distillation",
     ("speech", "distilled"): "distillation",
 } | {(family, "expert"): "expert_parallel_degree" for family in DENSE}
 if torch.__version__ < "2.13":

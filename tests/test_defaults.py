@@ -92,7 +92,7 @@ def test_lr_changes_at_a_resume_and_in_a_stage(tiny):
 
 @pytest.mark.parametrize(("steps", "warmup"), [(5, 1), (20, 2), (1000, 100), (10**6, 2000)])
 def test_the_warmup_follows_the_runs_length(tiny, steps, warmup):
-    assert spec_of(tiny(train_num_steps=steps, warmup_steps=None)).stored.warmup_steps == warmup
+    assert spec_of(tiny(train_num_steps=steps, warmup_steps=None)).config.warmup_steps == warmup
 
 
 def test_a_job_keeps_what_its_config_leaves_unset(tiny, base):
@@ -174,3 +174,12 @@ def test_a_dry_run_changes_no_job_or_sweep_that_has_begun(tiny, tmp_path, capsys
         assert "has begun, so a dry run leaves it as it is" in capsys.readouterr().out
     assert contents(tmp_path / "jobs") == before
     assert json.loads((point / "config.json").read_text())["train_num_steps"] == 1
+
+
+def test_the_folder_has_what_the_user_wrote_apart_from_what_was_decided(tiny):
+    run_job(config := tiny(warmup_steps=None))
+    folder = JobFolder.of(config).root
+    run_job(load_config(folder, {"train_num_steps": 7}))
+    given = load_config(folder / "given-config.json")
+    assert given.model_dump(exclude_unset=True) == config.model_dump(exclude_unset=True)
+    assert given.warmup_steps is None and load_config(folder).warmup_steps is not None

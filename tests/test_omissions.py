@@ -13,14 +13,13 @@ import torch
 from maester.config import load_config
 from maester.data.dataset import Position
 from maester.data.listing import list_files
-from maester.resolve.data import open_dataset
-from maester.data.spec import DataSpec
 from maester.data.toy import build_toy_corpus
 from maester.errors import UserError
 from maester.hardware.cards import card_named
 from maester.hub import fetch
 from maester.planning.estimate import Machine
 from maester.planning.fit import with_room_on_the_host
+from maester.resolve.data import data_spec_of, open_dataset
 from maester.resolve.run import resolve
 from tests.support.corpora import write
 from tests.support.jobs import run_job, spec_of
@@ -82,7 +81,7 @@ def test_ids_of_another_tokenizer_than_the_default_one_are_refused(tiny, tmp_pat
 
     def opened(documents):
         config = tiny(dataset={"data_dirs": [write(tmp_path / "ids.jsonl", documents)]})
-        spec = DataSpec.of(config, tokenizer, 305, 8)
+        spec = data_spec_of(config, tokenizer, 305, 8)
         return open_dataset(replace(spec, has_default_tokenizer=True, progress=(0, 0)), {}, 1)
 
     assert opened([tokenizer.backend.encode("the cat sees a small bird " * 20).ids] * 100)

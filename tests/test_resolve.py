@@ -71,7 +71,7 @@ def test_a_speed_setting_that_cannot_apply_gives_one_warning(tiny, name, setting
     spec = spec_of(tiny(compile=True, **{name: True}, **settings))
     (warning,) = spec.warnings
     assert name in warning and reason in warning
-    assert getattr(spec.stored, name)
+    assert getattr(spec.config, name)
     if name == "enable_memory_snapshot":
         run_job(config := tiny(**{name: True}, profile_freq=1))
         assert not JobFolder.of(config).snapshot(1, 0).parent.exists()

@@ -11,11 +11,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from maester.checkpoint.state import read_state
 from maester.data.text.stream import BatchStream
+from maester.distributed.dims import ParallelDims
+from maester.distributed.mesh import Mesh
 from maester.job.folder import JobFolder
 from maester.kernels import attention
-from maester.parallel.layouts import ParallelDims
 from maester.parallel.gradients import gradient_norm
-from maester.distributed.mesh import Mesh
 from maester.training import startup
 from tests.support.compare import assert_all_close, assert_all_equal
 from tests.support.jobs import (

@@ -7,8 +7,8 @@ import torch
 
 from maester.config.settings import AttentionBackend
 from maester.kernels import backends, liger
-from maester.resolve.batch import microbatch_sizes
 from maester.parallel.layouts import other_chunks
+from maester.parallel.microbatches import microbatch_sizes
 from maester.parallel.model import loss_chunk
 from maester.planning.estimate import Estimate
 

@@ -14,9 +14,9 @@ from maester.distributed.world import World
 from maester.errors import SharedError, warn
 from maester.job.folder import JobFolder, as_resumed
 from maester.job.history import History
-from maester.resolve.batch import global_batch
 from maester.parallel.layouts import resolve_dims
 from maester.planning.advice import as_toml
+from maester.resolve.batch import global_batch
 from maester.training.guards.stopping import StopRequests
 
 
@@ -37,7 +37,7 @@ def _current_stage(config: Config) -> tuple[Config, str]:
 def tune(config: Config, world: World, minutes: float, environment: dict[str, str]) -> int:
     """`environment` is for the trials. This process itself takes no GPU."""
     config, name = world.from_rank0(lambda: _current_stage(as_resumed(config)))
-    data_ranks = world.from_rank0(lambda: resolve_dims(config, world.size).data)
+    data_ranks = world.from_rank0(lambda: resolve_dims(config, world.size).dp)
     size = world.from_rank0(partial(global_batch, config, data_ranks))
     deadline, requests = time.monotonic() + 60 * minutes, StopRequests()
 

@@ -19,8 +19,8 @@ from maester.hardware.device import peak_memory_bytes, wait_for_device
 from maester.hardware.limits import cap_memory, is_out_of_memory
 from maester.launcher import Launch
 from maester.planning.memory import fits
-from maester.resolve.run import resolve
-from maester.training.startup import checked_step, estimate_of
+from maester.resolve.run import estimate_of, resolve
+from maester.training.guards.kernel_check import checked_step
 from maester.training.trainer import Trainer
 
 OUT_OF_MEMORY, TOO_LARGE, REPEATED = "ran out of memory", "is not estimated to fit", "is a repeat"
@@ -84,7 +84,7 @@ def _measure(request: Request, world: World) -> Outcome:
     said: list[str] = []
     step = checked_step(spec, world, said.append)
     warnings = [line.removeprefix("Warning: ") for line in said if line.startswith("Warning")]
-    seconds = _step_seconds(Trainer(replace(spec, step=step), world), world)
+    seconds = _step_seconds(Trainer(spec, world, step), world)
     (peak,) = world.all_reduce_max(peak_memory_bytes(device) / 2**30)
     speed = step.global_batch * step.seq_len / seconds
     return replace(outcome, tokens_per_second=speed, peak_gib=peak, warnings=warnings)
@@ -93,9 +93,9 @@ def _measure(request: Request, world: World) -> Outcome:
 def _step_seconds(trainer: Trainer, world: World) -> float:
     """The median of some rounds after a first, which compiles. Reading the data is left out."""
     size = trainer.settings.microbatch_size
-    count = trainer.settings.global_batch // trainer.mesh.dims.data // size
+    count = trainer.settings.global_batch // trainer.mesh.dims.dp // size
     # A step of many microbatches lies on the line through two shorter ones.
-    few, more = (each * trainer.mesh.dims.pipeline for each in (_FEW, _MORE))
+    few, more = (each * trainer.mesh.dims.pp for each in (_FEW, _MORE))
     first = min(count, few)
     holds_all = trainer.settings.pipeline_schedule == "gpipe"  # Fewer would hide its memory.
     few, more = (few, more) if count > few + more and not holds_all else (count, count)

@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 
 from maester.config.settings import ParallelSettings
+from maester.distributed.dims import ParallelDims
 from maester.distributed.world import World
 from maester.files import write_bytes
 from maester.job.folder import JobFolder
-from maester.parallel.layouts import ParallelDims
 from maester.seeds import derive_seed
 
 
@@ -24,7 +24,7 @@ class CompileCache:
         self._job = job if inductor else None
         # A graph names its GPU's index, and with collectives its rank's groups too. Without
         # those or a pipeline, the first node's ranks have compiled what all nodes need.
-        is_its_own = dims.tensor * dims.context * dims.stack * dims.pipeline > 1
+        is_its_own = dims.tp * dims.cp * dims.ep * dims.pp > 1
         self._author = world.rank if is_its_own else world.device.index or 0
         self._writes = self._author == world.rank
 

@@ -11,7 +11,8 @@ from torch import Tensor
 from maester.checkpoint.migrations import migrated_state
 from maester.checkpoint.tensors import StoredTensors, parts_of
 from maester.config.architecture import Architecture
-from maester.config.tuning import LoraSettings, ModalitySettings
+from maester.config.speech import SpeechSettings
+from maester.config.tuning import LoraSettings
 from maester.data.tokenizer import Tokenizer
 from maester.data.tokenizer.files import read_files
 from maester.data.version import version_of
@@ -46,8 +47,8 @@ class State(BaseModel, extra="allow"):
     stop_token: int | None = None
     """What ends an answer, if it was trained with a chat template."""
     lora: LoraSettings | None = None
-    modality: ModalitySettings | None = None
-    modality_checksums: dict[str, str] = {}
+    speech: SpeechSettings | None = None
+    speech_checksums: dict[str, str] = {}
     base_model: str | None = None
     """The starting weights' name, if transformers can load them as they are used here."""
     base_is_multimodal: bool | None = None
@@ -60,8 +61,8 @@ class State(BaseModel, extra="allow"):
         return ModelSpec(
             self.architecture,
             self.lora,
-            modality=self.modality,
-            modality_checksums=self.modality_checksums,
+            speech=self.speech,
+            speech_checksums=self.speech_checksums,
         )
 
 

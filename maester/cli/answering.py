@@ -13,25 +13,20 @@ from maester.distributed.world import World
 from maester.errors import UserError, printable, tell, warn
 from maester.evaluation.generation import Prompt, generate
 from maester.evaluation.runner import Runner
-from maester.resolve.weights import (
-    Overrides,
-    WeightsSpec,
-    built,
-    find_weights,
-    load_for_evaluation,
-)
+from maester.resolve.weights import Overrides, WeightsSpec, find_weights
 from maester.speech.audio import format_for, write_recording
 from maester.speech.codecs import Codec
 from maester.speech.encoding import read_question
 from maester.speech.records import Features, stacked
 from maester.speech.sizes import layout_of, vectors_of
 from maester.speech.whisper import Whisper
+from maester.training.inference import built, load_for_evaluation
 
 
 def answer_aloud(config: Config, world: World, overrides: Overrides, audio: Path, out: Path) -> int:
     """Prints the words that the model writes as text."""
     spec = find_weights(config, world, overrides)
-    if (settings := spec.model.modality) is None:
+    if (settings := spec.model.speech) is None:
         raise UserError("These weights were not trained with [speech], and cannot hear --audio.")
     codec: list[Codec] = []
 
@@ -76,7 +71,7 @@ def answers(
     questions: Sequence[Features], spec: WeightsSpec, runner: Runner, most: int | None = None
 ) -> list[list[int]]:
     """Each one's tokens: at most that many, or what a sequence had room for in training."""
-    settings: SpeechSettings | None = spec.model.modality
+    settings: SpeechSettings | None = spec.model.speech
     assert settings
     counts = [vectors_of(len(each), settings) for each in questions]
     rows = [stacked(x, settings, count) for x, count in zip(questions, counts, strict=True)]

@@ -28,11 +28,11 @@ def run(words: list[str]) -> int:
         raise UserError(f"{out} exists, and a job may be reading it. Remove it, or give another.")
     refuse_inside_the_data(out, config.dataset)
 
-    from maester.resolve.start import newest_start
-    from maester.resolve.tokenizer import find_model
     from maester.data.chat.conversations import conversation_files
     from maester.data.chat.packing import Packer
     from maester.data.copies import repeats
+    from maester.resolve.start import newest_start
+    from maester.resolve.tokenizer import find_model
 
     _, tokenizer, architecture = find_model(config, newest_start(config))
     rules = tokenizer.rules(config.dataset, architecture.vocab_size)

@@ -25,12 +25,12 @@ def run(words: list[str]) -> int:
     given, out = load_with_plugins(arguments.config, overrides), arguments.out.resolve()
     refuse_inside_the_data(out, (config := with_all_sources(given)).dataset)
 
-    from maester.resolve.start import newest_start
-    from maester.resolve.tokenizer import find_model
-    from maester.resolve.data import require_text
     from maester.data.text.checks import open_sources
     from maester.data.text.pretokenize import Tokenization, begun_sources, begun_version
     from maester.monitor.console import Console
+    from maester.resolve.data import require_text
+    from maester.resolve.start import newest_start
+    from maester.resolve.tokenizer import find_model
 
     require_text(config)
     places = folders_in(out, config)

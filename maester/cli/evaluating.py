@@ -4,13 +4,14 @@ import json
 import math
 from contextlib import closing
 
-from maester.resolve.start import Start
 from maester.config import Config
 from maester.distributed.world import World
 from maester.errors import printable, tell
 from maester.evaluation.evaluator import Evaluator
-from maester.resolve.weights import Overrides, built, find_weights, load_for_evaluation
 from maester.monitor.sinks import Metrics, Sample
+from maester.resolve.start import Start
+from maester.resolve.weights import Overrides, find_weights
+from maester.training.inference import built, load_for_evaluation
 
 
 def evaluate_job(config: Config, world: World, overrides: Overrides) -> int:

@@ -46,11 +46,11 @@ def run(words: list[str]) -> int:
         raise UserError("The mean of several adapters is no adapter. Leave out --adapter.")
     checkpoint = checkpoints_at(arguments.source)[-1]
 
-    from maester.hf.peft import export_adapter
     from maester.checkpoint.averaging import last_checkpoints
-    from maester.hf.export import export_checkpoint
     from maester.checkpoint.state import read_state
     from maester.checkpoint.store import holding, require_valid
+    from maester.hf.export import export_checkpoint
+    from maester.hf.peft import export_adapter
 
     with holding(checkpoint), ExitStack() as held:
         require_valid(checkpoint)

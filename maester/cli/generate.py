@@ -30,9 +30,7 @@ def run(words: list[str]) -> int:
         parser.error("--audio and --out go together")
     if arguments.audio:
         files = {"audio": arguments.audio, "out": arguments.out}
-        return run_on_weights(
-            parser, words, "maester.cli.answering:answer_aloud", _settings, files
-        )
+        return run_on_weights(parser, words, "maester.cli.answering:answer_aloud", _settings, files)
     return run_on_weights(parser, words, "maester.cli.evaluating:print_continuation", _settings)
 
 

@@ -1,7 +1,7 @@
 """Which of a job's own settings may run code, where the user has only named its weights."""
 
 import shlex
-from collections.abc import Collection
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +28,12 @@ def plugins_for_family(model_name: str, job: Path | None) -> list[str]:
     return plugins
 
 
-def without_unnamed_code(config: Config, job: Path, typed: Collection[str], scores: bool) -> Config:
+def without_unnamed_code(
+    config: Config, job: Path, typed: Mapping[str, str], scores: bool
+) -> Config:
     """Returns the config of a job's folder, less the code that the command line does not name.
 
-    `typed` has the names of the settings that it gives. A command that `scores` reads data and
+    `typed` has the settings that it gives. A command that `scores` reads data and
     tasks, and so takes the user's own job as it is.
     """
     is_own = was_trained_here(job)
@@ -40,7 +42,10 @@ def without_unnamed_code(config: Config, job: Path, typed: Collection[str], scor
         changes["plugins"] = plugins_for_family(config.model_name, job)
     for each in [] if is_own else stage_configs(config):
         folder = each.evaluation.include_path
-        if folder and scores and not {"evaluation.include_path", "evaluation"} & {*typed}:
+        is_named = "evaluation.include_path" in typed or "include_path" in typed.get(
+            "evaluation", ""
+        )
+        if folder and scores and not is_named:
             raise UserError(
                 f"{job} is not a job that you have run there, and its task files can run code. If "
                 f"you trust them, add --evaluation.include-path {shlex.quote(folder)}."

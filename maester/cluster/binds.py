@@ -40,7 +40,7 @@ def _inputs(config: Config) -> list[str]:
     data, packed = config.dataset, config.sft.packed_path if config.sft else None
     names = [config.tokenizer_name, config.forced_load_path, packed, config.evaluation.include_path]
     names += [config.distillation.teacher] if config.distillation else []
-    names += config.modality.read_in_training if config.modality else []
+    names += [config.speech.codec] if config.speech else []
     return [name for name in (*names, *data.data_dirs, *data.eval_dirs) if name]
 
 

@@ -16,8 +16,8 @@ from maester.planning.estimate import Estimate
 from maester.planning.fit import machine_for, slurm_memory_problem
 from maester.planning.saves import Saves, disk_gib
 from maester.planning.summary import seconds_per_step
+from maester.resolve.spec import JobSpec, RunSpec
 from maester.slurm import partition_limits
-from maester.resolve.spec import RunSpec
 
 _HOUR = 3600
 _USUAL_LIMIT = 24 * _HOUR
@@ -35,7 +35,8 @@ def estimate_at(spec: RunSpec, site: Site) -> Estimate:
 class PlannedJob:
     """The stages that a job has left, each with its estimate at the site."""
 
-    def __init__(self, specs: Sequence[RunSpec], site: Site):
+    def __init__(self, job: JobSpec, site: Site):
+        specs, self.has_stages = job.stages, bool(job.stored.stages)
         self.specs, self.config, self.folder = specs, specs[0].config, specs[0].job
         self.saves = [
             Saves(each.checkpoints, estimate_at(each, site), each.span.first, each.span.last)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import Field, PositiveFloat, PositiveInt, ValidationError, field_validator
 
 from maester.config.explaining import problem
-from maester.config.fields import Group, PathText
+from maester.config.fields import Group, PathOrUrl, PathText
 from maester.config.reading import MOST_DEPTH, read_toml
 from maester.errors import UserError, suggest
 from maester.slurm import asked_gib_per_rank
@@ -30,7 +30,7 @@ class Site(Group):
     has_gpus: bool = True
     partition: str | None = None
     account: str | None = None
-    container: PathText | None = None
+    container: PathOrUrl | None = None
     required: list[Literal["partition", "account", "container"]] = Field(default=[])
     container_arguments: list[str] = Field(default=["exec"])
     bind_paths: bool = True

@@ -11,9 +11,9 @@ from maester.config.stages import spans_of
 from maester.errors import UserError
 from maester.files import tail, writing
 from maester.job.folder import JobFolder, slurm_log
+from maester.job.lock import is_locked
 from maester.monitor.metrics_file import last_line, of_named_tasks, scores_among
 from maester.slurm import Queued, QueueUnknown, queued, scancel
-from maester.job.lock import is_locked
 
 
 @dataclass(frozen=True)

@@ -13,17 +13,17 @@ from maester.cluster.images import is_url
 from maester.cluster.script import render_script
 from maester.cluster.site import Site, load_site, locate_site, site_names
 from maester.config import Config
-from maester.config.loading import save_config
+from maester.config.loading import save_config, save_given_config
 from maester.errors import UserError, Warn
 from maester.files import writing
 from maester.job.folder import JobFolder, keep_starting_checkpoints, slurm_log
 from maester.job.identity import claim
-from maester.slurm import refuse_if_queued, require_sbatch, sbatch
 from maester.job.lock import JobLock
+from maester.slurm import refuse_if_queued, require_sbatch, sbatch
 
 if TYPE_CHECKING:
     from maester.cluster.resources import PlannedJob
-    from maester.resolve.spec import RunSpec
+    from maester.resolve.spec import JobSpec
 
 Say = Callable[[str], None]
 
@@ -39,12 +39,12 @@ def submit(config: Config, dry_run: bool, say: Say, warn: Warn) -> tuple[Path | 
     refuse_if_queued(job.root, must_know=True)
     with closing(JobLock(job)) as lock:
         lock.take_if_started()
-        specs = checked(config, site, warn)
-        if specs[0].is_done and (job.read_status() or {}).get("state") == "finished":
-            done = f"The job {job.root} has finished, at step {specs[0].last_step:,}"
+        resolved_job = checked(config, site, warn)
+        if resolved_job.current.is_done and (job.read_status() or {}).get("state") == "finished":
+            done = f"The job {job.root} has finished, at step {resolved_job.current.last_step:,}"
             raise UserError(f"{done}. {HOW_TO_EXTEND}")
-        planned = PlannedJob(specs, site)
-        config, time = specs[0].stored, time_limit([planned], site)
+        planned = PlannedJob(resolved_job, site)
+        config, time = resolved_job.stored, time_limit([planned], site)
         script = render_script([config.changed(time=time)], site, job.root)
         summarize(planned, site, time, say, warn)
         check_disk([planned], dry_run, warn)
@@ -53,7 +53,7 @@ def submit(config: Config, dry_run: bool, say: Say, warn: Warn) -> tuple[Path | 
         lock.take()
         refuse_if_queued(job.root, must_know=True)  # Another may have submitted it meanwhile.
         path = write_script_and_code(script, job.root, config.plugins)
-        write_job(with_copied_plugins(config, job.root))
+        write_job(with_copied_plugins(config, job.root), resolved_job.given)
         if dry_run:
             return path, None
         check_python(path, config, site, warn)
@@ -73,8 +73,8 @@ def site_for(config: Config) -> Site:
     return site
 
 
-def checked(config: Config, site: Site, warn: Warn) -> list["RunSpec"]:
-    """The stages that are left. Checking the job also fetches what it needs from the hub."""
+def checked(config: Config, site: Site, warn: Warn) -> "JobSpec":
+    """Resolves the job for that site, which also fetches what it needs from the hub."""
     from maester.cluster.resources import require_host_memory
 
     gpus = config.gpus_per_node or site.gpus_per_node
@@ -84,24 +84,27 @@ def checked(config: Config, site: Site, warn: Warn) -> list["RunSpec"]:
         warn("enable_checkpoint is false, so the time limit or a crash loses all of the run.")
     if config.enable_wandb and config.wandb_choice("wandb_mode") in (None, "online"):
         warn('If compute nodes have no network, set wandb_mode = "offline".')
-    config = config.changed(
-        gpu=config.gpu or site.gpu, network_gbit=config.network_gbit or site.network_gbit
+    given, config = (
+        config,
+        config.changed(
+            gpu=config.gpu or site.gpu, network_gbit=config.network_gbit or site.network_gbit
+        ),
     )
-    specs = resolved(config, config.num_nodes * gpus, warn, f"{config.num_nodes} node(s) of {gpus}")
-    require_host_memory(specs, site, gpus)
+    job = resolved(config, config.num_nodes * gpus, warn, f"{config.num_nodes} node(s) of {gpus}")
+    require_host_memory(job.stages, site, gpus)
     image = config.container
     places = {
         "site": config.site if config.site in site_names() else str(locate_site(config.site)),
         "container": str(Path(image).absolute()) if image and not is_url(image) else image,
     }
-    return [replace(each, stored=each.stored.changed(**places)) for each in specs]
+    return replace(job, given=given, stored=job.stored.changed(**places))
 
 
 def summarize(job: "PlannedJob", site: Site, time: str, say: Say, warn: Warn) -> None:
     from maester.planning.summary import layout_warnings, summary
 
     for spec, saves in zip(job.specs, job.saves, strict=True):
-        heading = [str(spec.span)] if spec.stored.stages else []
+        heading = [str(spec.span)] if job.has_stages else []
         for line in [*heading, *summary(saves, spec.config.changed(time=time))]:
             say(line)
         for warning in layout_warnings(saves.estimate) if site.has_gpus else []:
@@ -119,28 +122,29 @@ def check_disk(jobs: list["PlannedJob"], dry_run: bool, warn: Warn) -> None:
         warn(f"Without --dry-run, this is refused. {problem}")
 
 
-def resolved(config: Config, ranks: int, warn: Warn, ranks_are: str = "--nproc") -> list["RunSpec"]:
+def resolved(config: Config, ranks: int, warn: Warn, ranks_are: str = "--nproc") -> "JobSpec":
     from maester.checkpoint.store import damaged_newest, require_own_checkpoints
-    from maester.resolve.run import resolve_stages
+    from maester.resolve.run import resolve_job
 
     require_own_checkpoints(job := JobFolder.of(config))
     damaged = damaged_newest(job)
     try:
-        specs = resolve_stages(config, ranks, None, damaged.keys())
+        resolved_job = resolve_job(config, ranks, None, damaged.keys())
     except UserError as error:
         raise UserError(
             f"{error} (The ranks are {ranks_are}.)" if "ranks" in str(error) else error
         ) from None
-    for warning in specs[0].warnings:
+    for warning in resolved_job.warnings:
         warn(warning)
-    return specs
+    return resolved_job
 
 
-def write_job(config: Config) -> None:
+def write_job(config: Config, given: Config) -> None:
     job = JobFolder.of(config)
     with writing(job.root):
         slurm_log(job.root, "").parent.mkdir(parents=True, exist_ok=True)
         claim(job)
+        save_given_config(given, job.root)
         save_config(config, job.root)
         job.stop_file.unlink(missing_ok=True)
     keep_starting_checkpoints(config)

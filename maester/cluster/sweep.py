@@ -98,22 +98,20 @@ def write_sweep(
         place = {"dump_dir": sweep.root, "job_name": sweep.folder(number).name}
         try:
             config = load_with_grid(source, {**overrides, **point, **place})[0]
-            specs = (
-                checked(config, site, warn) if site else resolved(config, local_ranks or 1, warn)
-            )
+            job = checked(config, site, warn) if site else resolved(config, local_ranks or 1, warn)
         except UserError as error:
             raise UserError(f"At the point {describe(point)}: {error}") from None
-        done = JobFolder.of(config := specs[0].stored).read_status() or {}
-        if (done.get("state"), done.get("step")) != ("finished", specs[0].last_step):
+        done = JobFolder.of(config := job.stored).read_status() or {}
+        if (done.get("state"), done.get("step")) != ("finished", job.current.last_step):
             if site and not configs:
                 say(f"The first point to run, {describe(point)}:")
             configs[number] = config
-            jobs.append(specs)
+            jobs.append(job)
     time = None
     if site and jobs:
         from maester.cluster.resources import PlannedJob, time_limit
 
-        planned = [PlannedJob(specs, site) for specs in jobs]
+        planned = [PlannedJob(each, site) for each in jobs]
         summarize(planned[0], site, time := time_limit(planned, site), say, warn)
         check_disk(planned, dry_run, warn)
 
@@ -127,8 +125,8 @@ def write_sweep(
             [x.changed(time=x.time or time) for x in configs.values()], site, sweep.root, array
         )
         path = write_script_and_code(script, sweep.root, plugins)
-    for config in configs.values():
-        write_job(with_copied_plugins(config, sweep.root) if path else config)
+    for job in jobs:
+        write_job(with_copied_plugins(job.stored, sweep.root) if path else job.stored, job.given)
     with writing(sweep.root):
         write_stored(sweep.root / SWEEP_FILE, FORMAT_VERSION, {"points": sweep.points})
     if site and path:

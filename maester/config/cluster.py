@@ -13,7 +13,7 @@ from pydantic import (
     model_validator,
 )
 
-from maester.config.fields import Group, PathText
+from maester.config.fields import Group, PathOrUrl, PathText
 
 SLURM_TIME = re.compile(r"(\d+-)?\d+(:\d+){0,2}", re.ASCII)
 
@@ -40,7 +40,7 @@ class ClusterSettings(Group):
     """Unset, the site's."""
     account: str | None = None
     """Unset, the site's."""
-    container: PathText | None = None
+    container: PathOrUrl | None = None
     """An Apptainer or Singularity image to run in. Unset, the site's, or else no container."""
     stop_margin_seconds: Annotated[int, Field(ge=1, le=65535)] | None = None
     """The job saves and requeues this long before its limit. Unset, a fifth of it, up to 600."""

@@ -103,13 +103,19 @@ class Group(BaseModel):
 
 def _expand(path: str) -> str:
     def value_of(match: re.Match[str]) -> str:
-        if match[1] not in os.environ and "://" not in path:
+        if match[1] not in os.environ:
             raise ValueError(f"uses ${{{match[1]}}}, which is not set. Export it first")
-        return os.environ.get(match[1], "")
+        return os.environ[match[1]]
 
-    expanded = os.path.expanduser(VARIABLE.sub(value_of, path))  # noqa: PTH111
-    # A URL may hold a token, and settings are written to the job's folder.
-    return path if "://" in expanded else expanded
+    return os.path.expanduser(VARIABLE.sub(value_of, path))  # noqa: PTH111
+
+
+def _expand_unless_url(name: str) -> str:
+    """A URL may hold a token, and settings are written to the job's folder. Its variables are only
+    needed where it is used."""
+    with suppress(ValueError):
+        return name if "://" in (path := _expand(name)) else path
+    return name
 
 
 def _possible_path(path: str) -> str:
@@ -150,6 +156,13 @@ PathText = Annotated[
     StringConstraints(min_length=1),
     BeforeValidator(_path_as_text),
     AfterValidator(_expand),
+    AfterValidator(_possible_path),
+]
+PathOrUrl = Annotated[
+    str,
+    StringConstraints(min_length=1),
+    BeforeValidator(_path_as_text),
+    AfterValidator(_expand_unless_url),
     AfterValidator(_possible_path),
 ]
 Fraction = Annotated[float, Field(ge=0, le=1)]

@@ -17,7 +17,7 @@ from maester.config.settings import Config, OptimizerSettings, with_peak_lr
 from maester.errors import UserError, first_line
 from maester.files import read_json, read_stored, write_stored
 
-CONFIG_FILE = "config.json"
+CONFIG_FILE, GIVEN_CONFIG_FILE = "config.json", "given-config.json"
 FORMAT_VERSION = 1
 _STORED_BYTES = 16 * MOST_BYTES
 """A stored config has absolute paths, and so may be longer than what the user wrote."""
@@ -139,6 +139,14 @@ def save_config(config: Config, folder: Path) -> None:
     write_stored(folder / CONFIG_FILE, FORMAT_VERSION, config.model_dump(mode="json"))
 
 
+def save_given_config(config: Config, folder: Path) -> None:
+    """Stores only the settings that the user wrote. A job that was started by its folder has them
+    all, and keeps the file of its last start by a config."""
+    if "load_config" not in config.model_fields_set:  # Only a stored config has that key.
+        given = config.model_dump(mode="json", exclude_unset=True)
+        write_stored(folder / GIVEN_CONFIG_FILE, FORMAT_VERSION, given)
+
+
 def is_job_folder(path: Path) -> bool:
     """A Hugging Face model has a config.json too."""
     return (path / CONFIG_FILE).is_file() and "job_name" in read_json(
@@ -174,8 +182,9 @@ def _read_layers(path: Path, extended_by: tuple[Path, ...]) -> list[Layer]:
     if len(extended_by) > MOST_DEPTH:
         raise UserError(f"{extended_by[0]} extends more than {MOST_DEPTH} configs. Join some.")
     table = _read_resolved(path) if path.suffix == ".json" else read_toml(path)
-    if (parent := table.pop("load_config", None)) is None:
+    if (parent := table.get("load_config")) is None:
         return [(str(path), table)]
+    del table["load_config"]
     try:
         parent_path = _locate(TypeAdapter(PathText).validate_python(parent), path.parent)
     except ValidationError as error:
@@ -206,7 +215,8 @@ def _require_shape(table: Table, origin: str) -> None:
 
 def _portable(table: Table) -> Table:
     # The global batch is what defines the run; on other hardware the accumulation differs.
-    table.pop("gradient_accumulation_steps", None)
+    if table.get("global_batch_size"):
+        table.pop("gradient_accumulation_steps", None)
     if table.get("num_epochs"):
         table.pop("train_num_steps", None)
     return table

@@ -591,10 +591,6 @@ class MonitorSettings(Group):
     mup_log_coord_check: bool = False
     """Log the mean sizes of activations, with or without muP. A logged step runs forward again."""
 
-    @property
-    def logs_coordinates(self) -> bool:
-        return self.mup_log_coord_check
-
     def wandb_choice(self, name: Literal["wandb_mode", "wandb_project"]) -> Any:
         """The setting if it is not the default, or else W&B's variable of that name, or None.
 
@@ -653,7 +649,3 @@ class Config(
     @property
     def masks_documents(self) -> bool:
         return self.document_masking or self.sft is not None
-
-    @property
-    def has_plain_objective(self) -> bool:
-        return not self.distillation and self.objective == ObjectiveSettings().objective

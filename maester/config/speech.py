@@ -1,7 +1,6 @@
 """The `[speech]` table."""
 
-import importlib
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
@@ -10,8 +9,6 @@ from maester.config.fields import Fraction, Group, PathText
 
 
 class SpeechSettings(Group):
-    table: ClassVar[str] = "speech"
-
     encoder: PathText = "openai/whisper-large-v3"
     """The frozen Whisper that hears the questions: a hub name or a folder."""
     encoder_dim: limits.Width | None = None
@@ -40,16 +37,6 @@ class SpeechSettings(Group):
     final_audio_portion: Annotated[float, Field(ge=0, lt=1)] = 0.2
     """With `dynamic_decay`, the last share of the run, which is all audio."""
 
-    @property
-    def package(self) -> Any:
-        """It has the functions that the trainer calls."""
-        return importlib.import_module("maester.speech")
-
-    @property
-    def read_in_training(self) -> list[str]:
-        """Hub names or folders."""
-        return [self.codec]
-
     def unused(self) -> list[str]:
         """A warning for each setting that was changed and has no effect."""
         needs = {
@@ -63,7 +50,3 @@ class SpeechSettings(Group):
         if self.no_decay and self.dynamic_decay:
             raise ValueError("no_decay and dynamic_decay are both true. Choose one")
         return self
-
-
-ModalitySettings = SpeechSettings
-"""What the trainer knows it as: inputs and outputs besides text, which its `package` supplies."""

@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
 from maester.config import limits
 from maester.config.fields import Fraction, Group, PathText
-from maester.config.speech import ModalitySettings, SpeechSettings
+from maester.config.speech import SpeechSettings
 
 _PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
@@ -89,10 +89,6 @@ class TuningSettings(Group):
     speech: SpeechSettings | None = None
     """The table `[speech]`: hear questions, and answer aloud. `{}` turns it on, and `none` off."""
 
-    @property
-    def modality(self) -> ModalitySettings | None:
-        return self.speech
-
     @model_validator(mode="after")
     def _check_tables(self) -> Self:
         if self.speech and (self.sft or self.distillation):
@@ -103,7 +99,3 @@ class TuningSettings(Group):
     @property
     def is_tuning(self) -> bool:
         return bool(self.sft or self.lora or self.speech)
-
-    @property
-    def has_adapters(self) -> bool:
-        return self.lora is not None

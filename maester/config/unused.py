@@ -53,5 +53,5 @@ def unused_settings(config: Config) -> list[str]:
         "enable_memory_snapshot": "memory_snapshot_folder",
     }
     needs |= {names: (getattr(config, on), f"{on} = true") for on, names in switches.items()}
-    of_modality = config.modality.unused() if config.modality else []
-    return [*config.evaluation.unused(), *of_modality, *config.without_effect(needs)]
+    of_speech = config.speech.unused() if config.speech else []
+    return [*config.evaluation.unused(), *of_speech, *config.without_effect(needs)]

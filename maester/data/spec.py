@@ -1,17 +1,18 @@
 """The settings that open a job's data, whatever its kind."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from maester.config import Config
 from maester.config.settings import DatasetSettings
-from maester.config.stages import stage_configs
-from maester.config.tuning import ModalitySettings, SftSettings
+from maester.config.speech import SpeechSettings
+from maester.config.tuning import SftSettings
+from maester.data.copies import DataFile
+from maester.data.dataset import Dataset, HeldOut
 from maester.data.formats.base import Rules
 from maester.data.tokenizer import Tokenizer
 from maester.errors import UserError
-from maester.job.folder import earlier_config, packing_cache
 
 _ONLY_FOR_TEXT = (
     "text_column text_documents drop_tokens num_lanes cache_row_groups num_data_workers"
@@ -30,7 +31,7 @@ class DataSpec:
     document_masking: bool
     seed: int
     cache: Path
-    modality: ModalitySettings | None = None
+    speech: SpeechSettings | None = None
     last_step: int = 0
     epochs: float | None = None
     """If set, it decides the last step."""
@@ -41,17 +42,6 @@ class DataSpec:
     has_default_tokenizer: bool = False
     """Neither the config nor starting weights name the tokenizer."""
 
-    @classmethod
-    def of(cls, config: Config, tokenizer: Tokenizer, vocab_size: int, batch: int) -> "DataSpec":
-        rules, cache = tokenizer.rules(config.dataset, vocab_size), packing_cache(config)
-        shape = config.seq_len, batch, config.document_masking
-        length = config.train_num_steps, config.num_epochs
-        spec = cls(
-            rules, config.sft, tokenizer, *shape, config.seed, cache, config.modality, *length
-        )
-        is_named = "tokenizer_name" in config.model_fields_set or config.forced_load_path
-        return replace(spec, accepted=_accepted_sources(config), has_default_tokenizer=not is_named)
-
     @property
     def settings(self) -> DatasetSettings:
         return self.rules.settings
@@ -61,11 +51,18 @@ class DataSpec:
         return replace(self, rules=replace(self.rules, settings=self.settings.changed(**decided)))
 
 
-def _accepted_sources(config: Config) -> frozenset[str]:
-    stored = earlier_config(config)
-    tables = [each.dataset for each in stage_configs(stored)] if stored else []
-    names = (name for each in tables for name in (*each.data_dirs, *each.eval_dirs))
-    return frozenset(str(Path(name).absolute()) for name in names)
+@dataclass(frozen=True)
+class DatasetKind:
+    """The way into the Dataset seam: text, conversations and recordings each have one."""
+
+    open: Callable[[DataSpec, dict[str, Any], int | None], tuple[Dataset, list[str]]]
+    """Takes the saved position that the job goes on from, if any, and the number of data-parallel
+    ranks, if that is known. Returns the dataset and warnings."""
+    open_held_out: Callable[[DataSpec, str, str, int, list[DataFile]], tuple[HeldOut, list[str]]]
+    """Takes a source's name in metrics, its path, the most tokens to take, and the files that the
+    job trains on. Returns the validation set and warnings."""
+    how_to_prepare: str
+    """A sentence that names the command which writes such data ahead."""
 
 
 def pooling_warnings(settings: DatasetSettings, table: str) -> list[str]:

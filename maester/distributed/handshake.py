@@ -36,8 +36,6 @@ from maester.launcher import Launch, node_name
 Message = dict[str, Any]
 
 _FILE_PREFIX = ".maester-secret-"
-_NOBODY = 65534
-"""The user that NFS makes of root."""
 _SUPERSEDED = json.dumps({"is_superseded": True})
 _FILE_PATIENCE_SECONDS = 2
 """A network file system may take a moment to show a new file."""
@@ -130,14 +128,16 @@ def _follow(
     store: dist.Store, launch: Launch, purpose: Purpose | None, is_reused: bool
 ) -> tuple[bytes, Message]:
     number = max(1, store.add("rounds", 0))
+    if is_reused and store.check([f"{number}/verdict"]):  # That round was over before this start.
+        number += 1
     while True:
         offer = _awaited(store, f"{number}/offer")
         if purpose and not _is_for(offer, purpose, launch):
             raise UserError(
                 f"Port {os.environ['MASTER_PORT']} of {os.environ['MASTER_ADDR']} belongs to "
                 f"another job: `{offer['job']}` on {offer['ranks']} ranks, and this is "
-                f"`{purpose.job}` on {launch.size}. Give each job its own MASTER_PORT, and start "
-                "all of a job's ranks in the same folder."
+                f"`{purpose.job}` on {launch.size}. Give each job its own MASTER_PORT, and all of "
+                "a job's ranks the same job_name, dump_dir and working folder."
             )
         key = f"{number}/answer/{launch.rank}"
         if not store.check([key]):
@@ -180,7 +180,8 @@ def _awaited(store: dist.Store, key: str) -> Message:
         return json.loads(store.get(key))
     except dist.DistError:
         raise UserError(
-            f"Rank 0 did not answer {node_name()} within init_timeout_seconds. See its output."
+            f"Rank 0 did not answer {node_name()} within init_timeout_seconds. See its output, "
+            "and check that no other job has its MASTER_PORT."
         ) from None
 
 
@@ -219,9 +220,14 @@ def _read_secret(path: Path) -> bytes | None:
             flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
             with os.fdopen(os.open(path, flags), "rb") as file:
                 status, secret = os.fstat(file.fileno()), file.read(32)
-            # NFS may show another owner. But only root can read another user's private file.
-            is_private = not status.st_mode & 0o077 and (os.geteuid() or status.st_uid == _NOBODY)
-            if secret and (status.st_uid == os.geteuid() or is_private):
+            if secret and status.st_uid in _own_user_ids(path.parent):
                 return secret
         time.sleep(0.1)
     return None
+
+
+def _own_user_ids(folder: Path) -> Iterator[int]:
+    """A network file system may show the user's files under another id."""
+    yield os.geteuid()
+    with tempfile.NamedTemporaryFile(prefix=_FILE_PREFIX, dir=folder) as own:
+        yield os.fstat(own.fileno()).st_uid

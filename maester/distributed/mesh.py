@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from maester.distributed.dims import ParallelDims
 from maester.hardware.device import backend_with_host, group_device
-from maester.parallel.layouts import ParallelDims
 from maester.torch_compat import default_store, set_group_timeout, without_gloo_greetings
 
 
@@ -56,24 +56,22 @@ class Mesh:
 @cache  # Groups live as long as the world's, and a GPU's hold memory. So stages share them.
 @without_gloo_greetings()
 def _mesh(dims: ParallelDims, device: torch.device, backend: str | None, world: object) -> Mesh:
-    shard = dims.shard * dims.context
-    grid = _grid(device, backend, dims, replicate=dims.replicate, shard=shard, tensor=dims.tensor)
-    weights = grid["replicate", "shard"] if dims.replicate > 1 else grid["shard"]
-    inputs = _grid(device, None, dims, data=dims.data, context=dims.context, same=dims.tensor)
+    shard = dims.dp_shard * dims.cp
+    grid = _grid(device, backend, dims, replicate=dims.dp_replicate, shard=shard, tensor=dims.tp)
+    weights = grid["replicate", "shard"] if dims.dp_replicate > 1 else grid["shard"]
+    inputs = _grid(device, None, dims, data=dims.dp, context=dims.cp, same=dims.tp)
     data_rank = inputs.get_local_rank("data")
-    of_experts = (
-        _expert_meshes(dims, device, backend) if dims.expert > 1 else (weights, grid["tensor"])
-    )
-    pipeline = grid["pipeline"] if dims.pipeline > 1 else None
-    stage = _grid(device, None, dims, stage=dims.stage)["stage"] if pipeline else None
+    of_experts = _expert_meshes(dims, device, backend) if dims.ep > 1 else (weights, grid["tensor"])
+    pipeline = grid["pipeline"] if dims.pp > 1 else None
+    stage = _grid(device, None, dims, stage=dims.ranks_per_stage)["stage"] if pipeline else None
     inner = weights, inputs["context"], grid["tensor"], *of_experts
     return Mesh(dims, device, *inner, data_rank, pipeline, stage)
 
 
 def group_count(dims: ParallelDims) -> int:
     """Counts a rank's groups: one for each dimension of each of the mesh's grids."""
-    grids = [3, 3, *([4] if dims.expert > 1 else [])]
-    if dims.pipeline > 1:
+    grids = [3, 3, *([4] if dims.ep > 1 else [])]
+    if dims.pp > 1:
         return sum(dimensions + 1 for dimensions in [*grids, 1])
     return sum(grids)
 
@@ -81,7 +79,7 @@ def group_count(dims: ParallelDims) -> int:
 def _grid(
     device: torch.device, backend: str | None, dims: ParallelDims, **sizes: int
 ) -> DeviceMesh:
-    sizes = {"pipeline": dims.pipeline} | sizes if dims.pipeline > 1 else sizes
+    sizes = {"pipeline": dims.pp} | sizes if dims.pp > 1 else sizes
     backends: Any = dict.fromkeys(sizes, backend) if backend else None
     return init_device_mesh(
         group_device(device).type,
@@ -95,8 +93,8 @@ def _expert_meshes(
     dims: ParallelDims, device: torch.device, backend: str | None
 ) -> tuple[DeviceMesh, DeviceMesh]:
     """Expert ranks are neighbours, so that tokens travel no further than they must."""
-    left = dims.shard * dims.context // dims.expert
-    shape = (dims.replicate, left, dims.expert, dims.tensor)
+    left = dims.dp_shard * dims.cp // dims.ep
+    shape = (dims.dp_replicate, left, dims.ep, dims.tp)
     names = ("replicate", "shard", "expert", "tensor")
     grid = _grid(device, backend, dims, **dict(zip(names, shape, strict=True)))
-    return grid[names[int(dims.replicate == 1) : 2]], grid[names[2 : 3 + (dims.tensor > 1)]]
+    return grid[names[int(dims.dp_replicate == 1) : 2]], grid[names[2 : 3 + (dims.tp > 1)]]

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from maester.background import in_background
 from maester.config.settings import DeviceType
 from maester.distributed.handshake import Purpose, shake_hands
 from maester.distributed.network import (
@@ -60,10 +59,6 @@ class World:
     def all_reduce_max(self, *values: float) -> list[float]:
         """The maximum of each value over the ranks."""
         return self.all_reduce(np.array(values, float), np.maximum).tolist()
-
-    def start_all_reduce_max(self, *values: float) -> Callable[[], list[float]]:
-        """The same, without waiting. Call the result for the maxima, before any other method."""
-        return in_background(self.all_reduce_max, *values).result
 
     def all_reduce_sum(self, values: list[list[float]]) -> list[list[float]]:
         """The sum of each value over the ranks."""
@@ -152,8 +147,10 @@ def meet_other_ranks(
     if dist.is_initialized():  # The caller has chosen the ranks, and may have run other jobs.
         admission = shake_hands(default_store(), launch, purpose, is_reused=True, is_chosen=True)
     else:
+        is_torchruns = launcher_has_the_store()
+        is_chosen = is_torchruns and launch.is_one_node  # One torchrun has started all ranks.
         admission = shake_hands(
-            open_store(launch, timeout), launch, purpose, launcher_has_the_store()
+            open_store(launch, timeout), launch, purpose, is_torchruns, is_chosen
         )
     choose_interfaces(address := own_address(admission.master))
     tree = connect(admission.store, launch.rank, launch.size, address, admission.secret, timeout)

@@ -10,6 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maester.config.settings import MemorySettings, StepSettings
+from maester.distributed.collectives import all_gather
+from maester.distributed.mesh import Mesh
 from maester.distributed.world import World
 from maester.evaluation.packing import Row
 from maester.hardware.device import end_graph, has_host_memory_only, to_device
@@ -21,9 +23,7 @@ from maester.kernels.matmul import upcast
 from maester.models.decoder import Decoder
 from maester.models.layers.attention import DotProduct
 from maester.models.layers.base import chunk, declared, modules_of
-from maester.distributed.collectives import all_gather
 from maester.parallel.fsdp import free_gathered_weights, keeping_gathered
-from maester.distributed.mesh import Mesh
 from maester.parallel.pipeline.links import Links
 
 Consumer = Callable[[slice, Tensor], None]
@@ -55,16 +55,16 @@ class Runner:
         self._mesh, self._limits, self._should_stop = mesh, limits, should_stop
         self._links = Links(model, mesh, step)
         dims, on_cpu = mesh.dims, has_host_memory_only(mesh.device)
-        self.shares = dims.data * dims.context
-        self.share = mesh.data_rank * dims.context + mesh.context.get_local_rank()
+        self.shares = dims.dp * dims.cp
+        self.share = mesh.data_rank * dims.cp + mesh.context.get_local_rank()
         self.row_tokens = 2048 if on_cpu else 8192
         self._logits = 2**23 if on_cpu else 2**27
-        self._multiple = math.lcm(dims.tensor, float8.MULTIPLE if step.enable_float8 else 1)
-        self._fewest = 2 if dims.stack > 1 else 1  # Tokens travel to a stack in two chunks.
+        self._multiple = math.lcm(dims.tp, float8.MULTIPLE if step.enable_float8 else 1)
+        self._fewest = 2 if dims.ep > 1 else 1  # Tokens travel to a stack in two chunks.
         itemsize = getattr(torch, step.mixed_precision_param).itemsize
-        widths = (each.widths(dims.tensor)[1] for each in modules_of(model, DotProduct))
+        widths = (each.widths(dims.tp)[1] for each in modules_of(model, DotProduct))
         self._token_bytes = 2 * itemsize * sum(widths)
-        shapes = (each.spec.shape_on_rank(dims.tensor) for each in declared(model).values())
+        shapes = (each.spec.shape_on_rank(dims.tp) for each in declared(model).values())
         self._weight_bytes = itemsize * sum(map(math.prod, shapes))
         self._is_plain = "inference_attention" in step.plain_kernels
         self.cache_tokens = 0
@@ -138,7 +138,7 @@ class Runner:
     def _forward(
         self, ids: Numbers, positions: Numbers, how: Inference, wanted: Numbers, consume: Consumer
     ) -> None:
-        ranks, vocab = self._mesh.dims.tensor, self.model.architecture.vocab_size
+        ranks, vocab = self._mesh.dims.tp, self.model.architecture.vocab_size
         group, size = self._mesh.tensor.get_group().group_name, max(64, self._logits // vocab)
         parts = [slice(start, start + size) for start in range(0, len(wanted), size)]
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from maester.hf.generation import stop_tokens
 from maester.config import Config
 from maester.config.architecture import Architecture
 from maester.config.evaluation import EvaluationSettings
@@ -16,6 +15,7 @@ from maester.evaluation.harness import Order
 from maester.evaluation.harness_process import HarnessProcess
 from maester.evaluation.prompting import Prompter
 from maester.evaluation.requests import Requests
+from maester.hf.generation import stop_tokens
 from maester.job.folder import task_copies
 from maester.seeds import derive_seed
 

@@ -7,13 +7,13 @@ import torch
 
 from maester.config.settings import LossSettings, StepSettings
 from maester.data.dataset import HeldOut
+from maester.distributed.collectives import reduce_over_world
+from maester.distributed.mesh import Mesh
 from maester.hardware.device import end_graph
 from maester.models.decoder import Decoder
 from maester.monitor.sinks import Metrics
-from maester.distributed.collectives import reduce_over_world
 from maester.parallel.context import shard_batch
 from maester.parallel.fsdp import free_gathered_weights
-from maester.distributed.mesh import Mesh
 from maester.parallel.model import Microbatch, ParallelModel
 
 
@@ -46,7 +46,7 @@ class Validator:
         mesh, size = self._mesh, self._size
         one, losses = torch.ones((), device=mesh.device), []
         # Every rank makes as many passes, as each needs the others. Spare rows have no labels.
-        for first in range(0, held_out.sequences(), size * mesh.dims.data):
+        for first in range(0, held_out.sequences(), size * mesh.dims.dp):
             batch = held_out.batch(range(own := first + mesh.data_rank * size, own + size))
             microbatch = Microbatch(
                 shard_batch(batch.arrays, mesh), one, document_starts=batch.document_starts

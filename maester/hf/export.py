@@ -14,16 +14,16 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 
-from maester.hf.generation import GENERATION_FILE, token_ids, version_stamp
-from maester.hf.weights import INDEX_FILE
 from maester.checkpoint.manifest import identity
-from maester.hf.speech import PREFIX, WEIGHTS_FILE, write_modality
 from maester.checkpoint.state import State, StoredWeights, read_state, stored_tokenizer
 from maester.config.architecture import Architecture
 from maester.data.tokenizer.auto import is_same_in
 from maester.data.tokenizer.files import Files, write_files
 from maester.errors import UserError
 from maester.files import commit_folder, is_vacant, read_json, write_json, write_stored, writing
+from maester.hf.generation import GENERATION_FILE, token_ids, version_stamp
+from maester.hf.speech import PREFIX, WEIGHTS_FILE, write_speech
+from maester.hf.weights import INDEX_FILE
 from maester.job.folder import EXPORT_STAMP
 from maester.models.decoder import Decoder
 from maester.models.hf_format import (
@@ -164,8 +164,8 @@ def _write_weights(
 
 
 def write_input_adapter(checkpoints: list[Path], state: State, folder: Path) -> None:
-    """With its modality's settings. It is small, and stays in float32."""
-    if not state.modality:
+    """Writes a speech model's adapter and settings. The adapter is small, and stays in float32."""
+    if not state.speech:
         return
     stored, weights = list(map(StoredWeights, checkpoints)), {}
     for name, spec in parameter_specs(state.model.build()).items():
@@ -174,7 +174,7 @@ def write_input_adapter(checkpoints: list[Path], state: State, folder: Path) -> 
             weights[name.removeprefix(PREFIX)] = values.mean(0)
     check_finite(weights, checkpoints[-1])
     save_weights(weights, folder / WEIGHTS_FILE)
-    write_modality(state.modality, state.modality_checksums, folder)
+    write_speech(state.speech, state.speech_checksums, folder)
 
 
 def read_plain(stored: StoredWeights, name: str, source: Declared) -> Tensor:

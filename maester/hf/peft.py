@@ -7,6 +7,9 @@ from typing import Any
 
 import torch
 
+from maester.checkpoint.state import State, StoredWeights, read_state
+from maester.errors import UserError
+from maester.files import write_json
 from maester.hf.export import (
     check_finite,
     new_export,
@@ -15,9 +18,6 @@ from maester.hf.export import (
     write_input_adapter,
 )
 from maester.hf.weights import is_multimodal
-from maester.checkpoint.state import State, StoredWeights, read_state
-from maester.errors import UserError
-from maester.files import write_json
 from maester.hub import fetch
 from maester.models.layers.base import declared, hf_name
 from maester.models.transforms.lora import targets_of, trained_rows
@@ -27,7 +27,7 @@ def export_adapter(checkpoint: Path, out: Path, dtype: str) -> None:
     """Takes a verified checkpoint."""
     if (lora := (state := read_state(checkpoint)).lora) is None:
         raise UserError(f"{checkpoint} was trained without [lora], and has no adapter.")
-    model, stored = replace(state.model, modality=None).build(), StoredWeights(checkpoint)
+    model, stored = replace(state.model, speech=None).build(), StoredWeights(checkpoint)
     added = {name: each for name, each in declared(model).items() if each.spec.is_added}
     # PEFT can replace rows that the base model has.
     tables = [x for x in added if x.endswith(".new_rows") and lora.first_new_token is None]

@@ -1,4 +1,4 @@
-"""A modality's part of an export: its settings and its input adapter, beside the language model."""
+"""The speech settings and the input adapter of an export, beside its language model."""
 
 from pathlib import Path
 
@@ -7,29 +7,29 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from maester.config.tuning import ModalitySettings
+from maester.config.speech import SpeechSettings
 from maester.errors import UserError, first_line
 from maester.files import read_stored, write_stored
 
 PREFIX = "input_adapter."
-SETTINGS_FILE = f"{ModalitySettings.table}.json"
-WEIGHTS_FILE = f"{ModalitySettings.table}_adapter.safetensors"
+SETTINGS_FILE = "speech.json"
+WEIGHTS_FILE = "speech_adapter.safetensors"
 _FORMAT_VERSION = 1
 
 
-def write_modality(settings: ModalitySettings, checksums: dict[str, str], folder: Path) -> None:
+def write_speech(settings: SpeechSettings, checksums: dict[str, str], folder: Path) -> None:
     content = settings.model_dump() | {"checksums": checksums}
     write_stored(folder / SETTINGS_FILE, _FORMAT_VERSION, content)
 
 
-def read_modality(folder: Path) -> tuple[ModalitySettings | None, dict[str, str]]:
+def read_speech(folder: Path) -> tuple[SpeechSettings | None, dict[str, str]]:
     """Read an export's settings, and the checksums of the frozen models that they name."""
     if not (path := folder / SETTINGS_FILE).is_file():
         return None, {}
     content = read_stored(path, _FORMAT_VERSION)
     try:
         checksums = TypeAdapter(dict[str, str]).validate_python(content.pop("checksums", {}))
-        return ModalitySettings(**content), checksums
+        return SpeechSettings(**content), checksums
     except ValidationError as error:
         raise UserError(f"{path} is damaged: {error.errors()[0]['msg']}.") from None
 

@@ -7,7 +7,6 @@ inherits the checkpoints that were copied with it.
 import os
 import uuid
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -39,11 +38,11 @@ def identity_of(job: JobFolder) -> Identity:
         return stored.model_copy(update={"root": job.root, "inode": inode})
     owners = {step: _owner_of(job.checkpoint(step)) for step in job.saved_steps()}
     inherited = {owner: step for step, owner in owners.items() if owner}
-    return Identity(id=uuid.uuid4().hex, root=job.root, inode=inode, inherited=inherited)
+    return Identity(id=job.id or uuid.uuid4().hex, root=job.root, inode=inode, inherited=inherited)
 
 
-def claim(job: JobFolder) -> JobFolder:
-    """Stores the job's identity, and returns the folder with its id. The job must be locked."""
+def claim(job: JobFolder) -> None:
+    """Stores the job's identity, with the folder's `id` if it gets a new one. It must be locked."""
     identity, stored = identity_of(job), _read(job.root)
     is_copy = stored.id != identity.id if stored else _earlier_place(job) is not None
     with writing(job.root):
@@ -54,7 +53,6 @@ def claim(job: JobFolder) -> JobFolder:
                 folder.mkdir(parents=True, exist_ok=True)
                 content = identity.model_dump(mode="json")
                 write_stored(folder / _IDENTITY_FILE, FORMAT_VERSION, content)
-    return replace(job, id=identity.id)
 
 
 def require_own_folder(job: JobFolder) -> None:
@@ -62,7 +60,8 @@ def require_own_folder(job: JobFolder) -> None:
     for target in _linked_checkpoints(job):
         if mark := _read(target):
             is_ours = mark.id == identity_of(job).id or mark.root == job.root
-            owner = None if is_ours else mark.root
+            renamed = _renamed_original(mark) if mark.root == job.root else None
+            owner = renamed or (None if is_ours else mark.root)
         else:
             owner = _other_user_of(target, job)
         if owner:
@@ -103,17 +102,31 @@ def find_moved(job: JobFolder) -> JobFolder | None:
     """Looks for a running job's folder beside its old path, and where its lock now is."""
     locks = (Path(each.path) for each in psutil.Process().open_files())
     for file in [*job.root.parent.glob(f"*/{_IDENTITY_FILE}"), *locks]:
-        if (found := _read(file.parent)) and found.id == job.id and _has_inode(found, file.parent):
+        if _is_folder_of(job.id, file.parent):
             return job.moved_to(file.parent)
     return None
 
 
 def _is_same_job(stored: Identity, root: Path) -> bool:
     if stored.root == root:
-        return True
+        return _renamed_original(stored) is None
     at_the_old_path = _read(stored.root)
     is_still_there = at_the_old_path and at_the_old_path.id == stored.id
     return _has_inode(stored, root) and (not is_still_there or stored.root.samefile(root))
+
+
+def _renamed_original(identity: Identity) -> Path | None:
+    """Finds the job beside its old path, if another folder has taken that."""
+    if identity.root.exists() and _has_inode(identity, identity.root):
+        return None
+    siblings = (each.parent for each in identity.root.parent.glob(f"*/{_IDENTITY_FILE}"))
+    return next((each for each in siblings if _is_folder_of(identity.id, each)), None)
+
+
+def _is_folder_of(job_id: str | None, folder: Path) -> bool:
+    """A copy that has not been started has the same id, but not the inode that goes with it."""
+    found = _read(folder)
+    return bool(found and found.id == job_id and _has_inode(found, folder))
 
 
 def _has_inode(identity: Identity, folder: Path) -> bool:

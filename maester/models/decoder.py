@@ -17,8 +17,11 @@ from maester.models.layers.base import Layer
 from maester.models.layers.block import Block
 from maester.models.layers.embedding import Embedding, LMHead, LMHeadFunction
 
+MakeMask = Callable[..., Mask]
+"""Takes the arguments of `kernels.attention.make_mask`."""
 
-class Noise:
+
+class DropoutSeeds:
     """A random number for each token of the microbatch, from which dropout follows."""
 
     is_needed = False
@@ -55,14 +58,13 @@ class Decoder(Layer):
         super().__init__()
         self.architecture, self.family, self.masks_documents = model, family, masks_documents
         self._masks: dict[object, Mask] = {}
-        self.make_mask: Callable[..., Mask] = partial(make_mask, documents=masks_documents)
-        self.own_tokens: Callable[[Tensor], Tensor] = lambda x: x
-        """Of (batch, length, ...), the tokens that the rank has between the sublayers."""
+        self.make_mask: MakeMask = partial(make_mask, documents=masks_documents)
+        self._tensor_rank, self._tensor_ranks = 0, 1
         self.input_multiplier = self.output_multiplier = 1.0
-        self.noise = Noise()
+        self.dropout_seeds = DropoutSeeds()
         self.tok_embeddings = Embedding(model)
         self.input_adapter: Layer | None = None
-        """A modality's, which makes input vectors of its features."""
+        """A speech model has one, which makes input vectors of the encoder's features."""
         self.block_inputs = family.block_inputs(model)
         self.all_blocks = [family.block(model, index) for index in range(model.n_layers)]
         self.blocks, self.segments = self.all_blocks, {0: Segment(0, model.n_layers)}
@@ -77,7 +79,7 @@ class Decoder(Layer):
         ids: Tensor,
         position_ids: Tensor,
         lm_head: LMHeadFunction | None = None,
-        noise: Tensor | None = None,
+        dropout_seeds: Tensor | None = None,
         on_side_output: Callable[[Any], None] = lambda output: None,
         document_starts: NDArray[Any] | None = None,
         inference: Inference | None = None,
@@ -87,13 +89,13 @@ class Decoder(Layer):
     ) -> Tensor:
         """Hidden states, (batch, length, dim), or what `lm_head` makes of them.
 
-        `noise` turns dropout on, and holds until the next call, as backward may need it.
+        `dropout_seeds` turns dropout on, and holds until the next call, as backward may need it.
         With `document_starts`, the host's (batch, length) of booleans, documents can take flash
         attention. `inference` says what each token sees, in place of the causal mask.
         A `segment` runs alone, from the `hidden` states that the one before it has returned.
         With `features`, (batch, count, width), id -1 - n is the adapter's vector for number n.
         """
-        self.noise.keys = noise
+        self.dropout_seeds.keys = dropout_seeds
         segment = segment or self.segments[0]
         x, tied = self.embed(ids, features) if hidden is None else (hidden, None)
         shared = self.block_inputs(ids.clamp(min=0), x) if self.block_inputs else {}
@@ -150,6 +152,17 @@ class Decoder(Layer):
         if self.output:
             return self.output(x, function)
         return function(x, self.tok_embeddings.table() if tied is None else tied)
+
+    def use_masks(self, wrapper: Callable[[MakeMask], MakeMask]) -> None:
+        """Changes how attention masks are made. `wrapper` gets the function that did so far."""
+        self.make_mask = wrapper(self.make_mask)
+
+    def on_tensor_parallel(self, rank: int, ranks: int) -> None:
+        self._tensor_rank, self._tensor_ranks = rank, ranks
+
+    def own_tokens(self, x: Tensor) -> Tensor:
+        """Of (batch, length, ...), returns the tokens that the rank has between the sublayers."""
+        return x if self._tensor_ranks == 1 else x.chunk(self._tensor_ranks, 1)[self._tensor_rank]
 
     def blocks_of(self, segment: Segment) -> list[Block]:
         return self.all_blocks[segment.start : segment.stop]

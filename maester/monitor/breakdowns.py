@@ -10,20 +10,20 @@ from torch import Tensor
 
 from maester.config.settings import IGNORED
 from maester.data.dataset import Batch
+from maester.distributed.mesh import Mesh
 from maester.distributed.world import World
 from maester.hardware.device import read_scalars
 from maester.kernels.loss import Tally
 from maester.kernels.norm import sum_of_squares
 from maester.monitor.sinks import Metrics
 from maester.parallel.context import shard_batch
-from maester.distributed.mesh import Mesh
 from maester.parallel.shards import local, piece_count
 
 
 class SourceLosses:
     def __init__(self, names: list[str], batch: Batch, mesh: Mesh):
         assert batch.sources is not None
-        self._names, self._copies = names, mesh.dims.world // mesh.dims.data
+        self._names, self._copies = names, mesh.dims.world // mesh.dims.dp
         self._labels = np.bincount(batch.sources[batch["labels"] != IGNORED], minlength=len(names))
         self._sources = shard_batch({"": np.array(batch.sources)}, mesh)[""]
         self._numbers = torch.arange(len(names), device=mesh.device)[:, None]
@@ -56,7 +56,7 @@ class LayerNorms:
         for name, parameter in parameters.items():
             if parameter.requires_grad and (block := re.match(r"layers\.\d+", name)):
                 self._blocks.setdefault(block[0], []).append(parameter)
-        self._loss_scale, self._ranks = loss_scale, mesh.dims.stage
+        self._loss_scale, self._ranks = loss_scale, mesh.dims.ranks_per_stage
         self._squares: dict[str, Tensor] = {}
         self._add("grad_norm", lambda each: local(each.grad))
         own = (each for block in self._blocks.values() for each in block)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from maester.config.settings import INPUT_FEATURES
+from maester.distributed.collectives import reduce_over_world
 from maester.kernels.matmul import matmul
 from maester.monitor.sinks import Metrics
-from maester.distributed.collectives import reduce_over_world
 from maester.parallel.fsdp import free_gathered_weights
 from maester.parallel.model import ParallelModel
 from maester.parallel.tensor import gather_lm_head

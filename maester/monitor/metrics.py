@@ -14,8 +14,8 @@ from maester.hardware.cards import peak_flops
 from maester.hardware.device import device_name, peak_memory_bytes
 from maester.models.decoder import Decoder
 from maester.models.flops import flops_per_token, torchtitan_flops_per_token
-from maester.monitor.console import Console
 from maester.monitor.breakdowns import LayerNorms, SourceLosses
+from maester.monitor.console import Console
 from maester.monitor.metrics_file import change_since
 from maester.monitor.sinks import Metrics, Sample, Sink
 

@@ -9,7 +9,17 @@ from maester.parallel.model import Microbatch, ParallelModel
 
 
 class Objective:
-    """All ranks call each method together."""
+    """Says what a job minimizes.
+
+    All ranks call each method together, but for `loss`: in a pipeline only the ranks of the last
+    stage call that. So the first of those ranks gives the metrics and the state.
+    """
+
+    frozen_weights: str | None = None
+    """Names a model as `forced_load_path` does, if the objective needs a frozen one. It is sharded
+    like the trained model, and `ParallelModel` hands its results to the objective."""
+    frozen_setting = "the objective's frozen_weights"
+    """Errors about that model begin with this name."""
 
     def begin_step(self, batch: Mapping[str, Tensor]) -> None:
         """`batch` has this rank's arrays of all the step's microbatches."""
@@ -23,11 +33,11 @@ class Objective:
         """After the update. If `skip` is 1.0, the step has changed no weight."""
 
     def metrics(self) -> dict[str, Any]:
-        """At a logged step. Rank 0's are logged."""
+        """Returns what to log at a logged step."""
         return {}
 
     def state(self) -> Any:
-        """What a checkpoint keeps, as JSON. Rank 0's is saved."""
+        """Returns what a checkpoint keeps, as JSON."""
 
     def load_state(self, state: Any, weights_only: bool) -> None:
         """With `weights_only`, the job takes a checkpoint's weights but does not go on from it."""

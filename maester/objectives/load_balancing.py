@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from maester.distributed.collectives import reduce_over_world
 from maester.hardware.abilities import abilities_of
 from maester.models.decoder import Decoder
 from maester.models.layers.base import modules_of
 from maester.models.layers.moe import Router, Routing
 from maester.objectives.base import Objective
-from maester.distributed.collectives import reduce_over_world
 from maester.parallel.model import Microbatch, ParallelModel
 from maester.torch_compat import foreach_add_
 
@@ -52,7 +52,8 @@ class LoadBalancing(Objective):
         routings = [each for each in microbatch.side_outputs if isinstance(each, Routing)]
         if not routings:
             return self._load.new_zeros(())
-        first = self._first_rows[microbatch.segment.start if microbatch.segment else 0]
+        segment = model.segment_of(microbatch)
+        first = self._first_rows[segment.start if segment else 0]
         rows, is_real = slice(first, first + len(routings)), microbatch["document_ids"] >= 0
         chosen = torch.stack([each.chosen for each in routings])
         ones = is_real[..., None].long().expand_as(chosen)

@@ -4,31 +4,29 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from maester.config.settings import ObjectiveSettings, StepSettings
-from maester.config.tuning import DistillationSettings
+from maester.config import Config
+from maester.config.settings import ObjectiveSettings
+from maester.distributed.mesh import Mesh
 from maester.errors import UserError, first_line
 from maester.models.decoder import Decoder
 from maester.objectives.base import NextToken, Objective
 from maester.objectives.distillation import Distillation
 from maester.objectives.load_balancing import LoadBalancing
-from maester.optimizers.qk_clip import QkClip
-from maester.distributed.mesh import Mesh
 
 OBJECTIVES: dict[str, Callable[..., Objective]] = {"next_token": NextToken}
 """Plug-ins add to it."""
 BUILT_IN = frozenset(OBJECTIVES)
 
 Objectives = dict[str, Objective]
-"""By the keys of their states in a checkpoint. The first gives the metric `loss`."""
+"""By the keys of their states in a checkpoint."""
 
 
-def main_objective(
-    settings: ObjectiveSettings,
-    distillation: DistillationSettings | None = None,
-    teacher: Decoder | None = None,
-) -> Objectives:
-    if distillation and teacher:
-        return {"distillation": Distillation(distillation, teacher)}
+def objective_of(settings: Config) -> tuple[str, Objective]:
+    """Makes the job's objective. Also returns the key of its state in a checkpoint."""
+    if settings.distillation:
+        if settings.objective != ObjectiveSettings().objective:
+            raise UserError("[distillation] is an objective. Remove it, or the setting objective.")
+        return "distillation", Distillation(settings.distillation)
     if (name := settings.objective) not in OBJECTIVES:
         raise UserError(
             f"objective {name!r} is unknown. Use one of {', '.join(OBJECTIVES)}, or name the file "
@@ -39,7 +37,7 @@ def main_objective(
     except (TypeError, ValueError) as error:
         raise UserError(f"objective_cfg does not suit {name}: {first_line(error)}") from None
     state_of(objective)
-    return {f"objective.{name}": objective}
+    return f"objective.{name}", objective
 
 
 def state_of(objective: Objective) -> Any:
@@ -50,11 +48,8 @@ def state_of(objective: Objective) -> Any:
         raise UserError(f"The state of {type(objective).__name__} must be JSON. {error}.") from None
 
 
-def auxiliary_objectives(model: Decoder, mesh: Mesh, step: StepSettings) -> Objectives:
-    """They read what the main objective's forward and backward passes have left."""
-    found: Objectives = {}
-    if LoadBalancing.applies_to(model):
-        found["routers"] = LoadBalancing(model, mesh.device, mesh.dims.pipeline)
-    if step.qk_clip_threshold:
-        found["qk_clip"] = QkClip(model, mesh, step.qk_clip_threshold)
-    return found
+def auxiliary_objectives(model: Decoder, mesh: Mesh) -> Objectives:
+    """Returns those that add to the loss what a forward pass has left, on every pipeline stage."""
+    if not LoadBalancing.applies_to(model):
+        return {}
+    return {"routers": LoadBalancing(model, mesh.device, mesh.dims.pp)}

@@ -1,6 +1,5 @@
 """QK-clip: after each update, scaling down the heads whose attention logits are too large."""
 
-from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
@@ -8,14 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from maester.distributed.collectives import reduce_over_world
+from maester.distributed.mesh import Mesh
 from maester.errors import UserError
 from maester.models.decoder import Decoder
 from maester.models.layers.attention import DotProduct
 from maester.models.layers.base import chunk, modules_of
-from maester.objectives.base import Objective
-from maester.distributed.collectives import reduce_over_world
-from maester.distributed.mesh import Mesh
-from maester.parallel.model import Microbatch, ParallelModel
 from maester.parallel.shards import local, own_part
 
 
@@ -30,28 +27,25 @@ def check_qk_clip(model: Decoder) -> None:
             raise UserError("qk_clip_threshold would change frozen queries and keys. Remove it.")
 
 
-class QkClip(Objective):
-    """It adds nothing to the loss. A head's logits are those of the whole global batch."""
+class QkClip:
+    """Watches each head's largest logit over the global batch, and acts after the optimizers."""
 
     def __init__(self, model: Decoder, mesh: Mesh, threshold: float):
         blocks = [each for each in model.all_blocks if modules_of(each, DotProduct)]
         self._layers = {n: x.attention for n, x in enumerate(blocks) if x in model.blocks}
         self._threshold, heads = threshold, model.architecture.n_heads
         self._peaks = torch.zeros(len(blocks), heads, device=mesh.device)
-        own = chunk(heads, mesh.dims.tensor, mesh.tensor.get_local_rank())
+        own = chunk(heads, mesh.dims.tp, mesh.tensor.get_local_rank())
         for row, layer in self._layers.items():
             peaks = torch.zeros_like(self._peaks[row, own], requires_grad=True)
             peaks.register_post_accumulate_grad_hook(partial(_keep_largest, self._peaks[row, own]))
-            modules_of(layer, DotProduct)[0].peaks = peaks
+            modules_of(layer, DotProduct)[0].use_peaks(peaks)
 
-    def begin_step(self, batch: Mapping[str, Tensor]) -> None:
+    def begin_step(self) -> None:
         self._peaks.zero_()
 
-    def loss(self, model: ParallelModel, microbatch: Microbatch) -> Tensor:
-        return self._peaks.new_zeros(())
-
     @torch.no_grad()
-    def end_step(self, skip: Tensor) -> None:
+    def after_update(self, skip: Tensor) -> None:
         reduce_over_world(self._peaks, dist.ReduceOp.MAX)
         is_clipped = (self._peaks > self._threshold) & (skip.to(self._peaks.device) == 0)
         factors = torch.where(is_clipped, self._threshold / self._peaks, 1)

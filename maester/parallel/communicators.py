@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from maester.config.settings import OptimizerGroup, StepSettings
+from maester.distributed.dims import ParallelDims
 from maester.models.decoder import Decoder
-from maester.parallel.layouts import ParallelDims, experts_of
+from maester.parallel.layouts import experts_of
 
 Collective = Literal[
     "all-reduce", "all-gather", "reduce-scatter", "all-to-all", "broadcast", "send"
@@ -45,7 +46,7 @@ def communicators_of(
 ) -> list[Communicator]:
     """Lists the world's, and those of more than one rank. `model` is the whole model, and `groups`
     are those of the optimizers, if it is trained."""
-    sharers = dims.shard * dims.context
+    sharers = dims.dp_shard * dims.cp
     of_optimizers = tuple(sorted({x for group in groups for x in _collectives_of(group)}))
     of_weights: tuple[Collective, ...] = ("all-gather", "reduce-scatter", *of_optimizers)
     of_keys: tuple[Collective, ...] = ("all-gather", "reduce-scatter")
@@ -53,28 +54,28 @@ def communicators_of(
     if any(0 < block.window < step.seq_len for block in blocks):
         of_keys += ("all-to-all",)
     of_tensor: tuple[Collective, ...] = tuple(dict.fromkeys([*of_weights, "all-reduce"]))
-    replicate = Communicator("replicate", dims.replicate, sharers * dims.tensor, ("all-reduce",))
+    replicate = Communicator("replicate", dims.dp_replicate, sharers * dims.tp, ("all-reduce",))
     found = [
         replicate,
-        Communicator("shard", sharers, dims.tensor, of_weights),
-        Communicator("context", dims.context, dims.tensor, of_keys),
-        Communicator("tensor", dims.tensor, 1, of_tensor),
-        Communicator("pipeline", dims.pipeline, dims.stage, ("send", "broadcast")),
+        Communicator("shard", sharers, dims.tp, of_weights),
+        Communicator("context", dims.cp, dims.tp, of_keys),
+        Communicator("tensor", dims.tp, 1, of_tensor),
+        Communicator("pipeline", dims.pp, dims.ranks_per_stage, ("send", "broadcast")),
     ]
-    if dims.expert > 1:
-        expert_sharers = sharers // dims.expert
+    if dims.ep > 1:
+        expert_sharers = sharers // dims.ep
         # Muon sends nothing between ranks that have whole matrices of a stack.
         has_whole_matrices = experts_of(model) % sharers == 0
         of_stacks = tuple(x for x in of_weights if x != "all-to-all" or not has_whole_matrices)
         of_tokens: tuple[Collective, ...] = tuple(dict.fromkeys(["all-to-all", *of_optimizers]))
         found += [
-            Communicator("expert", dims.expert, dims.tensor, of_tokens),
+            Communicator("expert", dims.ep, dims.tp, of_tokens),
             replicate._replace(name="expert replicate"),
-            Communicator("expert shard", expert_sharers, dims.expert * dims.tensor, of_stacks),
-            Communicator("expert tensor", dims.tensor, 1, of_tensor[2:]),
+            Communicator("expert shard", expert_sharers, dims.ep * dims.tp, of_stacks),
+            Communicator("expert tensor", dims.tp, 1, of_tensor[2:]),
         ]
-    if dims.pipeline > 1 and step.enable_float8:  # Its ranks agree on the weights' scales.
-        found.append(Communicator("stage", dims.stage, 1, ("all-reduce",)))
+    if dims.pp > 1 and step.enable_float8:  # Its ranks agree on the weights' scales.
+        found.append(Communicator("stage", dims.ranks_per_stage, 1, ("all-reduce",)))
     world = Communicator("world", dims.world, 1, ("all-reduce",))
     return [world, *(each for each in found if each.size > 1)]
 

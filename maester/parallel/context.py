@@ -1,6 +1,8 @@
 """Context parallelism: a rank has some of each sequence's queries, and fetches the keys they see.
 
 A sequence is cut into two pieces for each rank. Rank r takes the rth from the front and the rth
+from maester.models.decoder import MakeMask
+from maester.models.decoder import MakeMask
 from the back, so that all have the same share of a causal mask.
 """
 
@@ -14,13 +16,13 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from maester.config.settings import INPUT_FEATURES
-from maester.hardware.device import to_device
-from maester.kernels.attention import Inferring
-from maester.models.decoder import Decoder
-from maester.models.layers.attention import DotProduct
-from maester.models.layers.base import modules_of
 from maester.distributed.collectives import all_gather, all_to_all
 from maester.distributed.mesh import Mesh
+from maester.hardware.device import to_device
+from maester.kernels.attention import Inferring
+from maester.models.decoder import Decoder, MakeMask
+from maester.models.layers.attention import DotProduct
+from maester.models.layers.base import modules_of
 
 
 def shard_sequence(x: Tensor, mesh: DeviceMesh) -> Tensor:
@@ -29,6 +31,15 @@ def shard_sequence(x: Tensor, mesh: DeviceMesh) -> Tensor:
         return x
     pieces, rank = x.chunk(2 * mesh.size(), dim=1), mesh.get_local_rank()
     return torch.cat([pieces[rank], pieces[-1 - rank]], dim=1)
+
+
+def whole_sequences(x: Tensor, mesh: DeviceMesh) -> Tensor:
+    """Puts the ranks' shares of (batch, length, ...) together again, on each of them."""
+    if mesh.size() == 1:
+        return x
+    # This is (ranks, batch, front or back, piece, ...).
+    pieces = all_gather(x.unflatten(1, (2, -1))[None], 0, mesh.get_group().group_name)
+    return torch.cat([*pieces[:, :, 0], *pieces[:, :, 1].flip(0)], dim=1)
 
 
 def shard_batch(arrays: Mapping[str, NDArray[Any]], mesh: Mesh) -> dict[str, Tensor]:
@@ -42,9 +53,11 @@ def shard_batch(arrays: Mapping[str, NDArray[Any]], mesh: Mesh) -> dict[str, Ten
 
 def apply_context_parallel(model: Decoder, mesh: DeviceMesh) -> None:
     """Make the model take `shard_sequence` of its inputs."""
-    make_mask, rank, ranks = model.make_mask, mesh.get_local_rank(), mesh.size()
+    rank, ranks, group = mesh.get_local_rank(), mesh.size(), mesh.get_group().group_name
 
-    def make_own_mask(positions: Tensor, window: int, dtype: torch.dtype, **_: Any) -> Any:
+    def make_own_mask(
+        make_mask: MakeMask, positions: Tensor, window: int, dtype: torch.dtype, **_: Any
+    ) -> Any:
         """It numbers only the keys that the rank gets. Those of any one window are consecutive."""
         piece = positions.size(1) // 2
         seen = _seen_tokens(rank, ranks, piece, window)
@@ -54,7 +67,7 @@ def apply_context_parallel(model: Decoder, mesh: DeviceMesh) -> None:
             seen = [piece] * 2 * ranks
         return make_mask(positions, window, dtype, places=torch.cat(ends), keys=sum(seen))
 
-    model.make_mask, group = make_own_mask, mesh.get_group().group_name
+    model.use_masks(lambda make_mask: partial(make_own_mask, make_mask))
     for block in model.blocks:
         hook = partial(_fetch_keys, window=block.window, rank=rank, ranks=ranks, group=group)
         for module in modules_of(block, DotProduct):

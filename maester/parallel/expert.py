@@ -6,19 +6,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from maester.distributed.mesh import Mesh
 from maester.models.decoder import Decoder
 from maester.models.layers.base import declared, modules_of
 from maester.models.layers.moe import Experts, MoE, sorted_by_expert
 from maester.parallel.fsdp import InnerUnit
-from maester.distributed.mesh import Mesh
-from maester.parallel.token_exchange import Relay, Route
 from maester.parallel.tensor import distribute
+from maester.parallel.token_exchange import Route, TokenExchange
 from maester.torch_compat import assume_not_negative, group_named
 
 
 def apply_expert_parallel(model: Decoder, mesh: Mesh, chunks: int) -> None:
     """Stacks are split over the expert ranks by matrix, and over the tensor ranks as declared."""
-    by_expert, by_feature = mesh.dims.expert > 1, mesh.dims.tensor > 1
+    by_expert, by_feature = mesh.dims.ep > 1, mesh.dims.tp > 1
     dealt = {x for experts in modules_of(model, Experts) for x in experts.modules() if by_expert}
     for stack in (each for each in declared(model).values() if each.spec.role == "stack"):
         if stack.layer in dealt:
@@ -27,12 +27,12 @@ def apply_expert_parallel(model: Decoder, mesh: Mesh, chunks: int) -> None:
             distribute(stack, mesh.tensor, stack.spec.split_dim)
     for moe in modules_of(model, MoE) if by_expert else []:
         group = mesh.experts.get_group("expert").group_name
-        moe.visit = partial(_visit, group=group, chunks=chunks)
+        moe.use_dispatcher(partial(_dispatch_over_ranks, group=group, chunks=chunks))
 
 
 def expert_units(model: Decoder, mesh: Mesh) -> list[InnerUnit]:
     """Split experts are sharded over fewer ranks than the rest of their block."""
-    blocks = model.blocks if mesh.dims.expert > 1 else []
+    blocks = model.blocks if mesh.dims.ep > 1 else []
     return [
         InnerUnit(block, experts, mesh.expert_weights)
         for block in blocks
@@ -40,28 +40,47 @@ def expert_units(model: Decoder, mesh: Mesh) -> list[InnerUnit]:
     ]
 
 
-def _visit(moe: MoE, x: Tensor, weights: Tensor, chosen: Tensor, group: str, chunks: int) -> Tensor:
-    """Every rank takes part in each exchange, also one that sends or gets no row. With two chunks
-    of tokens, one travels while the experts work on the other."""
-    xs, all_weights, choices = (each.chunk(chunks) for each in (x, weights, chosen))
+def _dispatch_over_ranks(
+    moe: MoE, x: Tensor, weights: Tensor, chosen: Tensor, group: str, chunks: int
+) -> Tensor:
+    """Sends each token to the ranks of its experts, runs those, and sums what comes back.
+
+    A token travels as one row for each expert that it has chosen. Every rank takes part in each
+    all-to-all, also one that sends or gets no row. With two chunks of tokens, one travels while the
+    experts work on the other.
+    """
+    token_chunks, weight_chunks, choices = (each.chunk(chunks) for each in (x, weights, chosen))
+    active = chosen.size(1)
+
+    # The ranks first tell each other how many rows they have for each expert.
     sortings = [sorted_by_expert(each, moe.n_experts) for each in choices]
-    arriving, plans, totals = _swap_counts(torch.stack([each[2] for each in sortings]), group)
-    of_rows, of_weights, active = [], [], chosen.size(1)
+    counts = torch.stack([counts for _, _, counts in sortings])
+    arriving, split_sizes, totals = _swap_counts(counts, group)
+    token_routes, weight_routes = [], []
     for number, (order, inverse, _) in enumerate(sortings):
         assume_not_negative(rows := totals[number].item())
-        plan, by_expert = plans[number], _by_expert(arriving[number], rows)
-        of_rows.append(Route(plan, order // active, inverse.view(-1, active), by_expert))
-        of_weights.append(Route(plan, order, inverse[:, None], by_expert))
+        sizes, by_expert = split_sizes[number], _by_expert(arriving[number], rows)
+        token_routes.append(Route(sizes, order // active, inverse.view(-1, active), by_expert))
+        weight_routes.append(Route(sizes, order, inverse[:, None], by_expert))
 
-    relay, count = Relay(x, group), len(xs)
-    for each, route in zip(all_weights, of_weights, strict=True):
-        relay.send(each.reshape(-1, 1), route, outward=True)
-    for each, route in zip(xs, of_rows, strict=True):
-        relay.send(each, route, outward=True)
-    for number, route in enumerate(of_rows):
-        inputs = relay.arrival(count + number), relay.arrival(number), arriving[number].sum(0)
-        relay.send(moe.experts.compute(*inputs), route, outward=False)
-    return torch.cat([relay.arrival(2 * count + number) for number in range(count)])
+    exchange = TokenExchange(x, group)
+    sent_weights = [
+        exchange.dispatch(each.reshape(-1, 1), route)
+        for each, route in zip(weight_chunks, weight_routes, strict=True)
+    ]
+    sent_tokens = [
+        exchange.dispatch(each, route)
+        for each, route in zip(token_chunks, token_routes, strict=True)
+    ]
+    combined = []
+    for number, route in enumerate(token_routes):
+        own_rows, own_weights = (
+            exchange.wait(sent_tokens[number]),
+            exchange.wait(sent_weights[number]),
+        )
+        results = moe.experts.compute(own_rows, own_weights, arriving[number].sum(0))
+        combined.append(exchange.combine(results, route))
+    return torch.cat([exchange.wait(each) for each in combined])
 
 
 @torch.library.custom_op("maester::all_to_all_counts", mutates_args=())

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from maester.config.settings import ParallelSettings
+from maester.distributed.dims import ParallelDims
+from maester.distributed.mesh import Mesh
 from maester.kernels.float8 import Float8Matmul
 from maester.models.decoder import Decoder
 from maester.models.layers.base import declared
 from maester.models.layers.linear import Linear
-from maester.parallel.layouts import ParallelDims
-from maester.distributed.mesh import Mesh
 from maester.parallel.shards import local
 from maester.torch_compat import foreach_norm, is_gathered_in_float8, set_float8_scale
 
@@ -25,7 +25,7 @@ def gathers_in_float8(model: Decoder, settings: ParallelSettings, dims: Parallel
     able = settings.float8_recipe == "tensorwise" and model.norm.has_gain
     is_adapted = any(each.spec.is_added for each in declared(model).values())
     plain = not (settings.enable_cpu_offload or is_adapted)
-    return wanted and able and plain and dims.shard * dims.context > 1
+    return wanted and able and plain and dims.dp_shard * dims.cp > 1
 
 
 def mark_weights(model: Decoder, dims: ParallelDims) -> None:
@@ -35,7 +35,7 @@ def mark_weights(model: Decoder, dims: ParallelDims) -> None:
             continue
         weight: Tensor = layer.weight.detach()
         is_copied = isinstance(weight, DTensor) and weight.placements[0].is_replicate()
-        if is_copied or len(local(weight)) % (dims.shard * dims.context):
+        if is_copied or len(local(weight)) % (dims.dp_shard * dims.cp):
             continue
         marked = layer.matmul.for_all_gather(local(weight))
         if isinstance(weight, DTensor):

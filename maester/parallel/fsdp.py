@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -19,13 +20,13 @@ from torch.distributed.fsdp import (
 from torch.distributed.tensor import Shard
 
 from maester.config.settings import ParallelSettings, StepSettings
+from maester.distributed.dims import ParallelDims
+from maester.distributed.mesh import Mesh
 from maester.hardware.abilities import abilities_of
 from maester.models.decoder import Decoder, Segment
 from maester.models.layers.base import declared, modules_of
 from maester.models.layers.block import Block
 from maester.models.layers.embedding import Embedding
-from maester.parallel.layouts import ParallelDims
-from maester.distributed.mesh import Mesh
 from maester.torch_compat import allow_two_reductions, run_post_backward
 
 
@@ -38,10 +39,20 @@ class InnerUnit(NamedTuple):
     ranks: DeviceMesh
 
 
+class _Gathering(NamedTuple):
+    """Says for how long a unit's weights stay gathered. FSDP2 can be told that, but not asked."""
+
+    after_forward: bool
+    for_the_whole_step: bool
+
+
+_GATHERING: WeakKeyDictionary[Any, _Gathering] = WeakKeyDictionary()
+
+
 def needs_fsdp(settings: ParallelSettings, dims: ParallelDims) -> bool:
     """With nobody to share weights with, FSDP2 only copies them, unless asked to save memory."""
     saves_memory = settings.enable_cpu_offload or settings.fsdp_reshard_after_forward == "always"
-    return dims.data * dims.context > 1 or saves_memory
+    return dims.dp * dims.cp > 1 or saves_memory
 
 
 def gathered_units(settings: StepSettings, blocks: int) -> int:
@@ -56,7 +67,7 @@ def apply_fsdp(model: Decoder, mesh: Mesh, settings: StepSettings, inner: list[I
     if not needs_fsdp(settings, mesh.dims):
         # The lookup casts only its rows, and the loss hands the lm_head a gradient in float32.
         for embedding in modules_of(model, Embedding):
-            embedding.precision = precision
+            embedding.use_precision(precision)
         for each in declared(model).values():
             if each.spec.role not in ("embedding", "lm_head"):
                 each.layer.transforms[each.key].append(partial(_cast, precision=precision))
@@ -83,7 +94,7 @@ def apply_fsdp(model: Decoder, mesh: Mesh, settings: StepSettings, inner: list[I
     for unit in [*meshes, *model.blocks, *ends, model]:
         ranks = meshes.get(unit, mesh.weights)
         stays = unit in kept or (policy != "always" and unit in needed_first)
-        vars(unit).update(stays_gathered=stays, is_kept=unit in kept)
+        _GATHERING[unit] = _Gathering(after_forward=stays, for_the_whole_step=unit in kept)
         sharded = fully_shard(
             unit,
             mesh=ranks,
@@ -98,9 +109,9 @@ def apply_fsdp(model: Decoder, mesh: Mesh, settings: StepSettings, inner: list[I
         sharded.set_force_sum_reduction_for_comms(True)
         if unit in tables:  # A lookup's gradient does not need the table.
             sharded.set_unshard_in_backward(False)
-    if inner or mesh.dims.pipeline > 1:
+    if inner or mesh.dims.pp > 1:
         for segment in model.segments.values():
-            _prefetch(model.blocks_of(segment), inner, mesh.dims.pipeline > 1)
+            _prefetch(model.blocks_of(segment), inner, mesh.dims.pp > 1)
     if inner:
         allow_two_reductions(model)  # A block's two begin together, and compute would await one.
 
@@ -118,9 +129,9 @@ def _prefetch(blocks: list[Block], inner: list[InnerUnit], is_staged: bool) -> N
 
 def _placement(weight: Tensor, ranks: int, dims: ParallelDims) -> Shard:
     """A stack with too few matrices to go round would be padded, so those are cut instead."""
-    if weight.ndim < 3 or weight.size(0) // dims.stack % ranks == 0:
+    if weight.ndim < 3 or weight.size(0) // dims.ep % ranks == 0:
         return Shard(0)
-    return Shard(0 if weight.size(1) % (ranks * dims.tensor) else 1)
+    return Shard(0 if weight.size(1) % (ranks * dims.tp) else 1)
 
 
 def begin_microbatch(
@@ -150,7 +161,8 @@ def begin_microbatch(
         unit.set_requires_all_reduce(
             ends or (reduces and settings.enable_cpu_offload), recurse=False
         )
-        stays = is_idle or vars(unit)["is_kept" if reduces else "stays_gathered"]
+        gathering = _GATHERING[unit]
+        stays = is_idle or (gathering.for_the_whole_step if reduces else gathering.after_forward)
         unit.set_reshard_after_backward(ends or not stays, recurse=False)
 
 
@@ -164,7 +176,7 @@ def end_backward(module: nn.Module) -> None:
 def keeping_gathered(model: nn.Module) -> Iterator[None]:
     """For many forward passes in a row."""
     units = [x for x in model.modules() if isinstance(x, FSDPModule)]
-    freed = [each for each in units if not vars(each)["stays_gathered"]]
+    freed = [each for each in units if not _GATHERING[each].after_forward]
     for unit in freed:
         unit.set_reshard_after_forward(False, recurse=False)
     try:

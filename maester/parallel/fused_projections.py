@@ -3,8 +3,9 @@
 import torch
 
 from maester.config.settings import StepSettings
+from maester.distributed.mesh import Mesh
 from maester.hardware.abilities import abilities_of
-from maester.kernels import fused_matmul as joint
+from maester.kernels import fused_matmul
 from maester.kernels.matmul import matmul, upcast
 from maester.models.decoder import Decoder
 from maester.models.layers.attention import Attention
@@ -13,11 +14,10 @@ from maester.models.layers.feed_forward import FeedForward
 from maester.models.layers.linear import Linear, SharedInput
 from maester.parallel.activation_checkpointing import checkpointing_of
 from maester.parallel.fsdp import needs_fsdp
-from maester.distributed.mesh import Mesh
 from maester.torch_compat import gather_side_by_side
 
 
-def join_projections(model: Decoder, mesh: Mesh, settings: StepSettings) -> None:
+def fuse_projections(model: Decoder, mesh: Mesh, settings: StepSettings) -> None:
     """After FSDP2. They stay apart where joining would copy more bytes than it saves."""
     dims, precision = mesh.dims, getattr(torch, settings.mixed_precision_param)
     is_upcast = upcast(torch.empty(0, dtype=precision, device=mesh.device)).dtype != precision
@@ -33,16 +33,16 @@ def join_projections(model: Decoder, mesh: Mesh, settings: StepSettings) -> None
             if not names:
                 continue
             if settings.enable_async_tensor_parallel:  # It only finds torch's own matmul.
-                layer.joint_matmul = joint.matmul_with_passing_copy
+                kernel = fused_matmul.matmul_with_passing_copy
             elif is_cast:
-                layer.joint_matmul = joint.matmul_with_copy
-            elif any(each.specs["weight"].shares_heads(dims.tensor) for each in linears):
+                kernel = fused_matmul.matmul_with_copy
+            elif any(each.specs["weight"].shares_heads(dims.tp) for each in linears):
                 continue
             elif gather_side_by_side(block, linears, precision, mesh.device):
-                layer.joint_matmul = joint.matmul_in_place
+                kernel = fused_matmul.matmul_in_place
             else:
                 continue
-            layer.joined = names
+            layer.use_fused_matmul(names, kernel)
 
 
 def _joinable(layer: SharedInput, settings: StepSettings) -> tuple[str, ...]:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from maester.kernels.norm import sum_of_squares
 from maester.distributed.collectives import reduce_over_world
 from maester.distributed.mesh import Mesh
+from maester.kernels.norm import sum_of_squares
 from maester.parallel.shards import local, piece_count
 from maester.torch_compat import foreach_mul_, update_loss_scale_
 
@@ -22,7 +22,7 @@ def gradient_norm(parameters: Iterable[Tensor], mesh: Mesh) -> Tensor:
     by_copies: dict[int, list[Tensor]] = {}
     for parameter in parameters:
         assert parameter.grad is not None
-        copies = mesh.dims.stage // piece_count(parameter)
+        copies = mesh.dims.ranks_per_stage // piece_count(parameter)
         by_copies.setdefault(copies, []).append(local(parameter.grad))
     squares = [sum_of_squares(gradients) / copies for copies, gradients in by_copies.items()]
     total = torch.stack(squares).sum() if squares else torch.zeros((), device=mesh.device)

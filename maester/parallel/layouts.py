@@ -3,10 +3,11 @@
 import math
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TypeVar
 
 from maester.config.settings import ParallelSettings
+from maester.distributed.dims import ParallelDims
 from maester.divisors import divisors, listed
 from maester.errors import UserError
 from maester.models.decoder import Decoder
@@ -16,59 +17,19 @@ from maester.models.layers.base import Layer, chunk, declared, modules_of
 S = TypeVar("S", bound=ParallelSettings)
 
 SETTING_NAMES = {
-    "replicate": "data_parallel_replicate_degree",
-    "shard": "data_parallel_shard_degree",
-    "context": "context_parallel_degree",
-    "tensor": "tensor_parallel_degree",
-    "expert": "expert_parallel_degree",
-    "pipeline": "pipeline_parallel_degree",
+    "dp_replicate": "data_parallel_replicate_degree",
+    "dp_shard": "data_parallel_shard_degree",
+    "cp": "context_parallel_degree",
+    "tp": "tensor_parallel_degree",
+    "ep": "expert_parallel_degree",
+    "pp": "pipeline_parallel_degree",
 }
+"""The setting for each field of `ParallelDims`."""
 
 
-@dataclass(frozen=True)
-class ParallelDims:
-    replicate: int = 1
-    shard: int = 1
-    context: int = 1
-    tensor: int = 1
-    expert: int = 1
-    """Of the shard and context ranks."""
-    pipeline: int = 1
-
-    @property
-    def data(self) -> int:
-        """Ranks that get different samples."""
-        return self.replicate * self.shard
-
-    @property
-    def stage(self) -> int:
-        """Ranks that have the same blocks."""
-        return self.data * self.context * self.tensor
-
-    @property
-    def world(self) -> int:
-        return self.stage * self.pipeline
-
-    @property
-    def stack(self) -> int:
-        """Ranks among which the matrices of a stack are dealt out, before FSDP2 shards those."""
-        return self.expert
-
-    @property
-    def spans(self) -> dict[str, int]:
-        """Over how many neighbouring ranks each dimension's collectives reach."""
-        inner = {"context": self.context, "expert": self.expert, "shard": self.shard * self.context}
-        spans = {name: self.tensor * size for name, size in inner.items()}
-        return {"tensor": self.tensor, **spans, "replicate": self.stage, "pipeline": self.world}
-
-    def used_by(self, model: Decoder) -> "ParallelDims":
-        """A dense teacher shares the ranks of a student with experts."""
-        return self if experts_of(model) else replace(self, expert=1)
-
-    def __str__(self) -> str:
-        names = [*["pipeline"] * (self.pipeline > 1), "replicate", "shard", "context", "tensor"]
-        grid = " x ".join(f"{name} {getattr(self, name)}" for name in names)
-        return f"{grid}, with experts over {self.expert}" if self.expert > 1 else grid
+def dims_used_by(dims: ParallelDims, model: Decoder) -> ParallelDims:
+    """Returns the layout of a frozen model. A dense one makes no use of the expert ranks."""
+    return dims if experts_of(model) else replace(dims, ep=1)
 
 
 def resolve_dims(settings: ParallelSettings, world_size: int) -> ParallelDims:
@@ -79,7 +40,7 @@ def resolve_dims(settings: ParallelSettings, world_size: int) -> ParallelDims:
     dims = ParallelDims(
         replicate, left if shard == -1 else shard, context, tensor, expert, pipeline
     )
-    if settings.expert_parallel_chunks and dims.expert == 1:
+    if settings.expert_parallel_chunks and dims.ep == 1:
         raise UserError(
             "expert_parallel_chunks needs an expert_parallel_degree above 1. Remove it."
         )
@@ -104,7 +65,7 @@ def resolve_dims(settings: ParallelSettings, world_size: int) -> ParallelDims:
 def for_ranks(settings: S, ranks: int, kept: Collection[str]) -> S:
     """A layout that is for another number of ranks gives way, but for the `kept` settings."""
     with suppress(UserError):
-        if (dims := resolve_dims(settings, ranks)).shard * dims.context % dims.expert == 0:
+        if (dims := resolve_dims(settings, ranks)).dp_shard * dims.cp % dims.ep == 0:
             return settings
     names = {*SETTING_NAMES.values(), "expert_parallel_chunks"} - {*kept}
     return settings.changed(**{x: ParallelSettings.model_fields[x].default for x in names})
@@ -135,25 +96,23 @@ def check_layout(dims: ParallelDims, model: Decoder, seq_len: int, infers: bool 
     """Refuse a layout that cannot work, and name the degrees that would."""
     _check_experts(dims, experts_of(model))
     _check_token_mixing(dims, model, infers)
-    if reason := _tensor_problem(dims.tensor, model):
+    if reason := _tensor_problem(dims.tp, model):
         fitting = [n for n in divisors(model.architecture.n_heads) if not _tensor_problem(n, model)]
-        fitting = [n for n in fitting if _splits(seq_len, dims.context, n)] or fitting
+        fitting = [n for n in fitting if _splits(seq_len, dims.cp, n)] or fitting
         raise UserError(
-            f"tensor_parallel_degree ({dims.tensor}) {reason}. Use one of {listed(fitting)}."
+            f"tensor_parallel_degree ({dims.tp}) {reason}. Use one of {listed(fitting)}."
         )
-    if not _splits(seq_len, dims.context, dims.tensor):
+    if not _splits(seq_len, dims.cp, dims.tp):
         pairs = [
             f"{context} and {tensor}"
-            for context in divisors(dims.stage // dims.replicate)
-            for tensor in divisors(dims.stage // dims.replicate // context)
+            for context in divisors(dims.ranks_per_stage // dims.dp_replicate)
+            for tensor in divisors(dims.ranks_per_stage // dims.dp_replicate // context)
             if _splits(seq_len, context, tensor) and not _tensor_problem(tensor, model)
         ]
-        multiple = next(
-            n for n in range(1, 2 * dims.world + 1) if _splits(n, dims.context, dims.tensor)
-        )
+        multiple = next(n for n in range(1, 2 * dims.world + 1) if _splits(n, dims.cp, dims.tp))
         raise UserError(
-            f"seq_len ({seq_len}) cannot be split by context_parallel_degree ({dims.context}) "
-            f"and tensor_parallel_degree ({dims.tensor}). Make it a multiple of {multiple}, or "
+            f"seq_len ({seq_len}) cannot be split by context_parallel_degree ({dims.cp}) "
+            f"and tensor_parallel_degree ({dims.tp}). Make it a multiple of {multiple}, or "
             f"use the degrees {', or '.join(pairs[-6:])}."
         )
 
@@ -163,7 +122,7 @@ def layouts(world: int, model: Decoder, seq_len: int) -> Iterator[ParallelDims]:
     for tensor in (each for each in divisors(world) if not _tensor_problem(each, model)):
         for context in divisors(world // tensor):
             try:
-                check_layout(ParallelDims(context=context, tensor=tensor), model, seq_len)
+                check_layout(ParallelDims(cp=context, tp=tensor), model, seq_len)
             except UserError:
                 continue
             data, experts = world // tensor // context, experts_of(model) or 1
@@ -178,11 +137,11 @@ def experts_of(model: Decoder) -> int:
 
 
 def _check_experts(dims: ParallelDims, experts: int) -> None:
-    setting, ranks = f"expert_parallel_degree ({dims.expert})", dims.shard * dims.context
-    if dims.expert > 1 and not experts:
+    setting, ranks = f"expert_parallel_degree ({dims.ep})", dims.dp_shard * dims.cp
+    if dims.ep > 1 and not experts:
         raise UserError(f"{setting} needs experts, and this model is dense. Set it to 1.")
     for what, count in {"model.n_experts": experts, "the shard x context ranks": ranks}.items():
-        if count % dims.expert:
+        if count % dims.ep:
             fitting = listed(divisors(math.gcd(experts, ranks)))
             raise UserError(f"{setting} does not divide {what} ({count}). Use one of {fitting}.")
 
@@ -209,7 +168,7 @@ def token_boundaries(dims: ParallelDims, masks_documents: bool, infers: bool) ->
     """The job's features under which only a `DotProduct` may mix tokens. It alone gets other ranks'
     tokens, and knows where documents begin."""
     features = {
-        "context_parallel_degree above 1": dims.context > 1,
+        "context_parallel_degree above 1": dims.cp > 1,
         "document_masking, which fine-tuning always has,": masks_documents,
         "Scoring tasks or generating": infers,
     }

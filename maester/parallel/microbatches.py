@@ -1,15 +1,19 @@
 """Running a step's microbatches one after the other. A pipeline is the other way."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from maester.config.settings import StepSettings
+from maester.distributed.dims import ParallelDims
+from maester.divisors import divisors
 from maester.hardware.device import end_graph
 from maester.parallel.compiling import backward
 from maester.parallel.fsdp import begin_microbatch
 from maester.parallel.model import Microbatch, ParallelModel
+from maester.parallel.pipeline.schedules import usable_microbatches
 
 MicrobatchAt = Callable[[int], Microbatch]
 Losses = Callable[[Microbatch], list[Tensor]]
@@ -35,3 +39,12 @@ def run_in_turn(
         end_graph(model.mesh.device)
         on_progress()
     return total
+
+
+def microbatch_sizes(step: StepSettings, dims: ParallelDims) -> list[int]:
+    """Those that keep the global batch, in rising order."""
+    rows, usable = (
+        step.global_batch // dims.dp,
+        partial(usable_microbatches, step.pipeline_schedule, dims.pp),
+    )
+    return [size for size in divisors(rows) if usable(rows // size) == rows // size]

@@ -5,6 +5,7 @@ from functools import partial
 import torch
 
 from maester.config.settings import StepSettings
+from maester.distributed.mesh import Mesh
 from maester.hardware.device import has_host_memory_only
 from maester.kernels.attention import watched
 from maester.models.decoder import Decoder
@@ -13,14 +14,13 @@ from maester.models.spec import ModelSpec
 from maester.models.transforms.kernels import choose_kernels
 from maester.parallel.activation_checkpointing import checkpoint_and_compile
 from maester.parallel.context import apply_context_parallel
-from maester.parallel.layouts import chunks_of
 from maester.parallel.expert import apply_expert_parallel, expert_units
 from maester.parallel.float8 import agree_on_scales, gathers_in_float8, mark_weights
 from maester.parallel.fsdp import apply_fsdp
-from maester.parallel.fused_projections import join_projections
-from maester.distributed.mesh import Mesh
-from maester.parallel.pipeline.weight_gradients import Postponed, make_placeholder
+from maester.parallel.fused_projections import fuse_projections
+from maester.parallel.layouts import chunks_of
 from maester.parallel.pipeline.stages import deal
+from maester.parallel.pipeline.weight_gradients import WeightGradients, make_placeholder
 from maester.parallel.tensor import apply_tensor_parallel
 from maester.torch_compat import enable_async_tensor_parallel
 
@@ -30,7 +30,7 @@ def build_model(spec: ModelSpec, mesh: Mesh, settings: StepSettings) -> Decoder:
     model = spec.build(mesh.device)
     choose_kernels(model, settings, mesh.device)
     if settings.qk_clip_threshold:
-        model.make_mask = partial(watched, model.make_mask)
+        model.use_masks(lambda make_mask: partial(watched, make_mask))
     parallelize(model, mesh, settings)
     model.to_empty(device="cpu" if settings.enable_cpu_offload else mesh.device)
     for layer in modules_of(model, Layer):  # Buffers are never offloaded.
@@ -40,35 +40,35 @@ def build_model(spec: ModelSpec, mesh: Mesh, settings: StepSettings) -> Decoder:
     return model
 
 
-def build_teacher(spec: ModelSpec, mesh: Mesh, settings: StepSettings) -> Decoder:
-    """It has no backward pass, computes in 16 bits or more, and keeps only its end gathered."""
+def build_frozen_model(spec: ModelSpec, mesh: Mesh, settings: StepSettings) -> Decoder:
+    """Builds a model that has no backward pass, takes no float8, and keeps its end gathered."""
     plain = {"ac_mode": "none", "enable_float8": False, "qk_clip_threshold": None}
     return build_model(spec, mesh, settings.changed(**plain, fsdp_reshard_after_forward="default"))
 
 
 def parallelize(model: Decoder, mesh: Mesh, settings: StepSettings) -> None:
     """Takes a model on the meta device, and leaves it there."""
-    if mesh.dims.pipeline > 1:
+    if mesh.dims.pp > 1:
         _keep_own_stages(model, mesh, settings)
-    if mesh.dims.tensor > 1:
+    if mesh.dims.tp > 1:
         apply_tensor_parallel(model, mesh.tensor)
         if settings.enable_async_tensor_parallel:
             enable_async_tensor_parallel(mesh.tensor.get_group().group_name)
     apply_expert_parallel(model, mesh, chunks_of(settings, has_host_memory_only(mesh.device)))
-    if mesh.dims.context > 1:
+    if mesh.dims.cp > 1:
         apply_context_parallel(model, mesh.context)
     checkpoint_and_compile(model, settings)
     if gathers_in_float8(model, settings, mesh.dims):
         mark_weights(model, mesh.dims)
     apply_fsdp(model, mesh, settings, expert_units(model, mesh))
-    join_projections(model, mesh, settings)
+    fuse_projections(model, mesh, settings)
 
 
 def _keep_own_stages(model: Decoder, mesh: Mesh, settings: StepSettings) -> None:
     dims, precision = mesh.dims, getattr(torch, settings.mixed_precision_param)
-    stages = deal(model, dims.pipeline, settings.pipeline_schedule, settings.seq_len)
+    stages = deal(model, dims.pp, settings.pipeline_schedule, settings.seq_len)
     model.keep_only(stages.of_rank(mesh.pipeline_rank))
-    tokens = settings.microbatch_size * settings.seq_len // dims.context
+    tokens = settings.microbatch_size * settings.seq_len // dims.cp
     placeholder = partial(make_placeholder, tokens, precision, mesh.device)
     for block in model.blocks if settings.pipeline_schedule == "zbv" else []:
-        vars(block)["postponed"] = Postponed(block, placeholder, dims.tensor)
+        block.use_split_backward(WeightGradients(block, placeholder, dims.tp))

@@ -14,11 +14,16 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
+from maester.distributed.collectives import (
+    all_gather,
+    all_reduce,
+    all_reduce_gradient,
+    reduce_scatter,
+)
 from maester.kernels.loss import LinearCrossEntropy, Tally, VocabularyPart
 from maester.models.decoder import Decoder
 from maester.models.layers.base import Declared, Layer, chunk, declared, modules_of
 from maester.models.layers.embedding import Embedding
-from maester.distributed.collectives import all_gather, all_reduce, all_reduce_gradient, reduce_scatter
 
 Loss = Callable[..., Tensor]
 """From `hidden`, the lm_head's `weight`, `labels` and a `factor` to a rank's share of the loss."""
@@ -38,11 +43,9 @@ def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh) -> None:
         elif spec.role != "stack":
             distribute(each, mesh, spec.split_dim)
     for layer in modules_of(model, Layer):
-        layer.sum_over_ranks = partial(all_reduce, group=group)
-        layer.on_tensor_parallel(rank, ranks)
+        layer.use_tensor_ranks(rank, ranks, partial(all_reduce, group=group))
 
     summed = partial(reduce_scatter, dim=_SEQUENCE, group=group)
-    model.own_tokens = partial(_own_tokens, rank=rank, ranks=ranks)
     for embedding in modules_of(model, Embedding):
         embedding.register_forward_hook(partial(_leave, combine=summed))
     for sublayer in (each for block in model.blocks for each in block.sublayers):

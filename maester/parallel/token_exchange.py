@@ -15,9 +15,9 @@ from maester.torch_compat import group_named
 
 
 class Route(NamedTuple):
-    """How tokens go outward as rows to other ranks, and how their sums come home."""
+    """Says how tokens are dispatched as rows to other ranks, and how the results are combined."""
 
-    plan: Tensor
+    split_sizes: Tensor
     """On the host, (2, ranks): how many rows leave for each rank, and arrive from each."""
     tokens: Tensor
     """The token of each row that leaves."""
@@ -27,28 +27,50 @@ class Route(NamedTuple):
     """Sorts the rows that arrive into their groups."""
 
 
-class Relay:
+class TokenExchange:
+    """Runs a layer's all-to-alls one after the other. Starting one finishes the one before it."""
+
     def __init__(self, like: Tensor, group: str):
-        self._group, self._ticket = group, like.new_empty(1)
+        self._group = group
+        self._dependency = like.new_empty(1)
+        """Each call takes the last one's, which keeps the compiler from reordering them."""
         self._route: list[Tensor] = []
-        self._is_outward, self._like = False, (0, like.dtype)
-        self._arrived: list[Tensor] = []
+        self._is_dispatch = False
+        self._width_and_dtype = (0, like.dtype)
+        self._results: list[Tensor] = []
 
-    def send(self, x: Tensor | None, route: Route | None, outward: bool) -> None:
-        """x: (tokens or rows, features). What was sent before it has arrived afterwards."""
-        inputs, now = [self._ticket] if x is None else [self._ticket, x], list(route or ())
-        self._ticket, *arrived = _swap(
-            inputs, now, self._route, outward, self._is_outward, *self._like, self._group
+    def dispatch(self, tokens: Tensor, route: Route) -> int:
+        """Starts sending (tokens, features) to their experts' ranks, and returns a handle."""
+        self._advance(tokens, route, is_dispatch=True)
+        return len(self._results)
+
+    def combine(self, rows: Tensor, route: Route) -> int:
+        """Starts sending the experts' (rows, features) back, to be summed for each token."""
+        self._advance(rows, route, is_dispatch=False)
+        return len(self._results)
+
+    def wait(self, handle: int) -> Tensor:
+        """Returns the result of that exchange. Dispatched rows are sorted by their experts."""
+        if handle == len(self._results):
+            self._advance(None, None, is_dispatch=False)
+        return self._results[handle]
+
+    def _advance(self, x: Tensor | None, route: Route | None, is_dispatch: bool) -> None:
+        inputs = [self._dependency] if x is None else [self._dependency, x]
+        now = list(route or ())
+        self._dependency, *finished = _swap(
+            inputs,
+            now,
+            self._route,
+            is_dispatch,
+            self._is_dispatch,
+            *self._width_and_dtype,
+            self._group,
         )
-        self._arrived += arrived
-        self._route, self._is_outward = now, outward
-        self._like = self._like if x is None else (x.size(1), x.dtype)
-
-    def arrival(self, number: int) -> Tensor:
-        """What was sent with that number, from 0."""
-        if number == len(self._arrived):
-            self.send(None, None, False)
-        return self._arrived[number]
+        self._results += finished
+        self._route, self._is_dispatch = now, is_dispatch
+        if x is not None:
+            self._width_and_dtype = x.size(1), x.dtype
 
 
 _under_way: dict[str, tuple[Any, Tensor, Tensor]] = {}
@@ -60,32 +82,32 @@ def _swap(
     inputs: list[Tensor],
     route: list[Tensor],
     earlier: list[Tensor],
-    outward: bool,
-    was_outward: bool,
+    is_dispatch: bool,
+    was_dispatch: bool,
     width: int,
     dtype: torch.dtype,
     group: str,
 ) -> list[Tensor]:
-    """`inputs` are a ticket, which only orders the calls, and what is to go by `route`, if any.
-    Returns a new ticket, and what went by the `earlier` route, with that `width` and `dtype`."""
+    """`inputs` are a dependency, which only orders the calls, and what is to go by `route`, if any.
+    Returns a new one, and what went by the `earlier` route, with that `width` and `dtype`."""
     last, results = _under_way.pop(group, None), [torch.empty_like(inputs[0])]
     if route:
-        _under_way[group] = _start(inputs[1], Route(*route), outward, group)
+        _under_way[group] = _start(inputs[1], Route(*route), is_dispatch, group)
     if last:  # Without an `earlier` route, it is left from a pass that was cut short.
         last[0].wait()
     if earlier:
         assert last
         way, rows = Route(*earlier), last[2]
-        if was_outward:
+        if was_dispatch:
             results.append(rows.index_select(0, way.order))
         else:
             results.append(F.embedding_bag(way.rows, rows, mode="sum"))
     return results
 
 
-def _start(x: Tensor, route: Route, outward: bool, group: str) -> tuple[Any, Tensor, Tensor]:
-    leaving, arriving = route.plan.tolist()[:: 1 if outward else -1]
-    if outward:
+def _start(x: Tensor, route: Route, is_dispatch: bool, group: str) -> tuple[Any, Tensor, Tensor]:
+    leaving, arriving = route.split_sizes.tolist()[:: 1 if is_dispatch else -1]
+    if is_dispatch:
         sent = x.index_select(0, route.tokens)
     else:
         sent = x.new_empty(x.shape).index_copy_(0, route.order, x)
@@ -96,16 +118,16 @@ def _start(x: Tensor, route: Route, outward: bool, group: str) -> tuple[Any, Ten
 
 @_swap.register_fake
 def _(inputs: list[Tensor], route: list[Tensor], earlier: list[Tensor], *rest: Any) -> list[Tensor]:
-    _, was_outward, width, dtype, _ = rest
+    _, was_dispatch, width, dtype, _ = rest
     results = [torch.empty_like(inputs[0])]
     if earlier:
-        count = (Route(*earlier).order if was_outward else Route(*earlier).rows).size(0)
+        count = (Route(*earlier).order if was_dispatch else Route(*earlier).rows).size(0)
         results.append(inputs[0].new_empty(count, width, dtype=dtype))
     return results
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    sent, route, earlier, ctx.outward, ctx.was_outward, _, _, ctx.group = inputs
+    sent, route, earlier, ctx.is_dispatch, ctx.was_dispatch, _, _, ctx.group = inputs
     ctx.like, ctx.count = (sent[-1].size(-1), sent[-1].dtype), len(route)
     ctx.save_for_backward(*route, *earlier)
 
@@ -114,7 +136,7 @@ def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     """The gradient of what arrived goes back, and that of what was sent arrives."""
     saved = list(ctx.saved_tensors)
     route, earlier = saved[: ctx.count], saved[ctx.count :]
-    back = not ctx.was_outward, not ctx.outward
+    back = not ctx.was_dispatch, not ctx.is_dispatch
     results = _swap(grads, earlier, route, *back, *ctx.like, ctx.group)
     return results, [None] * len(route), [None] * len(earlier), *[None] * 5
 

@@ -9,15 +9,16 @@ from operator import itemgetter
 from typing import Any
 
 from maester.config.settings import PipelineSchedule
+from maester.distributed.dims import ParallelDims
 from maester.divisors import divisors
 from maester.hardware.abilities import abilities_of_kind
-from maester.resolve.batch import microbatch_sizes
-from maester.parallel.layouts import SETTING_NAMES, ParallelDims, layouts
+from maester.parallel.layouts import SETTING_NAMES, layouts
+from maester.parallel.microbatches import microbatch_sizes
 from maester.parallel.pipeline.stages import pipeline_problem
-from maester.resolve.portable_settings import refused_settings
 from maester.planning.automatic import decided, largest_microbatch
 from maester.planning.estimate import Estimate
 from maester.planning.memory import estimate_memory, fits
+from maester.planning.portable_settings import refused_settings
 from maester.planning.traffic import step_seconds
 
 _MOST_TENSOR_RANKS, _MOST_PIPELINE_RANKS = 8, 16
@@ -98,14 +99,17 @@ def _sizes(layout: Estimate) -> list[Estimate]:
 
 
 def _pipelines(estimate: Estimate) -> Iterator[Estimate]:
-    """Only between nodes, where they save slow traffic, and for the plain objective."""
-    world, is_possible = estimate.dims.world, estimate.has_plain_objective
-    for ranks in divisors(world)[1:] if is_possible else []:
+    """Only between nodes, where they save slow traffic."""
+    world = estimate.dims.world
+    for ranks in divisors(world)[1:]:
         if ranks > _MOST_PIPELINE_RANKS or world // ranks < estimate.machine.node_size:
             return
-        for schedule in (x for x in _SCHEDULES if not pipeline_problem(estimate.model, ranks, x)):
+        for schedule in _SCHEDULES:
+            models = filter(None, [estimate.model, estimate.teacher])
+            if any(pipeline_problem(each, ranks, schedule) for each in models):
+                continue
             for dims in _layouts(estimate, ranks):
-                if dims.replicate == 1:  # Such few shards would hardly gain by it.
+                if dims.dp_replicate == 1:  # Such few shards would hardly gain by it.
                     yield estimate.changed(dims, pipeline_schedule=schedule)
 
 
@@ -117,7 +121,7 @@ def settings_of(estimate: Estimate) -> dict[str, Any]:
         "gradient_accumulation_steps": estimate.microbatches,
     }
     option = {"selective_ac_option": "op"} if estimate.step.ac_mode == "selective" else {}
-    if estimate.dims.pipeline > 1:
+    if estimate.dims.pp > 1:
         dims["pipeline_schedule"] = estimate.step.pipeline_schedule
     return dims | batch | {name: getattr(estimate.step, name) for name in _CHOSEN} | option
 
@@ -154,14 +158,16 @@ def _changes(estimate: Estimate) -> Iterator[dict[str, Any]]:
     yield {"gradient_accumulation_sync_each_step": True}
     if step.fsdp_reshard_after_forward in ("never", "auto"):
         yield {"fsdp_reshard_after_forward": "default"}
-    yield {SETTING_NAMES["replicate"]: 1, SETTING_NAMES["shard"]: dims.data}
+    yield {SETTING_NAMES["dp_replicate"]: 1, SETTING_NAMES["dp_shard"]: dims.dp}
     yield from ({"ac_mode": mode} for mode in ("selective", "full"))
     if step.enable_cut_cross_entropy:
         yield {"loss_chunk_tokens": 128}
-    for name in ("tensor", "context"):
-        wider = replace(dims, replicate=1, shard=dims.data // 2, **{name: 2 * getattr(dims, name)})
-        if wider in _layouts(estimate, dims.pipeline):
-            yield {SETTING_NAMES[x]: getattr(wider, x) for x in (name, "replicate", "shard")}
+    for name in ("tp", "cp"):
+        wider = replace(
+            dims, dp_replicate=1, dp_shard=dims.dp // 2, **{name: 2 * getattr(dims, name)}
+        )
+        if wider in _layouts(estimate, dims.pp):
+            yield {SETTING_NAMES[x]: getattr(wider, x) for x in (name, "dp_replicate", "dp_shard")}
             break
     yield {"enable_cpu_offload": True}
 
@@ -169,6 +175,6 @@ def _changes(estimate: Estimate) -> Iterator[dict[str, Any]]:
 def _layouts(estimate: Estimate, pipeline: int = 1) -> Iterator[ParallelDims]:
     step = estimate.step
     for dims in layouts(estimate.dims.world // pipeline, estimate.model, step.seq_len):
-        is_shared = not (step.global_batch % dims.data or (estimate.lanes or 0) % dims.data)
-        if is_shared and dims.tensor <= _MOST_TENSOR_RANKS:
-            yield replace(dims, pipeline=pipeline)
+        is_shared = not (step.global_batch % dims.dp or (estimate.lanes or 0) % dims.dp)
+        if is_shared and dims.tp <= _MOST_TENSOR_RANKS:
+            yield replace(dims, pp=pipeline)

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 
-from maester.resolve.batch import microbatch_sizes
+from maester.parallel.microbatches import microbatch_sizes
 from maester.planning.estimate import Estimate
 from maester.planning.memory import fits
 from maester.planning.traffic import step_seconds
@@ -16,7 +16,7 @@ def decided(estimate: Estimate) -> Estimate:
     step = estimate.step
     if step.train_batch_size != "auto":
         best = _with_blocks(estimate)
-    elif "auto" in (step.ac_mode, step.fsdp_reshard_after_forward) or estimate.dims.pipeline > 1:
+    elif "auto" in (step.ac_mode, step.fsdp_reshard_after_forward) or estimate.dims.pp > 1:
         sizes = microbatch_sizes(step, estimate.dims)
         options = [_with_blocks(estimate.changed(train_batch_size=size)) for size in sizes]
         best = min(filter(_has_room, options), key=step_seconds, default=options[0])
@@ -74,5 +74,5 @@ def describe_choices(estimate: Estimate) -> list[str]:
         parts.append(f"{full} with full and {selective} with selective activation checkpointing")
     if step.fsdp_reshard_after_forward == "auto" and estimate.has_fsdp:
         parts.append(f"{min(blocks, step.gathered_units)} gathered only once in a step")
-    which = " on a pipeline's rank, at most" * (estimate.dims.pipeline > 1)
+    which = " on a pipeline's rank, at most" * (estimate.dims.pp > 1)
     return [f"{blocks} blocks{which}: {', '.join(parts)}"] if parts else []

@@ -6,9 +6,9 @@ not measured, and RCCL is taken to need the same.
 
 from collections.abc import Sequence
 
-from maester.parallel.communicators import Collective, Communicator
-from maester.parallel.layouts import ParallelDims
+from maester.distributed.dims import ParallelDims
 from maester.distributed.mesh import group_count
+from maester.parallel.communicators import Collective, Communicator
 
 # In MiB.
 _KERNELS, _TABLES = 640, 32

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from maester.resolve.teacher import find_teacher
 from maester.config import Config
 from maester.config.settings import MemorySettings, OptimizerGroup, StepSettings
+from maester.distributed.dims import ParallelDims
 from maester.errors import UserError
 from maester.hardware.cards import Card
 from maester.hardware.detection import card_of
@@ -22,11 +22,12 @@ from maester.models.flops import flops_per_token
 from maester.models.layers.base import parameter_specs
 from maester.models.layers.block import Block
 from maester.models.layers.footprint import Footprint, Workload
+from maester.models.spec import ModelSpec
 from maester.optimizers.checks import trial_optimizers
 from maester.parallel.activation_checkpointing import Checkpointing, checkpointing_of
 from maester.parallel.communicators import communicators_of
-from maester.parallel.layouts import ParallelDims, resolve_dims
 from maester.parallel.fsdp import gathered_units, needs_fsdp
+from maester.parallel.layouts import resolve_dims
 from maester.parallel.pipeline.schedules import bubble
 from maester.parallel.pipeline.stages import Stages, deal
 from maester.planning.buffers import nccl_gib
@@ -109,7 +110,6 @@ class Estimate:
     optimizer_groups: Sequence[OptimizerGroup]
     earlier: Sequence[Config]
     """The job's earlier stages, whose communicators are still there."""
-    has_plain_objective: bool = True
     teacher: Decoder | None = None
     pipeline_rank: int | None = None
     """If it has only that rank's `weights`."""
@@ -125,6 +125,7 @@ class Estimate:
         dims: ParallelDims,
         machine: Machine,
         earlier: Sequence[Config] = (),
+        frozen: ModelSpec | None = None,
     ) -> "Estimate":
         parameters, specs = dict(model.named_parameters()), parameter_specs(model)
         optimizers = trial_optimizers(parameters, config, 0, specs)
@@ -171,8 +172,7 @@ class Estimate:
             tensor_sizes,
             config.optimizer_groups,
             earlier,
-            config.has_plain_objective,
-            teacher.model.build() if (teacher := find_teacher(config)) else None,
+            frozen.build() if frozen else None,
         )
 
     def changed(self, dims: ParallelDims | None = None, **settings: object) -> "Estimate":
@@ -181,7 +181,7 @@ class Estimate:
 
     @cached_property
     def stages(self) -> Stages:
-        how = self.dims.pipeline, self.step.pipeline_schedule, self.step.seq_len
+        how = self.dims.pp, self.step.pipeline_schedule, self.step.seq_len
         if how not in self._known:
             self._known[how] = deal(self.model, *how)
         return self._known[how]
@@ -195,7 +195,7 @@ class Estimate:
         return map(self.of_rank, self._ranks)
 
     def of_rank(self, rank: int) -> "Estimate":
-        if self.dims.pipeline == 1 or self.pipeline_rank is not None:
+        if self.dims.pp == 1 or self.pipeline_rank is not None:
             return self
         if (own := tuple(self.stages.of_rank(rank).values())) not in self._known:
             first, last = any(x.is_first for x in own), any(x.is_last for x in own)
@@ -206,7 +206,7 @@ class Estimate:
 
     @property
     def _ranks(self) -> Sequence[int]:
-        return range(self.dims.pipeline) if self.pipeline_rank is None else [self.pipeline_rank]
+        return range(self.dims.pp) if self.pipeline_rank is None else [self.pipeline_rank]
 
     def _shares(self, segments: tuple[Segment, ...]) -> dict[str, float]:
         """Of all blocks' stacks, and of the rest of them."""
@@ -223,16 +223,16 @@ class Estimate:
 
     @cached_property
     def bubble(self) -> float:
-        if (ranks := self.dims.pipeline) == 1:
+        if (ranks := self.dims.pp) == 1:
             return 0
         return bubble(self.step.pipeline_schedule, ranks, self.microbatches, self.stages.costs)
 
     @cached_property
     def block(self) -> Footprint:
         """The mean of the blocks'."""
-        length = self.step.seq_len / self.dims.context
+        length = self.step.seq_len / self.dims.cp
         if (key := (self.dims, self.itemsize, self.step.compile, length)) not in self._known:
-            work = Workload(vars(self.dims), self.itemsize, self.is_upcast, self.step.compile)
+            work = Workload(self.dims.degrees, self.itemsize, self.is_upcast, self.step.compile)
             self._known[key] = self._mean_footprint(work._replace(length=length))
         return self._known[key]
 
@@ -253,14 +253,14 @@ class Estimate:
             return 0, 0, 0
 
         def size(module: nn.Module) -> float:
-            return sum(each.nbytes for each in module.parameters()) / self.dims.tensor
+            return sum(each.nbytes for each in module.parameters()) / self.dims.tp
 
         def gathered(block: Block) -> float:
-            stacks = sum(x.nbytes for x in block.parameters() if x.ndim == 3) / self.dims.tensor
-            return size(block) - stacks * (1 - 1 / self.dims.stack)
+            stacks = sum(x.nbytes for x in block.parameters() if x.ndim == 3) / self.dims.tp
+            return size(block) - stacks * (1 - 1 / self.dims.ep)
 
         head = teacher.output or teacher.tok_embeddings
-        return size(teacher), max(map(gathered, teacher.block_kinds)), size(head)
+        return size(teacher) / self.dims.pp, max(map(gathered, teacher.block_kinds)), size(head)
 
     @cached_property
     def teacher_flops(self) -> float:
@@ -270,7 +270,7 @@ class Estimate:
     @cached_property
     def layers(self) -> int:
         """A rank's blocks: the most that any has, unless it is of one."""
-        if self.dims.pipeline == 1:
+        if self.dims.pp == 1:
             return len(self.model.blocks)
         return max(1, *(self.stages.blocks[rank] for rank in self._ranks))
 
@@ -324,12 +324,12 @@ class Estimate:
 
     @property
     def microbatches(self) -> int:
-        return self.step.global_batch // (self.step.microbatch_size * self.dims.data)
+        return self.step.global_batch // (self.step.microbatch_size * self.dims.dp)
 
     @property
     def tokens(self) -> float:
         """Of a rank's microbatch, inside attention."""
-        return self.step.microbatch_size * self.step.seq_len / self.dims.context
+        return self.step.microbatch_size * self.step.seq_len / self.dims.cp
 
     @cached_property
     def itemsize(self) -> int:
@@ -351,15 +351,15 @@ class Estimate:
     @property
     def sharers(self) -> int:
         """The ranks that share one tensor rank's weights."""
-        return self.dims.shard * self.dims.context
+        return self.dims.dp_shard * self.dims.cp
 
     def gathered(self, kind: str, *parts: str) -> float:
         """One of the fields of `Weights`, of those parts or all, as a rank gathers them."""
-        ranks = {"stack": self.dims.stack}
+        ranks = {"stack": self.dims.ep}
         each = (getattr(self.weights[x], kind) / ranks.get(x, 1) for x in parts or self.weights)
-        return sum(each) / self.dims.tensor
+        return sum(each) / self.dims.tp
 
     def own(self, kind: str) -> float:
         """The same of all parts, as a rank stores them."""
         total = sum(getattr(each, kind) for each in self.weights.values())
-        return total / self.dims.tensor / self.sharers
+        return total / self.dims.tp / self.sharers

@@ -4,18 +4,18 @@ from functools import lru_cache
 from itertools import islice
 
 from maester.config.settings import PipelineSchedule
-from maester.parallel.pipeline.weight_gradients import postponable
 from maester.parallel.pipeline.schedules import actions_of, steady_count
+from maester.parallel.pipeline.weight_gradients import postponable
 from maester.planning.estimate import Estimate
 
 
 def in_flight(estimate: Estimate, blocks: list[float], last_norm: float) -> tuple[float, float]:
     """From the bytes that a microbatch leaves in each of the rank's blocks: the most that there
     are, and what is left of those after a backward pass."""
-    if estimate.dims.pipeline == 1:
+    if estimate.dims.pp == 1:
         return sum(blocks) + last_norm, 0
     sizes, size = estimate.model.architecture, estimate.itemsize
-    stream = estimate.tokens * sizes.dim / estimate.dims.tensor * size
+    stream = estimate.tokens * sizes.dim / estimate.dims.tp * size
     # The loss takes its gradients in forward. `_loss` has those of the microbatch at work.
     head = estimate.gathered("trained", "embedding" if sizes.tie_embeddings else "lm_head")
     head *= size if estimate.has_fsdp else 4
@@ -47,13 +47,13 @@ def _factors(estimate: Estimate) -> float:
     widths = 0.0
     for block, count in estimate.model.block_kinds.items():
         for group in postponable(block):
-            shapes = [x.specs["weight"].shape_on_rank(estimate.dims.tensor) for x in group]
+            shapes = [x.specs["weight"].shape_on_rank(estimate.dims.tp) for x in group]
             widths += count * (shapes[0][1] + sum(each[0] for each in shapes))
     return widths / len(estimate.model.blocks) * estimate.tokens * estimate.itemsize
 
 
 def _states(estimate: Estimate) -> set[tuple[int, ...]]:
-    schedule, ranks = estimate.step.pipeline_schedule, estimate.dims.pipeline
+    schedule, ranks = estimate.step.pipeline_schedule, estimate.dims.pp
     if schedule == "gpipe":
         return {(estimate.microbatches, 0)}
     count = steady_count(ranks, estimate.microbatches)

@@ -141,7 +141,7 @@ def _host_gib_of_a_rank(estimate: Estimate) -> float:
 def _pinned_per_byte(estimate: Estimate) -> float:
     if not estimate.machine.rounds_pinned_memory:
         return 1
-    ranks = estimate.sharers * estimate.dims.tensor
+    ranks = estimate.sharers * estimate.dims.tp
     parts = [(size / ranks, count) for size, count in estimate.tensor_sizes.items() if size]
     rounded = sum(count * 2 ** math.ceil(math.log2(size)) for size, count in parts)
     return rounded / sum(count * size for size, count in parts)
@@ -171,7 +171,7 @@ def _plain_attention(estimate: Estimate) -> float:
     """In float32: a tile's scores, weights and their gradients, and the same of keys and values."""
     if "attention" not in estimate.step.plain_kernels:
         return 0
-    model, length, tensor = estimate.model.architecture, estimate.step.seq_len, estimate.dims.tensor
+    model, length, tensor = estimate.model.architecture, estimate.step.seq_len, estimate.dims.tp
     scores = min(TILE_SCORES, estimate.tokens * length * model.n_heads / tensor)
     keys = (
         estimate.step.microbatch_size * length * max(1, model.n_kv_heads / tensor) * model.head_dim
@@ -187,7 +187,7 @@ def _activations(estimate: Estimate) -> tuple[float, float, float]:
     """The most that forward passes have saved, what of that outlasts a backward pass, and what
     running a checkpointed block again adds."""
     step, model, saved = estimate.step, estimate.model.architecture, estimate.block.saved
-    stream, layers = model.dim / estimate.dims.tensor, estimate.layers
+    stream, layers = model.dim / estimate.dims.tp, estimate.layers
     # Weights that were cast for a matmul are saved as its other input is.
     if estimate.is_upcast and not estimate.gathered("quantized"):
         saved += 2 * estimate.gathered("working", *_LAYERS) / layers / estimate.tokens
@@ -227,9 +227,9 @@ def _loss(estimate: Estimate) -> float:
         4 if estimate.is_upcast else estimate.itemsize,
     )
     is_cpu, is_taught = estimate.machine.is_cpu, estimate.teacher is not None
-    vocab, tokens = model.vocab_size, estimate.tokens / estimate.dims.tensor
+    vocab, tokens = model.vocab_size, estimate.tokens / estimate.dims.tp
     if step.enable_loss_parallel:
-        vocab, tokens = vocab // estimate.dims.tensor, estimate.tokens
+        vocab, tokens = vocab // estimate.dims.tp, estimate.tokens
     chunk = loss_chunk(step, estimate.dims, model.vocab_size, is_cpu, is_taught)
     chunk = min(chunk, tokens) if step.enable_cut_cross_entropy else tokens
     # The logits and their gradient; uncompiled, with the float32 steps between them.
@@ -255,7 +255,10 @@ def _muon(estimate: Estimate) -> float:
         for shape in estimate.shapes["in_muon"]
     )
     # Replicas share the matrices out, too.
-    owned, travels = max(largest, bucket / estimate.dims.replicate), estimate.dims.stage > 1
+    owned, travels = (
+        max(largest, bucket / estimate.dims.dp_replicate),
+        estimate.dims.ranks_per_stage > 1,
+    )
     batch, bucket = max(largest, min(BATCH_ELEMENTS, 0.5 * owned)), max(bucket, largest)
     return size * max(
         2 * bucket + 2 * owned * travels, bucket + owned * (0.5 + travels) + 2.3 * batch
@@ -265,7 +268,7 @@ def _muon(estimate: Estimate) -> float:
 def _unfused(estimate: Estimate) -> float:
     """torch's optimizers then work on all tensors at once on a GPU, and one by one on a CPU."""
     elements = max(map(math.prod, estimate.shapes["unfused"]), default=0)
-    largest = 4 * elements / estimate.sharers / estimate.dims.tensor
+    largest = 4 * elements / estimate.sharers / estimate.dims.tp
     return min(
         estimate.own("unfused") * (1 + estimate.machine.is_cpu),
         2 * largest if estimate.machine.is_cpu else math.inf,

@@ -75,9 +75,9 @@ def _duration(estimate: Estimate, cluster: ClusterSettings, steps: int) -> str:
 def layout_warnings(estimate: Estimate) -> list[str]:
     """A job that does not fit has a warning of its own."""
     dims, node, warnings = estimate.dims, estimate.machine.node_size, []
-    if dims.world > node and node % dims.tensor:
+    if dims.world > node and node % dims.tp:
         warnings.append(
-            f"tensor_parallel_degree = {dims.tensor} reaches across nodes of {node} GPU(s), so "
+            f"tensor_parallel_degree = {dims.tp} reaches across nodes of {node} GPU(s), so "
             f"every layer waits for the network. Use a divisor of {node}."
         )
     if estimate.machine.is_known and fits(estimate) and (best := recommend(estimate)):

@@ -1,14 +1,10 @@
 """The size of the global batch."""
 
-from functools import partial
-
 from maester.config import Config
-from maester.config.settings import StepSettings
 from maester.config.stages import config_of_stage
 from maester.divisors import divisors, listed
 from maester.errors import UserError
 from maester.job.folder import JobFolder
-from maester.parallel.layouts import ParallelDims
 from maester.parallel.pipeline.schedules import usable_microbatches
 
 
@@ -56,15 +52,6 @@ def _check_microbatches(settings: Config, count: int, sequences: int) -> None:
             f'A step has {count} microbatch(es), and pipeline_schedule = "{schedule}" needs '
             f"{needed} with pipeline_parallel_degree = {ranks}. {fix}"
         )
-
-
-def microbatch_sizes(step: StepSettings, dims: ParallelDims) -> list[int]:
-    """Those that keep the global batch, in rising order."""
-    rows, usable = (
-        step.global_batch // dims.data,
-        partial(usable_microbatches, step.pipeline_schedule, dims.pipeline),
-    )
-    return [size for size in divisors(rows) if usable(rows // size) == rows // size]
 
 
 def guess_global_batch(config: Config, stage: int = 0) -> tuple[int, list[str]]:

@@ -1,29 +1,27 @@
-"""From a config to its `Dataset` and validation sets. Only this module knows their kinds."""
+"""From a config to its `Dataset` and validation sets. A table of the config selects their kind."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from maester.config import Config
-from maester.config.tuning import ModalitySettings
-from maester.data.chat.opening import hold_out_conversations, open_conversations
+from maester.config.stages import stage_configs
+from maester.data.chat.opening import CONVERSATIONS
 from maester.data.chat.packed_file import PackedFile
 from maester.data.chat.turn_tokens import with_template_decided
-from maester.data.copies import DataFile, check_held_out
+from maester.data.copies import DataFile
 from maester.data.dataset import Dataset, HeldOut
 from maester.data.listing import short_names
-from maester.data.spec import DataSpec
-from maester.data.text.checks import corpus_warnings, open_sources, require_reachable
-from maester.data.text.dataset import TextDataset
-from maester.data.text.held_out import hold_out
-from maester.data.text.lanes import Corpus
-from maester.data.text.shares import mix_of, run_tokens
-from maester.data.text.token_files import check_unnamed_tokenizer
-from maester.data.text.weighing import with_stripes
+from maester.data.spec import DatasetKind, DataSpec
+from maester.data.text.opening import TEXT
+from maester.data.tokenizer import Tokenizer
 from maester.data.version import DATA_VERSION, version_of
-from maester.divisors import divisors, listed
 from maester.errors import UserError
+from maester.job.folder import earlier_config, packing_cache
+from maester.speech.dataset import RECORDINGS
 
+_KINDS = {"sft": CONVERSATIONS, "speech": RECORDINGS}
+"""By the table that selects each. A config with neither trains on text."""
 _MOST_HELD_OUT = 2**24
 """Tokens of a validation source, unless more are asked for. Every rank holds them."""
 
@@ -37,64 +35,57 @@ def data_version(config: Config, saved: dict[str, Any]) -> int:
     return DATA_VERSION
 
 
+def data_spec_of(
+    config: Config, tokenizer: Tokenizer, vocab_size: int, global_batch: int
+) -> DataSpec:
+    names_a_tokenizer = "tokenizer_name" in config.model_fields_set or config.forced_load_path
+    return DataSpec(
+        rules=tokenizer.rules(config.dataset, vocab_size),
+        sft=config.sft,
+        speech=config.speech,
+        tokenizer=tokenizer,
+        seq_len=config.seq_len,
+        global_batch_size=global_batch,
+        document_masking=config.document_masking,
+        seed=config.seed,
+        cache=packing_cache(config),
+        last_step=config.train_num_steps,
+        epochs=config.num_epochs,
+        accepted=_accepted_sources(config),
+        has_default_tokenizer=not names_a_tokenizer,
+    )
+
+
+def _accepted_sources(config: Config) -> frozenset[str]:
+    stored = earlier_config(config)
+    tables = [each.dataset for each in stage_configs(stored)] if stored else []
+    return frozenset(x for each in tables for x in _absolute([*each.data_dirs, *each.eval_dirs]))
+
+
+def _kind_of(spec: DataSpec) -> DatasetKind:
+    return next((kind for table, kind in _KINDS.items() if getattr(spec, table)), TEXT)
+
+
 def open_dataset(
     spec: DataSpec, saved: dict[str, Any], data_ranks: int | None
 ) -> tuple[Dataset, list[str]]:
     """Also returns warnings. `saved` is the position that the job will go on from, if any."""
-    if spec.modality:
-        data, warnings = spec.modality.package.open_dataset(spec)
-    elif spec.sft:
-        data, warnings = open_conversations(spec, spec.sft, saved.get("conversations"))
-    else:
-        data, warnings = _open_text(spec, saved, data_ranks)
+    data, warnings = _kind_of(spec).open(spec, saved, data_ranks)
     return data, [*spec.tokenizer.warnings, *warnings]
-
-
-def _open_text(
-    spec: DataSpec, saved: dict[str, Any], data_ranks: int | None
-) -> tuple[Dataset, list[str]]:
-    lanes = spec.settings.num_lanes or saved.get("lanes") or spec.global_batch_size
-    if lanes % (data_ranks or 1):
-        raise UserError(
-            f"The job's data is in {lanes} lanes (dataset.num_lanes), which {data_ranks} "
-            f"data-parallel ranks cannot share. Use one of {listed(divisors(lanes))} ranks."
-        )
-    streams = {each["fingerprint"]: each.get("streams") for each in saved.get("sources", [])}
-    sources = open_sources(
-        "data_dirs", spec.rules, spec.tokenizer, lanes, streams.keys(), spec.accepted
-    )
-    sources = [
-        with_stripes(x, spec.rules, spec.tokenizer, streams.get(x.fingerprint)) for x in sources
-    ]
-    weights = (mix := mix_of(sources, spec, saved)).weights
-    corpus = Corpus(sources, weights, spec.tokenizer, spec.rules, lanes, spec.seq_len, spec.seed)
-    if spec.progress is not None and not saved:
-        require_reachable(corpus, mix, run_tokens(mix, spec)[0])
-        if spec.has_default_tokenizer and not spec.settings.allow_tokenizer_mismatch:
-            check_unnamed_tokenizer(corpus)
-    return TextDataset(corpus, spec.document_masking, mix), corpus_warnings(corpus, data_ranks)
 
 
 def open_held_out(
     spec: DataSpec, batches: int | None, trained: list[DataFile]
 ) -> tuple[Sequence[HeldOut], list[str]]:
-    """That many global batches of each validation source, and warnings."""
+    """Returns that many global batches of each validation source, and warnings."""
     found: list[HeldOut] = []
     warnings: list[str] = []
     most = batches * spec.global_batch_size * spec.seq_len if batches else _MOST_HELD_OUT
-    names, rules, tokenizer = spec.settings.eval_dirs, spec.rules, spec.tokenizer
-    shorts, may_leak = short_names(_absolute(names)), rules.version == 1
-    if spec.modality or spec.sft:
-        open_one = spec.modality.package.open_held_out if spec.modality else hold_out_conversations
-        for short, name in zip(shorts, names, strict=True):
-            own, notes = open_one(spec, short, name, most, trained)
-            found, warnings = [*found, own], warnings + notes
-    else:
-        shape = spec.seq_len, spec.document_masking
-        sources = open_sources("eval_dirs", rules, tokenizer, 1, accepted=spec.accepted)
-        for short, source in zip(shorts, sources, strict=True):
-            found.append(hold_out(short, source, rules, tokenizer, most, *shape))
-            warnings += [*source.warnings, *check_held_out(source.data_files, trained, may_leak)]
+    names = spec.settings.eval_dirs
+    for short_name, name in zip(short_names(_absolute(names)), names, strict=True):
+        held_out, notes = _kind_of(spec).open_held_out(spec, short_name, name, most, trained)
+        found.append(held_out)
+        warnings += notes
     for name, each in zip(names, found, strict=True):
         if not each.labels:
             raise UserError(f"dataset.eval_dirs: {name} has only one token.")
@@ -123,18 +114,16 @@ def stored_settings(spec: DataSpec, data: Dataset, with_delimiters: bool) -> dic
 def samples_settings(settings: dict[str, Any]) -> list[Any]:
     """Of all a job's settings, those that its samples may depend on."""
     names = ("dataset", "sft", "seq_len", "global_batch_size", "document_masking", "seed")
-    if settings.get(ModalitySettings.table):
-        return [settings.get(x) for x in (*names, ModalitySettings.table, "train_num_steps")]
+    if settings.get("speech"):
+        return [settings.get(x) for x in (*names, "speech", "train_num_steps")]
     length = ("train_num_steps", "num_epochs") * bool(settings["dataset"].get("max_epochs"))
     return [settings.get(name) for name in (*names, *length)]
 
 
 def require_text(config: Config) -> None:
-    if config.sft:
-        raise UserError("The config has [sft]. `maester data pack` tokenizes conversations.")
-    if config.modality:
-        table = config.modality.table
-        raise UserError(f"The config has [{table}]. `maester data {table}` prepares its data.")
+    for table, kind in _KINDS.items():
+        if getattr(config, table):
+            raise UserError(f"The config has [{table}]. {kind.how_to_prepare}")
 
 
 def _absolute(names: list[str]) -> list[str]:

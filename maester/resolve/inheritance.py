@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-from maester.resolve.start import Start
 from maester.config import Config, load_config
 from maester.config.keeping import with_kept_settings
 from maester.config.loading import restored
@@ -10,8 +9,9 @@ from maester.config.settings import OptimizerSettings
 from maester.config.stages import Span
 from maester.job.folder import JobFolder, job_folder_of
 from maester.job.history import History
-from maester.resolve.optimizers import with_default_optimizer
 from maester.optimizers.schedules import Rewarm, rewarm_after
+from maester.resolve.optimizers import with_default_optimizer
+from maester.resolve.start import Start
 
 _OF_A_TRUNK = ("optimizer_groups", "warmup_steps", "warmup_ratio")
 

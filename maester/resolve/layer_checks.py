@@ -6,13 +6,14 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from maester.distributed.dims import ParallelDims
 from maester.errors import UserError, first_line
 from maester.kernels.attention import make_mask
 from maester.models.layers.base import Layer, chunk, declared, modules_of
 from maester.models.layers.block import Block
 from maester.models.layers.parameters import ParameterSpec
 from maester.models.spec import ModelSpec
-from maester.parallel.layouts import ParallelDims, token_boundaries
+from maester.parallel.layouts import token_boundaries
 
 _TOKENS, _TOLERANCE = 4, 1e-3
 
@@ -21,7 +22,7 @@ _TOKENS, _TOLERANCE = 4, 1e-3
 def probe_layers(spec: ModelSpec, dims: ParallelDims, infers: bool) -> list[str]:
     """Refuses what would train wrongly. Returns warnings about what cannot be tried."""
     boundaries, warnings = token_boundaries(dims, spec.masks_documents, infers), []
-    if not (boundaries or dims.tensor > 1):
+    if not (boundaries or dims.tp > 1):
         return []
     for block in ModelSpec(spec.architecture).build().block_kinds:
         for layer in filter(_is_a_plugins, block.sublayers):
@@ -31,7 +32,7 @@ def probe_layers(spec: ModelSpec, dims: ParallelDims, infers: bool) -> list[str]
                 expected = run(x, 0, 1)
                 mixes = boundaries and _differs(run(x.flip(1), 0, 1).flip(1), expected)
                 is_split = any(each.spec.split == "rowwise" for each in declared(layer).values())
-                ranks = dims.tensor if is_split else 1
+                ranks = dims.tp if is_split else 1
                 total = torch.stack([run(x, rank, ranks) for rank in range(ranks)]).sum(0)
             except Exception as error:  # It may need a GPU.
                 warnings.append(f"{kind} could not be checked on a CPU: {first_line(error)}")

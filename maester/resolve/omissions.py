@@ -1,6 +1,5 @@
 """Refusals of a config whose unset values would harm the job, and for which no default is right."""
 
-from maester.resolve.start import Start
 from maester.config import Config
 from maester.config.architecture import Architecture
 from maester.config.keeping import has_same_sources
@@ -10,6 +9,7 @@ from maester.errors import UserError
 from maester.job.folder import JobFolder, earlier_config
 from maester.job.history import History
 from maester.models.registry import CUSTOM
+from maester.resolve.start import Start
 
 _MOST_EPOCHS_BY_DEFAULT = 10
 

@@ -7,21 +7,16 @@ from typing import Any
 
 import torch
 
-from maester.resolve.start import Start, newest_start
-from maester.resolve.tokenizer import find_model, unlearnt_tokens
 from maester.config import Config
 from maester.config.settings import CheckpointSettings, StepSettings
 from maester.config.stages import Span, blaming, spans_of, stage_configs
 from maester.data.tokenizer import load_tokenizer
+from maester.distributed.dims import ParallelDims
 from maester.errors import UserError
 from maester.hardware.device import device_type, gpu_count
 from maester.models.registry import flavor_sizes, resolve_architecture
-from maester.models.spec import ModelSpec, with_modality_tokens
-from maester.resolve.optimizers import with_default_optimizer
-from maester.resolve.batch import global_batch
-from maester.parallel.layouts import ParallelDims, check_layout, fewest_ranks, resolve_dims
-from maester.resolve.speed_settings import usable_settings
-from maester.parallel.pipeline.stages import check_objective
+from maester.models.spec import ModelSpec
+from maester.parallel.layouts import check_layout, fewest_ranks, resolve_dims
 from maester.planning.advice import as_toml, recommend, settings_of
 from maester.planning.automatic import decided, describe_choices
 from maester.planning.estimate import Estimate
@@ -31,6 +26,13 @@ from maester.planning.memory import estimate_memory, fits, host_gib, host_has_ro
 from maester.planning.saves import Saves, crash_seconds, disk_gib
 from maester.planning.summary import gpu_hours, seconds_per_step
 from maester.planning.traffic import traffic
+from maester.resolve.batch import global_batch
+from maester.resolve.frozen_model import find_frozen_model
+from maester.resolve.model import model_spec_of, with_speech_tokens
+from maester.resolve.optimizers import with_default_optimizer
+from maester.resolve.speed_settings import usable_settings
+from maester.resolve.start import Start, newest_start
+from maester.resolve.tokenizer import find_model, unlearnt_tokens
 
 _USUAL_VOCABULARY = 32_768
 
@@ -41,7 +43,7 @@ def plan_report(
     """Of a job with `stages`, the figures of the first, but the whole run's tokens and hours."""
     config = config.changed(network_gbit=gbit or config.network_gbit)
     ranks = ranks or max(map(_ranks, stage_configs(config)))
-    spans = spans_of(config, lambda _, each: global_batch(each, resolve_dims(each, ranks).data))
+    spans = spans_of(config, lambda _, each: global_batch(each, resolve_dims(each, ranks).dp))
     stages, saves = [], []
     for span in spans:
         with blaming(config, span.number):
@@ -71,7 +73,7 @@ def planned_estimate(
     earlier: Sequence[Config] = (),
 ) -> Estimate:
     """Decides the step of one stage, as the job would, but without its data or tokenizer."""
-    check_objective(config)
+    frozen = found.model if (found := find_frozen_model(config)) else None
     config = with_default_optimizer(
         config, spec.architecture.dim if config.forced_load_path else None
     )
@@ -79,17 +81,17 @@ def planned_estimate(
     try:
         dims = resolve_dims(config, ranks)
         check_layout(dims, model, config.seq_len)
-        size = global_batch(config, dims.data)
+        size = global_batch(config, dims.dp)
     except UserError as error:
         best = config.global_batch_size and recommend(
-            Estimate.of(config, step, model, ParallelDims(shard=ranks), machine)
+            Estimate.of(config, step, model, ParallelDims(dp_shard=ranks), machine, frozen=frozen)
         )
         other = ["These would work:", *as_toml(settings_of(best))] if best else []
         raise UserError("\n".join([str(error), *other])) from None
     step, _ = usable_settings(
         step.changed(global_batch_size=size), model, dims, machine.card, device, machine.kind
     )
-    return decided(Estimate.of(config, step, model, dims, machine, earlier))
+    return decided(Estimate.of(config, step, model, dims, machine, earlier, frozen))
 
 
 def _report(span: Span, ranks: int, mfu: float) -> tuple[dict[str, Any], Saves]:
@@ -115,7 +117,7 @@ def _report(span: Span, ranks: int, mfu: float) -> tuple[dict[str, Any], Saves]:
         "automatic": describe_choices(estimate),
         "peak_memory_gib": memory.pop("peak"),
         "memory_gib": memory,
-        "pipeline": _pipeline(estimate) if dims.pipeline > 1 else None,
+        "pipeline": _pipeline(estimate) if dims.pp > 1 else None,
         "host_gib": host_gib(estimate),
         "host_has_room": host_has_room(estimate),
         "nccl_gib": estimate.nccl_gib,
@@ -161,10 +163,10 @@ def _ranks(config: Config) -> int:
 def planned_model(config: Config) -> tuple[ModelSpec, list[str]]:
     """Starting weights are only asked for what the config does not tell."""
     if config.lora and config.forced_load_path:  # Which rows are trained.
-        if config.modality or (config.sft and Path(config.forced_load_path).exists()):
+        if config.speech or (config.sft and Path(config.forced_load_path).exists()):
             name, tokenizer, architecture = find_model(config, start := newest_start(config))
             unlearnt = unlearnt_tokens(config, start, name, tokenizer)
-            return ModelSpec.of(architecture, config, start.model, tokenizer.size, unlearnt), []
+            return model_spec_of(architecture, config, start.model, tokenizer.size, unlearnt), []
         if config.sft and config.lora.trained_tokens is None:  # It may be a base model.
             config = config.changed(lora=config.lora.changed(trained_tokens=[0]))
     has_vocabulary = config.model.vocab_size or "vocab_size" in flavor_sizes(
@@ -179,4 +181,4 @@ def planned_model(config: Config) -> tuple[ModelSpec, list[str]]:
         else:
             warnings.append(f"The vocabulary is taken to be {size:,}. model.vocab_size sets it.")
     architecture = resolve_architecture(config, size, start.architecture)
-    return ModelSpec.of(with_modality_tokens(architecture, config), config, start.model), warnings
+    return model_spec_of(with_speech_tokens(architecture, config), config, start.model), warnings

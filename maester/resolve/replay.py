@@ -10,21 +10,20 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-from maester.resolve.start import Start, find_start, newest_start
-from maester.resolve.tokenizer import find_model
 from maester.config import Config
 from maester.config.loading import restored
 from maester.config.settings import StepSettings
 from maester.config.stages import spans_of, stage_configs
 from maester.data.dataset import Batch, Dataset, Position
 from maester.data.feed import Feed
-from maester.resolve.data import open_dataset, samples_settings
-from maester.data.spec import DataSpec
 from maester.errors import UserError, Warn
 from maester.job.folder import JobFolder
 from maester.job.history import History, Period
 from maester.resolve.batch import guess_global_batch
+from maester.resolve.data import data_spec_of, open_dataset, samples_settings
 from maester.resolve.inheritance import skips_of_the_trunk
+from maester.resolve.start import Start, find_start, newest_start
+from maester.resolve.tokenizer import find_model
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ def view_data(config: Config, stage: int = 0, saved: dict[str, Any] | None = Non
     """`config` has that stage's settings. `saved` is an earlier stage's position."""
     (batch, warnings), start = guess_global_batch(config, stage), newest_start(config)
     _, tokenizer, architecture = find_model(config, start)
-    spec = DataSpec.of(config, tokenizer, architecture.vocab_size, batch)
+    spec = data_spec_of(config, tokenizer, architecture.vocab_size, batch)
     data, notes = open_dataset(spec, start.saved_data or saved or {}, None)
     step = config.part(StepSettings).changed(global_batch_size=batch)
     return DataView(step, data, start, [*warnings, *notes])
@@ -139,7 +138,7 @@ def _as_it_was(period: Period, history: History, config: Config) -> DataView:
     then = restored(period.settings, str(JobFolder.of(config).history))
     dataset = then.dataset.changed(data_dirs=list(map(found, then.dataset.data_dirs)))
     # A history without this setting was written when sources without weights had equal shares.
-    if "max_epochs" not in period.settings["dataset"] and not (then.sft or then.modality):
+    if "max_epochs" not in period.settings["dataset"] and not (then.sft or then.speech):
         equal = [1.0] * len(dataset.data_dirs)
         dataset = dataset.changed(dataset_weights=dataset.dataset_weights or equal)
     own = {x: getattr(config, x) for x in ("dump_dir", "job_name", "checkpoint_folder")}

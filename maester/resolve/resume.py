@@ -2,13 +2,14 @@
 
 from pathlib import Path
 
-from maester.resolve.start import Start
 from maester.config.loading import is_job_folder
 from maester.errors import UserError
 from maester.job.folder import JobFolder
 from maester.job.history import History
 from maester.models.registry import describe, differences
 from maester.models.spec import ModelSpec
+from maester.resolve.model import speech_differences
+from maester.resolve.start import Start
 
 _NEW_JOB = "Undo the change, or use another job_name."
 _ROPE = ("rope_theta", "rope_local_theta", "rope_scaling")
@@ -65,7 +66,7 @@ def check_restart(
             f"The job {job.root} has another architecture: {describe(changed)}. {_NEW_JOB}"
         )
     if start.resumes and (
-        changed := model.adapter_differences(state.model) | model.modality_differences(state.model)
+        changed := model.adapter_differences(state.model) | speech_differences(model, state.model)
     ):
         raise UserError(f"The job {job.root} has other adapters: {describe(changed)}. {_NEW_JOB}")
     fix = _NEW_JOB if start.resumes else "Undo the change, or take less in forced_load_parts."

@@ -1,63 +1,42 @@
-"""From a config to a `RunSpec`: all that can be checked before a model has memory.
+"""The one pass from a `Config` to the `RunSpec` of each stage that a job has left.
 
-Nothing here writes to the job folder.
+Within a stage the cheap checks come first, so that a mistake shows before the data is opened.
 """
 
 import math
 from collections.abc import Collection
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from maester.hf.export import tokenizer_warnings
-from maester.resolve.resume import check_restart, rope_warnings
-from maester.resolve.start import Start, newest_start
-from maester.resolve.teacher import (
-    TeacherSpec,
-    about_the_teacher,
-    find_teacher,
-    with_pinned_teachers,
-    with_weights,
-)
-from maester.resolve.tokenizer import find_model, unlearnt_tokens
 from maester.config import Config
 from maester.config.loading import flattened
-from maester.config.settings import (
-    CheckpointSettings,
-    GuardSettings,
-    MemorySettings,
-    MonitorSettings,
-    ObjectiveSettings,
-    OptimizerSettings,
-    StepSettings,
-)
+from maester.config.settings import CheckpointSettings, StepSettings
 from maester.config.stages import Span, blaming, name_of, spans_of, stage_configs
 from maester.config.unused import unused_settings
-from maester.data.dataset import Dataset
-from maester.resolve.data import open_dataset, open_held_out, stored_settings
-from maester.data.spec import DataSpec
+from maester.data.dataset import Dataset, Position
 from maester.data.tokenizer import Tokenizer
+from maester.distributed.dims import ParallelDims
+from maester.distributed.world import World
 from maester.errors import UserError
 from maester.evaluation.spec import evaluation_of
+from maester.hf.export import tokenizer_warnings
 from maester.job.folder import JobFolder, as_resumed
 from maester.job.history import History
+from maester.models.decoder import Decoder
 from maester.models.layers.base import parameter_specs
 from maester.models.registry import CUSTOM, settings_of
 from maester.models.spec import ModelSpec
 from maester.models.transforms.lora import adapter_warnings, trained_rows
-from maester.optimizers.qk_clip import check_qk_clip
-from maester.objectives.registry import main_objective
+from maester.objectives.registry import objective_of
 from maester.optimizers.checks import dry_run, refuse_coupled, refuse_unshardable
+from maester.optimizers.qk_clip import check_qk_clip
 from maester.optimizers.schedules import warmup_steps
-from maester.resolve.batch import global_batch
-from maester.parallel.layouts import ParallelDims, check_layout, resolve_dims
-from maester.resolve.speed_settings import allocator_warnings, require_torch_support, usable_settings
 from maester.parallel.fsdp import needs_fsdp
-from maester.parallel.pipeline.stages import check_objective
-from maester.resolve.layer_checks import probe_layers
+from maester.parallel.layouts import check_layout, resolve_dims
 from maester.planning import automatic
-from maester.planning.estimate import Estimate
+from maester.planning.estimate import Estimate, Machine
 from maester.planning.fit import (
     allocation_warnings,
     machine_for,
@@ -67,132 +46,161 @@ from maester.planning.fit import (
 )
 from maester.planning.memory import estimate_memory, fits
 from maester.plugin_loader import absolute_plugins, load_plugins
-from maester.torch_compat import require_private_apis, untested_version_warnings
-from maester.resolve.warnings import (
-    tuning_warnings,
-    with_possible_export,
-)
+from maester.resolve import omissions
+from maester.resolve.batch import global_batch
+from maester.resolve.data import data_spec_of, open_dataset, open_held_out, stored_settings
+from maester.resolve.frozen_model import checked_frozen_model, with_pinned_teachers
 from maester.resolve.inheritance import rewarm_of, skips_of_the_trunk, with_optimizer
-from maester.resolve.omissions import (
-    require_a_known_context,
-    require_a_sound_length,
-    require_starting_weights,
-    require_the_same_job,
+from maester.resolve.layer_checks import probe_layers
+from maester.resolve.model import model_spec_of
+from maester.resolve.resume import check_restart, rope_warnings
+from maester.resolve.spec import JobSpec, RunSpec
+from maester.resolve.speed_settings import (
+    allocator_warnings,
+    require_torch_support,
+    usable_settings,
 )
-from maester.resolve.spec import RunSpec
 from maester.resolve.stages import stage_warnings, start_after, stored_config
+from maester.resolve.start import Start, newest_start
+from maester.resolve.tokenizer import find_model, unlearnt_tokens
+from maester.resolve.warnings import tuning_warnings, with_possible_export
+from maester.torch_compat import require_private_apis, untested_version_warnings
 
 
-def resolve(
-    config: Config, world_size: int, device: torch.device | None, damaged: Collection[int] = ()
-) -> RunSpec:
-    """Of the stage that the job is in. A login node knows no `device`. The checkpoints of the
-    `damaged` steps are passed over."""
-    return resolve_stages(config, world_size, device, damaged)[0]
+@dataclass(frozen=True)
+class _Job:
+    """Holds what is the same for all of a job's stages."""
+
+    folder: JobFolder
+    history: History
+    skips: dict[int, int]
+    last_step: int
+    ranks: int
+    device: torch.device | None
 
 
-def resolve_stages(
-    config: Config, world_size: int, device: torch.device | None, damaged: Collection[int] = ()
-) -> list[RunSpec]:
-    """That, and the stages to come. The cheap checks come first."""
-    load_plugins(config.plugins)
-    given, config = config, as_resumed(config)
+def resolve(config: Config, ranks: int, device: torch.device | None) -> RunSpec:
+    """Returns the spec of the stage that the job is in."""
+    return resolve_job(config, ranks, device).current
+
+
+def resolve_on_all_ranks(
+    config: Config, world: World, damaged: Collection[int] = (), job_id: str | None = None
+) -> JobSpec:
+    """Rank 0 resolves the job. All get its current stage, with their own share of the position."""
+    positions: list[Position] = []
+
+    def without_position() -> JobSpec:
+        job = resolve_job(config, world.size, world.device, damaged, job_id)
+        dims, shares = job.current.dims, job.current.position.shares(job.current.dims.dp)
+        positions.extend([share for share in shares for _ in range(dims.cp * dims.tp)] * dims.pp)
+        return replace(job, stages=[replace(job.current, position=Position())])
+
+    job = world.from_rank0(without_position)
+    return replace(job, stages=[replace(job.current, position=world.scatter(positions))])
+
+
+def resolve_job(
+    given: Config,
+    ranks: int,
+    device: torch.device | None,
+    damaged: Collection[int] = (),
+    job_id: str | None = None,
+) -> JobSpec:
+    """Checks the stage that the job is in and those to come, and decides what is unset.
+
+    A login node knows no `device`. The checkpoints of the `damaged` steps are passed over.
+    """
+    load_plugins(given.plugins)
+    config = as_resumed(given)
     kept = _changed_names(given, config)
-    if len(stage_configs(config)) == 1:
-        main_objective(config)
-        resolve_dims(config, world_size)
-    start, history = newest_start(config, damaged), History(JobFolder.of(config))
+    if len(stage_configs(config)) == 1:  # These mistakes need not wait for a download.
+        objective_of(config)
+        resolve_dims(config, ranks)
+    start = newest_start(config, damaged)
     config = with_optimizer(with_pinned_teachers(config, start.resumes), start)
     spans = spans_of(
-        config, lambda _, x: global_batch(x, resolve_dims(x, world_size).data), *start.progress
+        config, lambda _, x: global_batch(x, resolve_dims(x, ranks).dp), *start.progress
     )
-    skips = history.skips if start.resumes else skips_of_the_trunk(start, JobFolder.of(config))
-    specs: list[RunSpec] = []
-    warnings: dict[str, str] = {}
+    folder = replace(JobFolder.of(config), id=job_id)
+    history = History(folder)
+    skips = history.skips if start.resumes else skips_of_the_trunk(start, folder)
+    job = _Job(folder, history, skips, spans[-1].last, ranks, device)
+
+    stages: list[RunSpec] = []
+    warnings: dict[str, str] = {}  # Each is said once, with the first stage that has it.
     for span in spans:
         with blaming(config, span.number):
-            spec, estimate, classes = _resolve(span, start, skips, world_size, device)
-            if not specs:
-                most = estimate_memory(estimate).peak
-            elif not fits(estimate) and estimate_memory(estimate).peak > most:
+            spec, estimate, optimizer_classes = _resolve_stage(span, start, job)
+            if not stages:
+                first_peak = estimate_memory(estimate).peak
+            elif not fits(estimate) and estimate_memory(estimate).peak > first_peak:
                 raise UserError(f"It will probably not fit. {memory_advice(estimate)}")
-        prefix = f"{name_of(config, span.number)}: " if specs else ""
-        warnings = {each: prefix + each for each in spec.warnings} | warnings
-        was = history.period_of(span.first)
-        if not specs and (was is None or was.stage == span.number):
-            warnings |= {each: each for each in rope_warnings(start, spec.model)}
-        specs.append(replace(spec, rewarm=rewarm_of(history, span, spec.step.train_num_steps)))
-        start = start_after(spec, classes) if span is not spans[-1] else start
-    stored, last = stored_config(config, specs), specs[-1].span.last
-    said = [*dict.fromkeys([*specs[0].warnings, *warnings.values()])]
-    said += stage_warnings(config, stored, specs)
-    return [replace(x, last_step=last, stored=stored, warnings=said, kept=kept) for x in specs]
+        prefix = f"{name_of(config, span.number)}: " if stages else ""
+        for warning in spec.warnings:
+            warnings.setdefault(warning, prefix + warning)
+        stages.append(spec)
+        if span is not spans[-1]:
+            start = start_after(spec, optimizer_classes)
+    stored = stored_config(config, stages)
+    said = [*warnings.values(), *stage_warnings(config, stored, stages)]
+    return JobSpec(stages, given, stored, kept, said)
 
 
 def _changed_names(before: Config, after: Config) -> list[str]:
     """Leaves out the optimizers, whose rates the job prints in any case, and the model, whose
     unset sizes are never those of a stored config."""
-    old, new = (
-        flattened(x.model_dump(exclude={"optimizer_groups", "lr", "model"}))
-        for x in (before, after)
-    )
+    left_out = {"optimizer_groups", "lr", "model"}
+    old, new = (flattened(each.model_dump(exclude=left_out)) for each in (before, after))
     return [name for name in new if old.get(name) != new[name]]
 
 
-def _resolve(
-    span: Span, start: Start, skips: dict[int, int], world_size: int, device: torch.device | None
-) -> tuple[RunSpec, Estimate, dict[str, str]]:
-    """Also gives each parameter's optimizer."""
-    main_objective(config := span.config)
+def _resolve_stage(span: Span, start: Start, job: _Job) -> tuple[RunSpec, Estimate, dict[str, str]]:
+    """Also returns the stage's estimate, and each parameter's optimizer class."""
+    config = span.config
+    objective_of(config)
     require_private_apis("training")
     if config.enable_memory_snapshot:
         require_private_apis("memory snapshots")
-    check_objective(config)
-    job, dims = JobFolder.of(config), resolve_dims(config, world_size)
-    step = config.part(StepSettings).changed(global_batch_size=global_batch(config, dims.data))
+    dims = resolve_dims(config, job.ranks)
+    step = config.part(StepSettings).changed(global_batch_size=global_batch(config, dims.dp))
 
-    tokenizer_name, tokenizer, architecture = find_model(config, start)
-    require_starting_weights(config, start)
-    require_a_known_context(config, start, architecture)
-    unlearnt = unlearnt_tokens(config, start, tokenizer_name, tokenizer)
-    model_spec = ModelSpec.of(architecture, config, start.model, tokenizer.size, unlearnt)
-    model = model_spec.build()
-    if lora := model_spec.lora:  # The other rows must stay those of the adapter's base.
-        unlearnt = sorted({*unlearnt} & {*trained_rows(lora, architecture.vocab_size)})
-    start = replace(start, unlearnt_tokens=tuple(unlearnt))
+    # The model, and how it runs on these ranks.
+    tokenizer_name, tokenizer, model_spec, start = _resolve_model(config, start)
+    architecture, model = model_spec.architecture, model_spec.build()
     check_layout(dims, model, step.seq_len, config.evaluation.is_on)
-    unprobed = probe_layers(model_spec, dims, config.evaluation.is_on)
-    teacher = _teacher(config, tokenizer, architecture.vocab_size, dims)
-    if step.qk_clip_threshold:
-        check_qk_clip(model)
-    machine = machine_for(config, device)
-    step, warnings = usable_settings(step, model, dims, machine.known_card, device, machine.kind)
-    require_torch_support(step, model, dims, machine.kind)
-    checkpoints, unexported = with_possible_export(config.part(CheckpointSettings), model)
-    if dims.tensor > 1 or needs_fsdp(step, dims):
-        refuse_unshardable(config.optimizer_groups)
+    warnings = probe_layers(model_spec, dims, config.evaluation.is_on)
+    frozen = checked_frozen_model(config, tokenizer, architecture.vocab_size, dims)
+    machine = machine_for(config, job.device)
+    step, of_speed_settings = _usable_step(config, step, model, dims, machine, job.device)
+    checkpoints, of_export = with_possible_export(config.part(CheckpointSettings), model)
 
-    data_spec = DataSpec.of(config, tokenizer, architecture.vocab_size, step.global_batch)
-    start.with_checksums(model_spec)  # Otherwise the data would be blamed for a changed folder.
+    # The data, and the run's length.
+    start.with_checksums(model_spec)  # Otherwise the data would be blamed for a changed codec.
+    data_spec = data_spec_of(config, tokenizer, architecture.vocab_size, step.global_batch)
     data_spec = replace(data_spec, progress=start.progress)
-    data, of_data = open_dataset(data_spec, start.saved_data, dims.data)
-    require_the_same_job(config, start, data)
+    data, of_data = open_dataset(data_spec, start.saved_data, dims.dp)
+    omissions.require_the_same_job(config, start, data)
     data_spec = data_spec.with_settings(**data.settings())
-    step = step.changed(train_num_steps=last_step(step, data, start, skips))
-    require_a_sound_length(config, start, data, step)
-    parameters, specs = dict(model.named_parameters()), parameter_specs(model)
-    classes = dry_run(parameters, config, step.train_num_steps, specs)
-    if dims.pipeline > 1:
+    step = step.changed(train_num_steps=last_step(step, data, start, job.skips))
+    omissions.require_a_sound_length(config, start, data, step)
+
+    # The optimizers, and the settings that follow from the memory that is left.
+    parameters = dict(model.named_parameters())
+    optimizer_classes = dry_run(parameters, config, step.train_num_steps, parameter_specs(model))
+    if dims.pp > 1:
         refuse_coupled(config.optimizer_groups)
-    estimate = automatic.decided(Estimate.of(config, step, model, dims, machine, span.earlier))
-    if device and "checkpoint_async" not in config.model_fields_set:
-        estimate = with_room_on_the_host(estimate)
-        checkpoints = (
-            checkpoints.changed(checkpoint_async=estimate.saves_async)
-            if config.enable_checkpoint
-            else checkpoints
+    estimate = automatic.decided(
+        Estimate.of(
+            config, step, model, dims, machine, span.earlier, frozen.model if frozen else None
         )
-    check_restart(job, start, model_spec, step.train_num_steps, classes)
+    )
+    if job.device and estimate.saves_async and "checkpoint_async" not in config.model_fields_set:
+        estimate = with_room_on_the_host(estimate)
+        checkpoints = checkpoints.changed(checkpoint_async=estimate.saves_async)
+
+    # Where the job goes on from, and what it measures.
+    check_restart(job.folder, start, model_spec, step.train_num_steps, optimizer_classes)
     position, of_position = start.position_in(data)
     held_out, of_held_out = open_held_out(data_spec, config.eval_num_batches, data.files)
     model_spec = start.with_checksums(model_spec, [data, *held_out])
@@ -201,97 +209,132 @@ def _resolve(
     if config.evaluation.is_on:
         sources = [each.name for each in held_out]
         evaluation = evaluation_of(config, data.tokenizer, architecture, start.generation, sources)
-        evaluation.check(from_here=device is not None)
+        evaluation.check(from_here=job.device is not None)
 
-    is_inherited = start.architecture and "flavor" not in config.model_fields_set
-    decided: dict[str, Any] = {
-        "dump_dir": str(job.root.parent),
-        "job_name": job.root.name,
+    decided = config.changed(
+        **_decided_places(config, job.folder, start, tokenizer_name),
+        **_decided_model(config, start, model_spec),
+        **_decided_step(config, step, estimate),
+        # BOS and EOS may be a checkpoint's, which the config would not show.
+        **stored_settings(data_spec, data, with_delimiters=bool(start.checkpoint and start.name)),
+        model_weights_only=checkpoints.model_weights_only,
+        checkpoint_async=checkpoints.checkpoint_async,
+        evaluation=evaluation.settings if evaluation else config.evaluation,
+    )
+    earlier_period = job.history.period_of(span.first)
+    begins_a_stage = earlier_period is not None and earlier_period.stage != span.number
+    warnings = [
+        *untested_version_warnings(),
+        *unused_settings(config.changed(**settings_of(architecture))),
+        *of_speed_settings,
+        *warnings,
+        *of_export,
+        *tokenizer_warnings(architecture, tokenizer.exported),
+        *(allocator_warnings(config, job.device) if job.device else []),
+        *architecture.warnings(),
+        *adapter_warnings(model, model_spec.lora),
+        *tuning_warnings(config, start, model),
+        *of_data,
+        *of_position,
+        *of_held_out,
+        *memory_warnings(estimate),
+        *(allocation_warnings(estimate) if job.device else []),
+        *([] if begins_a_stage or start.is_foreseen else rope_warnings(start, model_spec)),
+    ]
+    spec = RunSpec(
+        job=job.folder,
+        config=decided,
+        span=replace(span, last=step.train_num_steps) if step.num_epochs else span,
+        last_step=step.train_num_steps if step.num_epochs else job.last_step,
+        start=start.without_position(),
+        model=model_spec,
+        frozen=frozen,
+        dims=dims,
+        step=estimate.step,
+        rewarm=rewarm_of(job.history, span, step.train_num_steps),
+        data=data,
+        position=position,
+        skips=job.skips,
+        held_out=held_out,
+        evaluation=evaluation,
+        warnings=[*dict.fromkeys(warnings)],
+    )
+    return spec, estimate, optimizer_classes
+
+
+def _resolve_model(config: Config, start: Start) -> tuple[str, Tokenizer, ModelSpec, Start]:
+    """Returns the tokenizer with its name, the model, and the start with its unlearnt tokens."""
+    tokenizer_name, tokenizer, architecture = find_model(config, start)
+    omissions.require_starting_weights(config, start)
+    omissions.require_a_known_context(config, start, architecture)
+    unlearnt = unlearnt_tokens(config, start, tokenizer_name, tokenizer)
+    model = model_spec_of(architecture, config, start.model, tokenizer.size, unlearnt)
+    if model.lora:  # The other rows must stay those of the adapter's base.
+        unlearnt = sorted({*unlearnt} & {*trained_rows(model.lora, architecture.vocab_size)})
+    return tokenizer_name, tokenizer, model, replace(start, unlearnt_tokens=tuple(unlearnt))
+
+
+def _usable_step(
+    config: Config,
+    step: StepSettings,
+    model: Decoder,
+    dims: ParallelDims,
+    machine: Machine,
+    device: torch.device | None,
+) -> tuple[StepSettings, list[str]]:
+    """Turns off the speed features that cannot apply, with warnings, and refuses the others."""
+    if step.qk_clip_threshold:
+        check_qk_clip(model)
+    step, warnings = usable_settings(step, model, dims, machine.known_card, device, machine.kind)
+    require_torch_support(step, model, dims, machine.kind)
+    if dims.tp > 1 or needs_fsdp(step, dims):
+        refuse_unshardable(config.optimizer_groups)
+    return step, warnings
+
+
+def _decided_places(
+    config: Config, folder: JobFolder, start: Start, tokenizer_name: str
+) -> dict[str, Any]:
+    """Absolute paths let the stored config be used from any working folder."""
+    return {
+        "dump_dir": str(folder.root.parent),
+        "job_name": folder.root.name,
         "plugins": absolute_plugins(config.plugins),
-        "flavor": CUSTOM if is_inherited else config.flavor,
         "tokenizer_name": tokenizer_name,
         "forced_load_path": start.name,
+    }
+
+
+def _decided_model(config: Config, start: Start, model: ModelSpec) -> dict[str, Any]:
+    is_inherited = start.architecture and "flavor" not in config.model_fields_set
+    added = {"flavor": CUSTOM if is_inherited else config.flavor, "lora": model.lora}
+    return settings_of(model.architecture) | added | {"speech": model.speech}
+
+
+def _decided_step(config: Config, step: StepSettings, estimate: Estimate) -> dict[str, Any]:
+    decided = {
         "global_batch_size": step.global_batch,
         "gradient_accumulation_steps": estimate.microbatches,
         "train_num_steps": step.train_num_steps,
-        "model_weights_only": checkpoints.model_weights_only,
-        "checkpoint_async": checkpoints.checkpoint_async,
-        **model_spec.settings(),
-        "evaluation": evaluation.settings if evaluation else config.evaluation,
-        **settings_of(architecture),
-        # BOS and EOS may be a checkpoint's, which the config would not show.
-        **stored_settings(data_spec, data, with_delimiters=bool(start.checkpoint and start.name)),
     }
     if config.warmup_ratio is None and config.scheduler.startswith("linear_warmup"):
         decided["warmup_steps"] = warmup_steps(config, step.train_num_steps)
-    config_now = config.changed(**decided)
-    span = replace(span, last=step.train_num_steps) if step.num_epochs else span
-    spec = RunSpec(
-        job=job,
-        seed=config.seed,
-        model=model_spec,
-        start=start.without_position(),
-        dims=dims,
-        step=estimate.step,
-        objective=config.part(ObjectiveSettings),
-        teacher=teacher,
-        optimizers=config.part(OptimizerSettings),
-        data=data,
-        position=position,
-        held_out=held_out,
-        eval_interval=config.eval_interval,
-        evaluation=evaluation,
-        checkpoints=checkpoints,
-        guards=config.part(GuardSettings),
-        limits=config.part(MemorySettings),
-        monitor=config.part(MonitorSettings),
-        span=span,
-        last_step=span.last,
-        skips=skips,
-        config=config_now,
-        stored=config_now,
-        warnings=[
-            *untested_version_warnings(),
-            *unused_settings(config.changed(**settings_of(architecture))),
-            *warnings,
-            *unprobed,
-            *unexported,
-            *tokenizer_warnings(architecture, tokenizer.exported),
-            *(allocator_warnings(config, device) if device else []),
-            *architecture.warnings(),
-            *adapter_warnings(model, model_spec.lora),
-            *tuning_warnings(config, start, model),
-            *of_data,
-            *of_position,
-            *of_held_out,
-            *memory_warnings(estimate),
-            *(allocation_warnings(estimate) if device else []),
-        ],
-    )
-    return spec, estimate, classes
-
-
-def _teacher(
-    config: Config, tokenizer: Tokenizer, vocab_size: int, dims: ParallelDims
-) -> TeacherSpec | None:
-    if config.distillation and config.objective != ObjectiveSettings().objective:
-        raise UserError("[distillation] is an objective. Remove it, or the setting objective.")
-    if teacher := find_teacher(config):
-        with about_the_teacher():
-            model = teacher.model.build()
-            check_layout(dims.used_by(model), model, config.seq_len)
-            probe_layers(teacher.model, dims, infers=False)
-    return teacher and with_weights(teacher, tokenizer, vocab_size)
+    return decided
 
 
 def last_step(step: StepSettings, data: Dataset, start: Start, skips: dict[int, int]) -> int:
-    """`train_num_steps`, or what `num_epochs` comes to."""
+    """Returns `train_num_steps`, or the step that `num_epochs` comes to."""
     if step.num_epochs is None:
         return step.train_num_steps
     if "train_num_steps" in step.model_fields_set:
         raise UserError("num_epochs and train_num_steps are both set. Remove one of them.")
-    (done, trained), position = start.progress, start.position_in(data)[0]
-    skipped = sum(tokens for at, tokens in skips.items() if at <= done) // step.seq_len
+    steps_done, tokens_done = start.progress
+    position, _ = start.position_in(data)
+    skipped = sum(tokens for at, tokens in skips.items() if at <= steps_done) // step.seq_len
     position = replace(position, samples=max(0, position.samples - skipped))
-    left = data.tokens_left(step.num_epochs, position, trained)
-    return done + max(0, math.ceil(left / (step.global_batch * step.seq_len)))
+    left = data.tokens_left(step.num_epochs, position, tokens_done)
+    return steps_done + max(0, math.ceil(left / (step.global_batch * step.seq_len)))
+
+
+def estimate_of(spec: RunSpec, device: torch.device) -> Estimate:
+    return spec.estimate_on(machine_for(spec.config, device))

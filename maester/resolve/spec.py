@@ -3,67 +3,80 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from maester.resolve.start import Start
-from maester.resolve.teacher import TeacherSpec
 from maester.config import Config
 from maester.config.settings import (
     CheckpointSettings,
     GuardSettings,
     MemorySettings,
     MonitorSettings,
-    ObjectiveSettings,
     OptimizerSettings,
     StepSettings,
 )
 from maester.config.stages import Span
 from maester.data.dataset import Dataset, HeldOut, Position
+from maester.distributed.dims import ParallelDims
 from maester.evaluation.spec import EvaluationSpec
 from maester.job.folder import JobFolder
 from maester.models.spec import ModelSpec
 from maester.optimizers.schedules import Rewarm
-from maester.parallel.layouts import ParallelDims
 from maester.planning.estimate import Estimate, Machine
+from maester.resolve.frozen_model import FrozenModelSpec
+from maester.resolve.start import Start
 
 HOW_TO_EXTEND = "To train it further, raise train_num_steps or num_epochs."
 
 
 @dataclass(frozen=True)
 class RunSpec:
-    """Rank 0 makes it with `resolve`, and sends it to the others. A component takes its part."""
+    """Describes one stage of a job. `resolve/run.py` makes it, and it never changes afterwards."""
 
     job: JobFolder
-    seed: int
-    model: ModelSpec
+    config: Config
+    """These are the stage's settings with all decided, so that they give the same run again."""
+    span: Span
+    """These are the steps that the stage has left."""
+    last_step: int
+    """This is the last step of the whole job."""
     start: Start
+    model: ModelSpec
+    frozen: FrozenModelSpec | None
+    """The objective may need a frozen model, such as a teacher."""
     dims: ParallelDims
     step: StepSettings
-    """Has the batch's sizes and the last step, and lacks the features that cannot apply here."""
-    objective: ObjectiveSettings
-    teacher: TeacherSpec | None
-    optimizers: OptimizerSettings
+    """These have the batch's sizes, and lack the speed features that cannot apply here."""
+    rewarm: Rewarm | None
     data: Dataset
     position: Position
-    held_out: Sequence[HeldOut]
-    eval_interval: int | None
-    evaluation: EvaluationSpec | None
-    checkpoints: CheckpointSettings
-    guards: GuardSettings
-    limits: MemorySettings
-    monitor: MonitorSettings
-    span: Span
-    """A spec is of one stage."""
-    last_step: int
-    """Of all stages."""
+    """A rank's spec has only that rank's share of it."""
     skips: dict[int, int]
-    """The tokens that rollbacks leave out of the data, by the step that comes after them."""
-    config: Config
-    """The stage's settings, which give the same run again, also on other hardware."""
-    stored: Config
-    """The same of the whole job, for `config.json`."""
+    """Rollbacks leave these tokens out of the data, by the step that comes after them."""
+    held_out: Sequence[HeldOut]
+    evaluation: EvaluationSpec | None
     warnings: list[str]
-    rewarm: Rewarm | None = None
-    kept: Sequence[str] = ()
-    """The settings that the config leaves unset, and that the job keeps from its last start."""
+
+    @property
+    def seed(self) -> int:
+        return self.config.seed
+
+    @property
+    def optimizers(self) -> OptimizerSettings:
+        return self.config.part(OptimizerSettings)
+
+    @property
+    def checkpoints(self) -> CheckpointSettings:
+        return self.config.part(CheckpointSettings)
+
+    @property
+    def guards(self) -> GuardSettings:
+        return self.config.part(GuardSettings)
+
+    @property
+    def limits(self) -> MemorySettings:
+        return self.config.part(MemorySettings)
+
+    @property
+    def monitor(self) -> MonitorSettings:
+        return self.config.part(MonitorSettings)
 
     @property
     def is_done(self) -> bool:
@@ -71,5 +84,26 @@ class RunSpec:
         return self.span.first > self.last_step
 
     def estimate_on(self, machine: Machine) -> Estimate:
+        frozen = self.frozen.model if self.frozen else None
         model, earlier = self.model.build(), self.span.earlier
-        return Estimate.of(self.config, self.step, model, self.dims, machine, earlier)
+        return Estimate.of(self.config, self.step, model, self.dims, machine, earlier, frozen)
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    """Describes what is left of a job, and what its folder is to store."""
+
+    stages: list[RunSpec]
+    """The first is the one that the job is in."""
+    given: Config
+    """This is what the user wrote."""
+    stored: Config
+    """This is the whole job's config with all decided, for `config.json`."""
+    kept: list[str]
+    """The config leaves these settings unset, and the job keeps them from its last start."""
+    warnings: list[str]
+    """These include those of all stages."""
+
+    @property
+    def current(self) -> RunSpec:
+        return self.stages[0]

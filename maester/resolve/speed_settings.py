@@ -6,6 +6,7 @@ import torch
 
 from maester.config import Config
 from maester.config.settings import StepSettings
+from maester.distributed.dims import ParallelDims
 from maester.distributed.world import World
 from maester.errors import UserError, suggest
 from maester.hardware.abilities import abilities_of, abilities_of_kind
@@ -25,10 +26,9 @@ from maester.models.layers.linear import GroupedLinear
 from maester.models.transforms.float8 import check_float8
 from maester.models.transforms.kernels import blocks_without_flash
 from maester.parallel.activation_checkpointing import checkpointing_of, linear_layers
-from maester.parallel.layouts import ParallelDims
 from maester.parallel.fsdp import needs_fsdp
 from maester.parallel.pipeline.stages import check_pipeline
-from maester.resolve.portable_settings import portable_settings
+from maester.planning.portable_settings import portable_settings
 from maester.torch_compat import FSDP_SHARDS_BYTES, Feature, require_private_apis
 
 _FORCED = "per_op_sac_force_recompute_mm_shapes_by_fqns"
@@ -50,13 +50,13 @@ def usable_settings(
     _refuse_unknown_backend(step, kind)
     step = portable_settings(step, model, dims, kind)
     _refuse_impossible(step, model, dims)
-    tokens = step.seq_len / dims.context
+    tokens = step.seq_len / dims.cp
     warnings = check_float8(step, model, tokens, card, device) if step.enable_float8 else []
     reasons = _lacks_of(device, step, model) if device else {}
     is_grouped = bool(modules_of(model, GroupedLinear))
     if needs_fsdp(step, dims):
         reasons["enable_compiled_autograd"] = "it gives wrong gradients under FSDP2"
-    elif dims.pipeline > 1:
+    elif dims.pp > 1:
         reasons["enable_compiled_autograd"] = "a pipeline runs backward in pieces"
     elif step.ac_mode == "auto":
         reasons["enable_compiled_autograd"] = (
@@ -93,15 +93,15 @@ def async_tensor_parallel_obstacle(dims: ParallelDims, world: World) -> str | No
     All ranks call this together and get the same answer. `usable_settings` cannot decide it, as it
     runs on one rank and knows only that rank's device.
     """
-    if dims.tensor == 1:
+    if dims.tp == 1:
         return None
     gpus = world.gather_on_rank0(peer_access_of(world.device))
 
     def first_obstacle() -> str | None:
-        for first in range(0, world.size, dims.tensor):  # A group's ranks are neighbours.
-            if not has_symmetric_memory(gpus[first : first + dims.tensor]):
+        for first in range(0, world.size, dims.tp):  # A group's ranks are neighbours.
+            if not has_symmetric_memory(gpus[first : first + dims.tp]):
                 return (
-                    f"the GPUs of ranks {first} to {first + dims.tensor - 1} must be on one node, "
+                    f"the GPUs of ranks {first} to {first + dims.tp - 1} must be on one node, "
                     "be visible to all of those ranks, and have peer access to each other"
                 )
         return None
@@ -116,13 +116,13 @@ def require_torch_support(
     is_sharded, plain = needs_fsdp(step, dims), step.plain_kernels
     is_grouped = bool(modules_of(model, GroupedLinear))
     used: dict[Feature, bool] = {
-        "sharded weights": is_sharded or dims.tensor > 1,
+        "sharded weights": is_sharded or dims.tp > 1,
         "FSDP2": is_sharded,
-        "pipeline parallelism": dims.pipeline > 1,
-        "async tensor parallelism": step.enable_async_tensor_parallel and dims.tensor > 1,
+        "pipeline parallelism": dims.pp > 1,
+        "async tensor parallelism": step.enable_async_tensor_parallel and dims.tp > 1,
         "compile": step.compile,
         "compiled autograd": step.compile and step.enable_compiled_autograd,
-        "compiled context parallelism": step.compile and dims.context > 1,
+        "compiled context parallelism": step.compile and dims.cp > 1,
         "float8": step.enable_float8,
         "flash attention over documents": (
             kind == "cuda" and model.masks_documents and "attention" not in plain
@@ -144,7 +144,7 @@ def _takes_flex(
 ) -> bool:
     is_windowed = any(0 < block.window < step.seq_len for block in model.blocks)
     is_fast = not has_host_memory_only(device) and "attention" not in step.plain_kernels
-    if dims.context > 1 or step.attention_backend == "flex":
+    if dims.cp > 1 or step.attention_backend == "flex":
         return is_fast
     has_flash = has_flash_attention(device, getattr(torch, step.mixed_precision_param))
     has_flash = has_flash and not blocks_without_flash(model)

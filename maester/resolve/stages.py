@@ -5,16 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
-from maester.resolve.start import Start
 from maester.checkpoint.state import State
 from maester.config import Config
 from maester.config.fields import Group
 from maester.config.loading import flattened
 from maester.config.settings import LoadPart, Stage
 from maester.config.stages import name_of, stage_configs
+from maester.distributed.dims import ParallelDims
 from maester.errors import UserError
-from maester.parallel.layouts import ParallelDims, resolve_dims
+from maester.parallel.layouts import resolve_dims
 from maester.resolve.spec import RunSpec
+from maester.resolve.start import Start
 
 _PATHS = {
     "dataset": ("data_dirs", "eval_dirs"),
@@ -43,7 +44,9 @@ def start_after(spec: RunSpec, optimizer_classes: dict[str, str]) -> Start:
     )
     architecture = state.architecture if start.name else None
     parts = get_args(LoadPart)
-    return replace(start, architecture=architecture, state=state, parts=parts, resumes=True)
+    return replace(
+        start, architecture=architecture, state=state, parts=parts, resumes=True, is_foreseen=True
+    )
 
 
 def stored_config(config: Config, specs: list[RunSpec]) -> Config:
@@ -73,7 +76,7 @@ def _batch_of(config: Config, now: ParallelDims) -> int:
     with suppress(UserError):
         now = resolve_dims(config, now.world)
     per_rank = config.microbatch_size * config.gradient_accumulation_steps
-    return config.global_batch_size or per_rank * now.data
+    return config.global_batch_size or per_rank * now.dp
 
 
 def _reverted(decided: Any, staged: Group, base: Group) -> Any:

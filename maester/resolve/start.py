@@ -5,7 +5,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, get_args
 
-from maester.hf import speech as modality
+from maester.checkpoint.state import TOKENIZER_FOLDER, State, read_state
+from maester.checkpoint.store import require_valid
+from maester.config import Config
+from maester.config.architecture import Architecture
+from maester.config.settings import LoadPart
+from maester.config.speech import SpeechSettings
+from maester.data.dataset import Dataset, Position
+from maester.data.tokenizer import Tokenizer
+from maester.data.tokenizer.files import MAIN_FILE
+from maester.data.version import DATA_VERSION
+from maester.errors import UserError
+from maester.files import absolute_if_local
+from maester.hf import speech as hf_speech
 from maester.hf.generation import GENERATION_FILE, for_tokenizer, read_generation
 from maester.hf.weights import (
     INDEX_FILE,
@@ -14,23 +26,13 @@ from maester.hf.weights import (
     locate_hf_weights,
     read_hf_architecture,
 )
-from maester.checkpoint.state import TOKENIZER_FOLDER, State, read_state
-from maester.checkpoint.store import require_valid
-from maester.config import Config
-from maester.config.architecture import Architecture
-from maester.config.settings import LoadPart
-from maester.config.tuning import ModalitySettings
-from maester.data.dataset import Dataset, Position
-from maester.resolve.data import data_version
-from maester.data.tokenizer import Tokenizer
-from maester.data.tokenizer.files import MAIN_FILE
-from maester.data.version import DATA_VERSION
-from maester.errors import UserError
-from maester.files import absolute_if_local
 from maester.hub import fetch
 from maester.job.folder import JobFolder, find_checkpoints
 from maester.models.registry import FIXED_BY_WEIGHTS, describe, differences
 from maester.models.spec import ModelSpec, parameter_shapes
+from maester.resolve.data import data_version
+from maester.resolve.model import speech_differences
+from maester.speech import model as speech_model
 
 _SETTING = "forced_load_path"
 
@@ -48,12 +50,14 @@ class Start:
     """What is taken from it."""
     resumes: bool = False
     """The checkpoint is the job's own."""
+    is_foreseen: bool = False
+    """The checkpoint does not exist yet, and will end the stage before this one."""
     hf_weights: HfWeights | None = None
     data_version: int = DATA_VERSION
     generation: dict[str, Any] = field(default_factory=dict)
     is_multimodal: bool | None = False
     """These two go into each checkpoint's `State`."""
-    exported_modality: ModalitySettings | None = None
+    exported_speech: SpeechSettings | None = None
     exported_checksums: dict[str, str] = field(default_factory=dict)
     hf_folder: Path | None = None
     unlearnt_tokens: tuple[int, ...] = ()
@@ -64,7 +68,7 @@ class Start:
         return self.state.tokenizer_name if self.state else self.name
 
     @property
-    def has_adapters(self) -> bool:
+    def has_lora(self) -> bool:
         return bool(self.state and self.state.lora)
 
     def tokenizer_folder(self) -> Path:
@@ -122,21 +126,21 @@ class Start:
             return None
         return ModelSpec(
             self.architecture,
-            modality=self.exported_modality,
-            modality_checksums=self.exported_checksums,
+            speech=self.exported_speech,
+            speech_checksums=self.exported_checksums,
         )
 
     def with_checksums(self, spec: ModelSpec, datasets: Iterable[object] = ()) -> ModelSpec:
-        """Return the model with the checksums of its modality's frozen models.
+        """Return the model with the checksums of its speech's frozen models.
 
         Refuses folders and `datasets` of other ones than these weights were trained with.
         """
-        if spec.modality is None:
+        if spec.speech is None:
             return spec
-        stored = self.model.modality_checksums if self.model else {}
+        stored = self.model.speech_checksums if self.model else {}
         owner = str(self.checkpoint or self.name or "the stage before")
-        found = spec.modality.package.verified_checksums(spec.modality, stored, owner, datasets)
-        return replace(spec, modality_checksums=found)
+        found = speech_model.verified_checksums(spec.speech, stored, owner, datasets)
+        return replace(spec, speech_checksums=found)
 
     def with_tokenizer(self, name: str, tokenizer: Tokenizer) -> "Start":
         """Its stop tokens are those of its own tokenizer, which may not be the job's."""
@@ -152,7 +156,7 @@ class Start:
         rows, is_grown = self.architecture.vocab_size, False
         if (model := spec.architecture).vocab_size > rows:
             model, is_grown = model.changed(vocab_size=rows), True
-        if is_grown and ("optimizer" in self.parts or self.has_adapters):
+        if is_grown and ("optimizer" in self.parts or self.has_lora):
             raise UserError(
                 f"{_SETTING}: {self.name} has no optimizer state or adapters for new tokens. Start "
                 "from its export, with only 'model' in forced_load_parts."
@@ -174,15 +178,15 @@ class Start:
                 f"{_SETTING}: {self.name} has other adapters: {describe(changed)}. Start from its "
                 "export, in which they are merged."
             )
-        has_inputs = spec.modality and (theirs.modality or "optimizer" in self.parts)
-        if has_inputs and (changed := spec.modality_differences(theirs)):
+        has_inputs = spec.speech and (theirs.speech or "optimizer" in self.parts)
+        if has_inputs and (changed := speech_differences(spec, theirs)):
             raise UserError(
                 f"{_SETTING}: {self.name} has another input adapter: {describe(changed)}."
             )
         if self.checkpoint:
             return self
         folder = fetch(
-            self.name, ["model*.safetensors", INDEX_FILE, modality.WEIGHTS_FILE], _SETTING
+            self.name, ["model*.safetensors", INDEX_FILE, hf_speech.WEIGHTS_FILE], _SETTING
         )
         is_tied = self.architecture.tie_embeddings or model.tie_embeddings
         return replace(self, hf_weights=locate_hf_weights(folder, model, is_tied), hf_folder=folder)
@@ -205,7 +209,7 @@ def _find_weights(config: Config, own: Path | None) -> Start:
         )
     if name is None:
         return Start()
-    folder = fetch(name, ["config.json", GENERATION_FILE, modality.SETTINGS_FILE], _SETTING)
+    folder = fetch(name, ["config.json", GENERATION_FILE, hf_speech.SETTINGS_FILE], _SETTING)
     if checkpoints := find_checkpoints(folder):
         require_valid(newest := checkpoints[-1], tensors=False)  # All ranks check those later.
         state = read_state(newest)
@@ -215,13 +219,13 @@ def _find_weights(config: Config, own: Path | None) -> Start:
     architecture = read_hf_architecture(folder)
     if set(config.forced_load_parts) != {"model"}:
         raise UserError(f"forced_load_parts: {name} is no checkpoint, and has only a 'model'.")
-    exported_modality, exported_checksums = modality.read_modality(folder)
+    exported_speech, exported_checksums = hf_speech.read_speech(folder)
     return Start(
         name,
         architecture,
         generation=read_generation(folder),
         is_multimodal=is_multimodal(folder),
-        exported_modality=exported_modality,
+        exported_speech=exported_speech,
         exported_checksums=exported_checksums,
     )
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import tokenizers
 
-from maester.resolve.start import Start
 from maester.config import Config
 from maester.config.architecture import Architecture
 from maester.config.settings import DatasetSettings
@@ -24,7 +23,9 @@ from maester.data.tokenizer.files import (
 from maester.errors import UserError
 from maester.files import absolute_if_local
 from maester.models.registry import resolve_architecture
-from maester.models.spec import with_modality_tokens
+from maester.resolve.model import with_speech_tokens
+from maester.resolve.start import Start
+from maester.speech import model as speech_model
 
 
 def find_model(config: Config, start: Start) -> tuple[str, Tokenizer, Architecture]:
@@ -35,16 +36,16 @@ def find_model(config: Config, start: Start) -> tuple[str, Tokenizer, Architectu
     # A vocabulary grows only at the start of a job.
     if config.sft and not (start.resumes and start.state and start.state.stop_token is None):
         tokenizer = with_turn_tokens(tokenizer, config.sft)
-    if config.modality:
-        config.modality.package.check_tokenizer(config.modality, tokenizer)
+    if config.speech:
+        speech_model.check_tokenizer(config.speech, tokenizer)
     architecture = resolve_architecture(config, tokenizer.size, start.architecture)
-    architecture = with_modality_tokens(architecture, config)
+    architecture = with_speech_tokens(architecture, config)
     needed, rows = _rows_needed(config, tokenizer), architecture.vocab_size
     may_grow = start.architecture and not start.resumes and config.model.vocab_size is None
     if may_grow and tokenizer.size > rows:
         # Rows that no text needs would rule out an adapter's export, or a start with saved state.
-        has_adapters = config.has_adapters or start.has_adapters
-        is_free = not has_adapters and "optimizer" not in start.parts
+        has_lora = config.lora or start.has_lora
+        is_free = not has_lora and "optimizer" not in start.parts
         is_wanted = needed > rows or (is_free and first_new_token(start, name, tokenizer))
         if is_wanted and keeps_ids(start, tokenizer) is not False:
             return name, tokenizer, architecture.changed(vocab_size=tokenizer.size)
@@ -107,7 +108,7 @@ def _rows_needed(config: Config, tokenizer: Tokenizer) -> int:
 
 def unlearnt_tokens(config: Config, start: Start, name: str, tokenizer: Tokenizer) -> list[int]:
     """Returns those of the job's ids whose rows the starting weights have, and never trained."""
-    if start.architecture is None or start.has_adapters or "optimizer" in start.parts:
+    if start.architecture is None or start.has_lora or "optimizer" in start.parts:
         return []
     ids = set(range(first_new_token(start, name, tokenizer) or tokenizer.size, tokenizer.size))
     if config.sft:

@@ -1,6 +1,5 @@
 """Warnings of a job that would run, but not give what its user expects."""
 
-from maester.resolve.start import Start
 from maester.config import Config
 from maester.config.settings import (
     CheckpointSettings,
@@ -9,6 +8,7 @@ from maester.errors import UserError
 from maester.models.decoder import Decoder
 from maester.models.hf_format import check_export
 from maester.optimizers.checks import fresh_muon_groups, idle_groups
+from maester.resolve.start import Start
 
 
 def with_possible_export(

@@ -1,7 +1,6 @@
-"""Finding, checking and loading a trained model that is only run."""
+"""Finding and checking a trained model that is only run."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -9,41 +8,33 @@ from typing import Any
 
 import torch
 
-from maester.training.loading import load_frozen
-from maester.resolve.start import Start, find_start, newest_start
 from maester.checkpoint.state import stored_tokenizer
-from maester.checkpoint.store import holding, require_valid
-from maester.resolve.tokenizer import find_model
+from maester.checkpoint.store import require_valid
 from maester.config import Config
 from maester.config.loading import overridden
 from maester.config.settings import StepSettings
 from maester.config.stages import config_of_stage
 from maester.data.dataset import HeldOut
-from maester.resolve.data import open_held_out
-from maester.data.spec import DataSpec
 from maester.data.tokenizer import Tokenizer
 from maester.data.tokenizer.export import exported_files
+from maester.distributed.dims import ParallelDims
 from maester.distributed.hosts import load_same_code
 from maester.distributed.world import World
 from maester.errors import UserError
-from maester.evaluation.runner import Runner
 from maester.evaluation.spec import EvaluationSpec, evaluation_of
-from maester.evaluation.validation import Validator
 from maester.hardware.detection import card_of
-from maester.hardware.limits import cap_memory
 from maester.job.folder import JobFolder, find_checkpoints
 from maester.job.history import History
 from maester.models.registry import describe
 from maester.models.spec import ModelSpec, parameter_shapes
+from maester.parallel.layouts import check_layout, for_ranks, resolve_dims
 from maester.resolve.batch import guess_global_batch
-from maester.parallel.communicators import communicators_of
-from maester.training.guards.collective_check import connect
-from maester.parallel.layouts import ParallelDims, check_layout, for_ranks, resolve_dims
-from maester.resolve.speed_settings import require_torch_support, usable_settings
-from maester.training.guards.kernel_check import with_sound_kernels
-from maester.distributed.mesh import Mesh
-from maester.parallel.parallelize import build_model
+from maester.resolve.data import data_spec_of, open_held_out
 from maester.resolve.layer_checks import probe_layers
+from maester.resolve.model import model_spec_of, speech_differences
+from maester.resolve.speed_settings import require_torch_support, usable_settings
+from maester.resolve.start import Start, find_start, newest_start
+from maester.resolve.tokenizer import find_model
 from maester.torch_compat import untested_version_warnings
 
 Overrides = Mapping[str, Any]
@@ -66,26 +57,6 @@ def find_weights(config: Config, world: World, overrides: Overrides) -> WeightsS
     return world.from_rank0(partial(resolve_weights, config, overrides, world.size, world.device))
 
 
-def built(
-    spec: WeightsSpec, config: Config, world: World, say: Callable[[str], None]
-) -> tuple[Runner, Validator]:
-    """Of a model that has no values yet."""
-    cap_memory(config, world.device)
-    infers = spec.evaluation.settings.is_on
-    step = with_sound_kernels(spec.step, spec.model, spec.dims, world, say, infers)
-    mesh = Mesh.build(spec.dims, world.device, step.enable_cpu_offload)
-    mesh.set_timeout(config.slow_timeout_seconds)
-    connect(communicators_of(spec.dims, step, spec.model.build(), ()), mesh, world)
-    model = build_model(spec.model, mesh, step)
-    return Runner(model, mesh, world, step, config), Validator(model, mesh, step, spec.held_out)
-
-
-def load_for_evaluation(spec: WeightsSpec, runner: Runner, seed: int) -> None:
-    start, world = spec.start, runner.world
-    with holding(start.checkpoint) if start.checkpoint and not world.rank else nullcontext():
-        load_frozen(start, runner.model, world, seed)
-
-
 def resolve_weights(
     config: Config, overrides: Overrides, world_size: int, device: torch.device
 ) -> WeightsSpec:
@@ -105,15 +76,15 @@ def resolve_weights(
     if not (config.dataset.eval_dirs or config.evaluation.is_on):
         raise UserError("There is nothing to evaluate. Set dataset.eval_dirs or evaluation.tasks.")
 
-    if start.model and (modality := start.model.modality):
-        given = config.modality.model_dump(exclude_unset=True) if config.modality else {}
-        config = config.changed(**{modality.table: modality.changed(**given)})
+    if start.model and (speech := start.model.speech):
+        given = config.speech.model_dump(exclude_unset=True) if config.speech else {}
+        config = config.changed(speech=speech.changed(**given))
     name, tokenizer, architecture = find_model(config, start)
     start = start.with_tokenizer(name, tokenizer)
-    model = ModelSpec.of(architecture, config, start.model)
+    model = model_spec_of(architecture, config, start.model)
     if start.resumes and start.state:
         stored = start.state.model
-        if changed := model.modality_differences(stored):
+        if changed := speech_differences(model, stored):
             raise UserError(f"{start.checkpoint} has another input adapter: {describe(changed)}.")
         model = replace(model, architecture=stored.architecture, lora=stored.lora)
         typed = {key.split(".")[1] for key in overrides if key.startswith("model.")}
@@ -130,7 +101,7 @@ def resolve_weights(
     step, _ = usable_settings(step, decoder, dims, card_of(device), device, device.type)
     require_torch_support(step, decoder, dims, device.type)
     batch, guessed = guess_global_batch(config, stage)
-    data = DataSpec.of(config, tokenizer, model.architecture.vocab_size, batch)
+    data = data_spec_of(config, tokenizer, model.architecture.vocab_size, batch)
     held_out, of_held_out = open_held_out(data, config.eval_num_batches, [])
     model = start.with_checksums(model, held_out) if held_out else model
     warnings += of_held_out + (guessed if config.eval_num_batches else [])

@@ -20,7 +20,7 @@ from maester.config.speech import SpeechSettings
 from maester.data.copies import DataFile, check_held_out, repeats
 from maester.data.dataset import Batch, Position, Provenance, own_samples
 from maester.data.listing import short_names
-from maester.data.spec import DataSpec, pooling_warnings
+from maester.data.spec import DatasetKind, DataSpec, pooling_warnings
 from maester.data.tokenizer import Tokenizer
 from maester.errors import UserError
 from maester.seeds import derive_seed, shuffled
@@ -248,7 +248,9 @@ class HeldOutSpeech:
         return self.samples.batch(found, Position())
 
 
-def open_speech(spec: DataSpec) -> tuple[SpeechDataset, list[str]]:
+def open_speech(
+    spec: DataSpec, saved: dict[str, Any], data_ranks: int | None
+) -> tuple[SpeechDataset, list[str]]:
     warnings = pooling_warnings(spec.settings, "speech")
     samples, notes = _samples(spec, spec.settings.data_dirs, "dataset.data_dirs")
     for n in range(min(len(samples), _CHECKED_AT_THE_START)):
@@ -274,8 +276,11 @@ def hold_out(
 
 
 def _samples(spec: DataSpec, names: list[str], setting: str) -> tuple[Samples, list[str]]:
-    assert spec.modality
-    settings = spec.modality.changed(encoder_dim=encoder_width(spec.modality))
+    assert spec.speech
+    settings = spec.speech.changed(encoder_dim=encoder_width(spec.speech))
     opened = [open_prepared(name, setting, settings) for name in names]
     files, warnings = [x for y, _ in opened for x in y], [x for _, y in opened for x in y]
     return Samples(files, settings, layout_of(settings), spec.tokenizer, spec.seq_len), warnings
+
+
+RECORDINGS = DatasetKind(open_speech, hold_out, "`maester data speech` prepares its data.")

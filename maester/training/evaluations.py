@@ -44,7 +44,7 @@ class Evaluations:
         self._monitor, self._watchdog, self._requests = monitor, watchdog, requests
         self._evaluator, self.is_owed = None, False
         if spec.evaluation:
-            parts = trainer.model, trainer.mesh, world, spec.step, spec.limits
+            parts = trainer.model, trainer.mesh, world, trainer.settings, spec.limits
             runner = Runner(*parts, self._should_stop)
             self._evaluator = Evaluator(spec.evaluation, runner, monitor.console.warn)
             self.is_owed = world.from_rank0(lambda: self._read().step == trainer.step > 0)

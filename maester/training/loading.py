@@ -5,12 +5,11 @@ from functools import lru_cache, partial
 
 from torch import Tensor
 
-from maester.hf import speech as modality
-from maester.resolve.start import Start
 from maester.checkpoint.state import StoredWeights
 from maester.checkpoint.store import require_valid
 from maester.distributed.hosts import require_same_files
 from maester.distributed.world import World
+from maester.hf import speech as hf_speech
 from maester.models.decoder import Decoder
 from maester.models.initialization import initial_weights
 from maester.models.layers.base import buffer_specs, declared
@@ -20,6 +19,7 @@ from maester.models.transforms.new_tokens import grown, with_twins_redrawn
 from maester.objectives.load_balancing import LoadBalancing
 from maester.objectives.registry import Objectives
 from maester.parallel.shards import Part, fill
+from maester.resolve.start import Start
 
 
 def load_weights(start: Start, model: Decoder, world: World, seed: int) -> None:
@@ -28,7 +28,7 @@ def load_weights(start: Start, model: Decoder, world: World, seed: int) -> None:
     weights, sources = dict(model.named_parameters()), declared(model)
     source = start.model.architecture if start.model else model.architecture
     before = parameter_shapes(model.architecture.changed(vocab_size=source.vocab_size))
-    inputs = [name for name in weights if name.startswith(modality.PREFIX)]
+    inputs = [name for name in weights if name.startswith(hf_speech.PREFIX)]
     redrawn = _trained_tables(model) if start.unlearnt_tokens else []
     with world.agreeing():
         stored = StoredWeights(start.checkpoint) if start.checkpoint else None
@@ -36,10 +36,10 @@ def load_weights(start: Start, model: Decoder, world: World, seed: int) -> None:
             # Without adapters of its own, it has the plain model's parameters.
             own = [name for name, weight in weights.items() if before.get(name) == weight.shape]
             own = [name for name in own if name not in redrawn]
-            own = [x for x in weights if x not in inputs] if start.has_adapters else own
-            stored.load({x: weights.pop(x) for x in own + inputs * bool(start.state.modality)})
-        elif inputs and start.exported_modality and start.hf_folder:
-            found = modality.read_input_adapter(start.hf_folder)
+            own = [x for x in weights if x not in inputs] if start.has_lora else own
+            stored.load({x: weights.pop(x) for x in own + inputs * bool(start.state.speech)})
+        elif inputs and start.exported_speech and start.hf_folder:
+            found = hf_speech.read_input_adapter(start.hf_folder)
             fill({x: weights.pop(x) for x in inputs}, lambda name, _, part: found[name][part])
     whole = lru_cache(1)(lambda name: stored and stored.read(name, before[name]))
 
@@ -76,7 +76,7 @@ def _require_same_weights(start: Start, world: World) -> None:
     """Each rank reads its own shard, so one host's stale files would give a mixed model."""
     if start.hf_weights and start.hf_folder:
         paths = {path for places in start.hf_weights.places.values() for path, _ in places}
-        paths.add(start.hf_folder / modality.WEIGHTS_FILE)
+        paths.add(start.hf_folder / hf_speech.WEIGHTS_FILE)
         fix = "Copy the weights to that host again, or keep them on a shared file system."
         require_same_files(world, {str(each): each for each in paths}, fix)
 

@@ -1,12 +1,22 @@
-"""The loop around the step: logging, validating, saving, evaluating, and knowing when to stop."""
+"""The loop around the step: logging, validating, saving, evaluating, and agreeing when to stop.
+
+Any rank may learn of a reason to stop: a signal, the stop file, bad data or a failed save. No rank
+acts on that alone. In each step all ranks vote, by taking the maximum of what they know, and then
+all act on the same `Decision`. Bad steps need no vote, as all ranks have the same loss and norm.
+"""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
 
+from maester.background import in_background
 from maester.checkpoint.compile_cache import CompileCache
+from maester.data.dataset import Batch
 from maester.data.feed import Feed
-from maester.monitor.metrics import Monitor
+from maester.monitor.metrics import Monitor, StepResult
 from maester.monitor.profiling import Profiler
 from maester.training.evaluations import Evaluations
 from maester.training.guards.stopping import FOLDER_MOVED, StopRequests
@@ -16,90 +26,134 @@ from maester.training.trainer import Trainer
 from maester.training.validations import Validations
 
 
-def run_loop(
-    trainer: Trainer,
-    feed: Feed,
-    saver: Saver,
-    monitor: Monitor,
-    watchdog: Watchdog,
-    requests: StopRequests,
-    compile_cache: CompileCache,
-    validations: Validations,
-    evaluations: Evaluations,
-) -> int:
-    """Train until the stage ends, bad steps, bad data, or a request to stop, which is returned."""
-    spec, world, guard = trainer.spec, trainer.world, trainer.guard
-    first, last = trainer.step + 1, spec.span.last
-    profiler = Profiler(
-        spec.monitor, spec.job, world, watchdog.extended_timeout, monitor.console.warn
-    )
-    trainer.on_microbatch = watchdog.beat
-    votes: list[Callable[[], list[float]]] = []
+class Decision(NamedTuple):
+    """Each field is the maximum over all ranks."""
 
-    def vote(step: int) -> None:
-        """Take the batch after that step, and start sharing what may keep it from being used."""
-        request, is_due = requests.pending(), step >= first and saver.is_due(step)
-        if step < last and not request:
-            feed.advance(step + 1)
-        failures = feed.error is not None, saver.has_failed
-        votes.append(world.start_all_reduce_max(request, is_due, *failures))
+    stop_request: int
+    """This is 0 if there is none. `guards/stopping.py` has the others."""
+    save_is_due: bool
+    data_failed: bool
+    save_failed: bool
 
-    # A vote travels while the devices clip and update, which need all ranks anyway. An earlier one
-    # would hide no more, and would keep a signal waiting for another step.
-    trainer.after_backward = lambda: vote(trainer.step)
-    vote(trainer.step)
-    request, _, data_failed, _ = votes.pop()()
-    if validations.is_owed and not request:
-        request = validations.make_up()
-    if evaluations.is_owed and not request:
-        request = evaluations.run(trainer.step)
-    watchdog.allow("init_timeout_seconds")
-    with _without_automatic_collection():
-        while trainer.step < last and not (request or data_failed or guard.failed_steps):
-            step, batch, waited = trainer.step + 1, feed.batch, feed.waited
-            validates = validations.is_due(step)
-            evaluates = evaluations.is_due(step)
-            logs = monitor.is_due(step) or validates or evaluates
-            with profiler.watching(step):
-                result = trainer.train_step(batch, logs)
 
-            request, saves, data_failed, save_failed = votes.pop()()
-            if request == FOLDER_MOVED:
-                break
-            monitor.count(step, waited)
-            if logs or saves:
-                guard.catch_up(monitor.console.warn)
-            if logs:
-                metrics = monitor.measure(step, trainer.tokens, result) | trainer.counts()
-                if spec.monitor.logs_coordinates:
-                    with watchdog.extended_timeout():
-                        metrics |= trainer.coordinates(batch)
-                if validates:
-                    scores, interruption = validations.run()
-                    metrics, request = metrics | scores, request or interruption
-                monitor.log(step, metrics)
-            if evaluates := evaluates and not guard.failed_steps:
-                is_risky = evaluations.owe(step) or step == last
-                saves = saves or (is_risky and spec.checkpoints.enable_checkpoint)
-            if save_failed or (saves and not guard.failed_steps):
-                with watchdog.extended_timeout():
-                    saver.wait()
-                    is_regular = step == last or step % spec.checkpoints.checkpoint_interval == 0
-                    saver.start(*trainer.snapshot(), is_temporary=not (is_regular or request))
-            if evaluates and not request:
-                with watchdog.extended_timeout():
-                    saver.wait()  # So that a crash in the evaluation cannot cost the checkpoint.
-                request = evaluations.run(step)
+@dataclass(frozen=True)
+class Loop:
+    trainer: Trainer
+    feed: Feed
+    saver: Saver
+    monitor: Monitor
+    watchdog: Watchdog
+    requests: StopRequests
+    compile_cache: CompileCache
+    validations: Validations
+    evaluations: Evaluations
 
-            if step == first:
-                compile_cache.save()
-                gc.collect()
-                gc.freeze()  # What compiling left is there to stay, and slow to look through.
-                watchdog.allow("train_timeout_seconds")
-            elif step % spec.step.gc_freq == 0:
-                gc.collect()
-    watchdog.allow("slow_timeout_seconds")
-    return int(request)
+    def run(self) -> int:
+        """Trains until the stage ends or the ranks agree to stop. Returns the request, if any."""
+        trainer, spec, watchdog = self.trainer, self.trainer.spec, self.watchdog
+        first_step = trainer.step + 1
+        profiler = Profiler(
+            spec.monitor,
+            spec.job,
+            trainer.world,
+            watchdog.extended_timeout,
+            self.monitor.console.warn,
+        )
+        decision = self._start_vote(may_save=False).result()
+        request = decision.stop_request or self._make_up_for_the_last_start()
+        watchdog.allow("init_timeout_seconds")
+        with _without_automatic_collection():
+            while trainer.step < spec.span.last:
+                if request or decision.data_failed or trainer.guard.failed_steps:
+                    break
+                step, batch, waited = trainer.step + 1, self.feed.batch, self.feed.waited
+                is_logged = any(
+                    x.is_due(step) for x in (self.monitor, self.validations, self.evaluations)
+                )
+                with profiler.watching(step):
+                    gradients = trainer.compute_gradients(batch, is_logged, watchdog.beat)
+                    # The vote travels while the devices update, which needs all ranks anyway. An
+                    # earlier one would hide no more, and would keep a signal waiting for a step.
+                    vote = self._start_vote(may_save=True)
+                    result = trainer.update(gradients)
+                decision = vote.result()
+                if (request := decision.stop_request) == FOLDER_MOVED:
+                    break
+
+                self.monitor.count(step, waited)
+                if is_logged or decision.save_is_due:
+                    trainer.guard.catch_up(self.monitor.console.warn)
+                if is_logged:
+                    interruption = self._validate_and_log(batch, result)
+                    request = request or interruption
+                request = self._save_and_evaluate(decision, request)
+
+                if step == first_step:
+                    self._settle_in()
+                elif step % trainer.settings.gc_freq == 0:
+                    gc.collect()
+        watchdog.allow("slow_timeout_seconds")
+        return request
+
+    def _start_vote(self, may_save: bool) -> Future[Decision]:
+        """Takes the next step's batch, and starts telling all ranks what this one knows."""
+        step, world = self.trainer.step, self.trainer.world
+        request, save_is_due = self.requests.pending(), may_save and self.saver.is_due(step)
+        if step < self.trainer.spec.span.last and not request:
+            self.feed.advance(step + 1)
+        own = Decision(request, save_is_due, self.feed.error is not None, self.saver.has_failed)
+        return in_background(world.all_reduce, own, _merged)
+
+    def _make_up_for_the_last_start(self) -> int:
+        """Runs what is owed before the first step. Returns a request that has cut that short."""
+        request = self.validations.make_up() if self.validations.is_owed else 0
+        if self.evaluations.is_owed and not request:
+            request = self.evaluations.run(self.trainer.step)
+        return request
+
+    def _validate_and_log(self, batch: Batch, result: StepResult) -> int:
+        """Returns a request to stop, if one has cut the validation short."""
+        trainer, request = self.trainer, 0
+        metrics = self.monitor.measure(trainer.step, trainer.tokens, result) | trainer.counts()
+        if trainer.spec.config.mup_log_coord_check:
+            with self.watchdog.extended_timeout():
+                metrics |= trainer.coordinates(batch)
+        if self.validations.is_due(trainer.step):
+            scores, request = self.validations.run()
+            metrics |= scores
+        self.monitor.log(trainer.step, metrics)
+        return request
+
+    def _save_and_evaluate(self, decision: Decision, request: int) -> int:
+        """Returns the request to stop, which may also arrive during an evaluation."""
+        trainer, config, step = self.trainer, self.trainer.spec.config, self.trainer.step
+        is_last, is_sound = step == trainer.spec.span.last, not trainer.guard.failed_steps
+        evaluates = self.evaluations.is_due(step) and is_sound
+        saves = decision.save_is_due
+        if evaluates:
+            crashed_last_time = self.evaluations.owe(step)
+            saves |= (crashed_last_time or is_last) and config.enable_checkpoint
+        if decision.save_failed or (saves and is_sound):
+            with self.watchdog.extended_timeout():
+                self.saver.wait()  # This raises the error of a failed save, on all ranks.
+                stays = bool(request) or is_last or step % config.checkpoint_interval == 0
+                self.saver.start(*trainer.snapshot(), is_temporary=not stays)
+        if evaluates and not request:
+            with self.watchdog.extended_timeout():
+                self.saver.wait()  # A crash in the evaluation must not cost the checkpoint.
+            request = self.evaluations.run(step)
+        return request
+
+    def _settle_in(self) -> None:
+        """Follows the first step, which has compiled the model."""
+        self.compile_cache.save()
+        gc.collect()
+        gc.freeze()  # What compiling left is there to stay, and slow to look through.
+        self.watchdog.allow("train_timeout_seconds")
+
+
+def _merged(ours: Decision, theirs: Decision) -> Decision:
+    return Decision._make(map(max, ours, theirs))
 
 
 @contextmanager

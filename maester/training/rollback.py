@@ -14,15 +14,15 @@ from maester.checkpoint.state import read_state
 from maester.checkpoint.store import require_own_checkpoints, require_valid
 from maester.config import Config
 from maester.config.stages import spans_of
-from maester.resolve.data import samples_settings
 from maester.divisors import listed
 from maester.errors import UserError
 from maester.files import sync, writing
 from maester.job.folder import JobFolder
 from maester.job.history import History, Period
-from maester.monitor.metrics_file import move_lines_after
-from maester.slurm import refuse_if_queued
 from maester.job.lock import JobLock
+from maester.monitor.metrics_file import move_lines_after
+from maester.resolve.data import samples_settings
+from maester.slurm import refuse_if_queued
 
 
 def roll_back(config: Config, step: int, skip_steps: int) -> tuple[list[Path], list[str]]:

@@ -7,7 +7,6 @@ from contextlib import contextmanager, suppress
 
 from torch import Tensor
 
-from maester.hf.export import export_checkpoint, is_export_of
 from maester.checkpoint.state import State
 from maester.checkpoint.store import prune, remove_checkpoints, require_valid, write_checkpoint
 from maester.checkpoint.tensors import HostCopy, Shard, parts_of
@@ -16,6 +15,7 @@ from maester.data.tokenizer import Tokenizer
 from maester.distributed.world import World
 from maester.errors import UserError
 from maester.files import commit_folder, read_json, sync, writing
+from maester.hf.export import export_checkpoint, is_export_of
 from maester.job.folder import EXPORT_STAMP, JobFolder
 from maester.job.identity import has_moved
 from maester.training.trainer import Trainer

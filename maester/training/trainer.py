@@ -1,88 +1,123 @@
 """A rank's part of the model and the optimizers, and the training step."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from maester.training.loading import load_buffers, load_frozen, load_states, load_weights
 from maester.checkpoint.state import State, load_weights_and_optimizers, training_tensors
-from maester.resolve.teacher import about_the_teacher
-from maester.config.settings import IGNORED
+from maester.config.settings import IGNORED, StepSettings
 from maester.data.dataset import Batch, Batches, Position, own_samples
+from maester.distributed.collectives import reduce_over_world
+from maester.distributed.mesh import Mesh
 from maester.distributed.world import World
 from maester.evaluation.validation import Validator
 from maester.hardware.abilities import abilities_of
 from maester.hardware.device import end_graph
 from maester.models.layers.base import parameter_specs
-from maester.monitor.coordinates import coordinate_sizes
 from maester.monitor.breakdowns import LayerNorms, SourceLosses
+from maester.monitor.coordinates import coordinate_sizes
 from maester.monitor.metrics import StepResult
 from maester.monitor.sinks import Metrics
-from maester.objectives.registry import auxiliary_objectives, main_objective, state_of
+from maester.objectives.registry import auxiliary_objectives, objective_of, state_of
 from maester.optimizers.groups import Optimizers, merged_values
-from maester.distributed.collectives import reduce_over_world
+from maester.optimizers.qk_clip import QkClip
 from maester.parallel.communicators import communicators_of
-from maester.training.guards.collective_check import connect
 from maester.parallel.context import shard_batch
 from maester.parallel.gradients import LossScale, gradient_norm, unscale_and_clip
-from maester.distributed.mesh import Mesh
 from maester.parallel.microbatches import run_in_turn
 from maester.parallel.model import Microbatch, ParallelModel
-from maester.parallel.parallelize import build_model, build_teacher
+from maester.parallel.parallelize import build_frozen_model, build_model
 from maester.parallel.pipeline.runner import PipelineRunner
 from maester.parallel.tensor import align_gradients
+from maester.resolve.frozen_model import blaming_setting
+from maester.resolve.spec import RunSpec
 from maester.seeds import derive_seed, odd_numbers
+from maester.training.guards.collective_check import connect
 from maester.training.guards.steps import StepGuard
 from maester.training.guards.watchdog import longest_wait
-from maester.resolve.spec import RunSpec
+from maester.training.loading import load_buffers, load_frozen, load_states, load_weights
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Gradients:
+    """Describes a step's backward passes, whose gradients are in the parameters."""
+
+    batch: Batch
+    own_loss: Tensor
+    """This is the rank's share of the step's loss."""
+    learning_rates: list[float]
+    by_source: SourceLosses | None
+    """Only a logged step has this."""
+
+
+def _no_heartbeat() -> None:
+    pass
 
 
 class Trainer:
-    def __init__(self, spec: RunSpec, world: World):
-        self.spec, self.world, self.settings, device = spec, world, spec.step, world.device
-        self.mesh = Mesh.build(spec.dims, device, spec.step.enable_cpu_offload)
+    """A step is `compute_gradients` and then `update`. All ranks call each method together."""
+
+    def __init__(self, spec: RunSpec, world: World, settings: StepSettings | None = None):
+        """`settings` take the place of `spec.step` if a kernel has failed its check."""
+        self.spec, self.world, self.settings = spec, world, settings or spec.step
+        settings, device = self.settings, world.device
+        self.mesh = Mesh.build(spec.dims, device, settings.enable_cpu_offload)
         self.mesh.set_timeout(longest_wait(spec.guards) + 10)  # The watchdog says more.
-        self.plain_model = plain = spec.model.build()
-        """All of it, on the meta device."""
-        groups = spec.optimizers.optimizer_groups
-        teacher = spec.teacher.model.build() if spec.teacher else None
-        connect(communicators_of(spec.dims, spec.step, plain, groups, teacher), self.mesh, world)
-        self.model = build_model(spec.model, self.mesh, spec.step)
-        self.parallel_model = ParallelModel(self.model, self.mesh, spec.step)
-        self.teacher = (
-            build_teacher(spec.teacher.model, self.mesh, spec.step) if spec.teacher else None
+        self.plain_model = spec.model.build()
+        """This is the whole model, on the meta device."""
+        self._connect_process_groups()
+
+        self.model = build_model(spec.model, self.mesh, settings)
+        self.frozen_model = (
+            build_frozen_model(spec.frozen.model, self.mesh, settings) if spec.frozen else None
         )
-        self.objectives = main_objective(spec.objective, spec.config.distillation, self.teacher)
-        self.objectives |= auxiliary_objectives(self.model, self.mesh, spec.step)
-        self.validator = Validator(self.model, self.mesh, spec.step, spec.held_out)
+        self.parallel_model = ParallelModel(self.model, self.mesh, settings, self.frozen_model)
+        self.pipeline = (
+            PipelineRunner(self.parallel_model, self.plain_model, settings)
+            if spec.dims.pp > 1
+            else None
+        )
+        self._objective_key, self.objective = objective_of(spec.config)
+        self.auxiliary_objectives = auxiliary_objectives(self.model, self.mesh)
+        self.objectives = {self._objective_key: self.objective} | self.auxiliary_objectives
+        self.validator = Validator(self.model, self.mesh, settings, spec.held_out)
+
         self.parameters = dict(self.model.named_parameters())
         self.optimizers = Optimizers(
-            dict(plain.named_parameters()),
+            dict(self.plain_model.named_parameters()),
             spec.optimizers,
-            spec.step.train_num_steps,
-            parameter_specs(plain),
+            settings.train_num_steps,
+            parameter_specs(self.plain_model),
             held=self.parameters,
             rewarm=spec.rewarm,
         )
-        self.run_microbatches = (
-            PipelineRunner(self.parallel_model, plain, spec.step)
-            if spec.dims.pipeline > 1
-            else partial(run_in_turn, self.parallel_model, spec.step)
-        )
-        self._has_rehearsed = False
-        is_scaled = spec.step.mixed_precision_param == "float16"
-        self.loss_scale = LossScale(device) if is_scaled else None
+        threshold = settings.qk_clip_threshold
+        self.qk_clip = QkClip(self.model, self.mesh, threshold) if threshold else None
+        self.loss_scale = LossScale(device) if settings.mixed_precision_param == "float16" else None
         self.guard = StepGuard(spec.guards, device)
-        self.step, self.tokens, self.position = 0, 0, spec.position
-        self.on_microbatch: Callable[[], None] = lambda: None
-        self.after_backward: Callable[[], None] = lambda: None
+        self.step, self.tokens = 0, 0
+        self.position = spec.position
+
+    def _connect_process_groups(self) -> None:
+        frozen = self.spec.frozen.model.build() if self.spec.frozen else None
+        groups = self.spec.optimizers.optimizer_groups
+        used = communicators_of(self.spec.dims, self.settings, self.plain_model, groups, frozen)
+        connect(used, self.mesh, self.world)
 
     def load(self) -> None:
-        """Take the job's checkpoint, else the starting weights, else fresh ones."""
+        """Takes the job's checkpoint, else the starting weights, else fresh ones.
+
+        The position in the data is not loaded here: the spec has it from the same checkpoint. The
+        learning rates and all random numbers follow from the step.
+        """
         start, device = self.spec.start, self.world.device
         if state := start.state_for("scheduler"):
             self.step, self.tokens = state.step, state.tokens
@@ -94,104 +129,150 @@ class Trainer:
         else:
             load_weights(start, self.model, self.world, self.spec.seed)
         load_states(start, self.objectives)
-        if self.teacher and (teacher := self.spec.teacher):
-            with about_the_teacher():
-                load_frozen(teacher.start, self.teacher, self.world)
+        if self.frozen_model and (frozen := self.spec.frozen):
+            with blaming_setting(frozen.setting):
+                load_frozen(frozen.start, self.frozen_model, self.world)
 
     def train_step(self, batch: Batch, is_logged: bool = False) -> StepResult:
+        return self.update(self.compute_gradients(batch, is_logged))
+
+    def compute_gradients(
+        self, batch: Batch, is_logged: bool = False, heartbeat: Callable[[], None] = _no_heartbeat
+    ) -> Gradients:
+        """Begins the next step. `heartbeat` is called after each microbatch."""
         self.step += 1
-        # So that no random state needs saving.
+        # A seed for each step means that no random state needs saving.
         torch.manual_seed(derive_seed(self.spec.seed, "step", self.step))
         learning_rates = self.optimizers.schedule(self.step)
         is_logged |= abilities_of(self.world.device).is_lazy  # There all steps share one graph.
         by_source = SourceLosses(self.spec.data.sources, batch, self.mesh) if is_logged else None
-        own_loss = self.accumulate_gradients(batch, by_source)
-        self.after_backward()
-        loss = own_loss.clone()
-        reduce_over_world(loss)
+        own_loss = self.accumulate_gradients(batch, by_source, heartbeat)
+        return Gradients(batch, own_loss, learning_rates, by_source)
 
+    def update(self, gradients: Gradients) -> StepResult:
+        """Ends the step: clips the gradients, and updates the weights unless the step is bad."""
+        loss = gradients.own_loss.clone()
+        reduce_over_world(loss)
         scale = self.loss_scale.value.clone() if self.loss_scale else None
-        has_norms = is_logged and self.spec.monitor.log_layer_norms
-        by_layer = LayerNorms(self.parameters, scale, self.mesh) if has_norms else None
-        trained, most = self.optimizers.trained, self.settings.max_grad_norm
-        norm = unscale_and_clip(trained, self.gradient_norm(), scale, most)
+        logs_norms = gradients.by_source and self.spec.config.log_layer_norms
+        by_layer = LayerNorms(self.parameters, scale, self.mesh) if logs_norms else None
+        norm = unscale_and_clip(
+            self.optimizers.trained, self.gradient_norm(), scale, self.settings.max_grad_norm
+        )
         skip = self.guard.judge(self.step, loss, norm, scale)
         end_graph(self.world.device)  # An optimizer may read `skip`.
+
         self.optimizers.step(skip)
         if by_layer:
             by_layer.after_update()
         for objective in self.objectives.values():
             objective.end_step(skip)
+        if self.qk_clip:
+            self.qk_clip.after_update(skip)
         if self.loss_scale:
             self.loss_scale.update(loss, norm)
-
+        self.parallel_model.end_step()
         end_graph(self.world.device)
-        self.tokens += self.settings.global_batch * self.settings.seq_len
-        self.position = batch.after
-        details = [each for each in (by_source, by_layer) if each]
-        return StepResult(loss, own_loss, norm, learning_rates, scale, details)
 
-    def accumulate_gradients(self, batch: Batch, by_source: SourceLosses | None = None) -> Tensor:
-        """Forward and backward over the microbatches. Returns this rank's share of the loss.
+        self.tokens += self.settings.global_batch * self.settings.seq_len
+        self.position = gradients.batch.after
+        breakdowns = [each for each in (gradients.by_source, by_layer) if each]
+        return StepResult(
+            loss, gradients.own_loss, norm, gradients.learning_rates, scale, breakdowns
+        )
+
+    def accumulate_gradients(
+        self,
+        batch: Batch,
+        by_source: SourceLosses | None = None,
+        heartbeat: Callable[[], None] = _no_heartbeat,
+    ) -> Tensor:
+        """Runs forward and backward over the microbatches. Returns this rank's share of the loss.
 
         Every token's loss is divided by the number of labels in the whole global batch. Then all
-        that follows is a sum, and it cannot matter how the batch is split.
+        that follows is a sum, and it cannot matter how the batch is split. FSDP2 sums the gradients
+        over the ranks in the last microbatch's backward pass, as `parallel/fsdp.py` tells it.
         """
-        noise = {"noise": self.noise(batch)} if self.model.noise.is_needed else {}
-        arrays = shard_batch({**batch.arrays, **noise}, self.mesh)
-        count = (arrays["labels"] != IGNORED).sum()
-        reduce_over_world(count)
+        host_arrays = dict(batch.arrays)
+        if self.model.dropout_seeds.is_needed:
+            host_arrays["dropout_seeds"] = self.dropout_seeds(batch)
+        arrays = shard_batch(host_arrays, self.mesh)
+        labels = (arrays["labels"] != IGNORED).sum()
+        reduce_over_world(labels)
+        labels = labels // (self.mesh.dims.tp * self.mesh.dims.pp)  # Those ranks count the same.
         scale = self.loss_scale.value if self.loss_scale else 1.0
-        factor = scale / (count // (self.mesh.dims.tensor * self.mesh.dims.pipeline)).clamp(min=1)
+        factor = scale / labels.clamp(min=1)
 
-        objectives, size = self.objectives.values(), self.settings.microbatch_size
-        starts, microbatches = batch.document_starts, len(batch["labels"]) // size
+        size, document_starts = self.settings.microbatch_size, batch.document_starts
+        count = len(batch["labels"]) // size
 
         def microbatch_at(number: int) -> Microbatch:
             rows = slice(number * size, (number + 1) * size)
-            most_labels = int((batch["labels"][rows] != IGNORED).sum())
-            own = {name: array[rows] for name, array in arrays.items()}
-            tally = by_source.tally(rows, factor) if by_source else None
-            return Microbatch(own, factor, scale, most_labels, starts[rows], tally=tally)
+            return Microbatch(
+                arrays={name: array[rows] for name, array in arrays.items()},
+                factor=factor,
+                loss_scale=scale,
+                most_labels=int((batch["labels"][rows] != IGNORED).sum()),
+                document_starts=document_starts[rows],
+                tally=by_source.tally(rows, factor) if by_source else None,
+            )
 
-        def losses(microbatch: Microbatch) -> list[Tensor]:
-            return [each.loss(self.parallel_model, microbatch) for each in objectives]
-
-        if isinstance(self.run_microbatches, PipelineRunner) and not self._has_rehearsed:
-            self.run_microbatches.rehearse(microbatches, microbatch_at(0), losses)
-            self._has_rehearsed = True
-        for objective in objectives:  # This also forgets what they counted in a rehearsal.
+        if self.pipeline:
+            self.pipeline.rehearse_once(count, microbatch_at(0), self._forward)
+        for objective in self.objectives.values():  # This forgets what a rehearsal has counted.
             objective.begin_step(arrays)
-        total = self.run_microbatches(microbatches, microbatch_at, losses, self.on_microbatch)
+        if self.qk_clip:
+            self.qk_clip.begin_step()
+        run = self.pipeline or partial(run_in_turn, self.parallel_model, self.settings)
+        total = run(count, microbatch_at, self._forward, heartbeat)
         align_gradients(self.optimizers.trained)
         self.parallel_model.links.sum_tied_gradients()
         return total / scale
+
+    def _forward(self, microbatch: Microbatch) -> list[Tensor]:
+        """Returns the loss, or the next pipeline stage's input, and then the auxiliary losses."""
+        model = self.parallel_model
+        segment = model.segment_of(microbatch)
+        if segment is None or segment.is_last:
+            result = self.objective.loss(model, microbatch)
+        else:
+            result = model.run_inner_stage(microbatch)
+        return [result, *(x.loss(model, microbatch) for x in self.auxiliary_objectives.values())]
 
     def gradient_norm(self) -> Tensor:
         copies = {*self.parallel_model.links.tied_copies.values()}
         return gradient_norm((x for x in self.optimizers.trained if x not in copies), self.mesh)
 
-    def noise(self, batch: Batch) -> NDArray[np.int32]:
-        """Dropout's random numbers, which follow from each token's place in the whole run."""
+    def dropout_seeds(self, batch: Batch) -> NDArray[np.int32]:
+        """Draws a random number for each token, which follows from its place in the whole run."""
         size, length = self.settings.global_batch, self.settings.seq_len
-        ranks = self.mesh.data_rank, self.mesh.dims.data
+        ranks = self.mesh.data_rank, self.mesh.dims.dp
         samples = np.array(own_samples(batch.after.samples - size, size, *ranks))
         places = samples[:, None] * length + np.arange(length)
         return odd_numbers(places, derive_seed(self.spec.seed, "dropout"))
 
     def batches(self) -> Batches:
-        ranks = self.mesh.data_rank, self.mesh.dims.data
+        ranks = self.mesh.data_rank, self.mesh.dims.dp
         return self.spec.data.batches(self.position, self.settings.global_batch, *ranks)
 
     def counts(self) -> Metrics:
-        """What the job has used and skipped so far, and the objectives' metrics."""
-        copies = self.world.size // self.mesh.dims.data
+        """Returns what the job has read and skipped so far, and the objectives' metrics."""
+        copies = self.world.size // self.mesh.dims.dp
         metrics: Metrics = {"skipped_steps": self.guard.skipped} | self.spec.data.metrics(
             self.position, lambda own: (np.array(self.world.all_reduce_sum(own)) / copies).tolist()
         )
-        for objective in self.objectives.values():
-            metrics |= objective.metrics()
+        metrics |= self._from_the_last_stage(self.objective.metrics())
+        for each in [*self.auxiliary_objectives.values(), self.qk_clip]:
+            metrics |= each.metrics() if each else {}
         return metrics
+
+    def _from_the_last_stage(self, value: T) -> T:
+        """Gives rank 0 the value of the first rank on which the objective computes its loss."""
+        if self.pipeline is None:
+            return value
+        is_inner = not any(each.is_last for each in self.model.segments.values())
+        own = (is_inner, self.world.rank), value
+        return self.world.tree.reduce(own, lambda a, b: a if a[0] < b[0] else b)[1]
 
     def coordinates(self, batch: Batch) -> Metrics:
         arrays, size = shard_batch(batch.arrays, self.mesh), self.settings.microbatch_size
@@ -200,9 +281,10 @@ class Trainer:
         return coordinate_sizes(self.parallel_model, microbatches)
 
     def snapshot(self) -> tuple[State, dict[str, Tensor]]:
-        """All that a checkpoint holds. The tensors are the live ones. Rank 0 has all the state."""
+        """Returns all that a checkpoint holds. The tensors are live, and rank 0 has the state."""
         spec, tokenizer = self.spec, self.spec.data.tokenizer
         states = {key: state_of(objective) for key, objective in self.objectives.items()}
+        states[self._objective_key] = self._from_the_last_stage(states[self._objective_key])
         positions = self.world.gather_on_rank0(self.position)
         state = State(
             step=self.step,

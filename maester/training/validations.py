@@ -22,7 +22,7 @@ class Validations:
 
     def is_due(self, step: int) -> bool:
         last = self._spec.step.train_num_steps
-        is_due = step == last or step % (self._spec.eval_interval or last) == 0
+        is_due = step == last or step % (self._spec.config.eval_interval or last) == 0
         return bool(self._spec.held_out) and is_due
 
     def run(self) -> tuple[Metrics, int]:

@@ -14,12 +14,12 @@ import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file, save_file
 
-from maester.hf import export as hf_export
-from maester.hf.weights import HfWeights
 from maester.checkpoint.state import StoredWeights
 from maester.config import Config
 from maester.data.text.stream import BatchStream
 from maester.errors import UserError
+from maester.hf import export as hf_export
+from maester.hf.weights import HfWeights
 from maester.job.folder import JobFolder
 from tests.support.compare import assert_all_equal, relative_error
 from tests.support.jobs import (

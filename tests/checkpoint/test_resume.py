@@ -5,12 +5,12 @@ import torch
 from safetensors.torch import load_file
 
 from maester.checkpoint import store
-from maester.hf.export import export_checkpoint
 from maester.checkpoint.state import read_state
 from maester.checkpoint.tensors import parts_of
 from maester.cli import main
 from maester.config import load_config
 from maester.hardware.device import device_type
+from maester.hf.export import export_checkpoint
 from maester.job.folder import JobFolder
 from maester.kernels.orthogonalize import working_dtype
 from tests.support.compare import assert_all_close, assert_all_equal

@@ -19,11 +19,11 @@ from safetensors.torch import load_file
 from torch.distributed.checkpoint.metadata import BytesStorageMetadata
 
 from maester.checkpoint import store
-from maester.hf.export import export_checkpoint
 from maester.checkpoint.manifest import find_damage, require_present, write_manifest
 from maester.checkpoint.state import read_state
 from maester.cli import main
 from maester.errors import UserError
+from maester.hf.export import export_checkpoint
 from maester.job.folder import JobFolder
 from maester.training import saver
 from tests.support.chaos import FULL_DISK, WORKER, campaign

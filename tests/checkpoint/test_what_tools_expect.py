@@ -12,13 +12,13 @@ import transformers
 from safetensors.torch import load_file, save_file, save_model
 
 from maester.checkpoint import tensors
-from maester.hf.peft import export_adapter
-from maester.hf.export import export_checkpoint
 from maester.checkpoint.state import read_state
 from maester.config.evaluation import EvaluationSettings
 from maester.errors import UserError
-from maester.resolve.weights import resolve_weights
+from maester.hf.export import export_checkpoint
+from maester.hf.peft import export_adapter
 from maester.job.folder import JobFolder
+from maester.resolve.weights import resolve_weights
 from tests.support.chats import INPUTS, with_template
 from tests.support.compare import relative_error
 from tests.support.jobs import loaded_trainer, run_job, spec_of

@@ -109,10 +109,7 @@ def _timed_by_microbatches(world, config):
     """On a clock by which a microbatch takes 1 s, and the rest of a step 10."""
     trainer, clock = Trainer(spec_of(config), world), [0]
 
-    def passing(seconds):
-        return lambda: clock.append(clock[-1] + seconds)
-
-    trainer.on_microbatch, trainer.after_backward = passing(1), passing(10)
+    trainer.train_step = lambda batch: clock.append(clock[-1] + len(batch["labels"]) + 10)
     with mock.patch("time.perf_counter", lambda: clock[-1]):
         return _step_seconds(trainer, world), clock[-1]
 

@@ -43,7 +43,7 @@ def test_loading_a_checkpoint_runs_no_plugin_that_its_model_does_not_need(tiny, 
         ["export", download, tmp_path / "out"],
     ):
         assert outcome(*words)[0] == 0 and not mark.exists()
-    status, _, errors = outcome("eval", tasked(download, tmp_path))
+    status, _, errors = outcome("eval", tasked(download, tmp_path), "--evaluation={limit=5}")
     assert status == 2 and "add --evaluation.include-path" in errors
 
 

@@ -23,6 +23,9 @@ def test_a_token_is_expanded_only_when_the_script_runs(tiny, tmp_path, monkeypat
     assert not [x for x in tmp_path.rglob("*") if x.is_file() and b"s3cr3t" in x.read_bytes()]
     assert (word := as_shell_word(image)) in (job.root / "slurm.sh").read_text()
     assert subprocess.check_output(["bash", "-c", f"printf %s {word}"], text=True) == url
+    for name in ("TOK", "URL"):
+        monkeypatch.delenv(name)
+    assert job.saved_config().container == image
 
 
 def test_a_password_that_is_spelled_out_or_unset_is_refused():

@@ -218,7 +218,7 @@ def _swap_two_experts_when_they_are_spread(world):
         return weights, routing._replace(chosen=routing.chosen ^ is_spread)
 
     def mark(trainer, load=Trainer.load):
-        for module in trainer.model.modules() if trainer.spec.dims.expert > 1 else []:
+        for module in trainer.model.modules() if trainer.spec.dims.ep > 1 else []:
             module.is_spread = True
         load(trainer)
 
@@ -325,7 +325,7 @@ def test_every_published_size_has_a_small_miniature_with_each_kind_of_block():
         job = planned_estimate(config, spec, ranks, None)
         small_spec, _ = planned_model(miniature_of(config, spec, job, Path()).config)
         small = ModelSpec(small_spec.architecture).build()
-        check_layout(job.dims, small, 384 * job.dims.context)
+        check_layout(job.dims, small, 384 * job.dims.cp)
         assert small.architecture.head_dim == spec.architecture.head_dim
         assert kinds(small) == kinds(job.model), config.flavor
-        assert sum(x.numel() for x in small.parameters()) < 20e6 * job.dims.pipeline
+        assert sum(x.numel() for x in small.parameters()) < 20e6 * job.dims.pp

@@ -16,9 +16,9 @@ from maester.cluster.entry import PEERS
 from maester.cluster.site import site_names
 from maester.config import Config, load_config
 from maester.job.folder import JobFolder
+from maester.job.lock import JobLock
 from maester.planning.fit import allocation_warnings
 from maester.resolve.plan import planned_estimate, planned_model
-from maester.job.lock import JobLock
 from tests.support.jobs import layout, run_job, spec_of
 from tests.support.live import write_config
 
@@ -254,7 +254,7 @@ def test_the_folder_has_its_own_code_and_no_secret(write_job, tmp_path, monkeypa
 def test_the_written_config_is_the_same_job(write_job, tiny):
     settings = {"gpus_per_node": 2, "num_nodes": 2, "global_batch_size": None}
     stored = JobFolder.of(tiny()).saved_config() if write_job(**settings) else None
-    assert spec_of(stored, 4).stored == spec_of(tiny(**settings), 4).stored
+    assert spec_of(stored, 4).config == spec_of(tiny(**settings), 4).config
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from maester.config.loading import recipes, save_config
 from maester.config.unused import unused_settings
 from maester.errors import UserError
 from maester.models.registry import resolve_architecture
-from maester.models.spec import ModelSpec
 from maester.parallel.layouts import check_layout, resolve_dims
+from maester.resolve.model import model_spec_of
 from tests.support.jobs import spec_of
 
 
@@ -155,10 +155,10 @@ def test_a_setting_without_effect_is_pointed_out():
 
 def test_the_resolved_config_describes_the_same_job(tiny):
     spec = spec_of(tiny("gemma3", warmup_ratio=0.5))
-    folder = Path(spec.stored.dump_dir, spec.stored.job_name)
+    folder = Path(spec.config.dump_dir, spec.config.job_name)
     folder.mkdir(parents=True)
-    save_config(spec.stored, folder)
-    assert spec_of(load_config(folder)).stored.model_dump() == spec.stored.model_dump()
+    save_config(spec.config, folder)
+    assert spec_of(load_config(folder)).config.model_dump() == spec.config.model_dump()
 
 
 @pytest.mark.parametrize("name", recipes())
@@ -167,7 +167,7 @@ def test_recipes_are_consistent(name):
     ranks = {"demo": 2, "smollm2_135m_sft": 2, "llama3_8b_qlora": 8, "llama3_405b": 1024}
     degrees = resolve_dims(config, (ranks | {"speech_small": 1}).get(name, 32))
     check_layout(
-        degrees, ModelSpec.of(resolve_architecture(config, 2048), config).build(), config.seq_len
+        degrees, model_spec_of(resolve_architecture(config, 2048), config).build(), config.seq_len
     )
     assert config.global_batch_size % (config.microbatch_size * degrees.data) == 0
     assert unused_settings(config) == []

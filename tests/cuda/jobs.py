@@ -128,7 +128,7 @@ def _run(words, rank, is_alone, folder, setup):
     def mark_the_model():
         nccl_at_model.append(driver.nccl_gib_ever())
 
-    before_call("maester.training.trainer:Trainer.train_step", 0, mark)
+    before_call("maester.training.trainer:Trainer.compute_gradients", 0, mark)
     before_call("maester.training.trainer:build_model", 0, mark_the_model)
     trace_grouped_matmuls()
     with recording_kernels() as outcome.kernels:

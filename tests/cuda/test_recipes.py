@@ -199,5 +199,5 @@ def _load_nothing_and_weigh_the_stages():
         print(f"Weighed: {peak / 2**30} {held / 2**30}", flush=True)
         torch.cuda.reset_peak_memory_stats()
 
-    before_call("maester.training.startup:_run_stage", 0, weigh)
+    before_call("maester.training.startup:run_stage", 0, weigh)
     mock.patch("maester.checkpoint.tensors.StoredTensors._fill", lambda *_: None).start()

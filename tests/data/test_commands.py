@@ -63,9 +63,9 @@ def test_num_epochs(tiny, toy, tokenizer):
     assert last["data/animals/tokens"] == last["tokens"]
     assert 2 - 0.1 < last["data/animals/epochs"] < 2 + 8 * 48 / tokens + 0.1
 
-    more = spec_of(tiny(num_epochs=4, global_batch_size=4, **settings)).stored.train_num_steps
+    more = spec_of(tiny(num_epochs=4, global_batch_size=4, **settings)).config.train_num_steps
     assert more == last["step"] + math.ceil((4 * tokens - last["tokens"]) / (4 * 48))
-    assert spec_of(JobFolder.of(tiny()).saved_config()).stored.train_num_steps == last["step"]
+    assert spec_of(JobFolder.of(tiny()).saved_config()).config.train_num_steps == last["step"]
     with pytest.raises(UserError, match="both set"):
         spec_of(tiny(num_epochs=2))
 
@@ -114,8 +114,8 @@ def test_tokenized_data_has_the_same_documents_and_a_stop_loses_no_part(
 def _samples_trained_on(world, config):
     from maester.training.trainer import Trainer
 
-    step, seen = Trainer.train_step, []
-    Trainer.train_step = lambda self, batch, *more: (
+    step, seen = Trainer.compute_gradients, []
+    Trainer.compute_gradients = lambda self, batch, *more: (
         seen.append(batch["input_ids"].tolist()) or step(self, batch, *more)
     )
     assert train_on(world, config) == 0

@@ -28,6 +28,7 @@ from maester.data.text.stripes import Stripes, Weight
 from maester.data.text.survey import survey
 from maester.data.tokenizer import long_texts
 from maester.errors import UserError
+from maester.resolve.data import data_spec_of
 from tests.support.corpora import as_if_large, corpus_of, documents_of, read, rows, rules_of, write
 
 
@@ -199,11 +200,10 @@ def test_tiny_files_of_many_row_groups_are_opened_a_few_times(tmp_path):
 
 def test_a_job_goes_on_with_the_weights_that_it_began_with(tiny, tmp_path, tokenizer, never_whole):
     from maester.resolve.data import open_dataset
-    from maester.data.spec import DataSpec
 
     for number in range(3):
         write(tmp_path / "a" / f"{number}.jsonl.gz", [f"the cat {number}"] * 50)
-    spec = DataSpec.of(tiny(dataset={"data_dirs": [tmp_path / "a"]}), tokenizer, 305, 4)
+    spec = data_spec_of(tiny(dataset={"data_dirs": [tmp_path / "a"]}), tokenizer, 305, 4)
     before = open_dataset(spec, {}, 1)[0]
     with mock.patch.object(weighing, "_weigh", side_effect=AssertionError):
         after = open_dataset(spec, before.save(Position()), 1)[0]

@@ -13,11 +13,10 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from maester.data.dataset import Position
-from maester.resolve.data import open_dataset
-from maester.data.spec import DataSpec
 from maester.data.text.shares import capped
 from maester.errors import UserError
 from maester.job.folder import JobFolder
+from maester.resolve.data import data_spec_of, open_dataset
 from tests.support.commands import printed
 from tests.support.jobs import metrics_of, run_job, spec_of
 
@@ -90,7 +89,7 @@ def test_a_resume_keeps_the_shares(uneven):
 def test_a_position_that_began_with_equal_shares_keeps_them(uneven):
     config, sizes = uneven
     data = spec_of(config()).data
-    spec, saved = DataSpec.of(config(), data.tokenizer, 305, 8), data.save(Position())
+    spec, saved = data_spec_of(config(), data.tokenizer, 305, 8), data.save(Position())
     assert open_dataset(spec, saved, 1)[0].corpus.weights == sizes.tolist()
     del saved["shares_follow_sizes"]
     for _ in range(2):

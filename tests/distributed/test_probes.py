@@ -5,6 +5,7 @@ import pickle
 import socket
 import struct
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 from pathlib import Path
@@ -74,7 +75,9 @@ def test_a_forged_offer_cannot_choose_the_secret(tmp_path, monkeypatch, kind):
         path.symlink_to(known)
     elif kind == "another user's":
         known.rename(path)
-        monkeypatch.setattr(os, "geteuid", lambda: path.stat().st_uid + 1)
+        if os.geteuid():
+            pytest.skip("Only root can give a file to another user.")
+        os.chown(path, 1, 1)
     store = dist.HashStore()
     store.set_timeout(timedelta(seconds=1))
     offer = f'{{"job": null, "command_line": "", "ranks": 2, "files": ["{path}"]}}'
@@ -83,3 +86,16 @@ def test_a_forged_offer_cannot_choose_the_secret(tmp_path, monkeypatch, kind):
     with pytest.raises(UserError):
         shake_hands(store, Launch(1, 2), Purpose(), is_reused=False)
     assert b"proof" not in store.get("handshake/1/answer/1")
+
+
+def test_a_rank_that_is_early_for_a_restart_passes_over_the_last_round(tmp_path):
+    """torchrun keeps its store, also when it restarts with fewer ranks."""
+    store = dist.HashStore()
+
+    def meet(launch):
+        time.sleep(0 if launch.rank else 0.3)
+        return shake_hands(store, launch, Purpose("job", folders=[tmp_path]), is_reused=True).secret
+
+    for size in (3, 2):
+        with ThreadPoolExecutor(size) as pool:
+            assert len({*pool.map(meet, (Launch(rank, size) for rank in range(size)))}) == 1

@@ -22,7 +22,7 @@ def _talk(world):
     return (
         world.gather(-world.rank),
         world.scatter([] if world.rank else range(1, world.size + 1)),
-        world.start_all_reduce_max(world.rank, -world.rank)(),
+        world.all_reduce_max(world.rank, -world.rank),
         world.all_reduce_sum([[1, world.rank]]),
         world.from_rank0(lambda: b"x" * 10**5 + bytes([world.rank]))[-1],
     )

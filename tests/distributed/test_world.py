@@ -8,12 +8,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from maester.distributed.dims import ParallelDims
+from maester.distributed.mesh import Mesh
 from maester.errors import SharedError, UserError
 from maester.hardware.device import gpu_count
 from maester.launcher import Launch
 from maester.parallel.context import shard_sequence
-from maester.parallel.layouts import ParallelDims
-from maester.distributed.mesh import Mesh
 from tests.support.ranks import run_ranks
 
 MASTER = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "1"}
@@ -71,7 +71,7 @@ def test_two_ranks_on_one_gpu_are_refused():
 
 
 def _causal_work(world):
-    mesh = Mesh.build(ParallelDims(context=4), world.device)
+    mesh = Mesh.build(ParallelDims(cp=4), world.device)
     return shard_sequence(torch.arange(64)[None], mesh.context)[0].tolist()
 
 
@@ -82,7 +82,7 @@ def test_context_ranks_have_equal_shares_of_a_causal_mask():
 
 
 def _wait_for_a_late_rank(world):
-    mesh = Mesh.build(ParallelDims(shard=2, tensor=2), world.device)
+    mesh = Mesh.build(ParallelDims(dp_shard=2, tp=2), world.device)
     mesh.set_timeout(1)
     if world.rank == 0:
         with pytest.raises(RuntimeError, match="Timed out"):

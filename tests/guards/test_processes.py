@@ -168,7 +168,9 @@ def test_a_dead_rank_ends_the_job_and_leaves_no_lock(tiny):
 def _die_while_the_ranks_form_groups(rank, pids):
     watchdog._ALONE_SECONDS = 1
     if rank == 1:
-        before_call("maester.distributed.mesh:_grid", 1, partial(os.kill, os.getpid(), signal.SIGKILL))
+        before_call(
+            "maester.distributed.mesh:_grid", 1, partial(os.kill, os.getpid(), signal.SIGKILL)
+        )
 
 
 def test_a_rank_does_not_wait_for_a_dead_one_to_join_a_group(tiny):

@@ -6,11 +6,11 @@ from functools import partial
 
 import pytest
 
-from maester.hf.export import export_checkpoint, new_export
 from maester.checkpoint.state import read_state
 from maester.cli import main
 from maester.config import load_config
 from maester.errors import UserError
+from maester.hf.export import export_checkpoint, new_export
 from maester.job.folder import JobFolder
 from maester.job.identity import identity_of
 from tests.support.jobs import contents, exported, layout, metrics_of, repeatable, run_job
@@ -55,6 +55,22 @@ def test_a_copy_leaves_the_originals_checkpoints_alone(tiny, tmp_path, case):
     assert main(["rollback", str(copy), "--to-step=2"]) == 2 and contents(scratch) == before
     run_job(further(original))
     assert JobFolder.of(load_config(original)).saved_steps() == [4]
+
+
+@pytest.mark.parametrize("is_copy", [True, False])
+def test_a_folder_that_takes_a_renamed_jobs_name_does_not_take_its_link(tiny, tmp_path, is_copy):
+    job, scratch = JobFolder.of(config := tiny(**SAVES)), tmp_path / "scratch"
+    scratch.mkdir()
+    job.root.mkdir(parents=True)
+    job.checkpoints.symlink_to(scratch)
+    run_job(config)
+    original = job.root.rename(job.root.with_name("first try"))
+    shutil.copytree(
+        original, job.root, True, None if is_copy else shutil.ignore_patterns("*.json*")
+    )
+    with pytest.raises(UserError, match=f"has the checkpoints of the job {original}"):
+        run_job(config)
+    run_job(further(original))
 
 
 def test_a_copy_becomes_a_job_of_its_own_and_a_renamed_job_stays_itself(tiny, tmp_path):

@@ -15,7 +15,7 @@ from maester.job.folder import JobFolder
 from maester.kernels import inference
 from maester.kernels.inference import KeyValueCache, NextTokens, PrefixTree
 from maester.resolve.run import resolve
-from maester.training.startup import checked_step
+from maester.training.guards.kernel_check import checked_step
 from tests.support.commands import run_captured
 from tests.support.compare import relative_error
 from tests.support.jobs import layout, ranks_of, train_on

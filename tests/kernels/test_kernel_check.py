@@ -15,12 +15,12 @@ from maester.errors import SharedError, UserError
 from maester.job.folder import JobFolder
 from maester.kernels import attention, liger, loss
 from maester.kernels.float8 import Float8Matmul
-from maester.training.guards.kernel_check import with_sound_kernels
 from maester.planning.estimate import Estimate
 from maester.planning.fit import machine_for
 from maester.planning.memory import estimate_memory
-from maester.training import startup
 from maester.resolve.run import resolve
+from maester.training import stage
+from maester.training.guards.kernel_check import with_sound_kernels
 from tests.support.compare import assert_all_close
 from tests.support.jobs import (
     checkpoint_tensors,
@@ -273,9 +273,9 @@ def _without_compiling(world, config):
         config, spec.step, spec.model.build(), spec.dims, machine_for(config, None)
     )
     with mock.patch.object(
-        startup, "with_sound_kernels", lambda step, *_: step.changed(compile=False)
+        stage, "checked_step", lambda spec, *_: spec.step.changed(compile=False)
     ):
-        return spec.step, startup._with_checked_kernels(spec, planned, world, mock.Mock()).step
+        return spec.step, stage._with_checked_kernels(spec, planned, world, mock.Mock()).step
 
 
 def test_a_job_that_no_longer_fits_stops_or_takes_a_smaller_microbatch(tiny):

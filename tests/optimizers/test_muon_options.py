@@ -116,7 +116,7 @@ def _step_without_an_update(world, config):
     trainer = loaded_trainer(world, config)
     trainer.train_step(batch := next(trainer.batches()))
     ids = torch.cat([torch.tensor(each) for each in world.gather(batch["input_ids"])]).long()
-    return ids, whole(world, trainer.parameters), trainer.objectives["qk_clip"].metrics()
+    return ids, whole(world, trainer.parameters), trainer.qk_clip.metrics()
 
 
 @pytest.mark.parametrize(

@@ -15,8 +15,8 @@ from maester.config import load_config
 from maester.distributed.tree import Tree
 from maester.distributed.world import World
 from maester.parallel.shards import local
-from maester.training import trainer as trainer_module
 from maester.resolve.run import resolve
+from maester.training import trainer as trainer_module
 from tests.support.live import before_call
 from tests.support.marks import slow
 from tests.support.ranks import run_alone

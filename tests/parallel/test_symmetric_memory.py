@@ -9,7 +9,7 @@ import torch
 from maester.hardware.device import has_symmetric_memory, peer_access_of
 from maester.resolve import speed_settings as features
 from maester.resolve.run import resolve
-from maester.training.startup import checked_step
+from maester.training.guards.kernel_check import checked_step
 from tests.support.jobs import layout
 from tests.support.ranks import run_ranks
 

@@ -77,7 +77,7 @@ def test_joined_projections_compile_in_bfloat16(tiny, settings):
 def _first_step_as_with_bfloat16_hardware(world, config):
     device._CPU_MULTIPLIES[torch.bfloat16] = True
     layers = loaded_trainer(world, config).model.blocks[0].sublayers
-    assert [len(each.joined) for each in layers] == [3, 2]
+    assert [len(each.fused) for each in layers] == [3, 2]
     return first_step_on(world, config)["gradients"]
 
 
@@ -85,7 +85,7 @@ def _gradient_types(world, config):
     """Return the type in which autograd keeps each of the first block's gathered gradients."""
     device._CPU_MULTIPLIES[torch.bfloat16] = True
     block = loaded_trainer(world, config).model.blocks[0]
-    assert [len(each.joined) for each in block.sublayers] == [3, 2]
+    assert [len(each.fused) for each in block.sublayers] == [3, 2]
     block.unshard()
     return {name: weight.grad_dtype for name, weight in block.named_parameters()}
 

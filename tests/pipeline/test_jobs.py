@@ -134,7 +134,6 @@ def test_all_stages_skip_a_step_that_is_bad_in_one(tiny):
         ({"global_batch_size": None}, "Set gradient_accumulation_steps = 4"),
         ({"global_batch_size": 9, "pipeline_schedule": "interleaved_1f1b"}, "has 9 .* needs 10"),
         ({"pipeline_schedule": "zbv"}, "8 stages .* need 6 blocks, and the model has 2"),
-        ({"distillation": {"teacher": "none"}}, r"\[distillation\] does not work in a pipeline"),
     ],
 )
 def test_what_cannot_work_is_refused(tiny, settings, message):
@@ -166,7 +165,7 @@ def test_an_optimizer_that_couples_its_parameters_is_refused(tiny):
 
     with pytest.raises(UserError, match="Normalized updates a parameter by what it sees of the"):
         spec(f"{__name__}.Normalized", **layout(pipeline=2))
-    assert spec(f"{__name__}.Normalized").dims.pipeline == 1
+    assert spec(f"{__name__}.Normalized").dims.pp == 1
     others = ["Adafactor", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop"]
     for each in [f"{__name__}.Noisy", *(f"torch.optim.{name}" for name in others)]:
-        assert spec(each, **layout(pipeline=2)).dims.pipeline == 2
+        assert spec(each, **layout(pipeline=2)).dims.pp == 2

@@ -9,19 +9,19 @@ from maester.config.settings import StepSettings
 from maester.hardware.cards import card_named
 from maester.job.folder import JobFolder
 from maester.models.registry import resolve_architecture
-from maester.models.spec import ModelSpec
 from maester.parallel.layouts import resolve_dims
 from maester.planning.advice import recommend, savings
 from maester.planning.automatic import decided
 from maester.planning.estimate import Estimate, Machine
 from maester.planning.memory import estimate_memory
 from maester.planning.traffic import step_seconds, traffic
+from maester.resolve.model import model_spec_of
 from tests.support.jobs import layout, run_job
 
 
 def on_a_card_of(gib, ranks=64, **settings):
     config = load_config("llama3_8b", settings)
-    model = ModelSpec.of(resolve_architecture(config, 1), config).build()
+    model = model_spec_of(resolve_architecture(config, 1), config).build()
     machine = Machine(card_named("H100")._replace(memory_gib=gib))
     dims = resolve_dims(config, ranks)
     return decided(Estimate.of(config, config.part(StepSettings), model, dims, machine))

@@ -123,10 +123,10 @@ def test_auto_takes_the_largest_microbatch_that_fits(tiny):
     assert 1 < half.step.train_batch_size < full.step.train_batch_size < 600
     assert half.step.train_batch_size * half.step.gradient_accumulation_steps == 600
     larger = next(n for n in range(half.step.train_batch_size + 1, 601) if 600 % n == 0)
-    machine = machine_for(half.stored, None)
-    estimate = Estimate.of(half.stored, half.step, half.model.build(), half.dims, machine)
+    machine = machine_for(half.config, None)
+    estimate = Estimate.of(half.config, half.step, half.model.build(), half.dims, machine)
     assert fits(estimate) and not fits(estimate.changed(train_batch_size=larger))
-    assert half.stored.train_batch_size == "auto"
+    assert half.config.train_batch_size == "auto"
     assert "will probably not fit" in planned(train_batch_size=600).warnings[-1]
     with pytest.raises(UserError, match="needs a global_batch_size"):
         planned(global_batch_size=None)

@@ -2,6 +2,7 @@
 
 import csv
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -135,6 +136,38 @@ class Focal(plugins.Objective):
 
     def load_state(self, state, weights_only):
         self.steps = 0 if weights_only else state
+
+
+@plugins.register_objective("close to")
+class CloseTo(plugins.Objective):
+    """Its loss depends on whole sequences, and on their order."""
+
+    def __init__(self, reference):
+        self.frozen_weights, self.sequences = reference, 0
+
+    def loss(self, model, microbatch):
+        self.sequences += len(microbatch["labels"])
+        return model.sequence_loss(microbatch, self.distance)
+
+    def distance(self, log_probs, arrays):
+        gaps = (log_probs - arrays["frozen_log_probs"]) * (arrays["labels"] % 3)
+        return gaps.cumsum(1).square().mean(1)
+
+    def metrics(self):
+        return {"sequences": self.sequences}
+
+    def state(self):
+        return self.sequences
+
+    def load_state(self, state, weights_only):
+        self.sequences = state
+
+
+@plugins.register_objective("changes its inputs")
+class ChangesItsInputs(plugins.Objective):
+    def loss(self, model, microbatch):
+        arrays = {**microbatch.arrays, "input_ids": microbatch["input_ids"].flip(1)}
+        return model.cross_entropy(replace(microbatch, arrays=arrays))
 
 
 @plugins.register_objective("careless")

@@ -32,6 +32,7 @@ from tests.support.jobs import (
     repeatable,
     run_job,
     spec_of,
+    uneven_mask,
 )
 from tests.support.live import write_config
 from tests.support.oracle import by_our_names, hf_model
@@ -128,7 +129,7 @@ def test_a_readers_error_names_the_file(tiny, tmp_path):
     assert f"fails on {path}. KeyError: 'text'" in message
 
 
-@pytest.mark.parametrize("settings", [{}, layout(shard=2, context=2, tensor=2)], ids=["1", "8"])
+@pytest.mark.parametrize("settings", [{}, layout(pipeline=2, context=2, tensor=2)], ids=["1", "8"])
 def test_an_objective_has_the_gradients_of_its_formula(tiny, tmp_path, settings):
     (model := hf_model("gemma3")).save_pretrained(tmp_path / "base")
     config = tiny(None, forced_load_path=tmp_path / "base", **settings)
@@ -140,6 +141,41 @@ def test_an_objective_has_the_gradients_of_its_formula(tiny, tmp_path, settings)
     assert found["loss"] == pytest.approx(loss.item(), rel=1e-5) and loss < 0.99 * nats.mean()
     expected = by_our_names(model, spec_of(config).model.architecture, lambda each: each.grad)
     assert_all_close(found["gradients"], expected, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "settings", [layout(shard=2), layout(pipeline=2, context=2, tensor=2)], ids=["2", "8"]
+)
+def test_an_objective_may_see_whole_sequences_and_a_frozen_model(tiny, tmp_path, settings):
+    models = {"base": hf_model("gemma3"), "reference": hf_model("llama3")}
+    for name, model in models.items():
+        model.save_pretrained(tmp_path / name)
+    own = {"objective": "close to", "objective_cfg": {"reference": str(tmp_path / "reference")}}
+    own |= {"plugins": [ASSORTED], "loss_chunk_tokens": 7, "train_batch_size": 2}
+    config = tiny(None, forced_load_path=tmp_path / "base", **own, **settings)
+    found = first_step(config, mask=uneven_mask())
+    ids, labels = (torch.from_numpy(found["samples"][name]) for name in ("input_ids", "labels"))
+    ours, theirs = (
+        -F.cross_entropy(each(ids).logits.mT, labels, reduction="none") for each in models.values()
+    )
+    gaps = (ours - theirs.detach()) * (labels % 3)
+    (loss := gaps.cumsum(1).square().mean(1).sum() / (labels >= 0).sum()).backward()
+    assert found["loss"] == pytest.approx(loss.item(), rel=1e-4)
+    expected = by_our_names(models["base"], spec_of(config).model.architecture, lambda x: x.grad)
+    assert_all_close(found["gradients"], expected, 1e-4)
+
+
+def test_a_pipeline_reports_its_last_stages_state_and_refuses_other_inputs(tiny, tmp_path):
+    hf_model("llama3").save_pretrained(tmp_path / "reference")
+    config = tiny(plugins=[ASSORTED], train_num_steps=2, **layout(pipeline=2))
+    own = config.changed(
+        objective="close to", objective_cfg={"reference": str(tmp_path / "reference")}
+    )
+    run_job(own)
+    first, second, third = column(run_job(own.changed(train_num_steps=3)), "sequences")
+    assert first >= 8 and second - first == 8 and third - second >= 8
+    with pytest.raises(UserError, match="one forward pass on the microbatch's own inputs"):
+        run_job(config.changed(objective="changes its inputs", job_name="other"))
 
 
 def test_an_objectives_state_is_resumed_and_a_failing_sink_only_warns(tiny):

@@ -18,8 +18,8 @@ import torch
 from maester.cli import main
 from maester.data.formats.base import BadRecord
 from maester.errors import UserError
-from maester.resolve.weights import resolve_weights
 from maester.job.folder import JobFolder
+from maester.resolve.weights import resolve_weights
 from maester.speech import preparing
 from maester.speech.audio import Recording, read_recording, write_recording
 from maester.speech.identity import are_same_weights, weights_checksum
@@ -249,7 +249,7 @@ def test_a_model_knows_the_weights_that_it_was_trained_with(spoken, tmp_path, mo
         with pytest.raises(UserError, match=f"speech.{model}: {folder} has other weights than"):
             spec_of(each)
     for each in uses_of(copy):
-        assert list(spec_of(each).model.modality_checksums) == [model]
+        assert list(spec_of(each).model.speech_checksums) == [model]
 
     shutil.rmtree(folder)
     write_weights(copy, "third")

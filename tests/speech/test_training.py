@@ -195,7 +195,7 @@ def test_a_job_of_the_first_format_goes_on_with_the_same_spans(tmp_path, monkeyp
     fixture = Path(__file__).parents[1] / "fixtures" / "speech-1"
     monkeypatch.chdir(shutil.copytree(fixture, tmp_path / "copy"))
     branch = {"job_name": "b", "forced_load_path": "job/export", "tokenizer_name": "job/export"}
-    assert spec_of(load_config("job", branch)).start.exported_modality.adapter_dim == 4
+    assert spec_of(load_config("job", branch)).start.exported_speech.adapter_dim == 4
     losses = column(run_job(load_config("job", {"train_num_steps": 8})), "loss")
     assert losses == pytest.approx(json.loads(Path("unbroken.json").read_text()), rel=1e-4)
 

@@ -29,13 +29,13 @@ FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 def _train_and_watch(world, config):
-    seen, step = {}, trainer.Trainer.train_step
+    seen, step = {}, trainer.Trainer.compute_gradients
 
     def watched(self, batch, *rest):
         seen[self.step + 1] = batch["input_ids"].tolist()
         return step(self, batch, *rest)
 
-    trainer.Trainer.train_step = watched
+    trainer.Trainer.compute_gradients = watched
     train_on(world, config)
     return seen
 

@@ -50,7 +50,7 @@ def _train_until(world, config, last):
     if world.rank == 0:
         steps = last - max(JobFolder.of(config).saved_steps(), default=0)
         stop = JobFolder.of(config).stop_file.touch
-        before_call("maester.training.trainer:Trainer.train_step", steps, stop)
+        before_call("maester.training.trainer:Trainer.compute_gradients", steps, stop)
     return train_on(world, config)
 
 
@@ -113,7 +113,7 @@ def test_kills_around_a_boundary_change_nothing(staged, by_hand):
         ("maester.checkpoint.store:commit_folder", 2, 2),
         (CROSSING, 1, 3),
         ("maester.training.trainer:unscale_and_clip", 1, 3),
-        ("maester.training.startup:_run_stage", 2, 6),
+        ("maester.training.startup:run_stage", 2, 6),
     ]:
         with LiveJob(config, partial(_die, target, call)) as live:
             assert -signal.SIGKILL in live.statuses(), live.output()

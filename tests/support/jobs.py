@@ -19,9 +19,9 @@ from maester.models.initialization import initial_weights
 from maester.models.layers.base import parameter_specs
 from maester.models.spec import ModelSpec
 from maester.parallel.shards import fill, local, own_part
+from maester.resolve.run import estimate_of, resolve, resolve_job
 from maester.seeds import derive_seed
 from maester.training import startup
-from maester.resolve.run import resolve
 from maester.training.trainer import Trainer
 from tests.support.ranks import run_ranks
 
@@ -59,8 +59,12 @@ def spec_of(config, ranks=None):
     return resolve(config, ranks or ranks_of(config), torch.device("cpu"))
 
 
+def job_of(config, ranks=None):
+    return resolve_job(config, ranks or ranks_of(config), torch.device("cpu"))
+
+
 def estimate_for(config, ranks=None):
-    return startup.estimate_of(spec_of(config, ranks), torch.device("cpu"))
+    return estimate_of(spec_of(config, ranks), torch.device("cpu"))
 
 
 def run_job(config):
@@ -150,7 +154,7 @@ def first_step_on(world, config, mask=None, adjust=None):
         fill({name: p for name, p in trainer.parameters.items() if p.requires_grad}, adjust)
     with closing(trainer.batches()) as batches:
         batch = next(batches)
-    rows = range(trainer.mesh.data_rank, config.global_batch_size, trainer.mesh.dims.data)
+    rows = range(trainer.mesh.data_rank, config.global_batch_size, trainer.mesh.dims.dp)
     if mask is not None:
         batch = replace(
             batch, arrays=batch.arrays | {"labels": np.where(mask[rows], batch["labels"], IGNORED)}

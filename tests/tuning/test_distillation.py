@@ -24,6 +24,7 @@ from tests.support.jobs import (
 from tests.support.oracle import by_our_names, hf_model
 
 TRACED = {"compile": True, "compile_backend": "aot_eager"}
+ZERO_BUBBLE = {"pipeline_schedule": "zbv", "global_batch_size": 4}
 
 
 @pytest.mark.parametrize(
@@ -38,6 +39,8 @@ TRACED = {"compile": True, "compile_backend": "aot_eager"}
             0.6,
             layout(context=2) | {"fsdp_reshard_after_forward": "always"} | TRACED,
         ),
+        ("llama3", "gemma3", 0.6, layout(pipeline=2, tensor=2)),
+        ("gemma3", "llama3", 1.0, layout(pipeline=2, shard=2) | ZERO_BUBBLE),
     ],
 )
 def test_the_loss_and_every_gradient(tiny, tmp_path, student, teacher, weight, settings):
@@ -47,7 +50,11 @@ def test_the_loss_and_every_gradient(tiny, tmp_path, student, teacher, weight, s
     table = {"teacher": tmp_path / "teacher", "weight": weight, "temperature": 2}
     settings = {"global_batch_size": 2, "loss_chunk_tokens": 16, "distillation": table} | settings
     config = tiny(None, forced_load_path=tmp_path / "student", **settings)
-    found = first_step(config, mask=torch.rand(2, 48).numpy() < [[0.3], [0.9]])
+    found = first_step(
+        config,
+        mask=torch.rand(config.global_batch, 48).numpy()
+        < [[0.3], [0.9]] * (config.global_batch // 2),
+    )
 
     ids, labels = (torch.tensor(found["samples"][x]).long() for x in ("input_ids", "labels"))
     ours, theirs = (model(ids).logits[labels >= 0] for model in models)
@@ -103,9 +110,9 @@ def test_a_teacher_that_trains_on_stays_the_checkpoint_that_it_was(tiny, in_a_st
     run_job(student := tiny(train_num_steps=2, **settings))
     run_job(teacher.changed(train_num_steps=2))
     for config in student, JobFolder.of(student).saved_config():
-        assert spec_of(config.changed(train_num_steps=3)).teacher.start.state.step == 1
+        assert spec_of(config.changed(train_num_steps=3)).frozen.start.state.step == 1
     newer = tiny(distillation={"teacher": theirs.checkpoint(2)})
-    assert spec_of(newer).teacher.start.state.step == 2
+    assert spec_of(newer).frozen.start.state.step == 2
 
 
 def test_settings_that_do_nothing_or_are_missing_are_named(tiny, tmp_path):

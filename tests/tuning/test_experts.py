@@ -107,6 +107,6 @@ def test_a_warning_names_what_the_default_targets_leave_out(tiny, tmp_path):
     found = warnings("deepseek_v3")
     assert "kv_b_proj" not in found and "add 'experts'" in found
     config = tiny(None, forced_load_path=tmp_path / "deepseek_v3", lora={})
-    assert {"kv_b_proj", "o_proj", "up_proj"} <= {*spec_of(config).stored.lora.target_modules}
+    assert {"kv_b_proj", "o_proj", "up_proj"} <= {*spec_of(config).config.lora.target_modules}
     assert "no adapters" not in warnings("deepseek_v3", target_modules=["experts", "kv_b_proj"])
     assert "no adapters" not in warnings("llama3")

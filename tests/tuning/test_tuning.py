@@ -13,11 +13,11 @@ from torchao.quantization import to_nf4
 from maester.checkpoint.state import read_state
 from maester.cli import main
 from maester.errors import UserError
-from maester.resolve.weights import resolve_weights
 from maester.job.folder import JobFolder
 from maester.kernels.nf4 import dequantize, quantize
-from maester.models.decoder import Noise
+from maester.models.decoder import DropoutSeeds
 from maester.models.transforms.lora import Dropout
+from maester.resolve.weights import resolve_weights
 from maester.seeds import derive_seed, odd_numbers
 from tests.support.compare import assert_all_close, assert_all_equal, relative_error
 from tests.support.jobs import (
@@ -135,7 +135,7 @@ def test_no_layout_changes_lora_or_its_dropout(chatty, family, four_bits, settin
 
 
 def test_dropout_drops_its_share_of_every_token_and_feature_independently():
-    noise, x = Noise(), torch.ones(1, 2000, 2000)
+    noise, x = DropoutSeeds(), torch.ones(1, 2000, 2000)
     dropout = Dropout(0.25, noise, torch.from_numpy(odd_numbers(range(2000), 1)))
     assert dropout(x) is x
     noise.keys = torch.from_numpy(odd_numbers([range(2000)], derive_seed(2)))
@@ -280,7 +280,7 @@ def test_changed_conversations_are_noticed_at_a_resume(chatty, tmp_path):
                 num_epochs=8,
                 train_num_steps=None,
             )
-        ).stored.train_num_steps
+        ).config.train_num_steps
         == 2
     )
 

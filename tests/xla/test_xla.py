@@ -35,7 +35,11 @@ def _train(path, environment=()):
     """Its status, its device, the first step's gradients, and the compilations after each step."""
     os.environ.update(environment)
     sys.addaudithook(_refuse_other_hosts)
-    found, accumulate, step = {"compiled": []}, Trainer.accumulate_gradients, Trainer.train_step
+    found, accumulate, step = (
+        {"compiled": []},
+        Trainer.accumulate_gradients,
+        Trainer.update,
+    )
 
     def accumulating(trainer, *args):
         loss, named = accumulate(trainer, *args), trainer.parameters.items()
@@ -53,7 +57,7 @@ def _train(path, environment=()):
             found["on the host"] = {x for x in metrics.counter_names() if x.startswith("aten::")}
         return result
 
-    Trainer.accumulate_gradients, Trainer.train_step = accumulating, stepping
+    Trainer.accumulate_gradients, Trainer.update = accumulating, stepping
     sys.argv = [str(SCRIPT), str(path)]
     with pytest.raises(SystemExit) as end:
         runpy.run_path(str(SCRIPT), run_name="__main__")

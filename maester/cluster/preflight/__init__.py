@@ -7,23 +7,23 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from maester.resolve.teacher import find_teacher
 from maester.cluster.preflight.miniature import Miniature, miniature_of, write_inputs
 from maester.cluster.preflight.nodes import check_nodes
 from maester.cluster.preflight.proof import least_limit, prove
 from maester.config import Config
 from maester.config.settings import StepSettings
 from maester.config.stages import name_of, stage_configs
+from maester.distributed.dims import ParallelDims
 from maester.distributed.hosts import load_same_code
 from maester.distributed.world import World
 from maester.errors import SharedError, printable
 from maester.files import nearest_existing, writing
 from maester.job.folder import JobFolder, as_resumed
 from maester.models.spec import ModelSpec
-from maester.parallel.layouts import ParallelDims
+from maester.resolve.frozen_model import find_frozen_model
 from maester.resolve.plan import planned_estimate, planned_model
+from maester.training.guards.kernel_check import checked_kernels
 from maester.training.guards.watchdog import Watchdog
-from maester.training.startup import checked_kernels
 
 Say = Callable[[str], None]
 
@@ -126,5 +126,5 @@ def _plan(
     """Returns the job's model and any teacher, its decided step and layout, and its miniature."""
     model, _ = planned_model(config)
     job = planned_estimate(config, model, world.size, world.device, earlier)
-    models = [model, teacher.model] if (teacher := find_teacher(config)) else [model]
+    models = [model, teacher.model] if (teacher := find_frozen_model(config)) else [model]
     return models, job.step, job.dims, miniature_of(config, model, job, scratch)

@@ -8,8 +8,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from maester.resolve.start import Start
-from maester.resolve.teacher import TeacherSpec, find_teacher
 from maester.config import Config
 from maester.config.architecture import Architecture
 from maester.config.settings import (
@@ -22,15 +20,18 @@ from maester.config.settings import (
 )
 from maester.config.tuning import DistillationSettings, LoraSettings
 from maester.data.toy import train_tokenizer
+from maester.distributed.dims import ParallelDims
 from maester.distributed.world import World
 from maester.errors import UserError
 from maester.models.registry import CUSTOM, family_of, settings_of
 from maester.models.spec import ModelSpec
-from maester.parallel.layouts import ParallelDims, check_layout
+from maester.parallel.layouts import check_layout, dims_used_by
 from maester.parallel.pipeline.schedules import usable_microbatches
 from maester.planning.estimate import Estimate
+from maester.resolve.frozen_model import FrozenModelSpec, find_frozen_model
+from maester.resolve.run import resolve_on_all_ranks
 from maester.resolve.spec import RunSpec
-from maester.training.startup import resolve_for_ranks
+from maester.resolve.start import Start
 
 _WIDTH, _VOCABULARY, _EXPERTS = 256, 1024, 8
 _TOKENS_PER_RANK = 384
@@ -55,11 +56,11 @@ class Miniature:
     def resolve(self, world: World) -> RunSpec:
         """Checks the miniature as any job is checked. All ranks must call this together."""
         # Each has a job folder of its own, so that none resumes from another's checkpoint.
-        spec = resolve_for_ranks(self.config.changed(job_name=uuid.uuid4().hex), world)
+        spec = resolve_on_all_ranks(self.config.changed(job_name=uuid.uuid4().hex), world).current
         return replace(
             spec,
             step=spec.step.changed(ac_level=self.ac_level, gathered_units=self.gathered_units),
-            teacher=TeacherSpec(self.teacher, Start()) if self.teacher else None,
+            frozen=FrozenModelSpec(self.teacher, Start()) if self.teacher else None,
             config=spec.config.changed(distillation=self.distillation),
         )
 
@@ -93,10 +94,10 @@ def miniature_of(config: Config, model: ModelSpec, job: Estimate, folder: Path) 
         "document_masking": config.masks_documents,
         "train_batch_size": sequences,
         "gradient_accumulation_steps": usable_microbatches(
-            step.pipeline_schedule, dims.pipeline, microbatches
+            step.pipeline_schedule, dims.pp, microbatches
         ),
         "data_parallel_shard_degree": -1,
-        "loss_chunk_tokens": max(1, seq_len // dims.context // 2),
+        "loss_chunk_tokens": max(1, seq_len // dims.cp // 2),
         "selective_ac_option": ac_option if ac_option in ("op", "1") else "2",
         "max_grad_norm": step.max_grad_norm,
         "qk_clip_threshold": step.qk_clip_threshold and _NEVER_REACHED,
@@ -108,10 +109,10 @@ def miniature_of(config: Config, model: ModelSpec, job: Estimate, folder: Path) 
         "slow_timeout_seconds": config.slow_timeout_seconds,
     }
     teacher = None
-    if found := find_teacher(config):
-        teacher_dims = dims.used_by(found.model.build())
+    if found := find_frozen_model(config):
+        teacher_dims = dims_used_by(dims, found.model.build())
         sizes = _shrunk(found.model.architecture, teacher_dims, step.seq_len, seq_len)
-        teacher = replace(found.model, architecture=sizes, lora=None, modality=None)
+        teacher = replace(found.model, architecture=sizes, lora=None, speech=None)
     return Miniature(
         Config.model_construct(**settings),
         teacher,
@@ -122,8 +123,8 @@ def miniature_of(config: Config, model: ModelSpec, job: Estimate, folder: Path) 
 
 
 def _seq_len(step: StepSettings, dims: ParallelDims) -> int:
-    multiple = math.lcm(32 * dims.context, dims.context * dims.tensor)
-    return min(step.seq_len, _round_up(_TOKENS_PER_RANK * dims.context, multiple))
+    multiple = math.lcm(32 * dims.cp, dims.cp * dims.tp)
+    return min(step.seq_len, _round_up(_TOKENS_PER_RANK * dims.cp, multiple))
 
 
 def _scaled_count(count: int, blocks: int) -> int:
@@ -134,13 +135,13 @@ def _scaled_count(count: int, blocks: int) -> int:
 
 def _shrunk(model: Architecture, dims: ParallelDims, job_len: int, seq_len: int) -> Architecture:
     """Keeps the width of a head, and a block of each kind."""
-    ffn_dim = _round_up(_WIDTH, 16 * dims.tensor)
+    ffn_dim = _round_up(_WIDTH, 16 * dims.tp)
     sizes: dict[str, Any] = {
         "dim": _WIDTH,
-        "n_layers": _BLOCKS_PER_RANK * dims.pipeline,
+        "n_layers": _BLOCKS_PER_RANK * dims.pp,
         "ffn_dim": min(model.ffn_dim, ffn_dim),
         "dense_ffn_dim": min(model.dense_ffn_dim, 2 * ffn_dim),
-        "vocab_size": _round_up(_VOCABULARY, dims.tensor),
+        "vocab_size": _round_up(_VOCABULARY, dims.tp),
         "n_dense_layers": min(model.n_dense_layers, 1),
     }
     family = family_of(model.model_name)
@@ -152,7 +153,7 @@ def _shrunk(model: Architecture, dims: ParallelDims, job_len: int, seq_len: int)
     if model.n_experts:
         groups = min(model.n_expert_groups, 2)
         sizes |= {
-            "n_experts": _round_up(_EXPERTS, math.lcm(dims.expert, groups)),
+            "n_experts": _round_up(_EXPERTS, math.lcm(dims.ep, groups)),
             "n_active_experts": min(model.n_active_experts, 2),
             "n_expert_groups": groups,
             "n_active_groups": 1 if model.n_active_groups < model.n_expert_groups else groups,
@@ -162,7 +163,7 @@ def _shrunk(model: Architecture, dims: ParallelDims, job_len: int, seq_len: int)
         }
     small = model.changed(**sizes)
     small = small.changed(**family.miniature(small))
-    for heads, kv_heads in _head_counts(model, dims.tensor):
+    for heads, kv_heads in _head_counts(model, dims.tp):
         candidate = small.changed(n_heads=heads, n_kv_heads=kv_heads)
         try:
             check_layout(dims, ModelSpec(candidate).build(), seq_len)

@@ -20,14 +20,14 @@ from maester.distributed.world import World
 from maester.errors import SharedError
 from maester.hardware.abilities import abilities_of
 from maester.launcher import node_name
-from maester.parallel.layouts import SETTING_NAMES
 from maester.parallel.gradients import LossScale
+from maester.parallel.layouts import SETTING_NAMES
 from maester.parallel.shards import fill, local
 from maester.planning.advice import as_toml
+from maester.resolve.spec import RunSpec
 from maester.torch_compat import reset_compiler
 from maester.training.guards.watchdog import Watchdog
 from maester.training.saver import Saver
-from maester.resolve.spec import RunSpec
 from maester.training.trainer import Trainer
 
 _STEPS = 2
@@ -45,7 +45,7 @@ def least_limit(spec: RunSpec) -> float:
         for name in (step.mixed_precision_param, step.mixed_precision_reduce)
     )
     # The ranks' and microbatches' gradients are added one by one, and each sum is rounded.
-    terms = spec.dims.data * spec.dims.context * step.gradient_accumulation_steps
+    terms = spec.dims.dp * spec.dims.cp * step.gradient_accumulation_steps
     return max(_LEAST_LIMIT, computing) + summing * terms**0.5
 
 
@@ -78,11 +78,11 @@ def _simplifications(
         "Liger's kernels": {"enable_liger": False},
         "a fast kernel": {"plain_kernels": list(get_args(Kernel))},
         "offloading": {"enable_cpu_offload": False},
-        "context parallelism": {SETTING_NAMES["context"]: 1},
-        "expert parallelism": {SETTING_NAMES["expert"]: 1, "expert_parallel_chunks": None},
-        "tensor parallelism": {SETTING_NAMES["tensor"]: 1},
-        "pipeline parallelism": {SETTING_NAMES["pipeline"]: 1},
-        "the sum over replicas": {SETTING_NAMES["replicate"]: 1},
+        "context parallelism": {SETTING_NAMES["cp"]: 1},
+        "expert parallelism": {SETTING_NAMES["ep"]: 1, "expert_parallel_chunks": None},
+        "tensor parallelism": {SETTING_NAMES["tp"]: 1},
+        "pipeline parallelism": {SETTING_NAMES["pp"]: 1},
+        "the sum over replicas": {SETTING_NAMES["dp_replicate"]: 1},
     }
     # Once the compiler is cleared, the other trials need not wait for it.
     uncompiled = miniature.changed(compile=False)
@@ -96,9 +96,8 @@ def _first_fault(spec: RunSpec, world: World) -> Mismatch | str | None:
     try:
         with (watchdog := Watchdog(world, spec.job, spec.guards)).watching():
             trainer = _ComparedTrainer(spec, world)
-            trainer.on_microbatch = watchdog.beat
             for step in range(_STEPS):
-                if mismatch := trainer.compare_step(seed=step):
+                if mismatch := trainer.compare_step(step, watchdog.beat):
                     return mismatch
             return _save_and_load(trainer)
     except SharedError as error:  # A collective is wrong, or the checkpoint is damaged.
@@ -119,29 +118,26 @@ class _ComparedTrainer(Trainer):
         self._exact = Reference(spec, host, torch.float32, is_exact=True)
         self._rounded = Reference(spec, host, precision, is_exact=False)
 
-    def noise(self, batch: Batch) -> NDArray[np.int32]:
-        return batch["noise"]
+    def dropout_seeds(self, batch: Batch) -> NDArray[np.int32]:
+        return batch["dropout_seeds"]
 
-    def compare_step(self, seed: int) -> Mismatch | None:
+    def compare_step(self, seed: int, heartbeat: Callable[[], None]) -> Mismatch | None:
         """Takes a step from new weights, and returns the first thing that is off."""
         self._take_new_weights(seed)
         sequences = random_sequences(self.spec, seed)
         exact_loss, exact = self._exact.gradients(sequences, self._scale)
         rounded_loss, rounded = self._rounded.gradients(sequences, self._scale)
-        found: Tensors = {}
         given = _of_full_rank(exact, seed)
-
-        def swap_gradients() -> None:
-            """All optimizers get the same gradients, as they would magnify any rounding."""
-            own = {name: x.grad for name, x in self.parameters.items() if x.grad is not None}
-            found.update({name: x.clone() for name, x in own.items()})
-            for gradient in found.values():
-                local(gradient).div_(self._scale)
-            fill(own, lambda name, _, part: given[name][part] * self._scale)
-
-        self.after_backward = swap_gradients
         before = {name: x.detach().clone() for name, x in self._exact.trained.items()}
-        result = self.train_step(self._own_batch(sequences))
+
+        gradients = self.compute_gradients(self._own_batch(sequences), heartbeat=heartbeat)
+        own = {name: x.grad for name, x in self.parameters.items() if x.grad is not None}
+        found = {name: x.clone() for name, x in own.items()}
+        for gradient in found.values():
+            local(gradient).div_(self._scale)
+        # All optimizers get the same gradients, as they would magnify any rounding.
+        fill(own, lambda name, _, part: given[name][part] * self._scale)
+        result = self.update(gradients)
         self.guard.catch_up(lambda warning: None)
         exact_norm, exact_changes = self._exact.update(given)
         rounded_norm, rounded_changes = self._rounded.update(given)
@@ -159,14 +155,15 @@ class _ComparedTrainer(Trainer):
     def _take_new_weights(self, seed: int) -> None:
         self._exact.draw_weights(self.world, seed)
         self._rounded.copy_weights(self._exact)
-        for model, source in (self.model, self._exact.model), (self.teacher, self._exact.teacher):
+        for model, source in (
+            (self.model, self._exact.model),
+            (self.frozen_model, self._exact.teacher),
+        ):
             if model and source:
                 _copy_own_parts(dict(model.named_parameters()), dict(source.named_parameters()))
 
     def _own_batch(self, sequences: Arrays) -> Batch:
-        samples = own_samples(
-            0, self.settings.global_batch, self.mesh.data_rank, self.mesh.dims.data
-        )
+        samples = own_samples(0, self.settings.global_batch, self.mesh.data_rank, self.mesh.dims.dp)
         rows = np.array(samples) % len(sequences["labels"])
         arrays = {name: array[rows] for name, array in sequences.items()}
         return Batch(arrays, self.position, sources=np.zeros_like(arrays["labels"]))

@@ -13,8 +13,8 @@ import torch.distributed as dist
 from maester.distributed.world import World
 from maester.hardware.device import has_bfloat16, has_host_memory_only, wait_for_device
 from maester.parallel.communicators import Collective
-from maester.training.guards.collective_check import wrong_collectives
 from maester.torch_compat import without_gloo_greetings
+from maester.training.guards.collective_check import wrong_collectives
 
 _SUBGROUP_RANKS = 16
 """Two nodes' usual GPUs. An all-to-all of thousands of ranks would take long to connect."""

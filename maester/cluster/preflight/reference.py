@@ -20,8 +20,8 @@ from maester.models.spec import ModelSpec
 from maester.models.transforms.kernels import choose_kernels
 from maester.optimizers import Muon
 from maester.optimizers.groups import Optimizers
-from maester.seeds import derive_seed, odd_numbers
 from maester.resolve.spec import RunSpec
+from maester.seeds import derive_seed, odd_numbers
 
 Tensors = dict[str, Tensor]
 Arrays = dict[str, NDArray[np.int64] | NDArray[np.int32]]
@@ -45,7 +45,7 @@ def random_sequences(spec: RunSpec, seed: int) -> Arrays:
         "labels": np.where(chance.random(shape) < 0.1, IGNORED, labels),
         "position_ids": places - np.maximum.accumulate(places * starts, axis=1),
         "document_ids": starts.cumsum(axis=1) - 1,
-        "noise": odd_numbers(np.arange(ids.size).reshape(shape), seed),
+        "dropout_seeds": odd_numbers(np.arange(ids.size).reshape(shape), seed),
     }
 
 
@@ -57,7 +57,7 @@ class Reference:
         self._spec, self._device, self._dtype = spec, device, dtype
         has_float8 = spec.step.enable_float8 and not is_exact
         self.model = self._build(spec.model, has_float8)
-        self.teacher = self._build(spec.teacher.model, False) if spec.teacher else None
+        self.teacher = self._build(spec.frozen.model, False) if spec.frozen else None
         self.parameters: Tensors = dict(self.model.named_parameters())
         self.trained = {name: x for name, x in self.parameters.items() if x.requires_grad}
         steps, specs = spec.step.train_num_steps, parameter_specs(self.model)
@@ -119,7 +119,7 @@ class Reference:
 
     def _summed_loss(self, sequence: Tensors) -> Tensor:
         step, labels = self._spec.step, sequence["labels"][0]
-        logits = self._logits(self.model, sequence, noise=sequence["noise"])
+        logits = self._logits(self.model, sequence, dropout_seeds=sequence["dropout_seeds"])
         losses = F.cross_entropy(
             logits, labels, reduction="none", label_smoothing=step.label_smoothing
         )
@@ -132,12 +132,14 @@ class Reference:
             losses = losses.lerp(divergence * settings.temperature**2, settings.weight)
         return torch.where(labels == IGNORED, 0, losses).sum()
 
-    def _logits(self, model: Decoder, sequence: Tensors, noise: Tensor | None = None) -> Tensor:
+    def _logits(
+        self, model: Decoder, sequence: Tensors, dropout_seeds: Tensor | None = None
+    ) -> Tensor:
         """Returns (tokens, vocabulary) in float32."""
         weights = {
             name: x.to(self._dtype) if x.is_floating_point() else x
             for name, x in model.named_parameters()
         }
-        inputs = sequence["input_ids"], sequence["position_ids"], F.linear, noise
+        inputs = sequence["input_ids"], sequence["position_ids"], F.linear, dropout_seeds
         logits = torch.func.functional_call(model, weights, inputs)
         return capped(logits[0].float(), model.architecture.logit_softcap)

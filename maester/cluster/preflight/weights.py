@@ -2,13 +2,13 @@
 
 import torch
 
-from maester.training.loading import load_weights
-from maester.resolve.start import Start
 from maester.distributed.world import World
 from maester.models.decoder import Decoder
 from maester.models.layers.base import declared, modules_of
 from maester.models.layers.moe import Router
 from maester.models.layers.parameters import INIT_STD
+from maester.resolve.start import Start
+from maester.training.loading import load_weights
 
 
 @torch.no_grad()

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from maester.data.chat.template_probing import OTHERWISE, Ends, Templates
 from maester.data.chat.records import Message
+from maester.data.chat.template_probing import OTHERWISE, Ends, Templates
 from maester.data.chat.tokens import CUT, Encoder, any_of
 from maester.data.formats.base import BadRecord, Ids
 

@@ -3,23 +3,24 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from maester.config.tuning import SftSettings
 from maester.data.chat.conversations import conversation_files
 from maester.data.chat.dataset import ChatDataset, HeldOutChats
 from maester.data.chat.packed_file import PackedFile
 from maester.data.chat.packing import Packer, has_left_out_rejected
 from maester.data.copies import DataFile, check_held_out, repeats
 from maester.data.dataset import Dataset, HeldOut
-from maester.data.spec import DataSpec, pooling_warnings
+from maester.data.spec import DatasetKind, DataSpec, pooling_warnings
 from maester.errors import UserError, tell
 
 
 def open_conversations(
-    spec: DataSpec, sft: SftSettings, begun: str | None
+    spec: DataSpec, saved: dict[str, Any], data_ranks: int | None
 ) -> tuple[Dataset, list[str]]:
-    """Pack the conversations. `begun` is the fingerprint of those in the job's checkpoint."""
+    """Packs the conversations, or finds those that the job's checkpoint has begun to read."""
+    sft, begun = spec.sft, saved.get("conversations")
+    assert sft
     packer, settings = Packer.of(sft, spec.seq_len, spec.tokenizer, spec.rules), spec.settings
     warnings = pooling_warnings(settings, "sft") + sft.unused()
     if sft.packed_path:
@@ -104,3 +105,8 @@ def _not_empty(files: list[DataFile], packed: PackedFile) -> list[DataFile]:
     """All empty files hold the same. A file of version 1 does not say which they are."""
     filled = {digest for _, digest, *_ in packed.header.files}
     return [each for each in files if each.digest in filled or not filled]
+
+
+CONVERSATIONS = DatasetKind(
+    open_conversations, hold_out_conversations, "`maester data pack` tokenizes conversations."
+)

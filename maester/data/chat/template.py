@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from maester.config.tuning import SftSettings
 from maester.data.chat.chatml import chatml
-from maester.data.chat.template_probing import OTHERWISE, Ends, Spellings, Templates, markers_of
 from maester.data.chat.loss_mask import Text
 from maester.data.chat.records import Conversation, Message, Turn, conversation_of
+from maester.data.chat.template_probing import OTHERWISE, Ends, Spellings, Templates, markers_of
 from maester.data.chat.tokens import CUT, Encoded, Encoder, Piece, defused, ids_of, trained_tokens
 from maester.data.chat.turn_tokens import with_template_decided
 from maester.data.formats.base import BadRecord

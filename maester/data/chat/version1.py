@@ -13,8 +13,8 @@ import numpy as np
 from maester.config.tuning import SftSettings
 from maester.data.chat.chatml import chatml_tokens
 from maester.data.chat.conversations import is_turn
-from maester.data.chat.template_probing import Ends, Templates
 from maester.data.chat.template import own_templates
+from maester.data.chat.template_probing import Ends, Templates
 from maester.data.chat.tokens import CUT, Encoded, Encoder, Piece, any_of, defused, ids_of
 from maester.data.formats.base import BadRecord
 from maester.data.tokenizer import Tokenizer

@@ -30,6 +30,10 @@ class DotProduct(Layer):
             q, mask = report_peaks(q, k, self.peaks, mask.first, mask.last, self.scale), mask.mask
         return attention(q, k, v, mask, self.scale)
 
+    def use_peaks(self, peaks: Tensor) -> None:
+        """Reports each head's largest logit as the gradient of that tensor."""
+        self.peaks = peaks
+
     def widths(self, tensor_ranks: int) -> tuple[float, float]:
         """Of a rank's queries and keys."""
         heads = self.heads / tensor_ranks, max(1, self.kv_heads / tensor_ranks)

@@ -15,7 +15,10 @@ M = TypeVar("M", bound=nn.Module)
 
 
 class Layer(nn.Module):
-    """It is built on the meta device, and knows nothing of process groups."""
+    """A layer is built on the meta device, and knows nothing of process groups.
+
+    Its methods named `use_...` are all that a kernel or a kind of parallelism may swap in it.
+    """
 
     hf_names: Mapping[str, str] = {}
     """transformers' names for its submodules, where they differ. "" leaves a level out."""
@@ -25,8 +28,7 @@ class Layer(nn.Module):
         self.specs: dict[str, ParameterSpec] = {}
         self.transforms: dict[str, list[Callable[[Tensor], Tensor]]] = {}
         self.buffer_starts: dict[str, float] = {}
-        self.sum_over_ranks: Callable[[Tensor], Tensor] = _itself
-        """Sums a tensor over the tensor ranks."""
+        self._sum_over_ranks: Callable[[Tensor], Tensor] = _itself
 
     def declare(
         self, name: str, shape: tuple[int, ...], role: Role, split: Split = "replicate", **more: Any
@@ -76,6 +78,17 @@ class Layer(nn.Module):
     def tensor_parallel_problem(self, ranks: int) -> str | None:
         """Why that many cannot split it, to follow "tensor_parallel_degree (N)"."""
         return None
+
+    def sum_over_ranks(self, x: Tensor) -> Tensor:
+        """Sums a tensor over the tensor-parallel ranks."""
+        return self._sum_over_ranks(x)
+
+    def use_tensor_ranks(
+        self, rank: int, ranks: int, all_reduce: Callable[[Tensor], Tensor]
+    ) -> None:
+        """Tensor parallelism calls this once it has split the parameters."""
+        self._sum_over_ranks = all_reduce
+        self.on_tensor_parallel(rank, ranks)
 
     def on_tensor_parallel(self, rank: int, ranks: int) -> None:
         """It is told which part of its split parameters `value` will give."""

@@ -1,7 +1,7 @@
 """A block: two sublayers, each with a norm before it and a residual connection around it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
@@ -20,6 +20,13 @@ _HF_NORMS_OF_FOUR = _HF_NORMS | {
     "ffn_norm": "pre_feedforward_layernorm",
     "post_ffn_norm": "post_feedforward_layernorm",
 }
+
+
+class SplitBackward(Protocol):
+    """Computes a block's weight gradients apart from its backward pass, for a pipeline."""
+
+    def after_input_gradient_pass(self) -> None: ...
+    def run_weight_gradient_pass(self) -> None: ...
 
 
 class Block(Layer):
@@ -58,10 +65,14 @@ class Block(Layer):
         norms = _HF_NORMS_OF_FOUR if post_norms else _HF_NORMS
         self.hf_names = {"attention": "self_attn", ffn_name: "mlp", **norms}
         self._wrapped: Function = self.compute
+        self.split_backward: SplitBackward | None = None
 
     @property
     def sublayers(self) -> tuple[Layer, ...]:
         return self.attention, getattr(self, self.ffn_name)
+
+    def use_split_backward(self, owed: SplitBackward) -> None:
+        self.split_backward = owed
 
     def wrap(self, wrapper: Callable[[Function], Function]) -> None:
         """For compiling and activation checkpointing. FSDP2's hooks stay outside of it."""

@@ -68,6 +68,10 @@ class Embedding(Table):
         self.precision: torch.dtype | None = None
         """Of the rows, if that is not the table's."""
 
+    def use_precision(self, precision: torch.dtype) -> None:
+        """Casts the rows that it looks up, where FSDP2 does not cast the table."""
+        self.precision = precision
+
     def forward(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
         """The rows, and the weight of a tied lm_head. Other tensor ranks' tokens get zeros."""
         table, own = self.table() if self.is_tied else self.value(), self.own_ids

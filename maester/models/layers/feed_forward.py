@@ -30,6 +30,10 @@ class FeedForward(SharedInput):
         self.activation = activation
         self.gated: Callable[..., Tensor] = {"silu": swiglu, "gelu_tanh": geglu}[activation]
 
+    def use_gate(self, gated: Callable[[Tensor, Tensor], Tensor]) -> None:
+        """Takes another kernel for the activation of the gate and its product."""
+        self.gated = gated
+
     def forward(self, x: Tensor) -> Tensor:
         return self.down_proj(self.gated(*self.project(x)))
 

@@ -55,6 +55,10 @@ class Linear(Matmul):
     def forward(self, x: Tensor) -> Tensor:
         return self.add_bias(self.multiply(x))
 
+    def use_matmul(self, kernel: Callable[[Tensor, Tensor], Tensor]) -> None:
+        """Multiplies by that kernel, which takes x and the transposed weight."""
+        self.matmul = kernel
+
     def add_bias(self, result: Tensor) -> Tensor:
         return result + self.value("bias") * self._bias_share if self.has_bias else result
 
@@ -71,16 +75,22 @@ class SharedInput(Layer):
 
     projections: tuple[str, ...]
     """Their names."""
-    joined: tuple[str, ...] = ()
-    """Those of them that `joint_matmul` multiplies at once. Their parameters stay apart."""
-    joint_matmul: Callable[[Tensor, list[Tensor]], Tensor]
+    fused: tuple[str, ...] = ()
+    """Those of them that `fused_matmul` multiplies at once. Their parameters stay apart."""
+    fused_matmul: Callable[[Tensor, list[Tensor]], Tensor]
+
+    def use_fused_matmul(
+        self, names: tuple[str, ...], kernel: Callable[[Tensor, list[Tensor]], Tensor]
+    ) -> None:
+        """Multiplies by the weights of those projections at once."""
+        self.fused, self.fused_matmul = names, kernel
 
     def project(self, x: Tensor) -> list[Tensor]:
         layers, found = {name: getattr(self, name) for name in self.projections}, {}
-        if self.joined:
-            weights = [layers[name].value() for name in self.joined]
-            results = self.joint_matmul(x, weights).split([len(each) for each in weights], -1)
-            found = {n: layers[n].add_bias(y) for n, y in zip(self.joined, results, strict=True)}
+        if self.fused:
+            weights = [layers[name].value() for name in self.fused]
+            results = self.fused_matmul(x, weights).split([len(each) for each in weights], -1)
+            found = {n: layers[n].add_bias(y) for n, y in zip(self.fused, results, strict=True)}
         return [found[name] if name in found else layer(x) for name, layer in layers.items()]
 
 
@@ -93,6 +103,9 @@ class GroupedLinear(Matmul):
     def forward(self, x: Tensor, counts: Tensor) -> Tensor:
         """x: (rows, inputs), sorted by group. counts: how many rows each group has."""
         return self.matmul(x, self.value().mT, counts)
+
+    def use_plain_kernel(self) -> None:
+        self.is_plain = True
 
     def matmul(self, x: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
         return grouped_matmul(x, matrices, counts, self.is_plain)

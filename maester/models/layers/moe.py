@@ -115,11 +115,22 @@ def sorted_by_expert(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Tens
     return order, inverse, counts
 
 
-def _visit_here(moe: "MoE", x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+Dispatcher = Callable[["MoE", Tensor, Tensor, Tensor], Tensor]
+"""Dispatches tokens to their experts, and combines the results.
+
+It takes the layer, x (tokens, dim), and the routing's weights and choices (tokens, active experts).
+It returns the weighted sum of each token's results, (tokens, dim).
+"""
+
+
+def dispatch_locally(moe: "MoE", x: Tensor, weights: Tensor, chosen: Tensor) -> Tensor:
+    """This is the `Dispatcher` of a rank that has all experts. See also `parallel/expert.py`."""
     order, inverse, counts = sorted_by_expert(chosen, moe.n_experts)
     copies = x[:, None].expand(*chosen.shape, -1)
-    rows = permute(copies.flatten(0, 1), order, inverse)
-    results = moe.experts.compute(rows, permute(weights.reshape(-1, 1), order, inverse), counts)
+    dispatched = permute(copies.flatten(0, 1), order, inverse)
+    results = moe.experts.compute(
+        dispatched, permute(weights.reshape(-1, 1), order, inverse), counts
+    )
     return permute(results, inverse, order).view(copies.shape).sum(1)
 
 
@@ -134,9 +145,11 @@ class MoE(Layer):
         self.router, self.experts = router(model), Experts(model)
         shared = model.changed(ffn_dim=model.ffn_dim * model.n_shared_experts)
         self.shared_experts = FeedForward(shared) if model.n_shared_experts else None
-        self.visit: Callable[..., Tensor] = _visit_here
-        """From the layer, x, weights and chosen, each (tokens, ...), to the weighted sum of the
-        experts' results. Expert parallelism takes the tokens to other ranks for that."""
+        self._dispatcher: Dispatcher = dispatch_locally
+
+    def use_dispatcher(self, dispatcher: Dispatcher) -> None:
+        """Expert parallelism gives one that takes the tokens to other ranks."""
+        self._dispatcher = dispatcher
 
     def forward(self, x: Tensor) -> tuple[Tensor, Routing]:
         weights, routing = self.router(x)
@@ -145,7 +158,7 @@ class MoE(Layer):
 
     def routed(self, x: Tensor, weights: Tensor, routing: Routing) -> Tensor:
         tokens = [each.flatten(0, 1) for each in (x, weights, routing.chosen)]
-        return self.visit(self, *tokens).view(x.shape)
+        return self._dispatcher(self, *tokens).view(x.shape)
 
     def footprint(self, work: Workload) -> Footprint:
         experts, active, ranks = self.experts, self.router.active, work.ranks["expert"]

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from maester.config.architecture import Architecture
+from maester.config.architecture import Architecture, NormType
 from maester.kernels.norm import normalize
 from maester.models.layers.base import Layer
 from maester.models.layers.footprint import Footprint, Workload
@@ -21,6 +21,10 @@ class Norm(Layer):
         self.has_gain = self.kind != "np_layernorm"
         if self.has_gain:
             self.declare("weight", (dim,), "gain", mean=1.0 - offset, offset=offset, **more)
+
+    def use_kernel(self, kind: NormType) -> None:
+        """Takes another kind of RMSNorm, which computes the same."""
+        self.kind = kind
 
     def forward(self, x: Tensor) -> Tensor:
         gain = self.value().float() + self.offset if self.has_gain else None

@@ -8,13 +8,13 @@ from torch import Tensor
 from maester.config.speech import SpeechSettings
 from maester.models.layers.base import Layer
 from maester.models.layers.linear import Linear
-from maester.speech.sizes import encoder_width
 
 
 class SpeechAdapter(Layer):
     def __init__(self, settings: SpeechSettings, dim: int):
         super().__init__()
-        inputs, hidden = settings.downsample * encoder_width(settings), settings.adapter_dim
+        assert settings.encoder_dim
+        inputs, hidden = settings.downsample * settings.encoder_dim, settings.adapter_dim
         added: dict[str, Any] = {"bias": True, "role": "matrix", "is_added": True}
         self.up_proj = Linear(inputs, hidden, std=inputs**-0.5, **added)
         # So that its vectors start about as large as a model's embeddings.

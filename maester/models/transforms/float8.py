@@ -19,7 +19,7 @@ def use_float8(model: Decoder, settings: ParallelSettings, device: torch.device)
     plain = "float8_matmul" in settings.plain_kernels
     matmul = Float8Matmul(settings.float8_recipe, device, plain)
     for layer in projections(model).values():
-        layer.matmul = matmul
+        layer.use_matmul(matmul)
 
 
 def projections(model: Decoder) -> dict[str, Linear]:

@@ -10,7 +10,7 @@ from maester.config.architecture import NormType
 from maester.config.settings import ParallelSettings
 from maester.kernels import backends, liger
 from maester.kernels.attention import FLASH_WIDEST_HEAD, Mask
-from maester.models.decoder import Decoder
+from maester.models.decoder import Decoder, MakeMask
 from maester.models.layers.attention import DotProduct
 from maester.models.layers.base import modules_of
 from maester.models.layers.block import Block
@@ -28,22 +28,24 @@ def choose_kernels(model: Decoder, settings: ParallelSettings, device: torch.dev
         _use_rmsnorm(model, "fused_rmsnorm")
     backend = settings.attention_backend
     backends.activate(backend)
-    model.make_mask = partial(model.make_mask, plain="attention" in plain, backend=backend)
+    model.use_masks(lambda make: partial(make, plain="attention" in plain, backend=backend))
     if without := blocks_without_flash(model):
-        make_mask, kinds = model.make_mask, {bool(block.window) for block in without}
+        kinds = {bool(block.window) for block in without}
 
-        def without_starts(positions: Tensor, window: int, *args: Any, **more: Any) -> Mask:
+        def without_starts(
+            make: MakeMask, positions: Tensor, window: int, *args: Any, **more: Any
+        ) -> Mask:
             more |= {"starts": None} if bool(window) in kinds else {}
-            return make_mask(positions, window, *args, **more)
+            return make(positions, window, *args, **more)
 
-        model.make_mask = without_starts
+        model.use_masks(lambda make: partial(without_starts, make))
     if "grouped_matmul" in plain:
         for grouped in modules_of(model, GroupedLinear):
-            grouped.is_plain = True
+            grouped.use_plain_kernel()
     if settings.enable_liger and "gate" not in plain:
         gates = {x: partial(liger.gated, is_silu=x == "silu") for x in ("silu", "gelu_tanh")}
         for layer in modules_of(model, FeedForward):
-            layer.gated = gates[layer.activation]
+            layer.use_gate(gates[layer.activation])
     if settings.enable_float8:
         use_float8(model, settings, device)
 
@@ -56,4 +58,4 @@ def blocks_without_flash(model: Decoder) -> list[Block]:
 
 def _use_rmsnorm(model: Decoder, kind: NormType) -> None:
     for norm in modules_of(model, Norm) if model.architecture.has_rmsnorm else []:
-        norm.kind = kind
+        norm.use_kernel(kind)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from maester.config.tuning import LoraSettings
 from maester.errors import UserError, suggest
 from maester.kernels import nf4
-from maester.models.decoder import Decoder, Noise
+from maester.models.decoder import Decoder, DropoutSeeds
 from maester.models.layers.base import chunk, declared, hf_name, modules_of
 from maester.models.layers.embedding import Table
 from maester.models.layers.footprint import Workload
@@ -26,7 +26,7 @@ class Dropout(nn.Module):
     """Drops an element by a product of two random numbers, its token's and its feature's. So
     the mask is the same in every layout, under activation checkpointing, and after a resume."""
 
-    def __init__(self, share: float, tokens: Noise, features: Tensor):
+    def __init__(self, share: float, tokens: DropoutSeeds, features: Tensor):
         super().__init__()
         self.share, self.tokens, self.features = share, tokens, features
         tokens.is_needed |= share > 0
@@ -181,7 +181,7 @@ def add_adapters(
         inputs = layer.weight.size(1)
         features = torch.from_numpy(odd_numbers(range(inputs), derive_seed(name))).to(device)
         is_target = any(_matches(model, name, target) for target in targets)
-        dropout = Dropout(lora.dropout, model.noise, features) if is_target else None
+        dropout = Dropout(lora.dropout, model.dropout_seeds, features) if is_target else None
         with torch.device("meta"):
             model.set_submodule(name, LoraLinear(layer, lora, dropout))
     for name, stack in _stacks(model).items():

@@ -8,10 +8,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from maester.config.settings import StepSettings
+from maester.distributed.mesh import Mesh
 from maester.errors import UserError
 from maester.models.decoder import Decoder
 from maester.models.layers.embedding import LMHeadFunction
-from maester.distributed.mesh import Mesh
 from maester.parallel.pipeline.schedules import stage_ranks
 from maester.parallel.shards import local
 
@@ -22,7 +22,7 @@ class Links:
     def __init__(self, model: Decoder, mesh: Mesh, settings: StepSettings):
         self._model, self._mesh = model, mesh
         self._dtype = getattr(torch, settings.mixed_precision_param)
-        self._ranks = stage_ranks(settings.pipeline_schedule, mesh.dims.pipeline)
+        self._ranks = stage_ranks(settings.pipeline_schedule, mesh.dims.pp)
         self._group = mesh.pipeline.get_group() if mesh.pipeline else None
         self._sending: dist.Work | None = None
 
@@ -38,18 +38,20 @@ class Links:
             self._sending.wait()
         self._sending = None
 
-    def receive(self, positions: Tensor, stage: int) -> tuple[Tensor, dist.Work]:
+    def receive(self, positions: Tensor, stage: int, width: int) -> tuple[Tensor, dist.Work]:
         """Those tokens' hidden states, or their gradient, once the work is done."""
-        x = self._empty_hidden(positions)
+        x = self._empty_hidden(positions, width)
         return x, self._start(dist.irecv, x, stage)
 
-    def random_hidden(self, positions: Tensor) -> Tensor:
+    def random_hidden(self, positions: Tensor, width: int) -> Tensor:
         """Returns noise in place of what another stage would send for those tokens. Zeros would
         all be routed to the same experts, whose ranks might not have room for them."""
-        return self._empty_hidden(positions).normal_(generator=torch.Generator(self._mesh.device))
+        return self._empty_hidden(positions, width).normal_(
+            generator=torch.Generator(self._mesh.device)
+        )
 
-    def _empty_hidden(self, positions: Tensor) -> Tensor:
-        shape = *self._model.own_tokens(positions).shape, self._model.architecture.dim
+    def _empty_hidden(self, positions: Tensor, width: int) -> Tensor:
+        shape = *self._model.own_tokens(positions).shape, width
         return torch.empty(shape, dtype=self._dtype, device=self._mesh.device)
 
     def _start(self, transfer: Callable[..., Any], x: Tensor, stage: int) -> dist.Work:
@@ -58,14 +60,14 @@ class Links:
         return dist.batch_isend_irecv([operation])[0]
 
     def forward(
-        self, ids: Tensor, positions: Tensor, lm_head: LMHeadFunction, **more: Any
+        self, ids: Tensor, positions: Tensor, lm_head: LMHeadFunction | None, **more: Any
     ) -> Tensor | None:
         """As the decoder's, but stage by stage, and with no gradient between ranks. Only the
         rank that has the lm_head gets a result."""
         segments, x = self._model.segments, None
         for stage, segment in segments.items():
             if not (segment.is_first or stage - 1 in segments):
-                x, work = self.receive(positions, stage - 1)
+                x, work = self.receive(positions, stage - 1, self._model.architecture.dim)
                 work.wait()
             x = self._model(ids, positions, lm_head, segment=segment, hidden=x, **more)
             if not (segment.is_last or stage + 1 in segments):

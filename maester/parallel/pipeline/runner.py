@@ -16,7 +16,7 @@ from maester.config.settings import StepSettings
 from maester.models.decoder import Decoder
 from maester.parallel.fsdp import begin_microbatch, end_backward
 from maester.parallel.microbatches import Losses, MicrobatchAt
-from maester.parallel.model import Microbatch, ParallelModel
+from maester.parallel.model import Microbatch, ParallelModel, StageInput
 from maester.parallel.pipeline.schedules import Action, timeline
 from maester.parallel.pipeline.stages import deal
 
@@ -26,17 +26,18 @@ class _InFlight(NamedTuple):
     result: Tensor
     """The next stage's input, or the loss."""
     auxiliary: list[Tensor]
-    noise: Tensor | None
+    dropout_seeds: Tensor | None
 
 
 class PipelineRunner:
     def __init__(self, model: ParallelModel, plain: Decoder, settings: StepSettings):
         """The costs are those of the `plain` model, which is the same on every rank."""
         self._model, self._links, self._settings = model.decoder, model.links, settings
-        self._segments, self._ranks = self._model.segments, model.mesh.dims.pipeline
+        self._segments, self._ranks = self._model.segments, model.mesh.dims.pp
         self._costs = deal(plain, self._ranks, settings.pipeline_schedule, settings.seq_len).costs
+        self._width = model.stage_width
         self._count, self._actions = 0, list[Action]()
-        self._is_rehearsing = False
+        self._is_rehearsing = self._has_rehearsed = False
         self._flying: dict[tuple[int, int], _InFlight] = {}
         self._inbox: dict[tuple[int | None, bool, int], tuple[Tensor, dist.Work | None]] = {}
 
@@ -48,10 +49,13 @@ class PipelineRunner:
         self._count = count
         self._actions = [x for x in actions if x.stage in own or x.receiver in own]
 
-    def rehearse(self, count: int, microbatch: Microbatch, losses: Losses) -> None:
+    def rehearse_once(self, count: int, microbatch: Microbatch, losses: Losses) -> None:
         """Runs one microbatch through this rank's stages without the other pipeline ranks, and
         discards the gradients. All stages so compile at once. In a real step, each would only
         begin when the one before it had finished."""
+        if self._has_rehearsed:
+            return
+        self._has_rehearsed = True
         self._plan(count)
         self._count, self._is_rehearsing = 1, True
         self._actions = [each for each in self._actions if each.microbatch == 0]
@@ -75,9 +79,9 @@ class PipelineRunner:
             if action.stage not in self._segments:
                 positions = microbatch_at(action.microbatch)["position_ids"]
                 self._inbox[_address(action)] = (
-                    (self._links.random_hidden(positions), None)
+                    (self._links.random_hidden(positions, self._width), None)
                     if self._is_rehearsing
-                    else self._links.receive(positions, action.stage)
+                    else self._links.receive(positions, action.stage, self._width)
                 )
                 continue
             if action.kind == "F":
@@ -95,8 +99,10 @@ class PipelineRunner:
     ) -> None:
         segment = self._segments[action.stage]
         hidden = None if segment.is_first else self._arrival(action).requires_grad_()
-        result, *auxiliary = losses(replace(microbatch, segment=segment, hidden=hidden))
-        flight = _InFlight(hidden, result, auxiliary, self._model.noise.keys)
+        result, *auxiliary = losses(
+            replace(microbatch, stage=StageInput(action.stage, hidden, microbatch.arrays))
+        )
+        flight = _InFlight(hidden, result, auxiliary, self._model.dropout_seeds.keys)
         self._flying[action.stage, action.microbatch] = flight
         if segment.is_last:
             total += result.detach()
@@ -105,10 +111,12 @@ class PipelineRunner:
 
     def _backward(self, action: Action) -> None:
         segment = self._segments[action.stage]
-        hidden, result, auxiliary, noise = self._flying.pop((action.stage, action.microbatch))
+        hidden, result, auxiliary, dropout_seeds = self._flying.pop(
+            (action.stage, action.microbatch)
+        )
         pairs = [(result, None if segment.is_last else self._arrival(action))]
         pairs = [x for x in [*pairs, *((each, None) for each in auxiliary)] if x[0].requires_grad]
-        self._model.noise.keys = noise  # A checkpointed block reads them again.
+        self._model.dropout_seeds.keys = dropout_seeds  # A checkpointed block reads them again.
         self._tell_fsdp(action)
         if pairs:
             torch.autograd.backward([x for x, _ in pairs], [grad for _, grad in pairs])
@@ -120,12 +128,14 @@ class PipelineRunner:
             hidden.grad = None
         if action.kind == "I":
             for block in self._model.blocks_of(segment):
-                vars(block)["postponed"].note()
+                assert block.split_backward
+                block.split_backward.after_input_gradient_pass()
 
     def _backward_for_weights(self, action: Action) -> None:
         self._tell_fsdp(action)
         for block in reversed(self._model.blocks_of(self._segments[action.stage])):
-            vars(block)["postponed"].settle()
+            assert block.split_backward
+            block.split_backward.run_weight_gradient_pass()
             end_backward(block)
         end_backward(self._model)
 

@@ -4,13 +4,12 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise, permutations
 
-from maester.config import Config
 from maester.config.settings import PipelineSchedule, StepSettings
 from maester.errors import UserError
 from maester.models.decoder import Decoder, Segment
 from maester.models.flops import block_flops
-from maester.parallel.pipeline.weight_gradients import postponable
 from maester.parallel.pipeline.schedules import Cost, stage_ranks
+from maester.parallel.pipeline.weight_gradients import postponable
 
 _EMBEDDING_SHARE = 1 / 16
 """Of the lm_head's cost. A lookup multiplies nothing, but its gradient is as large as the table."""
@@ -105,12 +104,3 @@ def check_pipeline(model: Decoder, settings: StepSettings) -> None:
     ranks = settings.pipeline_parallel_degree
     if problem := pipeline_problem(model, ranks, settings.pipeline_schedule):
         raise UserError(f"pipeline_parallel_degree ({ranks}) {problem}.")
-
-
-def check_objective(config: Config) -> None:
-    if config.pipeline_parallel_degree > 1 and not config.has_plain_objective:
-        what = "[distillation]" if config.distillation else f"objective = {config.objective!r}"
-        raise UserError(
-            f"{what} does not work in a pipeline, where no rank can run the whole model. Set "
-            "pipeline_parallel_degree = 1."
-        )

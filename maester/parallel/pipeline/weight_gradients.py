@@ -33,7 +33,7 @@ def postponable(block: Block) -> Iterator[list[Linear]]:
                     yield trained
 
 
-class Postponed:
+class WeightGradients:
     """The weight gradients that a block still owes, microbatch by microbatch."""
 
     def __init__(self, block: Block, placeholder: partial[Tensor], tensor_ranks: int):
@@ -49,7 +49,9 @@ class Postponed:
             of_results = {x: placeholder(int(y[0])) for x, y in zip(group, shapes, strict=True)}
             self._groups.append((of_input, of_results))
             for layer in group:
-                layer.matmul = _Matmul(of_results[layer], of_input if layer is group[0] else None)
+                layer.use_matmul(
+                    _Matmul(of_results[layer], of_input if layer is group[0] else None)
+                )
         block.register_forward_pre_hook(self._find_weights)
 
     def _find_weights(self, *_: object) -> None:
@@ -58,15 +60,15 @@ class Postponed:
             layers = (layer for _, of_results in self._groups for layer in of_results)
             self._edges = {layer: get_gradient_edge(layer.value()) for layer in layers}
 
-    def note(self) -> None:
-        """After the first half of a backward pass."""
+    def after_input_gradient_pass(self) -> None:
+        """Keeps the two factors of each weight's gradient."""
         self._owed.append([])
         for of_input, of_results in self._groups:
             x = _taken(of_input)
             self._owed[-1] += [(layer, x, _taken(each)) for layer, each in of_results.items()]
 
-    def settle(self) -> None:
-        """The second half of the oldest one."""
+    def run_weight_gradient_pass(self) -> None:
+        """Multiplies the factors of the oldest microbatch."""
         owed = self._owed.popleft()
         while owed:
             layer, x, grad = owed.pop()

@@ -12,13 +12,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from maester import torch_compat
+from maester.distributed.mesh import Mesh
 from maester.distributed.world import World
 from maester.errors import SharedError
 from maester.hardware.abilities import abilities_of
 from maester.hardware.device import forget_peak_memory, has_host_memory_only
 from maester.launcher import node_name
 from maester.parallel.communicators import Collective, Communicator, GroupName
-from maester.distributed.mesh import Mesh
 
 _ELEMENTS = (2**8, 2**14, 2**19, 2**24)
 """NCCL chooses among its algorithms by the size of a message."""

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from maester.config.settings import IGNORED, Kernel, StepSettings
+from maester.distributed.dims import ParallelDims
 from maester.hardware.abilities import abilities_of
 from maester.hardware.device import has_host_memory_only
 from maester.kernels.attention import Inferring
@@ -28,7 +29,6 @@ from maester.models.spec import ModelSpec
 from maester.models.transforms.float8 import projections
 from maester.models.transforms.kernels import choose_kernels
 from maester.parallel.compiling import compiled
-from maester.parallel.layouts import ParallelDims
 from maester.parallel.model import loss_chunk, loss_maker
 
 # FlexAttention's blocks have 128 tokens. Four of them can be full, cut and empty under one mask.
@@ -131,10 +131,10 @@ class Trials:
 
     def _attention_of(self, layer: DotProduct, is_windowed: bool) -> Trial:
         step, dims = self.step, self._dims
-        own, rows = step.seq_len // dims.context, min(2, step.microbatch_size)
+        own, rows = step.seq_len // dims.cp, min(2, step.microbatch_size)
         queries = min(own, _TOKENS + own % _BLOCK)
         keys, places, split = queries, torch.arange(queries), {}
-        if dims.context > 1:  # A piece from each end of a longer sequence.
+        if dims.cp > 1:  # A piece from each end of a longer sequence.
             keys, places = 2 * queries, torch.where(places < queries // 2, places, places + queries)
             split = {"places": places.to(self._device), "keys": keys}
         on_host = places.repeat(rows, 1)
@@ -152,8 +152,8 @@ class Trials:
 
     def _heads(self, layer: DotProduct) -> tuple[int, int]:
         """Return the numbers of query heads and key heads in at most two of a rank's groups."""
-        kv_heads = max(1, layer.kv_heads // self._dims.tensor)
-        group = layer.heads // self._dims.tensor // kv_heads
+        kv_heads = max(1, layer.kv_heads // self._dims.tp)
+        group = layer.heads // self._dims.tp // kv_heads
         return group * min(2, kv_heads), min(2, kv_heads)
 
     def _inference_attention(self) -> Iterator[Trial]:
@@ -238,17 +238,17 @@ class Trials:
         yield Trial(partial(loss, labels=labels, factor=factor), [hidden / 2, weight])
 
     def _loss_shape(self) -> tuple[int, int, VocabularyPart | None]:
-        step, tensor, part = self.step, self._dims.tensor, None
+        step, tensor, part = self.step, self._dims.tp, None
         vocab = self._decoder.architecture.vocab_size
         chunk = loss_chunk(step, self._dims, vocab, has_host_memory_only(self._device))
-        tokens = step.microbatch_size * step.seq_len // self._dims.context // tensor
+        tokens = step.microbatch_size * step.seq_len // self._dims.cp // tensor
         if tensor > 1 and step.enable_loss_parallel:
             vocab, tokens = -(-vocab // tensor), tokens * tensor
             part = VocabularyPart(0, vocab, torch.clone)
         return vocab, min(tokens, 2 * chunk if self._is_tuned else _TOKENS), part
 
     def _shape(self, layer: Layer) -> tuple[int, int]:
-        *_, outputs, inputs = layer.specs["weight"].shape_on_rank(self._dims.tensor)
+        *_, outputs, inputs = layer.specs["weight"].shape_on_rank(self._dims.tp)
         return math.ceil(outputs), math.ceil(inputs)
 
     def _compiled(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:

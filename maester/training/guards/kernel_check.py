@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from maester.config.settings import AttentionBackend, Kernel, StepSettings
+from maester.distributed.dims import ParallelDims
 from maester.distributed.world import World
 from maester.errors import SharedError, first_line
 from maester.hardware.abilities import abilities_of
@@ -17,7 +18,7 @@ from maester.kernels.backends import obstacle
 from maester.kernels.grouped import is_a_waiting_loop
 from maester.launcher import node_name
 from maester.models.spec import ModelSpec
-from maester.parallel.layouts import ParallelDims
+from maester.resolve.spec import RunSpec
 from maester.resolve.speed_settings import async_tensor_parallel_obstacle
 from maester.training.guards.kernel_cases import Trial, Trials
 
@@ -156,3 +157,24 @@ def _run(trial: Trial, dtype: torch.dtype) -> list[Tensor]:
     found = [each.detach().float() for each in (result, *gradients)]
     end_graph(result.device)
     return found
+
+
+def checked_step(spec: RunSpec, world: World, say: Callable[[str], None]) -> StepSettings:
+    """Returns the spec's step settings, with the plain form of each kernel that is unsound."""
+    models = [spec.model, spec.frozen.model] if spec.frozen else [spec.model]
+    return checked_kernels(spec.step, models, spec.dims, world, say, spec.evaluation is not None)
+
+
+def checked_kernels(
+    step: StepSettings,
+    models: list[ModelSpec],
+    dims: ParallelDims,
+    world: World,
+    say: Callable[[str], None],
+    infers: bool,
+) -> StepSettings:
+    """Takes the plain form of each kernel that is unsound for a job's model, which comes first in
+    `models`, or for its teacher."""
+    for number, model in enumerate(models):
+        step = with_sound_kernels(step, model, dims, world, say, infers and number == 0)
+    return step

@@ -20,9 +20,9 @@ _NAMES = {
 class StopRequests:
     """A request is a number, so that the ranks can agree on one by taking the highest."""
 
-    def __init__(self) -> None:
-        self._signal, self._launcher = 0, launcher_pid()
-        self._job: JobFolder | None = None
+    def __init__(self, job: JobFolder | None = None):
+        """One rank gets the `job`, and looks at its folder for all."""
+        self._job, self._signal, self._launcher = job, 0, launcher_pid()
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -34,10 +34,6 @@ class StopRequests:
             for number, handler in before.items():
                 # One more may be on its way, and must not spoil the exit.
                 signal.signal(number, signal.SIG_IGN if self._signal else handler)
-
-    def watch(self, job: JobFolder) -> None:
-        """Also looks at the job's folder from now on. One rank does that for all."""
-        self._job = job
 
     def pending(self) -> int:
         """Returns this rank's request, or 0."""

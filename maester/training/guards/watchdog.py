@@ -70,7 +70,7 @@ class Watchdog:
         self._world.barrier()
         self.allow(before)
 
-    def excuse(self) -> None:
+    def heartbeat_for_all(self) -> None:
         """This rank keeps all waiting, but gets on. Any thread may say so."""
         with suppress(dist.DistError):
             self._store.set("got_on_at", str(time.time()))
@@ -81,7 +81,7 @@ class Watchdog:
             self._store.add("compiling", 1)
 
     def _compiled(self, _: object) -> None:
-        self.excuse()
+        self.heartbeat_for_all()
         with suppress(dist.DistError):
             self._store.add("compiling", -1)
 

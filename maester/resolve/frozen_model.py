@@ -1,27 +1,35 @@
-"""A distillation's teacher: its weights, and whether it speaks the student's tokens."""
+"""The frozen model of an objective, such as a teacher: its weights, and whether it fits the job."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from maester.resolve.start import Start, find_start
-from maester.resolve.tokenizer import keeps_ids
 from maester.config import Config
 from maester.config.loading import load_config
-from maester.config.settings import Stage
+from maester.config.settings import Stage, StepSettings
 from maester.config.stages import stage_configs
 from maester.data.tokenizer import Tokenizer
+from maester.distributed.dims import ParallelDims
 from maester.errors import UserError
 from maester.files import absolute_if_local
 from maester.job.folder import JobFolder, find_checkpoints, is_job_folder
 from maester.models.spec import ModelSpec
+from maester.objectives.distillation import Distillation
+from maester.objectives.registry import objective_of
+from maester.parallel.layouts import check_layout, dims_used_by
+from maester.parallel.pipeline.stages import check_pipeline
+from maester.resolve.layer_checks import probe_layers
+from maester.resolve.start import Start, find_start
+from maester.resolve.tokenizer import keeps_ids
 
 
 @dataclass(frozen=True)
-class TeacherSpec:
+class FrozenModelSpec:
     model: ModelSpec
     start: Start
+    setting: str = "distillation.teacher"
+    """Errors about it begin with this name."""
 
 
 def with_pinned_teachers(config: Config, resumes: bool) -> Config:
@@ -34,7 +42,7 @@ def with_pinned_teachers(config: Config, resumes: bool) -> Config:
         tables = [each.distillation for each in stage_configs(saved)] if saved else []
         theirs = JobFolder.of(load_config(folder)).checkpoints
         before = [x.teacher for x in tables if x and Path(x.teacher).parent == theirs]
-        with about_the_teacher():
+        with blaming_setting(Distillation.frozen_setting):
             return before[0] if before else str(find_checkpoints(folder)[-1])
 
     def in_stage(stage: Stage) -> Stage:
@@ -49,12 +57,15 @@ def with_pinned_teachers(config: Config, resumes: bool) -> Config:
     return config if stages == config.stages else config.changed(stages=stages)
 
 
-def find_teacher(config: Config) -> TeacherSpec | None:
-    """It reads no weights."""
-    if config.distillation is None:
+def find_frozen_model(config: Config) -> FrozenModelSpec | None:
+    """Returns the one that the job's objective asks for, if any. It reads no weights."""
+    _, objective = objective_of(config)
+    if objective.frozen_weights is None:
         return None
-    own = {"forced_load_path": config.distillation.teacher, "forced_load_parts": ["model"]}
-    with about_the_teacher():
+    own = {"forced_load_path": objective.frozen_weights, "forced_load_parts": ["model"]}
+    with blaming_setting(objective.frozen_setting):
+        if not config.distillation and is_job_folder(Path(objective.frozen_weights)):
+            raise UserError("a job's newest checkpoint may change. Name one of its checkpoints.")
         start = find_start(config.changed(**own), None)
     assert start.model
     model = replace(
@@ -63,13 +74,21 @@ def find_teacher(config: Config) -> TeacherSpec | None:
         precision=config.mixed_precision_param,
         is_frozen=True,
     )
-    return TeacherSpec(model, start.without_position())
+    return FrozenModelSpec(model, start.without_position(), objective.frozen_setting)
 
 
-def with_weights(teacher: TeacherSpec, tokenizer: Tokenizer, vocab_size: int) -> TeacherSpec:
-    """Refuses one with another vocabulary."""
+def checked_frozen_model(
+    config: Config, tokenizer: Tokenizer, vocab_size: int, dims: ParallelDims
+) -> FrozenModelSpec | None:
+    """Finds it, checks it against the job's layout and vocabulary, and fetches its weights."""
+    if (teacher := find_frozen_model(config)) is None:
+        return None
     name, size = teacher.start.name, teacher.model.architecture.vocab_size
-    with about_the_teacher():
+    with blaming_setting(teacher.setting):
+        model = teacher.model.build()
+        check_layout(dims_used_by(dims, model), model, config.seq_len)
+        check_pipeline(model, config.part(StepSettings))
+        probe_layers(teacher.model, dims, infers=False)
         if keeps_ids(teacher.start, tokenizer, and_no_more=True) is False:
             raise UserError(
                 f"{name} has another vocabulary than the job's tokenizer. Take a "
@@ -85,10 +104,10 @@ def with_weights(teacher: TeacherSpec, tokenizer: Tokenizer, vocab_size: int) ->
 
 
 @contextmanager
-def about_the_teacher() -> Iterator[None]:
-    """It is found as starting weights are, whose errors name their own setting."""
+def blaming_setting(name: str) -> Iterator[None]:
+    """A frozen model is found as starting weights are, whose errors name their own setting."""
     try:
         yield
     except UserError as error:
         reason = str(error).removeprefix("forced_load_path: ")
-        raise type(error)(f"distillation.teacher: {reason}") from None
+        raise type(error)(f"{name}: {reason}") from None

@@ -3,10 +3,10 @@
 from typing import get_args
 
 from maester.config.settings import Kernel, StepSettings
+from maester.distributed.dims import ParallelDims
 from maester.errors import UserError
 from maester.hardware.abilities import abilities_of_kind
 from maester.models.decoder import Decoder
-from maester.parallel.layouts import ParallelDims
 
 
 def portable_settings(

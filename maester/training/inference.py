@@ -1,0 +1,38 @@
+"""Building and loading a trained model that is only run, as by `maester eval` and `generate`."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+
+from maester.checkpoint.store import holding
+from maester.config import Config
+from maester.distributed.mesh import Mesh
+from maester.distributed.world import World
+from maester.evaluation.runner import Runner
+from maester.evaluation.validation import Validator
+from maester.hardware.limits import cap_memory
+from maester.parallel.communicators import communicators_of
+from maester.parallel.parallelize import build_model
+from maester.resolve.weights import WeightsSpec
+from maester.training.guards.collective_check import connect
+from maester.training.guards.kernel_check import with_sound_kernels
+from maester.training.loading import load_frozen
+
+
+def built(
+    spec: WeightsSpec, config: Config, world: World, say: Callable[[str], None]
+) -> tuple[Runner, Validator]:
+    """Of a model that has no values yet."""
+    cap_memory(config, world.device)
+    infers = spec.evaluation.settings.is_on
+    step = with_sound_kernels(spec.step, spec.model, spec.dims, world, say, infers)
+    mesh = Mesh.build(spec.dims, world.device, step.enable_cpu_offload)
+    mesh.set_timeout(config.slow_timeout_seconds)
+    connect(communicators_of(spec.dims, step, spec.model.build(), ()), mesh, world)
+    model = build_model(spec.model, mesh, step)
+    return Runner(model, mesh, world, step, config), Validator(model, mesh, step, spec.held_out)
+
+
+def load_for_evaluation(spec: WeightsSpec, runner: Runner, seed: int) -> None:
+    start, world = spec.start, runner.world
+    with holding(start.checkpoint) if start.checkpoint and not world.rank else nullcontext():
+        load_frozen(start, runner.model, world, seed)
