@@ -91,7 +91,9 @@ def shake_hands(
 def _lead(store: dist.Store, launch: Launch, purpose: Purpose) -> tuple[bytes, Message]:
     number, secret = store.add("rounds", 1), secrets.token_bytes(32)
     store.compare_set(f"{number - 1}/verdict", "", _SUPERSEDED)
-    with _secret_files(secret, purpose.folders) as files:
+    # Ranks on one machine see the same folders, unless SLURM has given each a container.
+    is_alike = launch.is_one_node and "SLURM_STEP_NUM_TASKS" not in os.environ
+    with _secret_files(secret, [] if is_alike else purpose.folders) as files:
         offer = {"job": purpose.job, "command_line": purpose.command_line, "ranks": launch.size}
         store.set(f"{number}/offer", json.dumps(offer | {"files": files}))
         verdict = _judge(store, number, launch, secret)

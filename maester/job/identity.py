@@ -110,9 +110,8 @@ def find_moved(job: JobFolder) -> JobFolder | None:
 def _is_same_job(stored: Identity, root: Path) -> bool:
     if stored.root == root:
         return _renamed_original(stored) is None
-    at_the_old_path = _read(stored.root)
-    is_still_there = at_the_old_path and at_the_old_path.id == stored.id
-    return _has_inode(stored, root) and (not is_still_there or stored.root.samefile(root))
+    is_still_there = _is_folder_of(stored.id, stored.root) and not stored.root.samefile(root)
+    return _has_inode(stored, root) and not is_still_there
 
 
 def _renamed_original(identity: Identity) -> Path | None:

@@ -10,9 +10,10 @@ from typing import Any, Self
 from maester.config import Config
 from maester.data.formats.base import BadRecord
 from maester.hardware.device import select_device
+from maester.speech import prepared, records
 from maester.speech.audio import Recording, read_recording
 from maester.speech.codecs import Codec
-from maester.speech.model import pinned, prepared, records
+from maester.speech.model import pinned
 from maester.speech.records import ANSWER, CODES, FEATURES, QUESTION, TIMES, Answer, Features
 from maester.speech.sizes import ENCODER_FRAME_RATE, layout_of
 from maester.speech.whisper import Whisper, frames_in

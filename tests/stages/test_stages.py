@@ -20,6 +20,7 @@ from tests.support.compare import assert_all_close, assert_all_equal
 from tests.support.jobs import (
     checkpoint_tensors,
     column,
+    job_of,
     layout,
     metrics_of,
     repeatable,
@@ -166,7 +167,7 @@ def test_the_stored_config_keeps_each_stages_own_settings(tiny, toy, monkeypatch
     stored = load_config(JobFolder.of(config).root)
     first, second = (each.config for each in spans_of(stored, lambda _, x: x.global_batch))
     assert (first.global_batch_size, second.global_batch_size) == (2, 4)
-    assert (first.model.rope_theta, second.model.rope_theta) == (None, 9)
+    assert (first.model.rope_theta, second.model.rope_theta) == (500_000, 9)
     assert (first.warmup_steps, first.warmup_ratio, second.warmup_ratio) == (2, None, 0.5)
     assert (len(first.dataset.data_dirs), second.dataset.data_dirs) == (2, [str(toy / "numbers")])
     (warning,) = spec_of(stored.changed(warmup_ratio=0.1), 2).warnings
@@ -204,7 +205,7 @@ def test_a_stage_that_cannot_work_is_refused_at_the_first_start(tiny, stage, mes
 
 def test_what_stages_rule_out_or_never_reach(tiny):
     stages = [{"from_step": 3, "log_freq": 2}, {"from_step": 7, "log_freq": 3}]
-    assert spec_of(tiny(stages=stages)).warnings == [
+    assert job_of(tiny(stages=stages)).warnings == [
         "Stage 2 (from_step = 7) has no effect: the job ends at step 6. Raise train_num_steps."
     ]
     for settings in ({"enable_checkpoint": False}, {"num_epochs": 1, "train_num_steps": None}):
