@@ -1,4 +1,4 @@
-"""Settings: `Config`, and `load_config` to read one from a file."""
+"""The settings of a job: `Config` holds them, and `load_config` reads them from a file."""
 
 from maester.config.loading import load_config
 from maester.config.settings import Config

@@ -1,4 +1,4 @@
-"""The sizes of a decoder: what a flavor lists and the `[model]` table overrides."""
+"""The sizes of a decoder, which a flavor lists and the `[model]` table overrides."""
 
 import math
 from typing import Annotated, Any, Literal, Self
@@ -16,7 +16,7 @@ from pydantic import (
 from maester.config import limits
 from maester.config.fields import Group
 
-_READ_BY = {
+_FIELDS_BY_ROPE_TYPE = {
     "default": "rope_type",
     "linear": "rope_type factor",
     "llama3": "rope_type factor low_freq_factor high_freq_factor original_max_position_embeddings",
@@ -26,10 +26,10 @@ _READ_BY = {
 
 
 class RopeScaling(Group):
-    """How RoPE's frequencies are stretched for long inputs. The names are transformers'."""
+    """Says how RoPE's frequencies are stretched for long inputs, in transformers' names."""
 
     rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
-    """`default` is no scaling."""
+    """The kind of scaling: `linear`, `llama3`, `yarn`, or `default` for none."""
     factor: PositiveFloat = 1.0
     """How much the long wavelengths are stretched."""
     low_freq_factor: PositiveFloat = 1.0
@@ -37,48 +37,52 @@ class RopeScaling(Group):
     high_freq_factor: PositiveFloat = 4.0
     """`llama3`: waves with more turns than this in the original length are left alone."""
     original_max_position_embeddings: PositiveInt = 8192
-    """`llama3`, `yarn`: the original length. Unset, `yarn` keeps the model's, or if that has no
-    YaRN takes `max_position_embeddings`."""
+    """`llama3`, `yarn`: the context length before scaling. Unset, `yarn` keeps the model's value,
+    or takes `max_position_embeddings` if the model has no YaRN."""
     beta_fast: PositiveFloat = 32.0
     """`yarn`: waves with more turns than this in the original length are left alone."""
     beta_slow: PositiveFloat = 1.0
     """`yarn`: waves with fewer turns than this in the original length are fully stretched."""
     truncate: bool = True
-    """`yarn`: round those two bounds to whole pairs of a head's elements."""
+    """`yarn`: round the bounds from `beta_fast` and `beta_slow` to whole pairs of a head's
+    elements."""
     attention_factor: PositiveFloat | None = None
     """`yarn`: queries and keys are multiplied by this. Unset, it is 1 + 0.1 ln `factor`."""
     mscale: NonNegativeFloat | None = None
-    """`yarn`: with `mscale_all_dim`, DeepSeek's multiplier of that 0.1 for the rotated part."""
+    """`yarn`: DeepSeek's multiplier of the 0.1 ln `factor` term, for the rotated part of a head. It
+    needs `mscale_all_dim`."""
     mscale_all_dim: NonNegativeFloat | None = None
-    """`yarn`: the same for a whole head of latent attention."""
+    """`yarn`: DeepSeek's multiplier of the 0.1 ln `factor` term, for a whole head of latent
+    attention."""
 
     def in_use(self) -> dict[str, Any]:
-        """The fields that this `rope_type` reads."""
+        """Returns the fields that this `rope_type` reads."""
+        used = _FIELDS_BY_ROPE_TYPE[self.rope_type].split()
         table = self.model_dump(exclude_none=True)
-        return {name: table[name] for name in table if name in _READ_BY[self.rope_type].split()}
+        return {name: value for name, value in table.items() if name in used}
 
     @property
     def amplitude(self) -> float:
-        """Of the cosines and sines."""
+        """Returns the factor by which RoPE's cosines and sines are multiplied."""
         if self.rope_type != "yarn" or self.attention_factor:
             return self.attention_factor or 1.0
         if self.mscale and self.mscale_all_dim:
-            return self._sharpening(self.mscale) / self._sharpening(self.mscale_all_dim)
-        return self._sharpening(1)
+            return self._yarn_mscale(self.mscale) / self._yarn_mscale(self.mscale_all_dim)
+        return self._yarn_mscale(1)
 
     @property
     def softmax_factor(self) -> float:
-        """What latent attention multiplies its scores by."""
-        return self._sharpening(self.mscale_all_dim or 0) ** 2
+        """Returns the factor by which latent attention multiplies its scores."""
+        return self._yarn_mscale(self.mscale_all_dim or 0) ** 2
 
-    def _sharpening(self, strength: float) -> float:
+    def _yarn_mscale(self, strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(1, self.factor))
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        idle = self.model_dump(exclude_defaults=True).keys() - self.in_use().keys()
-        if idle:
-            raise ValueError(f"rope_type {self.rope_type!r} takes no {', '.join(sorted(idle))}")
+        unused = self.model_dump(exclude_defaults=True).keys() - self.in_use().keys()
+        if unused:
+            raise ValueError(f"rope_type {self.rope_type!r} takes no {', '.join(sorted(unused))}")
         if self.high_freq_factor <= self.low_freq_factor:
             raise ValueError("high_freq_factor must be above low_freq_factor")
         if self.beta_fast < self.beta_slow:
@@ -87,9 +91,11 @@ class RopeScaling(Group):
 
 
 Option = bool | int | float | str
-SHAPES = {"dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "ffn_dim", "n_experts"}
-SHAPES |= {"dense_ffn_dim", "n_dense_layers", "n_shared_experts"}
-"""The sizes by which a family's flavors differ."""
+SHAPES = {
+    *("dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "ffn_dim", "dense_ffn_dim"),
+    *("n_experts", "n_dense_layers", "n_shared_experts"),
+}
+"""These are the sizes by which a family's flavors differ."""
 
 
 class Sizes(Group):
@@ -102,20 +108,20 @@ class Sizes(Group):
     n_kv_heads: limits.Heads
     """Key and value heads. Must divide `n_heads`."""
     head_dim: limits.HeadWidth
-    """Width of a head. Where the flavor has none, `dim / n_heads`."""
+    """Width of a head. It is `dim / n_heads` if the flavor does not give it."""
     ffn_dim: limits.Rows
     """Width of the feed-forward layer, or of each expert."""
     vocab_size: limits.Rows
-    """Rows of the embedding. A `debugmodel` takes it from the tokenizer. More than the starting
-    weights have adds new tokens."""
+    """Rows of the embedding. A `debugmodel` takes the tokenizer's size. A value above that of the
+    starting weights adds new tokens."""
     tie_embeddings: bool = False
     """The lm_head shares the embedding's weights."""
     norm_eps: PositiveFloat = 1e-5
-    """Added to the mean square in each norm."""
+    """The epsilon that each norm adds to the mean square."""
     max_position_embeddings: PositiveInt = 8192
-    """The context length that an export declares, unless `seq_len` or YaRN's is longer."""
+    """The context length that an export declares, unless `seq_len` or YaRN gives a longer one."""
     rope_theta: PositiveFloat = 10_000.0
-    """RoPE base. Gemma's windowed layers have their own."""
+    """RoPE base. Gemma's windowed layers use `rope_local_theta`."""
     rope_scaling: RopeScaling = RopeScaling()
     """RoPE scaling, as `{rope_type = "linear", factor = 8}`. It leaves out the windowed layers of
     Gemma and OLMo 3."""
@@ -127,8 +133,8 @@ class Sizes(Group):
     rope_local_theta: PositiveFloat = 10_000.0
     """Gemma: RoPE base of the windowed layers."""
     query_pre_attn_scalar: NonNegativeInt = 0
-    """Gemma 3: attention scores are divided by the root of this. 0 for `head_dim`."""
-    n_experts: limits.Stacked = 0
+    """Gemma 3: attention scores are divided by the square root of this. 0 means `head_dim`."""
+    n_experts: limits.Experts = 0
     """MoE: routed experts in each block."""
     n_active_experts: NonNegativeInt = 0
     """MoE: experts that each token goes to."""
@@ -137,41 +143,44 @@ class Sizes(Group):
     router_aux_loss_coef: NonNegativeFloat = 0.0
     """MoE: the weight of the auxiliary loss that balances the experts."""
     router_bias_rate: NonNegativeFloat = 0.0
-    """MoE: balance by a bias on the router's logits, which moves this far in each step.
-    0.01 is a good start, and 0.001 with DeepSeek's and GLM's routers. Only theirs is exported."""
+    """MoE: balance the experts by a bias on the router's logits, which moves this far in each step.
+    Try 0.01, or 0.001 for DeepSeek and GLM. Only those two export the bias."""
     dense_ffn_dim: Annotated[int, Field(ge=0, le=2**24)] = 0
     """DeepSeek, GLM, Gemma 4: width of the dense feed-forward layers. 0 for `ffn_dim`."""
     n_dense_layers: NonNegativeInt = 0
-    """DeepSeek, GLM: the first blocks, which have no experts."""
-    n_shared_experts: limits.Stacked = 0
+    """DeepSeek, GLM: how many of the first blocks have no experts."""
+    n_shared_experts: limits.Experts = 0
     """DeepSeek, GLM: experts that every token goes to."""
     n_expert_groups: PositiveInt = 1
-    """DeepSeek, GLM: the routed experts form this many groups..."""
+    """DeepSeek, GLM: how many groups the routed experts form."""
     n_active_groups: PositiveInt = 1
-    """...and a token's experts come from this many of them."""
+    """DeepSeek, GLM: how many groups of experts a token's experts may come from."""
     routed_scaling_factor: PositiveFloat = 1.0
     """DeepSeek, GLM: a multiplier of the routed experts' weights."""
     attention_bias: bool = False
-    """DeepSeek, GLM, Gemma 4, OLMo: attention has the biases that transformers' model then has."""
+    """DeepSeek, GLM, Gemma 4, OLMo: give attention's projections biases, as this option does in
+    transformers."""
     partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] = 1.0
     """GLM, and Gemma 4's layers without a window: the share of a head that RoPE rotates."""
     logit_softcap: NonNegativeFloat = 0.0
-    """Gemma 4: the logits become this times the tanh of their ratio to it. 0 for no cap."""
+    """Gemma 4: the logits become `cap * tanh(logits / cap)`. 0 means no cap."""
     options: dict[str, Option] = Field(default={})
-    """Sizes that only one family has, a plug-in's too."""
+    """A table of the sizes that only one family has, such as a plug-in's."""
 
     def context_length(self, seq_len: int) -> int:
-        """What an export declares after training at that length."""
-        rope = self.rope_scaling
-        stretched = rope.factor * rope.original_max_position_embeddings * (rope.rope_type == "yarn")
-        return max(self.max_position_embeddings, seq_len, int(stretched))
+        """Returns the context length that an export declares after training at `seq_len`."""
+        rope, lengths = self.rope_scaling, [self.max_position_embeddings, seq_len]
+        if rope.rope_type == "yarn":
+            lengths.append(int(rope.factor * rope.original_max_position_embeddings))
+        return max(lengths)
 
     def warnings(self) -> list[str]:
-        is_fixed = self.n_active_experts == 1 and self.norm_topk_prob
-        return [
-            "With one active expert and model.norm_topk_prob, its weight is always 1, and the "
-            "router learns nothing from the loss. Set that to false."
-        ] * is_fixed
+        if self.n_active_experts == 1 and self.norm_topk_prob:
+            return [
+                "With one active expert and model.norm_topk_prob, its weight is always 1, and the "
+                "router learns nothing from the loss. Set that to false."
+            ]
+        return []
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -181,9 +190,10 @@ class Sizes(Group):
             raise ValueError(f"head_dim ({self.head_dim}) must be even, for RoPE")
         if self.n_experts and not 1 <= self.n_active_experts <= self.n_experts:
             raise ValueError(f"n_active_experts must be from 1 to n_experts ({self.n_experts})")
-        size, rest = divmod(self.n_experts, groups := self.n_expert_groups)
-        is_enough = self.n_active_experts <= size * self.n_active_groups <= self.n_experts
-        if rest or not is_enough or (groups > 1 and size < 2):
+        groups = self.n_expert_groups
+        group_size, rest = divmod(self.n_experts, groups)
+        is_enough = self.n_active_experts <= group_size * self.n_active_groups <= self.n_experts
+        if rest or not is_enough or (groups > 1 and group_size < 2):
             raise ValueError(
                 f"n_expert_groups ({groups}) must split n_experts into groups of at least 2, and "
                 "n_active_groups of those must hold n_active_experts"
@@ -192,6 +202,7 @@ class Sizes(Group):
 
 
 def _optional_sizes() -> Any:
+    """Makes the class of the `[model]` table: `Sizes`, with every field optional."""
     fields: dict[str, Any] = {
         name: (field.rebuild_annotation() | None, Field(None, description=field.description))
         for name, field in Sizes.model_fields.items()
@@ -212,7 +223,7 @@ class Mup(Group):
 
 
 class Architecture(Sizes):
-    """All that is needed to build a decoder. Every checkpoint holds one."""
+    """Holds all that is needed to build a decoder. Every checkpoint stores one."""
 
     model_name: str
     norm_type: NormType = "compiled_rmsnorm"

@@ -1,4 +1,4 @@
-"""The settings as a list: for `--help`, the reference page and "did you mean"."""
+"""The settings as a flat list, for `--help`, the reference page and "did you mean"."""
 
 import json
 from collections.abc import Iterator
@@ -14,32 +14,33 @@ from maester.config.settings import Config
 class Setting:
     section: str
     name: str
-    """Dotted, for a setting in a table: `dataset.data_dirs`."""
+    """A setting in a table has a dotted name, such as `dataset.data_dirs`."""
     default: str
-    """As TOML spells it, or "" where it is unset or too long to show."""
+    """This is spelled as in TOML. It is "" if the setting is unset, required or too long to
+    show."""
     description: str
     is_switch: bool
 
 
 def all_settings() -> list[Setting]:
+    """Lists the settings in the manual's order. A group's docstring is its section's title."""
     groups = [base for base in reversed(Config.__bases__) if issubclass(base, Group)]
     return [setting for group in groups for setting in _settings_of(group, str(group.__doc__), "")]
 
 
 def _settings_of(group: type[BaseModel], section: str, prefix: str) -> Iterator[Setting]:
     for name, field in group.model_fields.items():
-        default = field.default
-        tables = [kind for kind in kinds_of(field.annotation) if _is_group(kind)]
-        if not isinstance(default, Group):
-            shown = (
-                ""
-                if default is None or field.default_factory or field.is_required()
-                else json.dumps(default)
+        kinds = kinds_of(field.annotation)
+        if not isinstance(field.default, Group):  # A table that is always there only has entries.
+            is_hidden = field.default is None or field.default_factory or field.is_required()
+            yield Setting(
+                section=section,
+                name=prefix + name,
+                default="" if is_hidden else json.dumps(field.default),
+                description=" ".join(str(field.description).split()),
+                is_switch=bool in kinds,
             )
-            description = " ".join(str(field.description).split())
-            is_switch = bool in kinds_of(field.annotation)
-            yield Setting(section, prefix + name, shown, description, is_switch)
-        for table in tables:
+        for table in filter(_is_group, kinds):
             yield from _settings_of(table, section, f"{prefix}{name}.")
 
 

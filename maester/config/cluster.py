@@ -26,35 +26,37 @@ class ClusterSettings(Group):
     num_nodes: PositiveInt = 1
     """Nodes to ask for."""
     gpus_per_node: PositiveInt | None = None
-    """GPUs, and so ranks, on each. Unset, the site's."""
+    """GPUs, and so ranks, on each node. Unset, the site's number."""
     gpu: str | None = None
-    """Their kind, such as `H100`, for checking memory and precision ahead. It asks SLURM for
-    nothing. Unset, the site's."""
+    """The kind of GPU, such as `H100`, for checking memory and precision ahead. It is not passed to
+    SLURM. Unset, the site's kind."""
     network_gbit: Annotated[float, Field(gt=0, lt=1e9)] | None = None
     """The Gbit/s that each GPU gets between nodes. Preflight fails far below it, and `plan` ranks
-    layouts by it. Unset, the site's."""
+    layouts by it. Unset, the site's figure."""
     time: Annotated[str, BeforeValidator(str)] | None = None
     """The time limit of each attempt, as SLURM writes it. Unset, what the run is estimated to need,
     up to the partition's limit."""
     partition: str | None = None
-    """Unset, the site's."""
+    """The SLURM partition. Unset, the site's partition."""
     account: str | None = None
-    """Unset, the site's."""
+    """The SLURM account to charge. Unset, the site's account."""
     container: PathOrUrl | None = None
-    """An Apptainer or Singularity image to run in. Unset, the site's, or else no container."""
+    """An Apptainer or Singularity image to run in. Unset, the site's image, if it has one."""
     stop_margin_seconds: Annotated[int, Field(ge=1, le=65535)] | None = None
-    """The job saves and requeues this long before its limit. Unset, a fifth of it, up to 600."""
+    """The job saves and requeues this long before its time limit. Unset, a fifth of the limit, up
+    to 600."""
     max_retries: NonNegativeInt = 20
     """How many crashes of a submitted job are followed by another attempt."""
     max_retries_without_progress: NonNegativeInt = 2
-    """The same for attempts in a row that crash or run out of time without a new checkpoint."""
+    """How many attempts in a row are retried after they crash or run out of time without a new
+    checkpoint."""
     enable_preflight: bool | Literal["first"] = "first"
-    """Begin attempts with `maester preflight`, whose failure counts as a crash: all of them, none,
-    or with `first` those until it has passed once."""
+    """Begin each attempt with `maester preflight`, whose failure counts as a crash. `first` does so
+    only until it has passed once."""
 
     @property
     def time_seconds(self) -> float:
-        """It is infinite until `maester submit` has chosen a limit."""
+        """Returns the time limit, which is infinite until `maester submit` has chosen one."""
         return slurm_seconds(self.time) if self.time else math.inf
 
     @property
@@ -84,7 +86,7 @@ class ClusterSettings(Group):
 
 
 def slurm_seconds(time: str) -> int:
-    """Without days, one or two numbers start at the minutes."""
+    """Converts a SLURM time to seconds. Without days, "5" and "5:30" begin with the minutes."""
     days, _, clock = time.rpartition("-")
     numbers = [int(each) for each in clock.split(":")]
     units = (3600, 60, 1) if days or len(numbers) == 3 else (60, 1)

@@ -16,7 +16,7 @@ class EvaluationSettings(Group):
     include_path: PathText | None = None
     """A folder of your own task files."""
     num_fewshot: Annotated[int, Field(ge=0, le=10_000)] | None = None
-    """Solved examples in each prompt. Unset, each task's own number."""
+    """Solved examples in each task's prompt. Unset, each task's own number."""
     limit: limits.Sequences | None = None
     """Score only this many documents of each task."""
     max_length: limits.SequenceLength | None = None
@@ -26,17 +26,17 @@ class EvaluationSettings(Group):
     prompts: list[Text] = Field(default=[], max_length=1000)
     """Texts to sample a continuation of, or an answer to."""
     max_new_tokens: limits.SequenceLength = 64
-    """The most tokens of such a sample."""
+    """The most tokens that are generated for each of the `prompts`."""
     temperature: NonNegativeFloat = 0.0
-    """That of the samples. 0 is greedy."""
+    """The sampling temperature for the `prompts`. 0 is greedy."""
     apply_chat_template: bool | None = None
-    """Write prompts and all tasks with the chat template. Unset, prompts and generative tasks
-    have it if the model was trained with it."""
+    """Apply the chat template to the `prompts` and to all tasks. Unset, prompts and generative
+    tasks get it if the model was trained with it."""
 
     @model_validator(mode="before")
     @classmethod
     def _keep_commas(cls, table: Any) -> Any:
-        """One text is one prompt, where other settings take it for a list with commas."""
+        """Takes a plain text as one prompt. Other list settings would split it at commas."""
         text = table.get("prompts") if isinstance(table, dict) else None
         if isinstance(text, str) and text and not isinstance(parse_literal(text), list):
             return table | {"prompts": [text]}
@@ -47,7 +47,7 @@ class EvaluationSettings(Group):
         return bool(self.tasks or self.prompts)
 
     def unused(self) -> list[str]:
-        """A warning for each setting that was changed and has no effect."""
+        """Returns a warning for each setting that was changed and has no effect."""
         needs = {
             "include_path num_fewshot limit": (self.tasks, "evaluation.tasks"),
             "max_new_tokens temperature": (self.prompts, "evaluation.prompts"),

@@ -1,7 +1,7 @@
-"""What pydantic found wrong with a config, in sentences that name the file and the fix."""
+"""Turns pydantic's errors about a config into sentences that name the file and the fix."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import ErrorDetails
 
@@ -11,12 +11,17 @@ from maester.config.catalog import all_settings
 from maester.config.settings import OptimizerGroup
 from maester.errors import suggest
 
-Layer = tuple[str, dict[str, Any]]
-"""Where some settings were written, and those settings."""
+
+class Layer(NamedTuple):
+    """Holds the settings that one source gives. A later layer overrides an earlier one."""
+
+    origin: str
+    """Messages name the source by this, which is usually a file's path."""
+    settings: dict[str, Any]
 
 
 def problem(error: ErrorDetails) -> str:
-    """What pydantic found wrong with a value, as a sentence."""
+    """Says what is wrong with a value, in a sentence that goes on from the setting's name."""
     if error["type"] == "missing":
         return "is required."
     if error["type"] == "value_error":
@@ -28,9 +33,11 @@ def problem(error: ErrorDetails) -> str:
 
 
 def explain(error: ErrorDetails, layers: list[Layer]) -> str:
-    if not (name := ".".join(map(str, error["loc"]))):  # It is about several settings.
+    """Returns the whole message for one error, with the layer that has the mistake."""
+    name = ".".join(map(str, error["loc"]))
+    if not name:  # The error is about several settings.
         return problem(error)
-    where = origin_of(error["loc"], layers, error["type"] == "missing")
+    where = origin_of(error["loc"], layers, is_missing=error["type"] == "missing")
     if error["type"] != "extra_forbidden":
         return f"{where}: {name}: {problem(error)}"
     if name == "sweep":
@@ -50,10 +57,12 @@ def explain(error: ErrorDetails, layers: list[Layer]) -> str:
 
 
 def origin_of(location: Sequence[str | int], layers: list[Layer], is_missing: bool = False) -> str:
+    """Names the last layer that sets a setting. For one that is missing, it names the last layer
+    that has the setting's table."""
     for origin, table in reversed(layers):
         if location[0] in table:
             inner = table[str(location[0])]
             if len(location) == 1 or not isinstance(inner, dict) or location[1] in inner:
                 return origin
-    in_part = [origin for origin, table in layers if location[0] in table]
-    return in_part[-1] if is_missing and in_part else "the environment or .env"
+    with_the_table = [origin for origin, table in layers if location[0] in table]
+    return with_the_table[-1] if is_missing and with_the_table else "the environment or .env"

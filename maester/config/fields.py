@@ -29,9 +29,10 @@ VARIABLE = re.compile(r"\$\{(\w+)\}", re.ASCII)
 
 
 def parse_literal(text: str) -> Any:
-    """The value that `text` spells in JSON or TOML, or else the text itself."""
+    """Returns the value that `text` spells in JSON or TOML, or else the text itself."""
     with suppress(ValueError, RecursionError):
-        check_shape(value := json.loads(text))
+        value = json.loads(text)
+        check_shape(value)
         return value
     with suppress(ValueError):
         return parse_toml(f"value = {text}")["value"]
@@ -39,7 +40,8 @@ def parse_literal(text: str) -> Any:
 
 
 def kinds_of(annotation: Any) -> set[Any]:
-    """The plain types that an annotation admits: `list[str] | None` gives {list, NoneType}."""
+    """Returns the plain types that an annotation admits: {list, NoneType} for `list[str] |
+    None`."""
     origin = typing.get_origin(annotation)
     if origin is Annotated:
         return kinds_of(typing.get_args(annotation)[0])
@@ -52,7 +54,7 @@ G = TypeVar("G", bound="Group")
 
 
 class Group(BaseModel):
-    """A frozen set of settings. A field's docstring is its description in `--help`."""
+    """Holds a frozen set of settings. A field's docstring is its description in `--help`."""
 
     model_config = ConfigDict(
         frozen=True,
@@ -64,17 +66,19 @@ class Group(BaseModel):
     )
 
     def part(self, group: type[G]) -> G:
-        """Only the settings of that group."""
+        """Returns the settings that belong to `group`, as an instance of that class."""
         values = {name: getattr(self, name) for name in group.model_fields if hasattr(self, name)}
         return cast(G, group.model_construct(self.model_fields_set & values.keys(), **values))
 
     def changed(self, **settings: Any) -> Self:
+        """Returns a copy with those values, which are not validated and count as set."""
         return self.model_copy(update=settings)
 
     def without_effect(self, needs: Mapping[str, tuple[object, str]], table: str = "") -> list[str]:
-        """A warning for each changed setting whose need is not met.
+        """Returns a warning for each setting that was changed though what it needs is off.
 
-        `needs` has, for some names with spaces between, whether it is met and what it is.
+        Each key of `needs` is some settings' names, separated by spaces. Its value says whether
+        their need is met, and describes the need. `table` is put before each name.
         """
         return [
             f"{table}{name} has no effect without {need}."
@@ -86,7 +90,7 @@ class Group(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _from_text(cls, value: Any, info: ValidationInfo) -> Any:
-        """The command line and the environment spell lists, tables and "unset" as text."""
+        """Parses lists, tables and "none", which the command line and environment give as text."""
         kinds = kinds_of(cls.model_fields[str(info.field_name)].annotation)
         if isinstance(value, bool) and bool not in kinds and kinds & {int, float}:
             raise ValueError("should be a number, not true or false")
@@ -102,6 +106,8 @@ class Group(BaseModel):
 
 
 def _expand(path: str) -> str:
+    """Replaces `${VARIABLE}` and `~` in a path."""
+
     def value_of(match: re.Match[str]) -> str:
         if match[1] not in os.environ:
             raise ValueError(f"uses ${{{match[1]}}}, which is not set. Export it first")
@@ -111,14 +117,18 @@ def _expand(path: str) -> str:
 
 
 def _expand_unless_url(name: str) -> str:
-    """A URL may hold a token, and settings are written to the job's folder. Its variables are only
-    needed where it is used."""
-    with suppress(ValueError):
-        return name if "://" in (path := _expand(name)) else path
-    return name
+    """Expands a path, but leaves the variables of a URL until it is used.
+
+    They may hold an access token, and settings are written to the job's folder.
+    """
+    try:
+        path = _expand(name)
+    except ValueError:
+        return name
+    return name if "://" in path else path
 
 
-def _possible_path(path: str) -> str:
+def _check_path(path: str) -> str:
     if "\0" in path:
         raise ValueError("has a null character, which no path can. Remove it")
     size, unit = (len, "characters") if sys.platform == "darwin" else (_bytes_in, "bytes")
@@ -135,7 +145,7 @@ def _bytes_in(text: str) -> int:
     return len(os.fsencode(text))
 
 
-def _inside_job(name: str) -> str:
+def _check_inside_job(name: str) -> str:
     path = PurePath(name)
     if path.is_absolute() or ".." in path.parts or not path.parts:
         raise ValueError("must be a name, or a relative path without '..'")
@@ -156,16 +166,16 @@ PathText = Annotated[
     StringConstraints(min_length=1),
     BeforeValidator(_path_as_text),
     AfterValidator(_expand),
-    AfterValidator(_possible_path),
+    AfterValidator(_check_path),
 ]
 PathOrUrl = Annotated[
     str,
     StringConstraints(min_length=1),
     BeforeValidator(_path_as_text),
     AfterValidator(_expand_unless_url),
-    AfterValidator(_possible_path),
+    AfterValidator(_check_path),
 ]
 Fraction = Annotated[float, Field(ge=0, le=1)]
-FolderName = Annotated[PathText, AfterValidator(_inside_job)]
+FolderName = Annotated[PathText, AfterValidator(_check_inside_job)]
 Precision = Annotated[Literal["bfloat16", "float16", "float32"], BeforeValidator(precision_name)]
 PRECISIONS = typing.get_args(typing.get_args(Precision)[0])

@@ -20,12 +20,12 @@ KEPT = (
     *("mixed_precision_param", "mixed_precision_reduce", "enable_float8", "float8_recipe"),
     *("model", "dataset", "sft", "lora", "distillation", "speech"),
 )
-"""Of a table, the entries are kept as long as the config still has the table."""
+"""A job keeps these settings. It keeps a table's entries while the config still has the table."""
 _KEPT_OF_MODEL = (
     *("rope_theta", "rope_local_theta", "rope_scaling", "max_position_embeddings"),
     *("router_aux_loss_coef", "router_bias_rate"),
 )
-"""A resume refuses any other change of the model."""
+"""Only these entries of `[model]` may change at a resume, which refuses any other change."""
 _KEPT_OF_DATASET = (
     *("data_dirs", "eval_dirs"),
     *("dataset_weights", "max_epochs", "text_column", "text_documents"),
@@ -33,7 +33,7 @@ _KEPT_OF_DATASET = (
     "allow_tokenizer_mismatch",
 )
 _BATCH_SETTINGS = {"global_batch_size", "train_batch_size", "gradient_accumulation_steps"}
-_OF_THE_SOURCES = ("dataset_weights", "max_epochs", "packed_path")
+_KEPT_WITH_THE_SOURCES = ("dataset_weights", "max_epochs", "packed_path")
 """These are only kept while `data_dirs` stays the same."""
 
 
@@ -43,7 +43,7 @@ def kept_settings(config: Config, earlier: Config, names: Collection[str] = KEPT
     for name in names:
         now, before = getattr(config, name), getattr(earlier, name)
         if isinstance(now, Group) and isinstance(before, Group):
-            if entries := _differing(now, before, _entries_of(name, config, earlier)):
+            if entries := _differing(now, before, _kept_entries(name, config, earlier)):
                 kept[name] = entries
         elif not (isinstance(now, Group) or isinstance(before, Group)):
             kept |= _differing(config, earlier, [name])
@@ -60,24 +60,32 @@ def kept_settings(config: Config, earlier: Config, names: Collection[str] = KEPT
 
 
 def with_kept_settings(config: Config, earlier: Config, names: Collection[str] = KEPT) -> Config:
+    """Returns the config with those of the `names` that it leaves unset taken from `earlier`."""
     kept = kept_settings(config, earlier, names)
     return on_top_of(kept, config) if kept else config
 
 
 def _differing(now: Group, before: Group, names: Collection[str]) -> dict[str, Any]:
+    """Returns the earlier values of those settings that are now unset and would change."""
     unset = (name for name in names if name not in now.model_fields_set)
-    return before.model_dump(include={x for x in unset if getattr(now, x) != getattr(before, x)})
+    changed = {name for name in unset if getattr(now, name) != getattr(before, name)}
+    return before.model_dump(include=changed)
 
 
-def _entries_of(table: str, config: Config, earlier: Config) -> Collection[str]:
+def _kept_entries(table: str, config: Config, earlier: Config) -> Collection[str]:
     if table == "model":
         return _KEPT_OF_MODEL
     names = _KEPT_OF_DATASET if table == "dataset" else type(getattr(config, table)).model_fields
     if has_same_sources(config, earlier):
         return names
-    return [name for name in names if name not in _OF_THE_SOURCES]
+    return [name for name in names if name not in _KEPT_WITH_THE_SOURCES]
 
 
 def has_same_sources(config: Config, earlier: Config) -> bool:
-    ours, theirs = ([Path(x).absolute() for x in y.dataset.data_dirs] for y in (config, earlier))
-    return ours == theirs or "data_dirs" not in config.dataset.model_fields_set
+    """Says whether the config names the earlier `data_dirs`, or leaves them unset."""
+
+    def sources_of(settings: Config) -> list[Path]:
+        return [Path(source).absolute() for source in settings.dataset.data_dirs]
+
+    is_unset = "data_dirs" not in config.dataset.model_fields_set
+    return is_unset or sources_of(config) == sources_of(earlier)

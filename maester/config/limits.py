@@ -16,12 +16,12 @@ Tokens = Annotated[int, Field(gt=0, le=2**63 - 1)]
 # With these, no parameter has more bytes than torch can count.
 Width = Annotated[int, Field(gt=0, le=2**20)]
 ScaledWidth = Annotated[int, Field(gt=0, le=2**17)]
-"""Lower, as other sizes grow with it and must keep their own limits."""
+"""muP's width has a lower limit, as other sizes grow with it and must keep their own."""
 Layers = Annotated[int, Field(gt=0, le=10_000)]
 Heads = Annotated[int, Field(gt=0, le=2**16)]
 HeadWidth = Annotated[int, Field(gt=0, le=2**16)]
 Rows = Annotated[int, Field(gt=0, le=2**24)]
-Stacked = Annotated[int, Field(ge=0, le=2**16)]
+Experts = Annotated[int, Field(ge=0, le=2**16)]
 
 # A huge value of these is a way to say "no limit", so it is lowered to one that means the same.
 # torch counts a deadline in 63 bits of nanoseconds: beyond 7e9 s it hangs, or times out at once.

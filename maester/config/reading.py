@@ -1,4 +1,4 @@
-"""Reading the text of a config, within limits that keep a malformed one from taking the machine."""
+"""Reads a config's TOML, within limits that keep a malformed file from exhausting memory."""
 
 import re
 import tomllib
@@ -10,7 +10,7 @@ from maester.files import read_text
 
 MOST_BYTES = 4 * 2**20
 MOST_DEPTH = 32
-"""Of tables and lists within each other, and of configs that extend each other."""
+"""Tables and lists may nest this deep, and so may configs that extend each other."""
 MOST_VALUES = 100_000
 LONGEST_KEY = 1024
 
@@ -33,7 +33,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def parse_toml(text: str) -> dict[str, Any]:
-    """Raises a `ValueError` that goes on from the name of the text."""
+    """Parses TOML. A `ValueError`'s message goes on from the name of the text's source."""
     if _DEEP_KEY.search(text):
         raise ValueError(_TOO_DEEP)
     try:
@@ -45,15 +45,18 @@ def parse_toml(text: str) -> dict[str, Any]:
 
 
 def check_shape(value: Any) -> None:
-    """Raises such a `ValueError` for a value that is too deep, or has too many entries."""
-    level, count = [value], 0
+    """Raises `ValueError` if a value nests too deep, or has too many entries or too long a key."""
+    level = [value]
+    count = 0
     for _ in range(MOST_DEPTH + 1):
         tables = [each for each in level if isinstance(each, dict)]
         if any(len(str(key)) > LONGEST_KEY for table in tables for key in table):
             raise ValueError(f"has a key of more than {LONGEST_KEY:,} characters. Shorten it")
-        lists = [each for each in level if isinstance(each, list)]
-        level = [x for each in (*lists, *(table.values() for table in tables)) for x in each]
-        if (count := count + len(level)) > MOST_VALUES:
+        containers = [each for each in level if isinstance(each, list)]
+        containers += [list(table.values()) for table in tables]
+        level = [entry for container in containers for entry in container]
+        count += len(level)
+        if count > MOST_VALUES:
             raise ValueError(f"has more than {MOST_VALUES:,} values. Name many files by a glob")
     if level:
         raise ValueError(_TOO_DEEP)

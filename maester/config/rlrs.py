@@ -1,4 +1,4 @@
-"""The job configs of rlrs/maester, whose settings have our names and not always our meanings."""
+"""Reads the job configs of rlrs/maester, whose settings have our names but not all our meanings."""
 
 from pathlib import Path
 from typing import Any
@@ -22,21 +22,23 @@ _FLAVORS: dict[tuple[str, str], tuple[str, Table]] = {
 
 
 def is_theirs(table: Table) -> bool:
+    """Says whether a `config.json` was written by rlrs/maester, which stores no format version."""
     return "format_version" not in table and {"job_name", "model_name", "flavor"} <= table.keys()
 
 
 def translated(theirs: Table, path: Path) -> Table:
-    """The settings that mean here what those meant there. Names all that cannot carry over."""
+    """Returns our settings for one of its configs. The error names all that cannot carry over."""
     table = {key: value for key, value in theirs.items() if value not in (None, "")}
-    dataset, sft = (table.get(name) for name in ("dataset", "sft"))
-    problems = list[str]()
+    dataset, sft = table.get("dataset"), table.get("sft")
+    problems: list[str] = []
     table.pop("load_config", None)  # Its settings are among the saved ones.
     if {"opt_class", "opt_cfg"} <= table.keys():
         table["optimizer_groups"] = [{key: table.pop(key) for key in ("opt_class", "opt_cfg")}]
     if table.get("scheduler") == "linear_warmup_constant_sqrt_decay":
         table["min_lr_ratio"] = 0
     if flavor := _FLAVORS.get((str(table.get("model_name")), str(table.get("flavor")))):
-        table["flavor"], table["model"] = flavor[0], flavor[1] | table.get("model", {})
+        table["flavor"], their_sizes = flavor
+        table["model"] = their_sizes | table.get("model", {})
     elif table.get("flavor") != "custom":
         problems.append(
             f"flavor: {table.get('model_name')} {table.get('flavor')} has other sizes there, or "

@@ -1,31 +1,35 @@
-"""A job's stages: the settings of each, and the steps that it takes."""
+"""Works out the settings of each of a job's stages, and the steps that it takes."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from maester.config.cluster import ClusterSettings
 from maester.config.loading import extended
 from maester.config.settings import Config, JobSettings, Stage
 from maester.errors import UserError
 
-_OF_THE_JOB = {*JobSettings.model_fields, *ClusterSettings.model_fields, "stages"}
-_OF_THE_JOB |= {"tokenizer_name", "forced_load_path", "forced_load_parts"}
-_OF_THE_JOB |= {"enable_checkpoint", "checkpoint_folder", "num_epochs"}
+_WHOLE_JOB_SETTINGS = {
+    *JobSettings.model_fields,
+    *ClusterSettings.model_fields,
+    *("stages", "tokenizer_name", "forced_load_path", "forced_load_parts"),
+    *("enable_checkpoint", "checkpoint_folder", "num_epochs"),
+}
+"""No stage may set these."""
 
 
 @dataclass(frozen=True)
 class Span:
-    """The steps that a stage has left."""
+    """Describes the steps that a stage has left, from `first` to `last` inclusive."""
 
     number: int
-    """How many of the `[[stages]]` apply. The config's own settings are stage 0."""
+    """This many of the `[[stages]]` apply. The config's own settings are stage 0."""
     config: Config
     first: int
     last: int
     earlier: Sequence[Config] = ()
-    """The settings of the stages before it."""
+    """These are the configs of the stages before this one."""
 
     @property
     def steps(self) -> int:
@@ -37,7 +41,8 @@ class Span:
 
 
 def stage_configs(config: Config) -> list[Config]:
-    """By their numbers. None has stages of its own."""
+    """Returns each stage's whole config, indexed by the stage's number. None has `stages`
+    itself."""
     if not config.stages:
         return [config]
     if not config.enable_checkpoint:
@@ -50,8 +55,8 @@ def stage_configs(config: Config) -> list[Config]:
             for earlier in config.stages[: number - 1]:
                 if earlier.start[0] == stage.start[0] and earlier.start >= stage.start:
                     raise UserError("It does not begin after the stage before it. Reorder them.")
-            for name in sorted(stage.settings.keys() & _OF_THE_JOB):
-                raise UserError(f"{name} holds for the whole job. Set it above the stages.")
+            if refused := stage.settings.keys() & _WHOLE_JOB_SETTINGS:
+                raise UserError(f"{min(refused)} holds for the whole job. Set it above the stages.")
             configs.append(extended(configs[-1], stage.settings))
     if any(each.dataset.max_epochs for each in configs):
         raise UserError(
@@ -63,6 +68,7 @@ def stage_configs(config: Config) -> list[Config]:
 
 @contextmanager
 def blaming(config: Config, number: int) -> Iterator[None]:
+    """Puts the stage's name before the message of a `UserError`, unless it is stage 0."""
     try:
         yield
     except UserError as error:
@@ -72,56 +78,71 @@ def blaming(config: Config, number: int) -> Iterator[None]:
 
 
 def name_of(config: Config, number: int) -> str:
-    return "Stage {} ({} = {})".format(number, *config.stages[number - 1].start)
+    setting, value = config.stages[number - 1].start
+    return f"Stage {number} ({setting} = {value})"
 
 
 def spans_of(
     config: Config, batch_of: Callable[[int, Config], int], done: int = 0, tokens: int = 0
 ) -> list[Span]:
-    """The stages that a job has yet to run, after `done` steps and that many `tokens`. The first
-    may have no step left. `batch_of` gives a stage's global batch, from its number and settings."""
+    """Returns the stages that a job has yet to run, after `done` steps and that many `tokens`.
+
+    The first may have no step left. `batch_of` gives a stage's global batch size from its number
+    and its config.
+    """
     configs = stage_configs(config)
     spans: list[Span] = []
-    begun = (
-        number
-        for number, stage in enumerate(config.stages, start=1)
-        if _has_begun(stage, min(done + 1, max(done, configs[number].train_num_steps)), tokens)
-    )
-    for number in range(max(begun, default=0), len(configs)):
-        own, last = configs[number], configs[number].train_num_steps
+    for number in range(_current_stage(config, configs, done, tokens), len(configs)):
+        own = configs[number]
+        to_the_end = Span(number, own, done + 1, own.train_num_steps, configs[:number])
         if number == len(config.stages):
-            return [*spans, Span(number, own, done + 1, last, configs[:number])]
+            return [*spans, to_the_end]
         with blaming(config, number):
-            size = batch_of(number, own) * own.seq_len
-        after = [_last_before(each, done, tokens, size) for each in config.stages[number:]]
-        for later, end in enumerate(after[1:], start=number + 2):
-            if end <= after[0]:
+            step_tokens = batch_of(number, own) * own.seq_len
+        boundary, *later_boundaries = (
+            _last_step_before(stage, done, tokens, step_tokens) for stage in config.stages[number:]
+        )
+        for later, later_boundary in enumerate(later_boundaries, start=number + 2):
+            if later_boundary <= boundary:
                 raise UserError(
-                    f"{name_of(config, later)} would begin at step {end + 1:,}, and so leave stage "
-                    f"{number + 1} no step. Let it begin later."
+                    f"{name_of(config, later)} would begin at step {later_boundary + 1:,}, and so "
+                    f"leave stage {number + 1} no step. Let it begin later."
                 )
-        if (ends := configs[number + 1].train_num_steps) <= after[0] < last:
+        next_end = configs[number + 1].train_num_steps
+        if next_end <= boundary < own.train_num_steps:
             raise UserError(
-                f"{name_of(config, number + 1)}: train_num_steps is {ends:,}, and the stage begins "
-                f"at step {after[0] + 1:,}. Give the job's last step, not the stage's length."
+                f"{name_of(config, number + 1)}: train_num_steps is {next_end:,}, and the stage "
+                f"begins at step {boundary + 1:,}. Give the job's last step, not the stage's "
+                "length."
             )
-        if after[0] > last or ends <= after[0]:
-            return [*spans, Span(number, own, done + 1, last, configs[:number])]
-        spans.append(Span(number, own, done + 1, after[0], configs[:number]))
-        done, tokens = after[0], tokens + (after[0] - done) * size
+        if boundary > own.train_num_steps or next_end <= boundary:  # The job ends in this stage.
+            return [*spans, to_the_end]
+        spans.append(replace(to_the_end, last=boundary))
+        tokens += (boundary - done) * step_tokens
+        done = boundary
     raise AssertionError("The last stage returns.")
 
 
-def _has_begun(stage: Stage, step: int, tokens: int) -> bool:
-    return step >= stage.from_step if stage.from_step else tokens >= (stage.from_tokens or 0)
+def _current_stage(config: Config, configs: list[Config], done: int, tokens: int) -> int:
+    """Returns the number of the stage of the job's next step, or of its last if none is left."""
+    current = 0
+    for number, stage in enumerate(config.stages, start=1):
+        step = done + 1 if done < configs[number].train_num_steps else done
+        has_begun = (
+            step >= stage.from_step if stage.from_step else tokens >= (stage.from_tokens or 0)
+        )
+        if has_begun:
+            current = number
+    return current
 
 
-def _last_before(stage: Stage, done: int, tokens: int, step_tokens: int) -> int:
+def _last_step_before(stage: Stage, done: int, tokens: int, step_tokens: int) -> int:
     if stage.from_step:
         return stage.from_step - 1
     return done + math.ceil(((stage.from_tokens or 0) - tokens) / step_tokens)
 
 
 def config_of_stage(config: Config, number: int) -> Config:
-    """Or of the last, if a job has reached a stage that its config has since lost."""
-    return stage_configs(config)[: number + 1][-1]
+    """Returns that stage's config, or the last stage's if the config no longer has so many."""
+    configs = stage_configs(config)
+    return configs[min(number, len(configs) - 1)]

@@ -1,4 +1,5 @@
-"""The `[sft]`, `[lora]` and `[distillation]` tables. Each is on if it is there."""
+"""The `[sft]`, `[lora]` and `[distillation]` tables. A table turns its feature on by being
+there."""
 
 from typing import Annotated, Literal, Self
 
@@ -13,22 +14,23 @@ _PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", 
 
 class SftSettings(Group):
     template: Literal["auto", "chatml", "tokenizer"] = "auto"
-    """`tokenizer` is the tokenizer's own chat template. `chatml` writes a turn as start token,
-    role, newline, content, end token, newline. `auto` is the first, unless the tokenizer has none
-    or the config names other turn tokens."""
+    """How turns are written. `tokenizer` uses the tokenizer's chat template. `chatml` writes start
+    token, role, newline, content, end token, newline. `auto` is `tokenizer`, unless that has no
+    template or the config names other turn tokens."""
     im_start_token: str = "<start_of_turn>"
-    """`chatml`'s start token. If both are left as they are and the tokenizer lacks them, the job
-    takes ChatML's or Llama's, or adds ChatML's."""
+    """The token that begins a `chatml` turn. If the tokenizer lacks the default start and end
+    tokens, the job takes ChatML's or Llama's, or adds ChatML's."""
     im_end_token: str = "<end_of_turn>"
-    """`chatml`'s end token."""
+    """The token that ends a `chatml` turn."""
     mask_strategy: Literal["assistant_only", "last_assistant", "all"] = "assistant_only"
-    """Train on every answer with its end token, on the last one, or on `all` tokens."""
+    """Which tokens are trained on: every answer with its end token (`assistant_only`), the last
+    answer (`last_assistant`), or `all`."""
     conversation_column: str = "conversations"
     """The column or JSON key with the turns. `messages` is found too, and so are `prompt` and
     `completion`."""
     overlong: Literal["auto", "truncate", "drop", "refuse"] = "auto"
-    """What becomes of a conversation that is longer than `seq_len`. `auto` truncates it, but
-    refuses the job if that would lose more than 1% of all the trained tokens."""
+    """Whether to `truncate`, `drop` or `refuse` a conversation that is longer than `seq_len`.
+    `auto` truncates, but refuses the job if that would lose more than 1% of the trained tokens."""
     use_packed: bool = True
     """Put several conversations into a sequence. When false, each is padded to `seq_len`."""
     packed_path: PathText | None = None
@@ -42,7 +44,7 @@ class SftSettings(Group):
         return [*self.model_dump(include={"im_start_token", "im_end_token"}, exclude_defaults=True)]
 
     def unused(self) -> list[str]:
-        """A warning for each setting that was changed and has no effect."""
+        """Returns a warning for each setting that was changed and has no effect."""
         names = self.changed_turn_tokens if self.template == "tokenizer" else []
         return [f'sft.{name} has no effect with sft.template = "tokenizer".' for name in names]
 
@@ -51,26 +53,27 @@ class LoraSettings(Group):
     r: limits.Width = 16
     """The adapters' rank."""
     alpha: PositiveFloat = 32
-    """Their output is multiplied by `alpha / r`."""
+    """The adapters' output is multiplied by `alpha / r`."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.05
-    """The share of their inputs that is dropped in training."""
+    """The share of the adapters' inputs that is dropped in training."""
     target_modules: list[str] = Field(default=_PROJECTIONS, min_length=1)
-    """The linear layers that get one, by the ends of their names in transformers. Unset, also
-    any other projections that the blocks have. Routed experts get one each from `experts`, or from
-    a name such as `experts.up_proj`."""
+    """The linear layers that get an adapter, by the ends of their names in transformers. Unset, all
+    of the blocks' projections. For routed experts, add `experts`, or a name such as
+    `experts.up_proj`."""
     load_in_4bit: bool = False
     """QLoRA: keep the blocks' frozen matrices in NF4, with double quantization."""
     first_new_token: NonNegativeInt | None = None
-    """Also train the embedding's and the lm_head's rows from this id on. Unset, those that the
-    starting weights lack."""
+    """Also train the embedding's and the lm_head's rows from this token id on. Unset, the rows that
+    the starting weights lack."""
     trained_tokens: list[NonNegativeInt] | None = None
-    """Also train the rows of these ids; `[]` for none. Unset, those that the starting weights have
-    and never learnt: a base model's turn tokens, and tokens that were added to its tokenizer."""
+    """Also train the embedding's and the lm_head's rows of these ids; `[]` for none. Unset, the
+    rows that the starting weights have but never learnt, such as a base model's turn tokens."""
 
 
 class DistillationSettings(Group):
     teacher: PathText
-    """A model with the same vocabulary, named as in `forced_load_path`."""
+    """The model to learn from, named as in `forced_load_path`. It must have the student's
+    vocabulary."""
     weight: Fraction = 1.0
     """The share of the loss that is the divergence from the teacher. The rest is cross-entropy."""
     temperature: Annotated[float, Field(ge=1e-3, le=1e3)] = 1.0
@@ -83,7 +86,8 @@ class TuningSettings(Group):
     sft: SftSettings | None = None
     """The table `[sft]`: train on conversations. `{}` turns it on, and `none` off."""
     lora: LoraSettings | None = None
-    """The table `[lora]`: freeze the model and train low-rank adapters. Likewise."""
+    """The table `[lora]`: freeze the model and train low-rank adapters. `{}` turns it on, and
+    `none` off."""
     distillation: DistillationSettings | None = None
     """The table `[distillation]`: learn from a frozen teacher. `none` turns it off."""
     speech: SpeechSettings | None = None

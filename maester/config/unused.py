@@ -4,7 +4,7 @@ from maester.config.settings import Config
 
 
 def unused_settings(config: Config) -> list[str]:
-    """A warning for each setting that was changed from its default and has no effect."""
+    """Returns a warning for each setting that was changed from its default and has no effect."""
     warms_up = config.scheduler.startswith("linear_warmup")
     decays = warms_up and config.scheduler != "linear_warmup_constant"
     cools_down = config.scheduler == "linear_warmup_constant_sqrt_decay"
@@ -53,5 +53,5 @@ def unused_settings(config: Config) -> list[str]:
         "enable_memory_snapshot": "memory_snapshot_folder",
     }
     needs |= {names: (getattr(config, on), f"{on} = true") for on, names in switches.items()}
-    of_speech = config.speech.unused() if config.speech else []
-    return [*config.evaluation.unused(), *of_speech, *config.without_effect(needs)]
+    speech_warnings = config.speech.unused() if config.speech else []
+    return [*config.evaluation.unused(), *speech_warnings, *config.without_effect(needs)]
