@@ -170,7 +170,7 @@ def test_the_stored_config_keeps_each_stages_own_settings(tiny, toy, monkeypatch
     assert (first.model.rope_theta, second.model.rope_theta) == (500_000, 9)
     assert (first.warmup_steps, first.warmup_ratio, second.warmup_ratio) == (2, None, 0.5)
     assert (len(first.dataset.data_dirs), second.dataset.data_dirs) == (2, [str(toy / "numbers")])
-    (warning,) = spec_of(stored.changed(warmup_ratio=0.1), 2).warnings
+    (warning,) = job_of(stored.changed(warmup_ratio=0.1), 2).warnings
     assert "The change of warmup_ratio has no effect" in warning
 
 
@@ -242,3 +242,28 @@ def test_the_commands_know_the_stages(staged, toy, tmp_path, capsys):
 def test_a_trunk_keeps_its_rate_whatever_its_end(tiny):
     metrics = run_job(tiny(scheduler="linear_warmup_constant", train_num_steps=5))
     assert column(metrics, "lr") == pytest.approx([0.01, 0.02, 0.02, 0.02, 0.02])
+
+
+def _stop_in_the_first_validation(world, config):
+    before_call(
+        "maester.evaluation.validation:shard_batch", 1, JobFolder.of(config).stop_file.touch
+    )
+    return train_on(world, config)
+
+
+def test_a_branch_makes_up_its_first_validation_after_a_stop(tiny, toy):
+    make = partial(tiny, dataset={"eval_dirs": [toy / "held-out"]}, scheduler="constant")
+    trunk = make(job_name="trunk", train_num_steps=2)
+    loss = run_job(trunk)[-1]["eval/held-out/loss"]
+    parts = ["model", "optimizer", "scheduler", "data"]
+    branch = make(
+        forced_load_path=JobFolder.of(trunk).root, forced_load_parts=parts, train_num_steps=3
+    )
+    job = JobFolder.of(branch)
+    run_ranks(1, _stop_in_the_first_validation, branch)
+    assert job.saved_steps() == [2] and not metrics_of(branch)
+
+    first, last = run_job(branch)
+    assert (first["step"], last["step"]) == (2, 3)
+    assert first["eval/held-out/loss"] == pytest.approx(loss, rel=1e-6)
+    assert "since the start" in job.log(0).read_text().partition("step 3/3")[2]
