@@ -13,7 +13,7 @@ __all__ = ["UserError", "train"]
 
 
 def train(config: "Config | str | Path") -> "Result":
-    """Train or resume a job, in one process or on each of torchrun's ranks.
+    """Trains or resumes a job, in one process or on each of torchrun's ranks.
 
     `config` is a `Config`, or what `load_config` takes. The result has the job's `folder`, its
     `step`, and whether it has `finished`. Bad settings or input raise `UserError`, and a job that

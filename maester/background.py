@@ -1,4 +1,4 @@
-"""Work beside the main thread."""
+"""Runs work in threads beside the main one."""
 
 import threading
 from collections.abc import Callable, Generator
@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def in_background(work: Callable[..., T], *arguments: Any) -> Future[T]:
-    """In a daemon, unlike an executor, so that a rank that crashes does not wait for it."""
+    """Calls `work` in a daemon thread. Unlike an executor's, it lets a crashing rank exit."""
     result: Future[T] = Future()
 
     def run() -> None:
@@ -24,12 +24,13 @@ def in_background(work: Callable[..., T], *arguments: Any) -> Future[T]:
 
 
 def read_ahead(read: Callable[[int], T]) -> Generator[T, None, None]:
-    """`read(0)`, `read(1)` and so on, each begun in a thread when the one before it is taken."""
+    """Yields `read(0)`, `read(1)` and so on. A thread reads the next while the caller has one."""
     reader = ThreadPoolExecutor(1)
     try:
         ahead = reader.submit(read, 0)
         for number in count(1):
-            result, ahead = ahead.result(), reader.submit(read, number)
+            result = ahead.result()
+            ahead = reader.submit(read, number)
             yield result
     finally:
         reader.shutdown(wait=False)

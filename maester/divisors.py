@@ -1,4 +1,4 @@
-"""For the messages that say which numbers would work."""
+"""Helpers for the messages that say which numbers would work."""
 
 
 def divisors(number: int) -> list[int]:

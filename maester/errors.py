@@ -15,7 +15,7 @@ Warn = Callable[[str], None]
 
 
 class UserError(Exception):
-    """Bad settings or bad input. The command prints the message, without a traceback, and exits 2.
+    """Reports bad settings or bad input. The command prints no traceback, and exits with 2.
 
     The message names the file or setting, and the fix.
     """
@@ -25,28 +25,28 @@ class UserError(Exception):
 
 
 class SharedError(UserError):
-    """A `UserError` that every rank raises at once, so that only one of them need print it."""
+    """Every rank raises this at once, so only one of them needs to print it."""
 
 
 def printable(text: str) -> str:
-    """With what a terminal would obey, or a log could not hold, spelled out as Python does."""
+    """Escapes, as Python does, the characters that a terminal would obey or a log cannot hold."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that names the choice nearest to `word`, or "" if none is near."""
+    """Returns a sentence that names the choice nearest to `word`, or "" if none is near."""
     nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.5)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's error, to quote in one of ours."""
+    """Returns the first line of a library's error, to quote in one of ours."""
     lines = str(error).strip().splitlines()
     return printable(lines[0]) if lines else type(error).__name__
 
 
 def tell(text: str) -> None:
-    """Print a line to stderr, if that can be written."""
+    """Prints a line to stderr, if that can be written."""
     try:
         print(printable(text), file=sys.stderr, flush=True)
     except OSError:
@@ -58,18 +58,19 @@ def warn(text: str) -> None:
 
 
 def report(error: UserError) -> int:
-    """Print the error, and return the exit status for it."""
+    """Prints the error, and returns the exit status for it."""
     tell(f"Error: {error}")
     return 2
 
 
 def drop_unwritten_output() -> None:
-    """Python exits with status 120 if it is left with output that it cannot write."""
+    """Discards buffered output that cannot be written, or Python would exit with status 120."""
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
         except OSError:
-            kept, nowhere = os.dup(stream.fileno()), os.open(os.devnull, os.O_WRONLY)
+            kept = os.dup(stream.fileno())
+            nowhere = os.open(os.devnull, os.O_WRONLY)
             os.dup2(nowhere, stream.fileno())
             with suppress(OSError):
                 stream.flush()

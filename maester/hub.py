@@ -1,4 +1,4 @@
-"""Folders that may be local, or on the Hugging Face hub."""
+"""Finds folders that may be local, or on the Hugging Face hub."""
 
 import re
 import sys
@@ -8,7 +8,10 @@ from maester.errors import UserError, first_line
 
 
 def fetch(name: str, patterns: list[str], setting: str) -> Path:
-    """The folder `name`, or else a copy of the matching files of the hub repository `name`."""
+    """Returns the local path `name`, or else downloads the matching files of that hub repository.
+
+    Errors begin with the name of the `setting`.
+    """
     if Path(name).exists():
         return Path(name).absolute() if Path(name).is_file() else Path(name).resolve()
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or name.endswith((".json", ".model")):

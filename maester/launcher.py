@@ -12,9 +12,9 @@ from pathlib import Path
 from maester.errors import UserError
 
 SPAWNED = "SPAWNED_BY_MAESTER"
-"""In the environment of the ranks that `--nproc` starts."""
+"""This variable is in the environment of the ranks that `--nproc` starts."""
 SUBMITTED = "SUBMITTED_BY_MAESTER"
-"""In the environment of `slurm.sh`: "gpu" if it has asked for any, and else "cpu"."""
+"""`slurm.sh` sets this variable, to "gpu" if it has asked for any and else to "cpu"."""
 
 
 def node_name() -> str:
@@ -22,13 +22,14 @@ def node_name() -> str:
 
 
 def stop_signals() -> list[signal.Signals]:
-    """How a launcher, SLURM or a terminal asks a job to save and stop."""
-    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-    return [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, *[signal.SIGHUP] * (not under_nohup)]
+    """Returns the signals by which a launcher, SLURM or a terminal asks a job to save and stop."""
+    signals = [signal.SIGTERM, signal.SIGUSR1, signal.SIGINT]
+    is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return signals if is_under_nohup else [*signals, signal.SIGHUP]
 
 
 def launcher_pid() -> int | None:
-    """The parent process, if it is a launcher that should outlive this rank."""
+    """Returns the parent process's id, if that is a launcher which should outlive this rank."""
     return os.getppid() if {SPAWNED, "TORCHELASTIC_RUN_ID"} & os.environ.keys() else None
 
 
@@ -68,7 +69,7 @@ def spawning_safely() -> Iterator[None]:
 
 
 def usable_cores() -> int:
-    """Those that this process may run on, within its container's quota."""
+    """Counts the cores that this process may run on, within its container's quota."""
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     with suppress(OSError, ValueError):
@@ -78,7 +79,7 @@ def usable_cores() -> int:
 
 
 def threads_to_use() -> int | None:
-    """A rank's share of the cores, where torchrun and not the user has limited it to one."""
+    """Returns a rank's share of the cores if torchrun, and not the user, has set one thread."""
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("OMP_NUM_THREADS") == "1":
         with suppress(OSError):
             if b"OMP_NUM_THREADS=" not in Path(f"/proc/{os.getppid()}/environ").read_bytes():
@@ -88,6 +89,8 @@ def threads_to_use() -> int | None:
 
 @dataclass(frozen=True)
 class Launch:
+    """Holds this process's place in the job, as the launcher's environment variables give it."""
+
     rank: int = 0
     size: int = 1
     local_rank: int = 0

@@ -1,4 +1,4 @@
-"""Importing what the `plugins` setting names: Python files, packages' folders, or modules."""
+"""Imports what the `plugins` setting names: Python files, packages' folders, or modules."""
 
 import importlib
 import importlib.util
@@ -10,20 +10,26 @@ from pathlib import Path
 from maester.errors import UserError, first_line
 
 _loaded: dict[str, None] = {}
+"""This is used as a set that keeps its order."""
 
 
 def load_plugins(names: Iterable[str]) -> None:
-    """Each is imported once in a process."""
-    for name in (each for each in absolute_plugins(names) if each not in _loaded):
+    """Imports each plug-in that this process has not imported yet."""
+    for name in absolute_plugins(names):
+        if name in _loaded:
+            continue
         if _is_path(name) and not _first_file(Path(name)).is_file():
             raise UserError(f"plugins: {name} is neither a Python file nor a package's folder.")
         try:
-            _import_path(Path(name)) if _is_path(name) else importlib.import_module(name)
+            if _is_path(name):
+                _import_path(Path(name))
+            else:
+                importlib.import_module(name)
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)
             own = [each for each in frames if each.filename.startswith(name)]
             where = f"{own[-1].filename}, line {own[-1].lineno}" if own else name
-            reason = f"{type(error).__name__}: " * (not isinstance(error, UserError))
+            reason = "" if isinstance(error, UserError) else f"{type(error).__name__}: "
             raise UserError(
                 f"plugins: cannot import {where}: {reason}{first_line(error)}"
             ) from None
@@ -31,7 +37,7 @@ def load_plugins(names: Iterable[str]) -> None:
 
 
 def loaded_plugins() -> list[str]:
-    """For a process that this one starts."""
+    """Returns the names of the loaded plug-ins, so that a child process can load them too."""
     return list(_loaded)
 
 
@@ -40,11 +46,14 @@ def absolute_plugins(names: Iterable[str]) -> list[str]:
 
 
 def source_of(name: str) -> Path | None:
-    """The file or folder of a loaded plug-in, unless it is installed with Python's packages."""
+    """Returns a loaded plug-in's file or folder, unless it is installed with Python's packages."""
     if _is_path(name):
         return Path(name)
-    file = getattr(top := sys.modules[name.partition(".")[0]], "__file__", None)
-    path = Path(next(iter(top.__path__)) if hasattr(top, "__path__") else str(file))
+    package = sys.modules[name.partition(".")[0]]
+    if hasattr(package, "__path__"):
+        path = Path(next(iter(package.__path__)))
+    else:
+        path = Path(str(getattr(package, "__file__", None)))
     is_installed = {"site-packages", "dist-packages"} & set(path.parts)
     return None if is_installed or not path.exists() else path
 
@@ -58,8 +67,11 @@ def _first_file(path: Path) -> Path:
 
 
 def _import_path(path: Path) -> None:
-    """A package keeps its name, by which its modules import each other. A file gets one that
-    cannot hide a library."""
+    """Imports a Python file or a package's folder by its path.
+
+    A package keeps its name, by which its modules import each other. A file gets a prefixed name,
+    so that it cannot hide a library.
+    """
     name = f"maester_plugin_{path.stem.replace('.', '_')}" if path.suffix == ".py" else path.name
     if path.is_dir() and name in sys.modules:
         return

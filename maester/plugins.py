@@ -1,4 +1,4 @@
-"""Adding a model family, a data format, an objective or a metrics sink, without a fork.
+"""Lets a user add a model family, a data format, an objective or a metrics sink, without a fork.
 
 docs/extending.md has examples. What needs torch is imported when it is first used, so that a data
 worker that only needs a format starts quickly.
@@ -25,7 +25,7 @@ def __getattr__(name: str) -> Any:
 
 
 def register_family(name: str, family: "Family") -> None:
-    """`model_name = NAME` then selects it."""
+    """Adds a model family, which `model_name = NAME` then selects."""
     from maester.models.registry import BUILT_IN, FAMILIES
 
     _register(FAMILIES, name, BUILT_IN)(family)
@@ -63,6 +63,7 @@ def register_sink(name: str) -> Callable[[F], F]:
 def _register(
     registry: dict[str, Any], name: str, built_in: Collection[str]
 ) -> Callable[[Any], Any]:
+    """Returns a decorator that stores a value under `name`, which must not be a built-in one."""
     if name in built_in:
         raise UserError(f"{name!r} is one of Maester's own. Register yours under another name.")
 

@@ -13,13 +13,13 @@ _MASK = (1 << 64) - 1
 
 
 def derive_seed(*parts: int | str) -> int:
-    """A 63-bit seed that depends on all of `parts`."""
+    """Returns a 63-bit seed that depends on all of `parts`."""
     digest = hashlib.blake2b("\0".join(map(str, parts)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
 
 def shuffled(index: int, size: int, seed: int) -> int:
-    """Element `index` of a random permutation of `range(size)`, without building the rest.
+    """Returns element `index` of a random permutation of `range(size)`, without building the rest.
 
     A Feistel network permutes the next power of four; results beyond `size` go round again.
     """
@@ -35,17 +35,17 @@ def shuffled(index: int, size: int, seed: int) -> int:
 
 
 def permutation(size: int, seed: int) -> list[int]:
-    """All of a random permutation of `range(size)`."""
+    """Returns a random permutation of `range(size)`."""
     return _mix(np.arange(size, dtype=np.uint64) + np.uint64(seed)).argsort(kind="stable").tolist()
 
 
 def odd_numbers(counters: Any, seed: int) -> NDArray[np.int32]:
-    """A random odd number below 2**30 for each of these whole numbers."""
+    """Returns a random odd number below 2**30 for each of the whole numbers in `counters`."""
     return (_mix(np.asarray(counters, np.uint64) + np.uint64(seed)) >> 34 | 1).astype(np.int32)
 
 
 def _mix(value: Any) -> Any:
-    """SplitMix64's output function."""
+    """Scrambles 64 bits with SplitMix64's output function."""
     value = ((value ^ (value >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
     value = ((value ^ (value >> 27)) * 0x94D049BB133111EB) & _MASK
     return value ^ (value >> 31)

@@ -19,10 +19,14 @@ from maester.errors import UserError
 from maester.files import read_json, tail, write_json, writing
 
 EXPORT_STAMP = "maester.json"
-STATE_FILE, MANIFEST_FILE, JOB_ID_FILE = "state.json", "manifest.json", "job-id"
-"""In each checkpoint."""
-SCRIPT_FILE, CODE_FOLDER = "slurm.sh", "code"
-"""In a submitted job's folder, or its sweep's."""
+# Each checkpoint has these.
+STATE_FILE = "state.json"
+MANIFEST_FILE = "manifest.json"
+JOB_ID_FILE = "job-id"
+# A submitted job's folder has these, or its sweep's does.
+SCRIPT_FILE = "slurm.sh"
+CODE_FOLDER = "code"
+
 SWEEP_FILE = "sweep.json"
 _STATUS_FILE = "status.json"
 
@@ -35,7 +39,7 @@ class JobFolder:
     traces: Path
     snapshots: Path
     id: str | None = None
-    """The job's identity, once it has claimed the folder."""
+    """This is the job's identity, once it has claimed the folder."""
 
     @classmethod
     def of(cls, config: Config) -> "JobFolder":
@@ -49,11 +53,14 @@ class JobFolder:
         )
 
     def moved_to(self, root: Path) -> "JobFolder":
-        folders = self.checkpoints, self.tensorboard, self.traces, self.snapshots
-        checkpoints, tensorboard, traces, snapshots = (
-            root / x.relative_to(self.root) for x in folders
+        return JobFolder(
+            root,
+            checkpoints=root / self.checkpoints.relative_to(self.root),
+            tensorboard=root / self.tensorboard.relative_to(self.root),
+            traces=root / self.traces.relative_to(self.root),
+            snapshots=root / self.snapshots.relative_to(self.root),
+            id=self.id,
         )
-        return JobFolder(root, checkpoints, tensorboard, traces, snapshots, self.id)
 
     @property
     def metrics(self) -> Path:
@@ -72,7 +79,10 @@ class JobFolder:
         return self.root / "history.jsonl"
 
     def rolled_back(self, number: int) -> tuple[Path, Path]:
-        """For that rollback's checkpoints, which may have their own disk, and for the rest."""
+        """Returns the folders in which that rollback sets aside checkpoints, and all else.
+
+        They are two because the checkpoints may have a disk of their own.
+        """
         return self.checkpoints / f"rolled-back-{number}", self.root / f"rolled-back-{number}"
 
     @property
@@ -97,7 +107,7 @@ class JobFolder:
 
     @property
     def has_saved(self) -> Path:
-        """Exists once the job has had a checkpoint, and outside their folder."""
+        """This file exists once the job has had a checkpoint, so that their loss is noticed."""
         return self.root / ".has-saved"
 
     @property
@@ -120,23 +130,27 @@ class JobFolder:
         return self.checkpoints / f"step-{step}"
 
     def temporary_mark(self, step: int) -> Path:
-        """Exists if that step was only saved by the clock, and is to go once there is a newer."""
+        """This file exists if only the clock saved that step, which goes once there is a newer."""
         return _temporary_mark(self.checkpoint(step))
 
     def earlier_export(self, step: int) -> Path:
         return self.root / f"export-step-{step}"
 
     def saved_steps(self) -> list[int]:
-        """The steps that have a finished checkpoint, oldest first."""
+        """Returns the steps that have a finished checkpoint, oldest first."""
         return sorted(step_folders(self.checkpoints))
 
     def set_aside(self) -> list[Path]:
-        """The checkpoints that were found damaged."""
+        """Returns the checkpoints that were found damaged."""
         return sorted(self.checkpoints.glob("damaged-step-*"))
 
     def place_aside(self, step: int) -> Path:
-        names = (f"damaged-step-{step}{f'.{n}' if n else ''}" for n in itertools.count())
-        return next(path for name in names if not (path := self.checkpoints / name).exists())
+        """Returns an unused path to which that step's damaged checkpoint can be moved."""
+        path = self.checkpoints / f"damaged-step-{step}"
+        numbers = itertools.count(1)
+        while path.exists():
+            path = self.checkpoints / f"damaged-step-{step}.{next(numbers)}"
+        return path
 
     def write_status(self, state: str, reason: str | None = None, step: int | None = None) -> None:
         where = {"host": socket.gethostname(), "pid": os.getpid(), "time": round(time.time())}
@@ -152,28 +166,33 @@ class JobFolder:
         return read_json(path) if path.is_file() else None
 
     def last_metrics(self) -> list[dict[str, Any]]:
+        """Returns the last lines of metrics.jsonl, without reading all of the file."""
         lines = []
         for line in tail(self.metrics).splitlines():
             with suppress(ValueError):  # The first and last may be cut.
-                lines += [found] if isinstance(found := json.loads(line), dict) else []
+                parsed = json.loads(line)
+                if isinstance(parsed, dict):
+                    lines.append(parsed)
         return lines
 
     def last_step(self) -> int:
-        """That it has logged or saved."""
-        return max([0, *self.saved_steps(), *(x.get("step", 0) for x in self.last_metrics()[-1:])])
+        """Returns the last step that the job has logged or saved."""
+        lines = self.last_metrics()
+        logged = lines[-1].get("step", 0) if lines else 0
+        return max(0, logged, *self.saved_steps())
 
     def has_begun(self) -> bool:
-        """Whether it has ever run, and not only been written by `maester submit`."""
+        """Says whether the job has ever run, and has not only been written by `maester submit`."""
         return bool(self.read_status() or self.attempts.exists() or self.saved_steps())
 
     def require_ours(self) -> None:
-        """Its checkpoints would look damaged, and its config would be overwritten."""
+        """Refuses a folder of rlrs/maester, whose checkpoints would look damaged to this code."""
         path = self.root / CONFIG_FILE
         if path.is_file() and rlrs.is_theirs(read_json(path)):
             raise UserError(f"{self.root} is a job of rlrs/maester. Give another job_name.")
 
     def saved_config(self) -> Config | None:
-        """The resolved config of the job's latest start."""
+        """Returns the resolved config of the job's latest start, if there has been one."""
         return load_config(self.root) if (self.root / CONFIG_FILE).is_file() else None
 
 
@@ -202,12 +221,12 @@ def _temporary_mark(checkpoint: Path) -> Path:
 
 
 def packing_cache(config: Config) -> Path:
-    """Beside the job folders, so that all nodes see it and the points of a sweep share it."""
+    """Returns the folder of packed conversations. It is beside the jobs, so a sweep shares it."""
     return Path(config.dump_dir, ".packed").resolve()
 
 
 def task_copies(config: Config) -> Path:
-    """Likewise, for the tasks' data sets."""
+    """Returns the folder of the tasks' data sets. It is beside the jobs, so all nodes see it."""
     return Path(config.dump_dir, ".tasks").resolve()
 
 
@@ -216,6 +235,7 @@ def slurm_log(root: Path, slurm_job: str) -> Path:
 
 
 def step_folders(folder: Path) -> dict[int, Path]:
+    """Maps each step to its `step-N` folder within `folder`."""
     try:
         names = {path: re.fullmatch(r"step-(\d+)", path.name) for path in folder.iterdir()}
     except FileNotFoundError:
@@ -231,13 +251,13 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def job_folder_of(checkpoint: Path) -> Path | None:
-    """It may lie in a folder within `checkpoints`."""
+    """Finds the job of a checkpoint, which may be in a subfolder of the job's checkpoints."""
     places = (*checkpoint.absolute().parents[1:3], *checkpoint.resolve().parents[1:3])
     return next(filter(is_job_folder, places), None)
 
 
 def find_checkpoints(path: Path, damaged_too: bool = False) -> list[Path]:
-    """`path` if it is a checkpoint, a job folder's from the oldest on, and else none."""
+    """Lists `path` if it is a checkpoint, or a job folder's checkpoints from the oldest on."""
     if is_checkpoint(path):
         return [path]
     if not is_job_folder(path):

@@ -19,16 +19,16 @@ from maester.job.folder import JOB_ID_FILE, JobFolder, job_folder_of
 
 FORMAT_VERSION = 1
 _IDENTITY_FILE = ".identity.json"
-"""In the job's folder, and in its checkpoints' folder if a link leads there."""
+"""This file is in the job's folder, and in its checkpoints' folder if a link leads there."""
 
 
 class Identity(BaseModel):
     id: str
     root: Path
     inode: int
-    """Of the folder. A renamed folder keeps it, and a copy has another."""
+    """This is the folder's inode. A renamed folder keeps it, and a copy has another."""
     inherited: dict[str, int] = {}
-    """For each job that this one was copied from, the last step that came with the copy."""
+    """This maps each job that this one was copied from to the last step that came with the copy."""
 
 
 def identity_of(job: JobFolder) -> Identity:
@@ -42,7 +42,7 @@ def identity_of(job: JobFolder) -> Identity:
 
 
 def claim(job: JobFolder) -> None:
-    """Stores the job's identity, with the folder's `id` if it gets a new one. It must be locked."""
+    """Stores the job's identity, under `job.id` if it is a new one. The job must be locked."""
     identity, stored = identity_of(job), _read(job.root)
     is_copy = stored.id != identity.id if stored else _earlier_place(job) is not None
     with writing(job.root):
@@ -74,19 +74,19 @@ def require_own_folder(job: JobFolder) -> None:
 
 
 def is_own_checkpoint(job: JobFolder, step: int, identity: Identity) -> bool:
-    """A checkpoint that names no job belongs to the one whose folder it is in."""
+    """Says whether the job saved or inherited that checkpoint. One that names no job counts."""
     owner = _owner_of(job.checkpoint(step))
     return owner in (None, identity.id) or step <= identity.inherited.get(str(owner), -1)
 
 
 def was_trained_here(folder: Path) -> bool:
-    """Whether this user has started the job in this very folder, which is then no download."""
+    """Says whether this user has started the job in this very folder, so that it is no download."""
     stored, status = _read(folder), folder.stat()
     return bool(stored and stored.inode == status.st_ino and status.st_uid == os.geteuid())
 
 
 def has_moved(job: JobFolder) -> bool:
-    """Whether the folder of a running job is no longer at its path."""
+    """Says whether the folder of a running job is no longer at its path."""
     if job.id is None:
         return False
     if stored := _read(job.root):
@@ -108,6 +108,8 @@ def find_moved(job: JobFolder) -> JobFolder | None:
 
 
 def _is_same_job(stored: Identity, root: Path) -> bool:
+    """Says whether the folder at `root` is the job of that identity, perhaps renamed, and no
+    copy."""
     if stored.root == root:
         return _renamed_original(stored) is None
     is_still_there = _is_folder_of(stored.id, stored.root) and not stored.root.samefile(root)
@@ -115,7 +117,7 @@ def _is_same_job(stored: Identity, root: Path) -> bool:
 
 
 def _renamed_original(identity: Identity) -> Path | None:
-    """Finds the job beside its old path, if another folder has taken that."""
+    """Finds the job beside its old path, if it has been renamed and is no longer there."""
     if identity.root.exists() and _has_inode(identity, identity.root):
         return None
     siblings = (each.parent for each in identity.root.parent.glob(f"*/{_IDENTITY_FILE}"))
@@ -123,7 +125,7 @@ def _renamed_original(identity: Identity) -> Path | None:
 
 
 def _is_folder_of(job_id: str | None, folder: Path) -> bool:
-    """A copy that has not been started has the same id, but not the inode that goes with it."""
+    """Says whether a folder is that job's. An unstarted copy has its id, but another inode."""
     found = _read(folder)
     return bool(found and found.id == job_id and _has_inode(found, folder))
 
@@ -133,12 +135,13 @@ def _has_inode(identity: Identity, folder: Path) -> bool:
 
 
 def _linked_checkpoints(job: JobFolder) -> list[Path]:
+    """Returns the checkpoints' real folder if a link leads out of the job's, and else nothing."""
     target = job.checkpoints.resolve()
     return [] if target.is_relative_to(job.root) else [target]
 
 
 def _other_user_of(target: Path, job: JobFolder) -> Path | None:
-    """Finds the job that has not marked its checkpoints: the one around them, or the original."""
+    """Finds the job that uses an unmarked checkpoints' folder: that around it, or our original."""
     for folder in filter(None, [job_folder_of(target / "step"), _earlier_place(job)]):
         if JobFolder.of(load_config(folder)).checkpoints.resolve() == target:
             return folder

@@ -1,4 +1,4 @@
-"""The size of the global batch."""
+"""Works out the size of the global batch, and checks that the ranks can split it."""
 
 from maester.config import Config
 from maester.config.stages import config_of_stage
@@ -9,6 +9,7 @@ from maester.parallel.pipeline.schedules import usable_microbatches
 
 
 def global_batch(settings: Config, data_ranks: int) -> int:
+    """Returns the number of sequences in a step, on that many data-parallel ranks."""
     if settings.train_batch_size == "auto" and not settings.global_batch_size:
         raise UserError('train_batch_size = "auto" needs a global_batch_size to keep. Set one.')
     microbatch = settings.microbatch_size * data_ranks
@@ -40,6 +41,8 @@ def global_batch(settings: Config, data_ranks: int) -> int:
 
 
 def _check_microbatches(settings: Config, count: int, sequences: int) -> None:
+    """Refuses a `count` of microbatches, each of that many `sequences`, that the pipeline cannot
+    run."""
     schedule, ranks = settings.pipeline_schedule, settings.pipeline_parallel_degree
     if (needed := usable_microbatches(schedule, ranks, count)) != count:
         fix = (
@@ -55,13 +58,15 @@ def _check_microbatches(settings: Config, count: int, sequences: int) -> None:
 
 
 def guess_global_batch(config: Config, stage: int = 0) -> tuple[int, list[str]]:
-    """For commands that do not know the job's ranks. Also returns a warning if it had to guess."""
+    """Returns the global batch size without knowing the job's ranks, and a warning if it
+    guessed."""
     if config.global_batch_size:
         return config.global_batch_size, []
     if ran := JobFolder.of(config).saved_config():
         return config_of_stage(ran, stage).global_batch, []
     ranks = config.data_parallel_replicate_degree * max(1, config.data_parallel_shard_degree)
-    return ranks * config.microbatch_size * config.gradient_accumulation_steps, [
-        f"global_batch_size is not set and the job has not run, so a step is taken to be that of "
+    warning = (
+        "global_batch_size is not set and the job has not run, so a step is taken to be that of "
         f"{ranks} data-parallel rank(s)."
-    ]
+    )
+    return ranks * config.microbatch_size * config.gradient_accumulation_steps, [warning]

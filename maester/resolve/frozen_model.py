@@ -1,4 +1,4 @@
-"""The frozen model of an objective, such as a teacher: its weights, and whether it fits the job."""
+"""Finds the frozen model of an objective, such as a teacher, and checks that it suits the job."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -29,11 +29,14 @@ class FrozenModelSpec:
     model: ModelSpec
     start: Start
     setting: str = "distillation.teacher"
-    """Errors about it begin with this name."""
+    """Errors about the model begin with the name of this setting."""
 
 
 def with_pinned_teachers(config: Config, resumes: bool) -> Config:
-    """A job folder stands for its newest checkpoint, and at a resume for the one that it did."""
+    """Replaces each teacher that is a job folder by one checkpoint, as that job may train on.
+
+    That is its newest checkpoint, or at a resume the one that this job has used so far.
+    """
 
     def pinned(name: str) -> str:
         if not is_job_folder(folder := Path(name).resolve()):
@@ -41,13 +44,14 @@ def with_pinned_teachers(config: Config, resumes: bool) -> Config:
         saved = JobFolder.of(config).saved_config() if resumes else None
         tables = [each.distillation for each in stage_configs(saved)] if saved else []
         theirs = JobFolder.of(load_config(folder)).checkpoints
-        before = [x.teacher for x in tables if x and Path(x.teacher).parent == theirs]
+        used = [each.teacher for each in tables if each and Path(each.teacher).parent == theirs]
         with blaming_setting(Distillation.frozen_setting):
-            return before[0] if before else str(find_checkpoints(folder)[-1])
+            return used[0] if used else str(find_checkpoints(folder)[-1])
 
     def in_stage(stage: Stage) -> Stage:
         table = stage.as_table()
-        if not isinstance(own := table.get("distillation"), dict) or "teacher" not in own:
+        own = table.get("distillation")
+        if not isinstance(own, dict) or "teacher" not in own:
             return stage
         return Stage(**table | {"distillation": own | {"teacher": pinned(str(own["teacher"]))}})
 
@@ -58,7 +62,7 @@ def with_pinned_teachers(config: Config, resumes: bool) -> Config:
 
 
 def find_frozen_model(config: Config) -> FrozenModelSpec | None:
-    """Returns the one that the job's objective asks for, if any. It reads no weights."""
+    """Returns the frozen model that the job's objective asks for, if any. It reads no weights."""
     _, objective = objective_of(config)
     if objective.frozen_weights is None:
         return None
@@ -80,7 +84,7 @@ def find_frozen_model(config: Config) -> FrozenModelSpec | None:
 def checked_frozen_model(
     config: Config, tokenizer: Tokenizer, vocab_size: int, dims: ParallelDims
 ) -> FrozenModelSpec | None:
-    """Finds it, checks it against the job's layout and vocabulary, and fetches its weights."""
+    """Finds the frozen model, checks its layout and vocabulary, and fetches its weights."""
     if (teacher := find_frozen_model(config)) is None:
         return None
     name, size = teacher.start.name, teacher.model.architecture.vocab_size
@@ -105,7 +109,7 @@ def checked_frozen_model(
 
 @contextmanager
 def blaming_setting(name: str) -> Iterator[None]:
-    """A frozen model is found as starting weights are, whose errors name their own setting."""
+    """Makes errors name that setting. The code that finds weights blames `forced_load_path`."""
     try:
         yield
     except UserError as error:

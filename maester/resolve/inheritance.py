@@ -1,4 +1,7 @@
-"""What a job takes over from its own earlier starts, or from the job that it branches from."""
+"""Finds what a job takes over from its own earlier starts, or from its trunk.
+
+A branch is a job whose `forced_load_path` is a checkpoint of another job, its trunk.
+"""
 
 from dataclasses import replace
 
@@ -13,18 +16,21 @@ from maester.optimizers.schedules import Rewarm, rewarm_after
 from maester.resolve.optimizers import with_default_optimizer
 from maester.resolve.start import Start
 
-_OF_A_TRUNK = ("optimizer_groups", "warmup_steps", "warmup_ratio")
+_KEPT_FROM_THE_TRUNK = ("optimizer_groups", "warmup_steps", "warmup_ratio")
 
 
 def with_optimizer(config: Config, start: Start) -> Config:
-    """A branch that takes the optimizers' state goes on with the groups and the warmup that its
-    trunk had at that step."""
+    """Returns the config with its optimizer groups decided.
+
+    A branch that takes the optimizers' state goes on with the groups and the warmup that its trunk
+    had at that step.
+    """
     if start.checkpoint and "optimizer" in start.parts:
         if not start.resumes and start.state and (folder := job_folder_of(start.checkpoint)):
             trunk = load_config(folder)
             if period := History(JobFolder.of(trunk)).period_of(start.state.step):
                 trunk = restored(period.settings, str(folder))
-            config = with_kept_settings(config, trunk, _OF_A_TRUNK)
+            config = with_kept_settings(config, trunk, _KEPT_FROM_THE_TRUNK)
         return with_default_optimizer(config, None)
     return with_default_optimizer(config, start.architecture.dim if start.architecture else None)
 
@@ -36,19 +42,24 @@ def skips_of_the_trunk(start: Start, job: JobFolder) -> dict[int, int]:
         return {}
     folders = (replace(job, root=each) for each in start.checkpoint.parents)
     trunk = next((each for each in folders if each.history.is_file()), None)
-    skips, offset = History(trunk).skips if trunk else {}, start.progress[0] - state.step
+    skips = History(trunk).skips if trunk else {}
+    offset = start.progress[0] - state.step  # A branch may count its steps from 0 again.
     return {step + offset: tokens for step, tokens in skips.items() if step > state.step}
 
 
 def rewarm_of(history: History, span: Span, steps: int) -> Rewarm | None:
-    """Returns the climb that begins now if the job has been made longer, and else its last one.
-    `steps` is the stage's `train_num_steps`, also where that follows from `num_epochs`."""
+    """Returns the new warmup of a job that is being made longer, and else the last one it had.
+
+    `steps` is the stage's `train_num_steps`, also where that follows from `num_epochs`.
+    """
     done = span.first - 1
     earlier = [Rewarm(step, share) for step, share in history.rewarms.items() if step < done]
-    last, before = max(earlier, default=None), history.period_of(done)
+    last = max(earlier, default=None)
+    before = history.period_of(done)
     if before and not before.is_inferred and before.stage == span.number:
         names = OptimizerSettings.model_fields.keys() & before.settings.keys()
         schedule = OptimizerSettings(**{name: before.settings[name] for name in names})
-        if steps > (steps_before := before.settings["train_num_steps"]):
+        steps_before = before.settings["train_num_steps"]
+        if steps > steps_before:
             return rewarm_after(done, schedule, steps_before, last)
     return last

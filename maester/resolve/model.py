@@ -1,4 +1,4 @@
-"""Deciding what is added to an architecture: LoRA's adapters, and speech's adapter and tokens."""
+"""Decides what is added to an architecture: LoRA's adapters, and speech's adapter and tokens."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -33,19 +33,19 @@ def model_spec_of(
             first = _first_new_token(architecture, source.architecture, speech, tokenizer_size)
             lora = lora.changed(first_new_token=first)
         if source and lora.trained_tokens is None:
-            lora = lora.changed(trained_tokens=[*unlearnt_tokens] or None)
+            lora = lora.changed(trained_tokens=list(unlearnt_tokens) or None)
     return ModelSpec(
         architecture,
-        lora,
-        config.masks_documents,
-        config.mixed_precision_param,
-        config.part(OptimizerSettings),
+        lora=lora,
+        masks_documents=config.masks_documents,
+        precision=config.mixed_precision_param,
+        optimizers=config.part(OptimizerSettings),
         speech=speech,
     )
 
 
 def _with_unset_from(lora: LoraSettings, earlier: LoraSettings) -> LoraSettings:
-    """Adapters that a checkpoint has keep their layers and their rows."""
+    """Fills in unset LoRA settings, so that a checkpoint's adapters keep their layers and rows."""
     unset = [name for name in ("first_new_token", "trained_tokens") if getattr(lora, name) is None]
     if "target_modules" not in lora.model_fields_set:
         unset.append("target_modules")

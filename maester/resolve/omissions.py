@@ -1,4 +1,4 @@
-"""Refusals of a config whose unset values would harm the job, and for which no default is right."""
+"""Refuses a config whose unset values would harm the job, and for which no default is right."""
 
 from maester.config import Config
 from maester.config.architecture import Architecture
@@ -15,7 +15,7 @@ _MOST_EPOCHS_BY_DEFAULT = 10
 
 
 def require_starting_weights(config: Config, start: Start) -> None:
-    """A published size reads like the published model, but has random weights."""
+    """Refuses tuning without weights. A flavor reads like the published model, but is random."""
     is_published = config.flavor not in ("debugmodel", CUSTOM)
     is_chosen = start.resumes or "forced_load_path" in config.model_fields_set
     if config.is_tuning and is_published and not is_chosen:
@@ -26,6 +26,7 @@ def require_starting_weights(config: Config, start: Start) -> None:
 
 
 def require_a_known_context(config: Config, start: Start, model: Architecture) -> None:
+    """Refuses a default `seq_len` that is longer than the context of the starting weights."""
     context = model.context_length(1)
     is_chosen = start.resumes or "seq_len" in config.model_fields_set
     if start.name and not is_chosen and config.seq_len > context:
@@ -36,12 +37,13 @@ def require_a_known_context(config: Config, start: Start, model: Architecture) -
 
 
 def require_a_sound_length(config: Config, start: Start, data: Dataset, step: StepSettings) -> None:
-    """Trained weights lose what they know when they learn a small data set by heart."""
+    """Refuses a default number of steps in which trained weights would memorize their data."""
     is_chosen = start.resumes or {"train_num_steps", "num_epochs"} & config.model_fields_set
     if not start.name or is_chosen:
         return
     tokens = step.train_num_steps * step.global_batch * step.seq_len
-    if (epochs := tokens / max(1, data.tokens_left(1, Position(), 0))) > _MOST_EPOCHS_BY_DEFAULT:
+    epochs = tokens / max(1, data.tokens_left(1, Position(), 0))
+    if epochs > _MOST_EPOCHS_BY_DEFAULT:
         raise UserError(
             f"The default of {step.train_num_steps:,} steps would read the data {epochs:,.0f} "
             "times. Set num_epochs or train_num_steps."
@@ -49,7 +51,10 @@ def require_a_sound_length(config: Config, start: Start, data: Dataset, step: St
 
 
 def require_the_same_job(config: Config, start: Start, data: Dataset) -> None:
-    """All configs without a `job_name` have the same folder, and one would resume the other."""
+    """Refuses to resume on wholly other data if the config has no `job_name`.
+
+    All such configs have the same folder, so one would resume the other by mistake.
+    """
     is_meant = "job_name" in config.model_fields_set or config.dataset.restart_changed_sources
     if is_meant or not start.resumes:
         return

@@ -1,11 +1,11 @@
-"""The optimizer groups of a job that names none. They follow from what the job is."""
+"""Chooses the optimizer groups of a job that names none, by the weights that it starts from."""
 
 from maester.config import Config
 from maester.config.settings import OptimizerGroup, with_peak_lr
 
 _LORA_LR = 2e-4
 _TUNING_LR, _TUNING_WIDTH = 2e-5, 2048
-"""The rate for trained weights of that width. Adam's best rate falls as the width grows."""
+"""Trained weights of that width get this rate. Adam's best rate falls as the width grows."""
 _MOST_TUNING_LR = 1e-4
 
 

@@ -1,7 +1,9 @@
-"""What a job that has run before may not change."""
+"""Refuses the changes that a job which has run before may not make."""
 
 from pathlib import Path
 
+from maester.checkpoint.state import State
+from maester.config import Config
 from maester.config.loading import is_job_folder
 from maester.errors import UserError
 from maester.job.folder import JobFolder
@@ -16,9 +18,12 @@ _ROPE = ("rope_theta", "rope_local_theta", "rope_scaling")
 
 
 def rope_warnings(start: Start, model: ModelSpec) -> list[str]:
-    """It may change, as for a longer context, but also by mistake."""
-    changed = differences(model.architecture, start.state.architecture) if start.state else {}
-    return [f"RoPE is not the checkpoint's: {describe(changed)}."] * bool(start.resumes and changed)
+    """Warns if RoPE changes at a resume. That may be for a longer context, or by mistake."""
+    if start.resumes and start.state:  # `check_restart` has refused any other difference.
+        changed = differences(model.architecture, start.state.architecture)
+        if changed:
+            return [f"RoPE is not the checkpoint's: {describe(changed)}."]
+    return []
 
 
 def check_restart(
@@ -28,18 +33,42 @@ def check_restart(
     last_step: int,
     optimizer_classes: dict[str, str],
 ) -> None:
-    before = job.saved_config()
-    if (
-        before
-        and JobFolder.of(before).checkpoints != job.checkpoints
-        and JobFolder.of(before).saved_steps()
-    ):
+    """Refuses a start that would lose the job's earlier work, or that its checkpoint does not fit.
+
+    `optimizer_classes` maps each parameter's name to the optimizer that the config gives it.
+    """
+    if before := job.saved_config():
+        _check_earlier_config(job, start, before)
+    if not start.resumes:
+        _refuse_starting_over(job)
+    if (state := start.state) is None:
+        return
+    if start.resumes:
+        _check_same_model(job, model, state)
+    if "optimizer" in start.parts:
+        fix = _NEW_JOB if start.resumes else "Undo the change, or take less in forced_load_parts."
+        for name, saved_class in state.optimizer_classes.items():
+            if saved_class != optimizer_classes.get(name, saved_class):
+                raise UserError(
+                    f"optimizer_groups gives {name} to {optimizer_classes[name]}, but "
+                    f"step {state.step} has its state for {saved_class}. {fix}"
+                )
+    if "scheduler" in start.parts and state.step > last_step:
+        raise UserError(
+            f"{start.checkpoint} has reached step {state.step}, beyond train_num_steps "
+            f"({last_step}). Raise it."
+        )
+
+
+def _check_earlier_config(job: JobFolder, start: Start, before: Config) -> None:
+    earlier_job = JobFolder.of(before)
+    if earlier_job.checkpoints != job.checkpoints and earlier_job.saved_steps():
         now = str(job.checkpoints.relative_to(job.root))
         raise UserError(
             f"The job {job.root} has its checkpoints in checkpoint_folder "
             f"{before.checkpoint_folder!r}, not {now!r}. {_NEW_JOB}"
         )
-    if before and job.saved_steps():
+    if job.saved_steps():
         periods = History(job).periods
         began = periods[0].settings["forced_load_path"] if periods else before.forced_load_path
         if not _is_same_start(start.name, began):
@@ -48,43 +77,36 @@ def check_restart(
                 f"own checkpoints, so forced_load_path = {start.name} would have no effect. "
                 f"{_NEW_JOB}"
             )
-    if not start.resumes and job.export.exists():
+
+
+def _refuse_starting_over(job: JobFolder) -> None:
+    if job.export.exists():
         raise UserError(
             f"The job {job.root} has an export but no checkpoint, so it would start over and "
             "overwrite it. Use another job_name, or remove the folder."
         )
-    if not start.resumes and job.has_saved.exists():
+    if job.has_saved.exists():
         raise UserError(
             f"The job {job.root} has had checkpoints, but {job.checkpoints} has none now. Restore "
             "them. To start over, use another job_name or remove the job's folder."
         )
-    if (state := start.state) is None:
-        return
-    changed = differences(model.architecture, state.architecture)
-    if start.resumes and (changed := {x: changed[x] for x in changed if x not in _ROPE}):
+
+
+def _check_same_model(job: JobFolder, model: ModelSpec, state: State) -> None:
+    sizes = differences(model.architecture, state.architecture)
+    if changed := {name: values for name, values in sizes.items() if name not in _ROPE}:
         raise UserError(
             f"The job {job.root} has another architecture: {describe(changed)}. {_NEW_JOB}"
         )
-    if start.resumes and (
-        changed := model.adapter_differences(state.model) | speech_differences(model, state.model)
-    ):
+    if changed := model.adapter_differences(state.model) | speech_differences(model, state.model):
         raise UserError(f"The job {job.root} has other adapters: {describe(changed)}. {_NEW_JOB}")
-    fix = _NEW_JOB if start.resumes else "Undo the change, or take less in forced_load_parts."
-    for name, kind in state.optimizer_classes.items() if "optimizer" in start.parts else ():
-        if kind != optimizer_classes.get(name, kind):
-            raise UserError(
-                f"optimizer_groups gives {name} to {optimizer_classes[name]}, but "
-                f"step {state.step} has its state for {kind}. {fix}"
-            )
-    if "scheduler" in start.parts and state.step > last_step:
-        raise UserError(
-            f"{start.checkpoint} has reached step {state.step}, beyond train_num_steps "
-            f"({last_step}). Raise it."
-        )
 
 
 def _is_same_start(name: str | None, before: str | None) -> bool:
-    """A job folder stands for one of its checkpoints. Weights that are gone may have been moved."""
+    """Says whether `name` stands for the starting weights that the job began with.
+
+    A job folder stands for any of its checkpoints. Weights that are gone may have been moved.
+    """
     if name is None or before is None or name == before:
         return name in (None, before)
     ours, theirs = Path(name).absolute(), Path(before)

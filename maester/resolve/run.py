@@ -87,13 +87,17 @@ def resolve(config: Config, ranks: int, device: torch.device | None) -> RunSpec:
 def resolve_on_all_ranks(
     config: Config, world: World, damaged: Collection[int] = (), job_id: str | None = None
 ) -> JobSpec:
-    """Rank 0 resolves the job. All get its current stage, with their own share of the position."""
+    """Resolves the job on rank 0. Each rank gets the current stage, with its share of the
+    position."""
     positions: list[Position] = []
 
     def without_position() -> JobSpec:
         job = resolve_job(config, world.size, world.device, damaged, job_id)
-        dims, shares = job.current.dims, job.current.position.shares(job.current.dims.dp)
-        positions.extend([share for share in shares for _ in range(dims.cp * dims.tp)] * dims.pp)
+        dims = job.current.dims
+        shares = job.current.position.shares(dims.dp)
+        # Ranks are ordered by pp, dp, cp and tp, and all with one dp index read the same data.
+        of_one_pipeline_rank = [share for share in shares for _ in range(dims.cp * dims.tp)]
+        positions.extend(of_one_pipeline_rank * dims.pp)
         return replace(job, stages=[replace(job.current, position=Position())])
 
     job = world.from_rank0(without_position)
@@ -119,13 +123,15 @@ def resolve_job(
         resolve_dims(config, ranks)
     start = newest_start(config, damaged)
     config = with_optimizer(with_pinned_teachers(config, start.resumes), start)
-    spans = spans_of(
-        config, lambda _, x: global_batch(x, resolve_dims(x, ranks).dp), *start.progress
-    )
+
+    def batch_of(_: int, stage_config: Config) -> int:
+        return global_batch(stage_config, resolve_dims(stage_config, ranks).dp)
+
+    spans = spans_of(config, batch_of, *start.progress)
     folder = replace(JobFolder.of(config), id=job_id)
     history = History(folder)
     skips = history.skips if start.resumes else skips_of_the_trunk(start, folder)
-    job = _Job(folder, history, skips, spans[-1].last, ranks, device)
+    job = _Job(folder, history, skips, last_step=spans[-1].last, ranks=ranks, device=device)
 
     stages: list[RunSpec] = []
     warnings: dict[str, str] = {}  # Each is said once, with the first stage that has it.
@@ -143,20 +149,23 @@ def resolve_job(
         if span is not spans[-1]:
             start = start_after(spec, optimizer_classes)
     stored = stored_config(config, stages)
-    said = [*warnings.values(), *stage_warnings(config, stored, stages)]
-    return JobSpec(stages, given, stored, kept, said)
+    all_warnings = [*warnings.values(), *stage_warnings(config, stored, stages)]
+    return JobSpec(stages, given=given, stored=stored, kept=kept, warnings=all_warnings)
 
 
 def _changed_names(before: Config, after: Config) -> list[str]:
-    """Leaves out the optimizers, whose rates the job prints in any case, and the model, whose
-    unset sizes are never those of a stored config."""
+    """Returns the dotted names of the settings in which two configs differ.
+
+    It leaves out the optimizers, whose rates the job prints in any case, and the model, whose unset
+    sizes are never those of a stored config.
+    """
     left_out = {"optimizer_groups", "lr", "model"}
     old, new = (flattened(each.model_dump(exclude=left_out)) for each in (before, after))
     return [name for name in new if old.get(name) != new[name]]
 
 
 def _resolve_stage(span: Span, start: Start, job: _Job) -> tuple[RunSpec, Estimate, dict[str, str]]:
-    """Also returns the stage's estimate, and each parameter's optimizer class."""
+    """Returns a stage's spec, its estimate, and each parameter's optimizer class."""
     config = span.config
     objective_of(config)
     require_private_apis("training")
@@ -167,19 +176,20 @@ def _resolve_stage(span: Span, start: Start, job: _Job) -> tuple[RunSpec, Estima
 
     # The model, and how it runs on these ranks.
     tokenizer_name, tokenizer, model_spec, start = _resolve_model(config, start)
-    architecture, model = model_spec.architecture, model_spec.build()
+    architecture = model_spec.architecture
+    model = model_spec.build()
     check_layout(dims, model, step.seq_len, config.evaluation.is_on)
-    warnings = probe_layers(model_spec, dims, config.evaluation.is_on)
+    layer_warnings = probe_layers(model_spec, dims, config.evaluation.is_on)
     frozen = checked_frozen_model(config, tokenizer, architecture.vocab_size, dims)
     machine = machine_for(config, job.device)
-    step, of_speed_settings = _usable_step(config, step, model, dims, machine, job.device)
-    checkpoints, of_export = with_possible_export(config.part(CheckpointSettings), model)
+    step, speed_warnings = _usable_step(config, step, model, dims, machine, job.device)
+    checkpoints, export_warnings = with_possible_export(config.part(CheckpointSettings), model)
 
     # The data, and the run's length.
     start.with_checksums(model_spec)  # Otherwise the data would be blamed for a changed codec.
     data_spec = data_spec_of(config, tokenizer, architecture.vocab_size, step.global_batch)
     data_spec = replace(data_spec, progress=start.progress)
-    data, of_data = open_dataset(data_spec, start.saved_data, dims.dp)
+    data, data_warnings = open_dataset(data_spec, start.saved_data, dims.dp)
     omissions.require_the_same_job(config, start, data)
     data_spec = data_spec.with_settings(**data.settings())
     step = step.changed(train_num_steps=last_step(step, data, start, job.skips))
@@ -201,8 +211,8 @@ def _resolve_stage(span: Span, start: Start, job: _Job) -> tuple[RunSpec, Estima
 
     # Where the job goes on from, and what it measures.
     check_restart(job.folder, start, model_spec, step.train_num_steps, optimizer_classes)
-    position, of_position = start.position_in(data)
-    held_out, of_held_out = open_held_out(data_spec, config.eval_num_batches, data.files)
+    position, position_warnings = start.position_in(data)
+    held_out, held_out_warnings = open_held_out(data_spec, config.eval_num_batches, data.files)
     model_spec = start.with_checksums(model_spec, [data, *held_out])
     start = start.with_weights_for(model_spec).with_tokenizer(tokenizer_name, tokenizer)
     evaluation = None
@@ -226,17 +236,17 @@ def _resolve_stage(span: Span, start: Start, job: _Job) -> tuple[RunSpec, Estima
     warnings = [
         *untested_version_warnings(),
         *unused_settings(config.changed(**settings_of(architecture))),
-        *of_speed_settings,
-        *warnings,
-        *of_export,
+        *speed_warnings,
+        *layer_warnings,
+        *export_warnings,
         *tokenizer_warnings(architecture, tokenizer.exported),
         *(allocator_warnings(config, job.device) if job.device else []),
         *architecture.warnings(),
         *adapter_warnings(model, model_spec.lora),
         *tuning_warnings(config, start, model),
-        *of_data,
-        *of_position,
-        *of_held_out,
+        *data_warnings,
+        *position_warnings,
+        *held_out_warnings,
         *memory_warnings(estimate),
         *(allocation_warnings(estimate) if job.device else []),
         *([] if begins_a_stage or start.is_foreseen else rope_warnings(start, model_spec)),
@@ -295,7 +305,7 @@ def _usable_step(
 def _decided_places(
     config: Config, folder: JobFolder, start: Start, tokenizer_name: str
 ) -> dict[str, Any]:
-    """Absolute paths let the stored config be used from any working folder."""
+    """Returns the job's paths as absolute ones, so that its stored config works from any folder."""
     return {
         "dump_dir": str(folder.root.parent),
         "job_name": folder.root.name,
@@ -307,8 +317,11 @@ def _decided_places(
 
 def _decided_model(config: Config, start: Start, model: ModelSpec) -> dict[str, Any]:
     is_inherited = start.architecture and "flavor" not in config.model_fields_set
-    added = {"flavor": CUSTOM if is_inherited else config.flavor, "lora": model.lora}
-    return settings_of(model.architecture) | added | {"speech": model.speech}
+    return settings_of(model.architecture) | {
+        "flavor": CUSTOM if is_inherited else config.flavor,
+        "lora": model.lora,
+        "speech": model.speech,
+    }
 
 
 def _decided_step(config: Config, step: StepSettings, estimate: Estimate) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What a run is, with nothing left to decide."""
+"""Describes a run with nothing left to decide."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,7 +32,8 @@ class RunSpec:
 
     job: JobFolder
     config: Config
-    """These are the stage's settings with all decided, so that they give the same run again."""
+    """These are the stage's settings with all values decided, so that they give the same run
+    again."""
     span: Span
     """These are the steps that the stage has left."""
     last_step: int
@@ -43,13 +44,14 @@ class RunSpec:
     """The objective may need a frozen model, such as a teacher."""
     dims: ParallelDims
     step: StepSettings
-    """These have the batch's sizes, and lack the speed features that cannot apply here."""
+    """These settings have the batch's sizes decided, and speed features that cannot apply are
+    off."""
     rewarm: Rewarm | None
     data: Dataset
     position: Position
-    """A rank's spec has only that rank's share of it."""
+    """This is where the data goes on. A rank's spec has only that rank's share of it."""
     skips: dict[int, int]
-    """Rollbacks leave these tokens out of the data, by the step that comes after them."""
+    """This maps a step to the number of tokens that a rollback leaves out of the data before it."""
     held_out: Sequence[HeldOut]
     evaluation: EvaluationSpec | None
     warnings: list[str]
@@ -80,13 +82,21 @@ class RunSpec:
 
     @property
     def is_done(self) -> bool:
-        """Whether no step of any stage is left."""
+        """Says whether no step of any stage is left."""
         return self.span.first > self.last_step
 
     def estimate_on(self, machine: Machine) -> Estimate:
+        """Returns what the planner needs to estimate this stage's memory and speed on a machine."""
         frozen = self.frozen.model if self.frozen else None
-        model, earlier = self.model.build(), self.span.earlier
-        return Estimate.of(self.config, self.step, model, self.dims, machine, earlier, frozen)
+        return Estimate.of(
+            self.config,
+            self.step,
+            self.model.build(),
+            self.dims,
+            machine,
+            self.span.earlier,
+            frozen,
+        )
 
 
 @dataclass(frozen=True)
@@ -94,7 +104,7 @@ class JobSpec:
     """Describes what is left of a job, and what its folder is to store."""
 
     stages: list[RunSpec]
-    """The first is the one that the job is in."""
+    """These are the stages that are left, beginning with the one that the job is in."""
     given: Config
     """This is what the user wrote."""
     stored: Config
@@ -102,7 +112,7 @@ class JobSpec:
     kept: list[str]
     """The config leaves these settings unset, and the job keeps them from its last start."""
     warnings: list[str]
-    """These include those of all stages."""
+    """These include the warnings of all stages."""
 
     @property
     def current(self) -> RunSpec:

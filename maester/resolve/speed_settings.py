@@ -1,4 +1,5 @@
-"""Features that cannot apply here. Those for speed alone are turned off, with a warning."""
+"""Finds the features that cannot apply here. Those for speed alone are turned off with a
+warning."""
 
 from typing import Any
 
@@ -31,7 +32,7 @@ from maester.parallel.pipeline.stages import check_pipeline
 from maester.planning.portable_settings import portable_settings
 from maester.torch_compat import FSDP_SHARDS_BYTES, Feature, require_private_apis
 
-_FORCED = "per_op_sac_force_recompute_mm_shapes_by_fqns"
+_FORCED_RECOMPUTE = "per_op_sac_force_recompute_mm_shapes_by_fqns"
 _NEED_A_GPU = {
     "enable_memory_snapshot": "only a GPU's allocator keeps a history",
     "vram_fraction": "there is no GPU. ram_limit_gb limits a CPU's memory",
@@ -46,36 +47,30 @@ def usable_settings(
     device: torch.device | None,
     kind: str,
 ) -> tuple[StepSettings, list[str]]:
-    """Also returns the warnings that say why. A login node knows no `device`, only its `kind`."""
+    """Returns the step's settings without the features that cannot apply, and warnings of why.
+
+    A login node knows no `device`, only its `kind`.
+    """
     _refuse_unknown_backend(step, kind)
     step = portable_settings(step, model, dims, kind)
     _refuse_impossible(step, model, dims)
     tokens = step.seq_len / dims.cp
     warnings = check_float8(step, model, tokens, card, device) if step.enable_float8 else []
-    reasons = _lacks_of(device, step, model) if device else {}
+    reasons = _device_obstacles(device, step, model) if device else {}
     is_grouped = bool(modules_of(model, GroupedLinear))
-    if needs_fsdp(step, dims):
-        reasons["enable_compiled_autograd"] = "it gives wrong gradients under FSDP2"
-    elif dims.pp > 1:
-        reasons["enable_compiled_autograd"] = "a pipeline runs backward in pieces"
-    elif step.ac_mode == "auto":
-        reasons["enable_compiled_autograd"] = (
-            'it cannot trace the checkpointing of whole blocks, so it needs ac_mode = "none"'
-        )
-    elif "full" in checkpointing_of(step, len(model.blocks)):
-        reasons["enable_compiled_autograd"] = "it cannot trace the checkpointing of whole blocks"
-    elif is_grouped:
-        reasons["enable_compiled_autograd"] = "it does not apply to grouped matmuls"
+    if why := _compiled_autograd_obstacle(step, model, dims):
+        reasons["enable_compiled_autograd"] = why
     wanted = {name: reason for name, reason in reasons.items() if getattr(step, name)}
     warnings += [f"{name} stays off: {why}." for name, why in wanted.items()]
     changes: dict[str, Any] = dict.fromkeys(wanted, False)
-    if device is None:  # A job tries for itself.
+    if device is None:  # The rest depends on the device, so the job decides it at its start.
         if is_grouped and step.mixed_precision_param != "bfloat16":
             warnings.append("A GPU runs grouped matmuls one by one unless it computes in bfloat16.")
         return step.changed(**changes), warnings
     if model.architecture.norm_type == "fused_rmsnorm" and (why := liger.obstacle(device)):
         warnings.append(f"norm_type fused_rmsnorm runs as compiled_rmsnorm: {why}.")
-    dtype, backend = getattr(torch, step.mixed_precision_param), step.attention_backend
+    dtype = getattr(torch, step.mixed_precision_param)
+    backend = step.attention_backend
     if why := backends.obstacle(backend, device, dtype):
         warnings.append(f'attention_backend is "auto" in place of "{backend}": {why}.')
         changes["attention_backend"] = "auto"
@@ -87,8 +82,24 @@ def usable_settings(
     return step.changed(**changes), warnings
 
 
+def _compiled_autograd_obstacle(
+    step: StepSettings, model: Decoder, dims: ParallelDims
+) -> str | None:
+    if needs_fsdp(step, dims):
+        return "it gives wrong gradients under FSDP2"
+    if dims.pp > 1:
+        return "a pipeline runs backward in pieces"
+    if step.ac_mode == "auto":
+        return 'it cannot trace the checkpointing of whole blocks, so it needs ac_mode = "none"'
+    if "full" in checkpointing_of(step, len(model.blocks)):
+        return "it cannot trace the checkpointing of whole blocks"
+    if modules_of(model, GroupedLinear):
+        return "it does not apply to grouped matmuls"
+    return None
+
+
 def async_tensor_parallel_obstacle(dims: ParallelDims, world: World) -> str | None:
-    """Return why some tensor-parallel group has no symmetric memory, or None if all have it.
+    """Returns why some tensor-parallel group has no symmetric memory, or None if all have it.
 
     All ranks call this together and get the same answer. `usable_settings` cannot decide it, as it
     runs on one rank and knows only that rank's device.
@@ -112,8 +123,9 @@ def async_tensor_parallel_obstacle(dims: ParallelDims, world: World) -> str | No
 def require_torch_support(
     step: StepSettings, model: Decoder, dims: ParallelDims, kind: str
 ) -> None:
-    """Refuse settings that need a private API which this version of torch no longer has."""
-    is_sharded, plain = needs_fsdp(step, dims), step.plain_kernels
+    """Refuses settings that need a private API which this version of torch no longer has."""
+    is_sharded = needs_fsdp(step, dims)
+    plain = step.plain_kernels
     is_grouped = bool(modules_of(model, GroupedLinear))
     used: dict[Feature, bool] = {
         "sharded weights": is_sharded or dims.tp > 1,
@@ -133,6 +145,7 @@ def require_torch_support(
 
 
 def allocator_warnings(config: Config, device: torch.device) -> list[str]:
+    """Warns of memory snapshots and memory caps that this device's allocator does not offer."""
     lacks = _NEED_A_GPU if has_host_memory_only(device) else {}
     if not (lacks or abilities_of(device).memory_cap):
         lacks = dict.fromkeys(_NEED_A_GPU, f"{device.type}'s allocator does not offer it")
@@ -142,6 +155,7 @@ def allocator_warnings(config: Config, device: torch.device) -> list[str]:
 def _takes_flex(
     step: StepSettings, model: Decoder, dims: ParallelDims, device: torch.device
 ) -> bool:
+    """Says whether any attention will run as FlexAttention, which needs a compiler."""
     is_windowed = any(0 < block.window < step.seq_len for block in model.blocks)
     is_fast = not has_host_memory_only(device) and "attention" not in step.plain_kernels
     if dims.cp > 1 or step.attention_backend == "flex":
@@ -151,10 +165,13 @@ def _takes_flex(
     return is_fast and (not has_flash if model.masks_documents else is_windowed)
 
 
-def _lacks_of(device: torch.device, step: StepSettings, model: Decoder) -> dict[str, str]:
-    reasons, inductor = {}, step.compile and step.compile_backend == "inductor"
+def _device_obstacles(device: torch.device, step: StepSettings, model: Decoder) -> dict[str, str]:
+    """Maps each speed setting that cannot work on this device to the reason."""
+    reasons = {}
+    inductor = step.compile and step.compile_backend == "inductor"
     if inductor and (why := missing_compiler(device)):
-        reasons["compile"], inductor = why, False
+        inductor = False
+        reasons["compile"] = why
         reasons["enable_compiled_autograd"] = "it needs compile"
     if step.enable_liger and (why := liger.obstacle(device)):
         reasons["enable_liger"] = why
@@ -167,7 +184,7 @@ def _lacks_of(device: torch.device, step: StepSettings, model: Decoder) -> dict[
 
 
 def _refuse_unknown_backend(step: StepSettings, kind: str) -> None:
-    """The device's own comes with its plug-in, which a login node may lack."""
+    """Accepts a device's own backend unseen, as a login node may lack the plug-in that has it."""
     if not step.compile or step.compile_backend == abilities_of_kind(kind).compile_backend:
         return
     if step.compile_backend not in (known := torch.compiler.list_backends(exclude_tags=())):
@@ -184,11 +201,12 @@ def _refuse_impossible(step: StepSettings, model: Decoder, dims: ParallelDims) -
             'mixed_precision_reduce = "float16" needs the loss scaling of '
             'mixed_precision_param = "float16". Use "bfloat16" or "float32".'
         )
-    for name in set(getattr(step, _FORCED)) - set(StepSettings.model_fields[_FORCED].default):
+    default = StepSettings.model_fields[_FORCED_RECOMPUTE].default
+    for name in set(getattr(step, _FORCED_RECOMPUTE)) - set(default):
         if not linear_layers(model, name):
             raise UserError(
-                f"{_FORCED}: no linear layer has {name!r} in its name. They are named like "
-                "attention.q_proj and feed_forward.up_proj."
+                f"{_FORCED_RECOMPUTE}: no linear layer has {name!r} in its name. They are named "
+                "like attention.q_proj and feed_forward.up_proj."
             )
     if model.is_quantized and needs_fsdp(step, dims) and not FSDP_SHARDS_BYTES:
         raise UserError(

@@ -1,6 +1,5 @@
-"""What ties a job's stages together: how each would find the last, and the config to store."""
+"""Ties a job's stages together: how each will find the one before it, and the config to store."""
 
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
@@ -17,15 +16,19 @@ from maester.parallel.layouts import resolve_dims
 from maester.resolve.spec import RunSpec
 from maester.resolve.start import Start
 
-_PATHS = {
+_PATH_SETTINGS = {
     "dataset": ("data_dirs", "eval_dirs"),
     "sft": ("packed_path",),
     "evaluation": ("include_path",),
 }
+"""These entries of each table are paths, which the stored config has as absolute ones."""
 
 
 def start_after(spec: RunSpec, optimizer_classes: dict[str, str]) -> Start:
-    """As if from the checkpoint that will end that stage, so that the next can be checked now."""
+    """Returns the start that the next stage will have, from the checkpoint that ends `spec`.
+
+    That checkpoint does not exist yet. Foreseeing it lets all stages be checked at the first start.
+    """
     tokenizer, start = spec.data.tokenizer, spec.start
     state = State(
         step=spec.span.last,
@@ -42,69 +45,118 @@ def start_after(spec: RunSpec, optimizer_classes: dict[str, str]) -> Start:
         step_guard={},
         **spec.model.stored(),
     )
-    architecture = state.architecture if start.name else None
-    parts = get_args(LoadPart)
     return replace(
-        start, architecture=architecture, state=state, parts=parts, resumes=True, is_foreseen=True
+        start,
+        architecture=state.architecture if start.name else None,
+        state=state,
+        parts=get_args(LoadPart),
+        resumes=True,
+        is_foreseen=True,
     )
 
 
 def stored_config(config: Config, specs: list[RunSpec]) -> Config:
-    """The settings that the first of these stages has decided, less what stages have set."""
-    now = specs[0]
+    """Returns the config for the job's `config.json`, from which the same job can start again.
+
+    Without stages, that is the resolved config. With stages, the resolved config is that of the
+    current stage, and so includes what the stages up to it have set. The stored config must
+    describe the whole job, so it has the settings of stage 0, and `[[stages]]` on top of them.
+
+    `specs` are those of the stages that are left, beginning with the current one.
+    """
+    current = specs[0]
     if not config.stages:
-        return now.config
-    configs, decided = stage_configs(config), {x.span.number: x.step.global_batch for x in specs}
-    batches = [decided.get(n) or _batch_of(each, now.dims) for n, each in enumerate(configs)]
-    stages = []
-    for number, stage in enumerate(config.stages, start=1):
-        table = stage.as_table()
-        table.pop("gradient_accumulation_steps", None)
-        for name in _PATHS.keys() & table.keys():
-            paths = _absolute(getattr(configs[number], name), name)
-            table[name] = table[name] | {x: paths[x] for x in paths if x in table[name]}
-        if batches[number] != batches[number - 1]:
-            table["global_batch_size"] = batches[number]
-        stages.append(Stage(**table))
-    base = _reverted(now.config, configs[now.span.number], configs[0])
-    paths = {x: y.changed(**_absolute(y, x)) for x in _PATHS if (y := getattr(base, x))}
-    return base.changed(**paths, global_batch_size=batches[0], stages=stages)
+        return current.config
+    configs = stage_configs(config)
+    resolved_batches = {spec.span.number: spec.step.global_batch for spec in specs}
+    batches = [
+        resolved_batches.get(number) or _unresolved_global_batch(stage_config, current.dims)
+        for number, stage_config in enumerate(configs)
+    ]
+    stages = [
+        _stored_stage(stage, configs[number], batches[number], batches[number - 1])
+        for number, stage in enumerate(config.stages, start=1)
+    ]
+    stage_0 = _without_stage_changes(current.config, configs[current.span.number], configs[0])
+    tables = {
+        name: table.changed(**_absolute_paths(table, name))
+        for name in _PATH_SETTINGS
+        if (table := getattr(stage_0, name))
+    }
+    return stage_0.changed(**tables, global_batch_size=batches[0], stages=stages)
 
 
-def _batch_of(config: Config, now: ParallelDims) -> int:
-    """Of a stage that does not run now, and whose layout may not suit these ranks."""
-    with suppress(UserError):
-        now = resolve_dims(config, now.world)
+def _stored_stage(stage: Stage, config: Config, batch: int, batch_before: int) -> Stage:
+    """Returns a `[[stages]]` table that means the same on other ranks and in another folder.
+
+    It has a global batch size in place of the accumulation, and absolute paths. `config` is that
+    stage's whole config.
+    """
+    settings = stage.as_table()
+    settings.pop("gradient_accumulation_steps", None)
+    for name in _PATH_SETTINGS.keys() & settings.keys():
+        paths = _absolute_paths(getattr(config, name), name)
+        settings[name] = settings[name] | {
+            entry: path for entry, path in paths.items() if entry in settings[name]
+        }
+    if batch != batch_before:
+        settings["global_batch_size"] = batch
+    return Stage(**settings)
+
+
+def _unresolved_global_batch(config: Config, current_dims: ParallelDims) -> int:
+    """Returns the global batch size of a stage that is over, or that the job will not reach."""
+    try:
+        dims = resolve_dims(config, current_dims.world)
+    except UserError:  # Its layout need not suit these ranks, as it does not run on them.
+        dims = current_dims
     per_rank = config.microbatch_size * config.gradient_accumulation_steps
-    return config.global_batch_size or per_rank * now.dp
+    return config.global_batch_size or per_rank * dims.dp
 
 
-def _reverted(decided: Any, staged: Group, base: Group) -> Any:
-    changes = {}
-    for name, value in base:
-        if value != (other := getattr(staged, name)):
-            is_table = isinstance(value, Group) and isinstance(other, Group)
-            is_table &= isinstance(decided, Config)
-            changes[name] = _reverted(getattr(decided, name), other, value) if is_table else value
-    return decided.changed(**changes)
+def _without_stage_changes(resolved: Config, staged: Config, original: Config) -> Config:
+    """Returns `resolved` with the original value of each setting that stages have changed.
+
+    `original` is the user's config of stage 0, and `staged` that of the current stage. `resolved`
+    is `staged` with its unset values decided. Where `staged` and `original` differ, a stage has
+    made a change, which is undone. All else keeps its resolved value, also within a table.
+    """
+    restored: dict[str, Any] = {}
+    for name, before in _original_values(staged, original).items():
+        after = getattr(staged, name)
+        if isinstance(before, Group) and isinstance(after, Group):
+            restored[name] = getattr(resolved, name).changed(**_original_values(after, before))
+        else:
+            restored[name] = before
+    return resolved.changed(**restored)
 
 
-def _absolute(table: Group | None, name: str) -> dict[str, Any]:
-    def absolute(value: Any) -> Any:
-        return (
-            list(map(absolute, value)) if isinstance(value, list) else str(Path(value).absolute())
-        )
+def _original_values(staged: Group, original: Group) -> dict[str, Any]:
+    """Returns the original value of each setting in which the two differ."""
+    return {name: value for name, value in original if value != getattr(staged, name)}
 
-    return {x: absolute(paths) for x in _PATHS[name] if (paths := getattr(table, x, None))}
+
+def _absolute_paths(table: Group | None, name: str) -> dict[str, Any]:
+    """Returns the path settings that the table called `name` has, made absolute."""
+    paths: dict[str, Any] = {}
+    for entry in _PATH_SETTINGS[name]:
+        value = getattr(table, entry, None)
+        if value and isinstance(value, list):
+            paths[entry] = [str(Path(path).absolute()) for path in value]
+        elif value:
+            paths[entry] = str(Path(value).absolute())
+    return paths
 
 
 def set_by_stages(config: Config, after: int, until: int) -> set[str]:
-    """The dotted names of what the stages with those numbers set."""
+    """Returns the dotted names of what the stages numbered `after` + 1 to `until` set."""
     return {name for each in config.stages[after:until] for name in flattened(each.settings)}
 
 
 def stage_warnings(config: Config, stored: Config, specs: list[RunSpec]) -> list[str]:
-    warnings, last = [], specs[-1].span
+    """Warns of a stage that is never reached, and of a change that a begun stage overrides."""
+    warnings = []
+    last = specs[-1].span
     if last.number < len(config.stages):
         warnings.append(
             f"{name_of(config, last.number + 1)} has no effect: the job ends at step "

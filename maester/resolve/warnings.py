@@ -1,9 +1,7 @@
-"""Warnings of a job that would run, but not give what its user expects."""
+"""Warns of a job that would run, but not give what its user expects."""
 
 from maester.config import Config
-from maester.config.settings import (
-    CheckpointSettings,
-)
+from maester.config.settings import CheckpointSettings
 from maester.errors import UserError
 from maester.models.decoder import Decoder
 from maester.models.hf_format import check_export
@@ -14,7 +12,10 @@ from maester.resolve.start import Start
 def with_possible_export(
     settings: CheckpointSettings, model: Decoder
 ) -> tuple[CheckpointSettings, list[str]]:
-    """The default gives way, with a warning. An export that was asked for does not."""
+    """Turns off the default export, with a warning, if the model cannot be exported.
+
+    If the config has asked for the export itself, the job is refused instead.
+    """
     try:
         if settings.model_weights_only:
             check_export(model, settings.export_dtype)
@@ -27,10 +28,12 @@ def with_possible_export(
 
 
 def tuning_warnings(config: Config, start: Start, model: Decoder) -> list[str]:
+    """Warns of tuning random weights, and of optimizer groups that do not suit the tuning."""
     warnings = []
     if config.is_tuning and not (start.name or start.resumes):
         warnings.append("There is no forced_load_path, so the job tunes random weights.")
-    parameters, groups = dict(model.named_parameters()), config.optimizer_groups
+    parameters = dict(model.named_parameters())
+    groups = config.optimizer_groups
     if start.name and "optimizer" not in config.forced_load_parts:
         warnings += [
             f"optimizer_groups.{n} has Muon's learning rate for fresh weights, 0.02 or more, which "

@@ -1,4 +1,4 @@
-"""`maester.train`: a job in the caller's own process."""
+"""Runs a job in the caller's own process, for `maester.train`."""
 
 import atexit
 import gc
@@ -24,13 +24,15 @@ from maester.training.startup import run_job
 @dataclass(frozen=True)
 class Result:
     folder: Path
-    """The job's."""
+    """This is the job's folder."""
     step: int
+    """This is the last step that the job has made."""
     finished: bool
-    """False if a signal or the stop file has ended it before its last step."""
+    """This is false if a signal or the stop file has ended the job before its last step."""
 
 
 def train_here(config: Config) -> Result:
+    """Runs the job as this process's rank, and leaves the process as it was for another job."""
     if multiprocessing.current_process().name.startswith(WORKER_NAME):
         raise UserError(
             "A data worker has imported the script, which calls maester.train again. Put that "
@@ -39,7 +41,8 @@ def train_here(config: Config) -> Result:
     # The process group outlives the call, as torchrun's ranks cannot safely start a second.
     if not dist.is_initialized():
         atexit.register(_leave)
-    launch, purpose = Launch.from_environment(), Purpose.of(["maester train"], JobFolder.of(config))
+    launch = Launch.from_environment()
+    purpose = Purpose.of(["maester train"], JobFolder.of(config))
     world = start_world(launch, config.init_timeout_seconds, config.device, purpose)
     handlers = {number: signal.getsignal(number) for number in stop_signals()}
     try:

@@ -1,4 +1,4 @@
-"""When a job evaluates, and making up for an evaluation that a stop or a crash has cut short."""
+"""Decides when a job evaluates, and makes up for an evaluation that a stop or crash cut short."""
 
 import time
 from contextlib import suppress
@@ -23,29 +23,38 @@ _TOO_LARGE = "The evaluation does not fit in memory. Lower evaluation.max_length
 
 
 class _Record(BaseModel):
-    """In the job folder, while an evaluation has not ended."""
+    """Tracks an evaluation that has not ended. It is stored in the job's folder."""
 
     settings: str
+    """This is a hash of the `[evaluation]` table."""
     step: int = 0
+    """This step is owed an evaluation, or none if it is 0."""
     stops: int = 0
-    """Of that step's evaluation."""
+    """That step's evaluation has been stopped this many times."""
     crashes: int = 0
-    """In a row, at any steps. It counts up as an evaluation begins."""
+    """This many evaluations in a row have crashed. One counts as crashed until it has ended."""
 
 
 class Evaluations:
-    """All ranks call its methods together."""
+    """Runs the tasks and samples of `[evaluation]`. All ranks call its methods together."""
 
     def __init__(
         self, trainer: Trainer, monitor: Monitor, watchdog: Watchdog, requests: StopRequests
     ):
         spec, world = trainer.spec, trainer.world
-        self._spec, self._world, self._file = spec, world, spec.job.owed_evaluation
-        self._monitor, self._watchdog, self._requests = monitor, watchdog, requests
-        self._evaluator, self.is_owed = None, False
+        self._spec = spec
+        self._world = world
+        self._file = spec.job.owed_evaluation
+        self._monitor = monitor
+        self._watchdog = watchdog
+        self._requests = requests
+        self._evaluator: Evaluator | None = None
+        self.is_owed = False
+        """This says whether the weights as they are now have yet to be evaluated."""
         if spec.evaluation:
-            parts = trainer.model, trainer.mesh, world, trainer.settings, spec.limits
-            runner = Runner(*parts, self._should_stop)
+            runner = Runner(
+                trainer.model, trainer.mesh, world, trainer.settings, spec.limits, self._should_stop
+            )
             self._evaluator = Evaluator(spec.evaluation, runner, monitor.console.warn)
             self.is_owed = world.from_rank0(lambda: self._read().step == trainer.step > 0)
 
@@ -56,22 +65,26 @@ class Evaluations:
         return step == last or step % (evaluation.settings.interval or last) == 0
 
     def owe(self, step: int) -> bool:
-        """Before that step is saved. Says whether it must be, as the last evaluation crashed."""
+        """Records that the step is owed an evaluation. This must come before the step's save.
+
+        Returns whether the step should be saved first, because the last evaluation crashed.
+        """
         self.is_owed = self._spec.checkpoints.enable_checkpoint
 
         def note() -> bool:
             record = self._read()
-            self._write(record, step=step, stops=record.stops * (record.step == step))
+            self._write(record, step=step, stops=record.stops if record.step == step else 0)
             return 0 < record.crashes < _MOST_TRIES
 
         return self._world.from_rank0(note)
 
     def run(self, step: int) -> int:
-        """Returns the request to stop, if one has cut it short."""
+        """Evaluates and logs. Returns the request to stop if one has cut that short, and else 0."""
         assert self._evaluator
-        record, leads = self._world.from_rank0(self._read), self._world.rank == 0
+        record = self._world.from_rank0(self._read)
+        is_rank0 = self._world.rank == 0
         if reason := _reason_to_skip(record, self._file):
-            if leads:
+            if is_rank0:
                 self._monitor.console.warn(f"Step {step} is not evaluated: {reason}")
                 self._write(record, step=0)
             self.is_owed = False
@@ -85,10 +98,10 @@ class Evaluations:
                 self._write(record, stops=record.stops + 1)
                 return request.args[0]
             except Exception as error:
-                if is_out_of_memory(error):  # No mistake of the job's, which would end it for good.
+                if is_out_of_memory(error):  # A UserError would end a submitted job for good.
                     raise RuntimeError(_TOO_LARGE) from error
                 raise
-        if leads:
+        if is_rank0:
             seconds = {"eval_seconds": time.perf_counter() - began}
             self._monitor.log_evaluation(step, scores | seconds, samples)
             with suppress(OSError):
@@ -105,16 +118,14 @@ class Evaluations:
         return self._requests.pending()
 
     def _read(self) -> _Record:
-        """Other settings get new tries."""
+        """Reads the record. Its counts start again from 0 if the settings have changed."""
         assert self._spec.evaluation
         settings = f"{derive_seed(self._spec.evaluation.settings.model_dump_json()):x}"
         with suppress(UserError, ValidationError):
             record = _Record(**read_stored(self._file, _FORMAT_VERSION))
-            return (
-                record
-                if record.settings == settings
-                else _Record(settings=settings, step=record.step)
-            )
+            if record.settings == settings:
+                return record
+            return _Record(settings=settings, step=record.step)
         return _Record(settings=settings)
 
     def _write(self, record: _Record, **changes: int) -> None:

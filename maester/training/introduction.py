@@ -10,6 +10,7 @@ from maester.resolve.spec import HOW_TO_EXTEND, JobSpec
 
 
 def introduce(job: JobSpec, estimate: Estimate, world: World, console: Console) -> None:
+    """Prints the model, the data, the layout, the optimizers, and where the stage starts from."""
     spec = job.current
     config, start = spec.config, spec.start
     count, trained = estimate.parameters, estimate.trained_parameters
@@ -46,6 +47,7 @@ def introduce(job: JobSpec, estimate: Estimate, world: World, console: Console) 
 
 
 def step_lines(estimate: Estimate) -> list[str]:
+    """Describes the batch's sizes, and what the settings that were "auto" have come to."""
     step = estimate.step
     batch = (
         f"A step is {step.global_batch} sequence(s) of {step.seq_len} tokens. A rank takes "

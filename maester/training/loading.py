@@ -1,4 +1,27 @@
-"""Filling a live model from its `Start`."""
+"""Fills a model that has memory but no values, from a checkpoint, a Hugging Face model or the seed.
+
+A resume loads what `Trainer.snapshot` saved. `Trainer.load` does it, from the newest checkpoint:
+
+- The float32 weights, and each parameter's optimizer state, such as its moments. These are DCP
+  tensors, of which each rank reads its own shard, so the mesh may be another than at the save.
+- The model's buffers (`load_buffers`).
+- From `state.json`: the step, the count of tokens, the guard's record of bad steps, float16's loss
+  scale, and each objective's own state (`load_states`).
+
+The position in the data is in `state.json` too. It is read earlier, when the job is resolved, and
+reaches the trainer as `RunSpec.position`.
+
+A resume derives all else, which is therefore not saved:
+
+- The learning rates follow from the step and the config's schedule. The optimizers' other arguments
+  come from the config.
+- All random numbers, such as dropout's, follow from the seed and the step or the sample's number.
+- The mesh and the gradient accumulation follow from the config and the number of ranks.
+- A frozen model, such as a teacher, is read again from its own weights (`load_frozen`).
+
+A new job takes only the `forced_load_parts` of its `forced_load_path`. Without "optimizer" among
+them, `load_weights` reads the weights alone, and draws from the seed whatever they lack.
+"""
 
 from collections.abc import Callable
 from functools import lru_cache, partial
@@ -23,57 +46,81 @@ from maester.resolve.start import Start
 
 
 def load_weights(start: Start, model: Decoder, world: World, seed: int) -> None:
-    """What the start lacks is drawn from the seed: new adapters and tokens, or all."""
+    """Loads the starting weights and the buffers, without any optimizer state.
+
+    What the start lacks is drawn from the seed: new adapters, new tokens' rows, or all weights.
+    """
     _require_same_weights(start, world)
-    weights, sources = dict(model.named_parameters()), declared(model)
+    unfilled = dict(model.named_parameters())
+    declarations = declared(model)
     source = start.model.architecture if start.model else model.architecture
-    before = parameter_shapes(model.architecture.changed(vocab_size=source.vocab_size))
-    inputs = [name for name in weights if name.startswith(hf_speech.PREFIX)]
+    old_shapes = parameter_shapes(model.architecture.changed(vocab_size=source.vocab_size))
+    speech_adapter = [name for name in unfilled if name.startswith(hf_speech.PREFIX)]
     redrawn = _trained_tables(model) if start.unlearnt_tokens else []
+
+    # First come the weights that are stored just as this model has them.
     with world.agreeing():
         stored = StoredWeights(start.checkpoint) if start.checkpoint else None
         if stored and start.state:
-            # Without adapters of its own, it has the plain model's parameters.
-            own = [name for name, weight in weights.items() if before.get(name) == weight.shape]
-            own = [name for name in own if name not in redrawn]
-            own = [x for x in weights if x not in inputs] if start.has_lora else own
-            stored.load({x: weights.pop(x) for x in own + inputs * bool(start.state.speech)})
-        elif inputs and start.exported_speech and start.hf_folder:
-            found = hf_speech.read_input_adapter(start.hf_folder)
-            fill({x: weights.pop(x) for x in inputs}, lambda name, _, part: found[name][part])
-    whole = lru_cache(1)(lambda name: stored and stored.read(name, before[name]))
+            if start.has_lora:
+                unchanged = [name for name in unfilled if name not in speech_adapter]
+            else:  # The checkpoint has the plain model's parameters.
+                unchanged = [
+                    name
+                    for name, weight in unfilled.items()
+                    if old_shapes.get(name) == weight.shape and name not in redrawn
+                ]
+            if start.state.speech:
+                unchanged += speech_adapter
+            stored.load({name: unfilled.pop(name) for name in unchanged})
+        elif speech_adapter and start.exported_speech and start.hf_folder:
+            exported = hf_speech.read_input_adapter(start.hf_folder)
+            adapter = {name: unfilled.pop(name) for name in speech_adapter}
+            fill(adapter, lambda name, _, part: exported[name][part])
+
+    # The others are made shard by shard. A `part` is the slices of a tensor that a rank holds.
+    @lru_cache(1)
+    def read_whole(name: str) -> Tensor:
+        assert stored
+        return stored.read(name, old_shapes[name])
 
     def read_old(name: str, part: Part) -> Tensor:
+        """Reads part of a weight as the start has it."""
         if start.hf_weights:
             return start.hf_weights.read(name, part)
-        return whole(name)[part]  # type: ignore[index]
+        return read_whole(name)[part]
 
     def read_plain(name: str, spec: ParameterSpec, part: Part) -> Tensor:
+        """Returns part of an unquantized weight, with the rows of any new tokens."""
         if spec.is_added or not (stored or start.hf_weights):
             return initial_weights(seed, name, spec, part)
         read_part: Callable[[Part], Tensor] = partial(read_old, name)
-        if before[name] != spec.shape:
-            read_part = partial(grown, read_part, before[name][0], seed, name, spec)
+        if old_shapes[name] != spec.shape:
+            read_part = partial(grown, read_part, old_shapes[name][0], seed, name, spec)
         if name in redrawn:
             return with_twins_redrawn(read_part, start.unlearnt_tokens, seed, name, spec, part)
         return read_part(part)
 
     def read(name: str, shape: tuple[int, ...], part: Part) -> Tensor:
-        layer, key, spec = *sources[name], sources[name].spec
+        """Returns part of a weight in the form in which its layer keeps it, such as NF4."""
+        layer, key = declarations[name]
+        spec = declarations[name].spec
         if shape == spec.shape:
             return read_plain(name, spec, part)
-        stacked = len(spec.shape) - 2  # Of a stack, only the rank's own matrices are needed.
-        matrices = (*part[:stacked], *(slice(0, n) for n in spec.shape[stacked:]))
-        changed = layer.from_plain(key, read_plain(name, spec, matrices).to(world.device))
-        return changed[(*[slice(None)] * stacked, *part[stacked:])]
+        # A conversion needs whole matrices, but only those of the rank's own experts.
+        expert_dims = len(spec.shape) - 2
+        matrices = (*part[:expert_dims], *(slice(0, size) for size in spec.shape[expert_dims:]))
+        converted = layer.from_plain(key, read_plain(name, spec, matrices).to(world.device))
+        all_experts = (slice(None),) * expert_dims
+        return converted[(*all_experts, *part[expert_dims:])]
 
     with world.agreeing():
-        fill(weights, read)
+        fill(unfilled, read)
     load_buffers(start, model, world)
 
 
 def _require_same_weights(start: Start, world: World) -> None:
-    """Each rank reads its own shard, so one host's stale files would give a mixed model."""
+    """Refuses weights whose files differ between hosts, as each rank reads only its own shard."""
     if start.hf_weights and start.hf_folder:
         paths = {path for places in start.hf_weights.places.values() for path, _ in places}
         paths.add(start.hf_folder / hf_speech.WEIGHTS_FILE)
@@ -91,16 +138,16 @@ def _trained_tables(model: Decoder) -> list[str]:
 
 
 def load_frozen(start: Start, model: Decoder, world: World, seed: int = 0) -> None:
-    """For a model that is only run."""
+    """Loads a model that is only run and never trained, such as a teacher."""
     if start.checkpoint:
         require_valid(start.checkpoint, world)
     load_weights(start, model, world, seed)
-    if LoadBalancing.applies_to(model):  # In format version 1, it has the routers' biases.
+    if LoadBalancing.applies_to(model):  # Format version 1 has the routers' biases in its state.
         load_states(start, {"routers": LoadBalancing(model, world.device)})
 
 
 def load_buffers(start: Start, model: Decoder, world: World) -> None:
-    """One that a setting has added since takes its first value."""
+    """Loads the model's buffers. One that the start lacks takes its initial value."""
     with world.agreeing():
         specs = buffer_specs(model)
         stored = StoredWeights(start.checkpoint) if start.checkpoint and specs else None
@@ -113,6 +160,8 @@ def load_buffers(start: Start, model: Decoder, world: World) -> None:
 
 
 def load_states(start: Start, objectives: Objectives) -> None:
-    saved = (start.state and start.state.model_extra) or {}
-    for key in (key for key in objectives if saved.get(key) is not None):
-        objectives[key].load_state(saved[key], weights_only="optimizer" not in start.parts)
+    """Gives each objective the state that the checkpoint has under its key, if there is any."""
+    saved = (start.state.model_extra or {}) if start.state else {}
+    for key, objective in objectives.items():
+        if saved.get(key) is not None:
+            objective.load_state(saved[key], weights_only="optimizer" not in start.parts)

@@ -66,9 +66,12 @@ class Loop:
             while trainer.step < spec.span.last:
                 if request or decision.data_failed or trainer.guard.failed_steps:
                     break
-                step, batch, waited = trainer.step + 1, self.feed.batch, self.feed.waited
-                is_logged = any(
-                    x.is_due(step) for x in (self.monitor, self.validations, self.evaluations)
+                step = trainer.step + 1
+                batch, waited = self.feed.batch, self.feed.waited
+                is_logged = (
+                    self.monitor.is_due(step)
+                    or self.validations.is_due(step)
+                    or self.evaluations.is_due(step)
                 )
                 with profiler.watching(step):
                     gradients = trainer.compute_gradients(batch, is_logged, watchdog.beat)
@@ -77,7 +80,8 @@ class Loop:
                     vote = self._start_vote(may_save=True)
                     result = trainer.update(gradients)
                 decision = vote.result()
-                if (request := decision.stop_request) == FOLDER_MOVED:
+                request = decision.stop_request
+                if request == FOLDER_MOVED:
                     break
 
                 self.monitor.count(step, waited)
@@ -98,7 +102,8 @@ class Loop:
     def _start_vote(self, may_save: bool) -> Future[Decision]:
         """Takes the next step's batch, and starts telling all ranks what this one knows."""
         step, world = self.trainer.step, self.trainer.world
-        request, save_is_due = self.requests.pending(), may_save and self.saver.is_due(step)
+        request = self.requests.pending()
+        save_is_due = may_save and self.saver.is_due(step)
         if step < self.trainer.spec.span.last and not request:
             self.feed.advance(step + 1)
         own = Decision(request, save_is_due, self.feed.error is not None, self.saver.has_failed)
@@ -113,7 +118,8 @@ class Loop:
 
     def _validate_and_log(self, batch: Batch, result: StepResult) -> int:
         """Returns a request to stop, if one has cut the validation short."""
-        trainer, request = self.trainer, 0
+        trainer = self.trainer
+        request = 0
         metrics = self.monitor.measure(trainer.step, trainer.tokens, result) | trainer.counts()
         if trainer.spec.config.mup_log_coord_check:
             with self.watchdog.extended_timeout():
@@ -127,7 +133,8 @@ class Loop:
     def _save_and_evaluate(self, decision: Decision, request: int) -> int:
         """Returns the request to stop, which may also arrive during an evaluation."""
         trainer, config, step = self.trainer, self.trainer.spec.config, self.trainer.step
-        is_last, is_sound = step == trainer.spec.span.last, not trainer.guard.failed_steps
+        is_last = step == trainer.spec.span.last
+        is_sound = not trainer.guard.failed_steps
         evaluates = self.evaluations.is_due(step) and is_sound
         saves = decision.save_is_due
         if evaluates:
@@ -145,7 +152,7 @@ class Loop:
         return request
 
     def _settle_in(self) -> None:
-        """Follows the first step, which has compiled the model."""
+        """Keeps what the first step has compiled, and switches to the shorter timeout."""
         self.compile_cache.save()
         gc.collect()
         gc.freeze()  # What compiling left is there to stay, and slow to look through.
@@ -158,7 +165,7 @@ def _merged(ours: Decision, theirs: Decision) -> Decision:
 
 @contextmanager
 def _without_automatic_collection() -> Iterator[None]:
-    """Left to itself, each rank collects garbage at another time, and all wait for each."""
+    """Turns off automatic garbage collection, which would pause each rank at another time."""
     gc.disable()
     try:
         yield

@@ -1,4 +1,4 @@
-"""Taking a job back to a checkpoint. Nothing is deleted.
+"""Takes a job back to a checkpoint. Nothing is deleted.
 
 The line in the history is what makes a rollback happen. What a kill leaves undone after that is
 done by the job's next start.
@@ -26,29 +26,39 @@ from maester.slurm import refuse_if_queued
 
 
 def roll_back(config: Config, step: int, skip_steps: int) -> tuple[list[Path], list[str]]:
-    """`config` is the stored one. Returns the folders with what is set aside, and warnings."""
-    job, warnings = JobFolder.of(config), list[str]()
+    """Takes the job back to `step`, and leaves out the data of the `skip_steps` steps after it.
+
+    `config` is the job's stored one. Returns the folders with what was set aside, and warnings.
+    """
+    job = JobFolder.of(config)
+    warnings: list[str] = []
     with closing(JobLock(job)) as lock:
         lock.take()
         lock.warn_if_unsupported(warnings.append)
         refuse_if_queued(job.root, must_know=True)
         require_own_checkpoints(job)
         finish_rollback(job)
-        if step not in (saved := job.saved_steps()):
+        saved = job.saved_steps()
+        if step not in saved:
             has = f"those of the steps {listed(saved)}" if saved else "none"
             raise UserError(f"{job.root} has no checkpoint of step {step}. It has {has}.")
         require_valid(job.checkpoint(step))
         trained, reached = History(job).as_trained()
         tokens = _tokens_to_skip(config, trained, reached, step, skip_steps)
-        warnings += _inexact(trained, step, skip_steps)
-        (history := History(job)).record_rollback(step, skip_steps, tokens, reached)
+        warnings += _skip_warnings(trained, step, skip_steps)
+        history = History(job)
+        history.record_rollback(step, skip_steps, tokens, reached)
         finish_rollback(job)
     folders = job.rolled_back(len(history.rollbacks))
     return [each for each in folders if each.exists()], warnings
 
 
 def _tokens_to_skip(config: Config, history: History, reached: int, step: int, count: int) -> int:
-    """All between that step's data and that of `count` + 1 steps later, as the job has read it."""
+    """Counts the tokens between the data of `step` and that of step `step + count + 1`.
+
+    Steps up to `reached` count at the size at which they ran, and later ones at the size that the
+    config gives them. Tokens that earlier rollbacks left out in between count too.
+    """
     tokens = read_state(JobFolder.of(config).checkpoint(step)).tokens
     spans = spans_of(config, lambda _, each: each.global_batch, step, tokens)
 
@@ -58,17 +68,18 @@ def _tokens_to_skip(config: Config, history: History, reached: int, step: int, c
         own = next((each for each in spans if later <= each.last), spans[-1]).config
         return own.global_batch * own.seq_len
 
-    left_out = sum(x for at, x in history.skips.items() if step < at <= step + count + 1)
+    left_out = sum(skip for at, skip in history.skips.items() if step < at <= step + count + 1)
     return left_out + sum(map(size_of, range(step + 1, step + count + 1)))
 
 
-def _inexact(history: History, step: int, count: int) -> list[str]:
+def _skip_warnings(history: History, step: int, count: int) -> list[str]:
+    """Warns where data that the user wants left out may be read again."""
     changes = [
-        f"The job's sources or their weights changed at step {b.step}. The tokens that are left "
-        f"out are all of the mix that step {step + 1} reads, so later steps' data may come again. "
-        f"To leave that out, roll back to step {b.step - 1} or later."
-        for a, b in pairwise(history.periods)
-        if step + 1 < b.step <= step + count and _is_another_mix(a, b)
+        f"The job's sources or their weights changed at step {later.step}. The tokens that are "
+        f"left out are all of the mix that step {step + 1} reads, so later steps' data may come "
+        f"again. To leave that out, roll back to step {later.step - 1} or later."
+        for earlier, later in pairwise(history.periods)
+        if step + 1 < later.step <= step + count and _is_another_mix(earlier, later)
     ]
     return changes[:1] + [
         f"The data that was left out before step {at} is no longer left out."
@@ -77,23 +88,26 @@ def _inexact(history: History, step: int, count: int) -> list[str]:
     ]
 
 
-def _is_another_mix(a: Period, b: Period) -> bool:
+def _is_another_mix(earlier: Period, later: Period) -> bool:
     def mix_of(settings: dict[str, Any]) -> list[Any]:
-        dataset = settings["dataset"]
-        # A capped share depends on the run's length.
-        return (
-            samples_settings(settings) if dataset.get("max_epochs") else dataset["dataset_weights"]
-        )
+        if settings["dataset"].get("max_epochs"):  # A capped share depends on the run's length.
+            return samples_settings(settings)
+        return settings["dataset"]["dataset_weights"]
 
-    before, after = mix_of(a.settings), mix_of(b.settings)
-    return before != after or bool(a.fingerprints and a.fingerprints != b.fingerprints)
+    has_other_files = bool(earlier.fingerprints) and earlier.fingerprints != later.fingerprints
+    return mix_of(earlier.settings) != mix_of(later.settings) or has_other_files
 
 
 def finish_rollback(job: JobFolder) -> None:
-    """Under the job's lock. It does nothing that has been done."""
-    if not (rollback := (history := History(job)).open_rollback):
+    """Sets aside what came after the step of the last rollback, unless the job has started since.
+
+    The caller must hold the job's lock. It is safe to call this again.
+    """
+    history = History(job)
+    if not (rollback := history.open_rollback):
         return
-    step, (checkpoints, rest) = rollback["step"], job.rolled_back(len(history.rollbacks))
+    step = rollback["step"]
+    checkpoints, rest = job.rolled_back(len(history.rollbacks))
     later = [job.checkpoint(each) for each in reversed(job.saved_steps()) if each > step]
     with writing(job.root):
         for folder in later:

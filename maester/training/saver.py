@@ -1,4 +1,4 @@
-"""When a job saves, saving while it trains on, and the save and export at its end."""
+"""Decides when a job saves, saves while it trains on, and saves and exports at its end."""
 
 import threading
 import time
@@ -22,7 +22,7 @@ from maester.training.trainer import Trainer
 
 
 class Saver:
-    """One save runs at a time. All ranks must call `save` and `wait` together."""
+    """Writes checkpoints, one at a time. All ranks must call `save` and `wait` together."""
 
     def __init__(
         self,
@@ -32,7 +32,10 @@ class Saver:
         tokenizer: Tokenizer,
         say: Callable[[str], None],
     ):
-        self._settings, self._job, self._tokenizer, self._say = settings, job, tokenizer, say
+        self._settings = settings
+        self._job = job
+        self._tokenizer = tokenizer
+        self._say = say
         self._world = world.for_another_thread()
         self._copy = HostCopy(world.device)
         self._thread: threading.Thread | None = None
@@ -40,7 +43,7 @@ class Saver:
         self._saved_at = time.monotonic()
 
     def is_due(self, step: int) -> bool:
-        """By this rank's clock, so the ranks have yet to agree."""
+        """Says whether a save is due by the step or by this rank's clock. The ranks then vote."""
         seconds = self._settings.checkpoint_interval_seconds
         by_clock = seconds is not None and time.monotonic() - self._saved_at >= seconds
         by_step = step % self._settings.checkpoint_interval == 0
@@ -57,7 +60,11 @@ class Saver:
         keep_older: bool = False,
         is_temporary: bool = False,
     ) -> None:
-        """Return when the checkpoint is written. Older ones go, unless its step was not finite."""
+        """Writes a checkpoint, and returns when it is whole.
+
+        Older checkpoints are then pruned, unless `keep_older` is set or the step was not finite. A
+        temporary checkpoint is pruned as soon as there is a newer one.
+        """
         self.wait()
         self._write(state, parts_of(tensors), keep_older, is_temporary)
         self._saved_at = time.monotonic()
@@ -65,7 +72,7 @@ class Saver:
     def start(
         self, state: State, tensors: Mapping[str, Tensor], is_temporary: bool = False
     ) -> None:
-        """The same, but with `checkpoint_async` return as soon as the tensors may change."""
+        """Begins a save. With `checkpoint_async` it returns once the tensors are in host memory."""
         if not self._settings.checkpoint_async:
             return self.save(state, tensors, is_temporary=is_temporary)
         self.wait()
@@ -83,21 +90,25 @@ class Saver:
         self._saved_at = time.monotonic()
 
     def wait(self) -> None:
-        """For the save that is under way. Raises its error."""
+        """Waits for the save that is under way, and raises its error if it has failed."""
         self.linger(None)
         if self._error:
             raise self._error
 
     def linger(self, seconds: float | None) -> None:
-        """Give a save that is under way this long to finish."""
+        """Gives a save that is under way this long to finish, and ignores its error."""
         if self._thread:
             self._thread.join(seconds)
 
     def save_the_end(self, trainer: Trainer) -> bool:
-        """Says whether an export is due. A restart makes up for whatever a kill here prevents."""
+        """Saves the last step that the trainer has made, and returns whether an export is due.
+
+        A restart makes up for whatever a kill here prevents.
+        """
         settings, job, world = self._settings, self._job, trainer.world
-        last, bad = job.checkpoint(trainer.step), trainer.guard.failed_steps
-        finished = trainer.step == trainer.spec.last_step and not bad
+        last = job.checkpoint(trainer.step)
+        bad_steps = trainer.guard.failed_steps
+        finished = trainer.step == trainer.spec.last_step and not bad_steps
         self.wait()
         saved, exported = world.from_rank0(
             lambda: (last.exists(), is_export_of(last, job.export, settings.export_dtype))
@@ -106,7 +117,7 @@ class Saver:
         worth_saving = settings.enable_checkpoint and (trainer.step > 0 or finished)
         if not saved and (worth_saving or exports):
             # After bad steps, an earlier checkpoint may be the one to go back to.
-            self.save(*trainer.snapshot(), keep_older=bool(bad) or not worth_saving)
+            self.save(*trainer.snapshot(), keep_older=bool(bad_steps) or not worth_saving)
         elif finished and not trainer.guard.streak:
             prune(job, world, settings)
         if exports:
@@ -114,7 +125,7 @@ class Saver:
         return exports
 
     def export(self, trainer: Trainer) -> None:
-        """On rank 0 alone."""
+        """Exports the last checkpoint as a Hugging Face model. Only rank 0 calls this."""
         last, out = self._job.checkpoint(trainer.step), self._job.export
         with self._keeping_earlier_export(trainer.step):
             export_checkpoint(last, out, self._settings.export_dtype, replace=True)
@@ -124,13 +135,14 @@ class Saver:
 
     @contextmanager
     def _keeping_earlier_export(self, step: int) -> Iterator[None]:
-        """A job that was extended still has the export of its earlier end. That moves aside, and
-        comes back if the new one fails."""
+        """Moves aside the export of an extended job's earlier end, and back if the new one
+        fails."""
         stamp = self._job.export / EXPORT_STAMP
         if not stamp.is_file() or (earlier := read_json(stamp)["step"]) == step:
             yield
             return
-        with writing(place := self._job.earlier_export(earlier)):
+        place = self._job.earlier_export(earlier)
+        with writing(place):
             commit_folder(self._job.export, place, replace=True)
         try:
             yield
@@ -154,7 +166,7 @@ class Saver:
         began, folder = time.perf_counter(), self._job.checkpoint(state.step)
         self._world.from_rank0(self._make_checkpoints_folder)
         if self._world.rank == 0:
-            with suppress(OSError):  # Of a checkpoint that a rollback has set aside.
+            with suppress(OSError):  # A rollback may have left this step's mark behind.
                 self._job.temporary_mark(state.step).unlink(missing_ok=True)
             with suppress(OSError):  # A restart will not repeat these steps' lines.
                 sync(self._job.metrics)

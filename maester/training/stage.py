@@ -1,4 +1,4 @@
-"""One stage of a job: building the trainer and all around it, the loop, and the end."""
+"""Runs one stage of a job: it builds the trainer and the loop, trains, and records the end."""
 
 import shutil
 from contextlib import ExitStack, closing
@@ -55,22 +55,27 @@ def run_stage(job: JobSpec, world: World, requests: StopRequests, console: Conso
 def _with_checked_kernels(
     spec: RunSpec, planned: Estimate, world: World, console: Console
 ) -> Estimate:
-    """Plain kernels may need more memory, and so other values for what is "auto"."""
+    """Checks the kernels, and returns the estimate with a plain one for each that has failed.
+
+    Plain kernels may need more memory, so the settings that are "auto" are then decided again.
+    """
     _compile_cache(spec, spec.step, world).load()  # The check is the first to compile.
-    if (step := checked_step(spec, world, console.say)) == spec.step:
+    step = checked_step(spec, world, console.say)
+    if step == spec.step:
         return planned
-    wished = replace(planned, step=step.changed(train_batch_size=spec.config.train_batch_size))
+    undecided = replace(planned, step=step.changed(train_batch_size=spec.config.train_batch_size))
 
     def decide() -> StepSettings:
-        now = decided(wished)
+        now = decided(undecided)
         if not fits(now) and estimate_memory(now).peak > estimate_memory(planned).peak:
             raise UserError(f"With its plain kernels the job does not fit. {memory_advice(now)}")
         return now.step
 
     step = world.from_rank0(decide)
     checked = replace(planned, step=step)
-    for line in (each for each in step_lines(checked) if each not in step_lines(planned)):
-        console.say(line)
+    for line in step_lines(checked):
+        if line not in step_lines(planned):
+            console.say(line)
     return checked
 
 
@@ -82,14 +87,14 @@ def _compile_cache(spec: RunSpec, settings: StepSettings, world: World) -> Compi
 def _train_and_finish(
     job: JobSpec, settings: StepSettings, world: World, requests: StopRequests, console: Console
 ) -> int | None:
+    """Runs the loop, saves and exports. Returns the exit status, or None if a stage follows."""
     spec = job.current
     watchdog = Watchdog(world, spec.job, spec.guards)
     with ExitStack() as cleanup:  # What is slow to close, such as W&B, waits until all is saved.
         with watchdog.watching(), progress.listening(watchdog.heartbeat_for_all):
-            loop = _build_loop(
-                job, Trainer(spec, world, settings), watchdog, requests, console, cleanup
-            )
-            trainer, saver = loop.trainer, loop.saver
+            trainer = Trainer(spec, world, settings)
+            loop = _build_loop(job, trainer, watchdog, requests, console, cleanup)
+            saver = loop.saver
             try:
                 request = loop.run()
                 trainer.guard.catch_up(console.warn)
@@ -137,8 +142,17 @@ def _build_loop(
 
     shown_config = spec.config.changed(stages=job.stored.stages)
     sinks = open_sinks(shown_config, trainer.step, console.warn) if world.rank == 0 else []
-    done = trainer.step, trainer.tokens, spec.last_step
-    monitor = Monitor(spec.monitor, settings, trainer.plain_model, world, console, sinks, *done)
+    monitor = Monitor(
+        spec.monitor,
+        settings,
+        trainer.plain_model,
+        world,
+        console,
+        sinks,
+        trainer.step,
+        trainer.tokens,
+        spec.last_step,
+    )
     cleanup.enter_context(monitor)
     if world.rank == 0:
         monitor.starting_scores = starting_scores(spec.job.metrics)
@@ -158,7 +172,10 @@ def _build_loop(
 
 
 def _stop_if_moved(trainer: Trainer, saver: Saver, console: Console) -> None:
-    """Saves where the job's folder is now. Going on at the old path would split the job in two."""
+    """Ends the job if its folder has moved, after saving where the folder is now.
+
+    Going on at the old path would split the job in two.
+    """
     spec, world = trainer.spec, trainer.world
     if not world.from_rank0(partial(has_moved, spec.job)):
         return
@@ -177,6 +194,7 @@ def _stop_if_moved(trainer: Trainer, saver: Saver, console: Console) -> None:
 
 
 def _record_the_end(trainer: Trainer, request: int, owes_scores: bool, console: Console) -> None:
+    """Writes the job's status, which is failed, stopped or finished, and says why it has ended."""
     step, job = trainer.step, trainer.spec.job
     if bad := trainer.guard.failed_steps:
         reason = f"the loss or gradient was not finite in steps {bad[0]} to {bad[-1]}"

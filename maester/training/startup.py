@@ -37,7 +37,8 @@ from maester.training.stage import run_stage
 
 def run_job(config: Config, world: World) -> int:
     """Returns the exit status: 0 at the last step or when asked to stop, 1 after bad steps."""
-    folder, leads = JobFolder.of(config), world.rank == 0
+    folder = JobFolder.of(config)
+    is_rank0 = world.rank == 0
     load_same_code(world, config.plugins)
     with ExitStack() as cleanup:
         lock = cleanup.enter_context(closing(JobLock(folder)))
@@ -49,7 +50,7 @@ def run_job(config: Config, world: World) -> int:
             require_valid(start.checkpoint, world)
 
         # The job is accepted. From here on its folder changes.
-        requests = StopRequests(folder if leads else None)
+        requests = StopRequests(folder if is_rank0 else None)
         cleanup.enter_context(requests.listening())
         world.from_rank0(partial(_open_folder, job, lock, world.size))
         with _console(job.current, world) as console:
@@ -58,7 +59,7 @@ def run_job(config: Config, world: World) -> int:
         try:
             status = _run_stages(job, world, requests)
         except BaseException as error:
-            if leads and not has_moved(folder):
+            if is_rank0 and not has_moved(folder):
                 with suppress(UserError):  # The disk may be the cause.
                     folder.write_status("failed", first_line(error))
             raise
@@ -78,12 +79,13 @@ def _inspect_folder(folder: JobFolder, lock: JobLock) -> str:
 
 
 def _run_stages(job: JobSpec, world: World, requests: StopRequests) -> int:
-    said: list[str] = []
+    warned: list[str] = []
     while True:
         with _console(job.current, world) as console:
-            for warning in (each for each in job.warnings if each not in said):
-                console.warn(warning)
-            said += job.warnings
+            for warning in job.warnings:
+                if warning not in warned:
+                    console.warn(warning)
+            warned += job.warnings
             if (status := run_stage(job, world, requests, console)) is not None:
                 return status
         job = _next_stage(job, world)
@@ -104,12 +106,13 @@ def _next_stage(job: JobSpec, world: World) -> JobSpec:
 
 
 def _console(spec: RunSpec, world: World) -> closing[Console]:
-    leads = world.rank == 0
-    log = spec.job.log(world.rank) if leads or not spec.monitor.log_rank0_only else None
-    return closing(Console(log, on_screen=leads))
+    is_rank0 = world.rank == 0
+    log = spec.job.log(world.rank) if is_rank0 or not spec.monitor.log_rank0_only else None
+    return closing(Console(log, on_screen=is_rank0))
 
 
 def _open_folder(job: JobSpec, lock: JobLock, ranks: int) -> None:
+    """Locks and claims the job's folder, and writes its history, configs and status."""
     folder = job.current.job
     lock.take()
     claim(folder)
@@ -122,13 +125,20 @@ def _open_folder(job: JobSpec, lock: JobLock, ranks: int) -> None:
 
 
 def _record_start(job: JobSpec, ranks: int | None) -> None:
-    spec = job.current
-    history, first, stage = History(spec.job), spec.span.first, spec.span.number
-    earlier = history.period_of(first)
-    of_the_stage = set_by_stages(job.stored, earlier.stage if earlier else 0, stage)
-    share = spec.rewarm.share if spec.rewarm and spec.rewarm.step == first - 1 else None
+    """Adds this start to the history. Without `ranks`, a running job has begun its next stage."""
+    spec, span = job.current, job.current.span
+    history = History(spec.job)
+    earlier = history.period_of(span.first)
+    rewarm = spec.rewarm
     history.record_start(
-        first, stage, spec.config, spec.data.fingerprints, ranks, of_the_stage, spec.skips, share
+        step=span.first,
+        stage=span.number,
+        config=spec.config,
+        fingerprints=spec.data.fingerprints,
+        ranks=ranks,
+        set_by_stage=set_by_stages(job.stored, earlier.stage if earlier else 0, span.number),
+        skips=spec.skips,
+        rewarm_share=rewarm.share if rewarm and rewarm.step == span.first - 1 else None,
     )
 
 

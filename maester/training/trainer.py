@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -55,7 +55,7 @@ class Gradients:
     """This is the rank's share of the step's loss."""
     learning_rates: list[float]
     by_source: SourceLosses | None
-    """Only a logged step has this."""
+    """This has the loss of each data source. Only a logged step has it."""
 
 
 def _no_heartbeat() -> None:
@@ -63,14 +63,21 @@ def _no_heartbeat() -> None:
 
 
 class Trainer:
-    """A step is `compute_gradients` and then `update`. All ranks call each method together."""
+    """Holds a rank's model and optimizers. A step is `compute_gradients` and then `update`.
+
+    All ranks call each method together.
+    """
 
     def __init__(self, spec: RunSpec, world: World, settings: StepSettings | None = None):
-        """`settings` take the place of `spec.step` if a kernel has failed its check."""
-        self.spec, self.world, self.settings = spec, world, settings or spec.step
-        settings, device = self.settings, world.device
+        """Builds the model without values. `settings` replace `spec.step` if a kernel has
+        failed."""
+        settings = settings or spec.step
+        self.spec = spec
+        self.world = world
+        self.settings = settings
+        device = world.device
         self.mesh = Mesh.build(spec.dims, device, settings.enable_cpu_offload)
-        self.mesh.set_timeout(longest_wait(spec.guards) + 10)  # The watchdog says more.
+        self.mesh.set_timeout(longest_wait(spec.guards) + 10)  # The watchdog should fire first.
         self.plain_model = spec.model.build()
         """This is the whole model, on the meta device."""
         self._connect_process_groups()
@@ -103,7 +110,8 @@ class Trainer:
         self.qk_clip = QkClip(self.model, self.mesh, threshold) if threshold else None
         self.loss_scale = LossScale(device) if settings.mixed_precision_param == "float16" else None
         self.guard = StepGuard(spec.guards, device)
-        self.step, self.tokens = 0, 0
+        self.step = 0
+        self.tokens = 0
         self.position = spec.position
 
     def _connect_process_groups(self) -> None:
@@ -113,10 +121,11 @@ class Trainer:
         connect(used, self.mesh, self.world)
 
     def load(self) -> None:
-        """Takes the job's checkpoint, else the starting weights, else fresh ones.
+        """Loads the job's checkpoint, else the starting weights, and else draws fresh ones.
 
-        The position in the data is not loaded here: the spec has it from the same checkpoint. The
-        learning rates and all random numbers follow from the step.
+        This is the reverse of `snapshot`. `training/loading.py` lists what is loaded and what is
+        derived. `start.state_for(part)` is the checkpoint's state if that part is taken: a resume
+        takes all parts, and a new job those in `forced_load_parts`.
         """
         start, device = self.spec.start, self.world.device
         if state := start.state_for("scheduler"):
@@ -154,7 +163,7 @@ class Trainer:
         loss = gradients.own_loss.clone()
         reduce_over_world(loss)
         scale = self.loss_scale.value.clone() if self.loss_scale else None
-        logs_norms = gradients.by_source and self.spec.config.log_layer_norms
+        logs_norms = gradients.by_source is not None and self.spec.config.log_layer_norms
         by_layer = LayerNorms(self.parameters, scale, self.mesh) if logs_norms else None
         norm = unscale_and_clip(
             self.optimizers.trained, self.gradient_norm(), scale, self.settings.max_grad_norm
@@ -203,7 +212,8 @@ class Trainer:
         scale = self.loss_scale.value if self.loss_scale else 1.0
         factor = scale / labels.clamp(min=1)
 
-        size, document_starts = self.settings.microbatch_size, batch.document_starts
+        size = self.settings.microbatch_size
+        document_starts = batch.document_starts
         count = len(batch["labels"]) // size
 
         def microbatch_at(number: int) -> Microbatch:
@@ -237,33 +247,44 @@ class Trainer:
             result = self.objective.loss(model, microbatch)
         else:
             result = model.run_inner_stage(microbatch)
-        return [result, *(x.loss(model, microbatch) for x in self.auxiliary_objectives.values())]
+        return [
+            result,
+            *(each.loss(model, microbatch) for each in self.auxiliary_objectives.values()),
+        ]
 
     def gradient_norm(self) -> Tensor:
+        """Returns the global norm, in which a pipeline's copy of a tied weight does not count."""
         copies = {*self.parallel_model.links.tied_copies.values()}
         return gradient_norm((x for x in self.optimizers.trained if x not in copies), self.mesh)
 
     def dropout_seeds(self, batch: Batch) -> NDArray[np.int32]:
         """Draws a random number for each token, which follows from its place in the whole run."""
         size, length = self.settings.global_batch, self.settings.seq_len
-        ranks = self.mesh.data_rank, self.mesh.dims.dp
-        samples = np.array(own_samples(batch.after.samples - size, size, *ranks))
+        first = batch.after.samples - size
+        samples = np.array(own_samples(first, size, self.mesh.data_rank, self.mesh.dims.dp))
         places = samples[:, None] * length + np.arange(length)
         return odd_numbers(places, derive_seed(self.spec.seed, "dropout"))
 
     def batches(self) -> Batches:
-        ranks = self.mesh.data_rank, self.mesh.dims.dp
-        return self.spec.data.batches(self.position, self.settings.global_batch, *ranks)
+        """Opens this rank's stream of batches, from the trainer's position in the data on."""
+        return self.spec.data.batches(
+            self.position, self.settings.global_batch, self.mesh.data_rank, self.mesh.dims.dp
+        )
 
     def counts(self) -> Metrics:
         """Returns what the job has read and skipped so far, and the objectives' metrics."""
-        copies = self.world.size // self.mesh.dims.dp
-        metrics: Metrics = {"skipped_steps": self.guard.skipped} | self.spec.data.metrics(
-            self.position, lambda own: (np.array(self.world.all_reduce_sum(own)) / copies).tolist()
-        )
+        copies = self.world.size // self.mesh.dims.dp  # This many ranks read the same data.
+
+        def sum_over_data_ranks(own: Any) -> Any:
+            return (np.array(self.world.all_reduce_sum(own)) / copies).tolist()
+
+        metrics: Metrics = {"skipped_steps": self.guard.skipped}
+        metrics |= self.spec.data.metrics(self.position, sum_over_data_ranks)
         metrics |= self._from_the_last_stage(self.objective.metrics())
-        for each in [*self.auxiliary_objectives.values(), self.qk_clip]:
-            metrics |= each.metrics() if each else {}
+        for objective in self.auxiliary_objectives.values():
+            metrics |= objective.metrics()
+        if self.qk_clip:
+            metrics |= self.qk_clip.metrics()
         return metrics
 
     def _from_the_last_stage(self, value: T) -> T:
@@ -271,13 +292,20 @@ class Trainer:
         if self.pipeline is None:
             return value
         is_inner = not any(each.is_last for each in self.model.segments.values())
-        own = (is_inner, self.world.rank), value
-        return self.world.tree.reduce(own, lambda a, b: a if a[0] < b[0] else b)[1]
+        precedence = (is_inner, self.world.rank)
+        _, chosen = self.world.tree.reduce(
+            (precedence, value), lambda ours, theirs: ours if ours[0] < theirs[0] else theirs
+        )
+        return chosen
 
     def coordinates(self, batch: Batch) -> Metrics:
-        arrays, size = shard_batch(batch.arrays, self.mesh), self.settings.microbatch_size
-        starts = range(0, len(batch["labels"]), size)
-        microbatches = ({name: x[n : n + size] for name, x in arrays.items()} for n in starts)
+        """Returns the mean sizes of the activations on this batch, for muP's coordinate check."""
+        arrays = shard_batch(batch.arrays, self.mesh)
+        size = self.settings.microbatch_size
+        microbatches = (
+            {name: array[first : first + size] for name, array in arrays.items()}
+            for first in range(0, len(batch["labels"]), size)
+        )
         return coordinate_sizes(self.parallel_model, microbatches)
 
     def snapshot(self) -> tuple[State, dict[str, Tensor]]:
@@ -305,5 +333,6 @@ class Trainer:
             **spec.model.stored(),
             **{key: each for key, each in states.items() if each is not None},
         )
-        buffers, copies = dict(self.model.named_buffers()), self.parallel_model.links.tied_copies
-        return state, training_tensors(self.optimizers, buffers, without=copies)
+        buffers = dict(self.model.named_buffers())
+        tied_copies = self.parallel_model.links.tied_copies
+        return state, training_tensors(self.optimizers, buffers, without=tied_copies)

@@ -1,4 +1,5 @@
-"""Which updates are skipped. The device decides at once, and the host learns of it later."""
+"""Decides which updates are skipped. The device decides at once, and the host learns of it
+later."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +21,10 @@ _SPIKE_MEMORY = 20
 
 
 class StepGuard:
-    """All ranks have the same loss and gradient norm, so all decide alike without talking."""
+    """Skips steps that are not finite or whose gradient spikes, and counts them.
+
+    All ranks have the same loss and gradient norm, so all decide alike without talking.
+    """
 
     def __init__(
         self, settings: GuardSettings, device: torch.device, saved: dict[str, Any] | None = None
@@ -29,20 +33,20 @@ class StepGuard:
         self._settings = settings
         self.skipped: int = saved["skipped"]
         self.streak: int = saved["streak"]
-        """How many of the last steps were not finite."""
+        """This many of the last steps in a row were not finite."""
         self._usual = torch.tensor(saved["usual_norm"], device=device)
         self._seen = torch.tensor(saved["norms_seen"], device=device)
         self._unread: dict[int, Tensor] = {}
         self.failed_steps: range | None = None
-        """Set when too many in a row were not finite."""
+        """This is set to those steps once there are `max_nonfinite_steps` of them."""
 
     def judge(self, step: int, loss: Tensor, norm: Tensor, loss_scale: Tensor | None) -> Tensor:
-        """1.0 if the step is to be skipped, and else 0.0."""
-        sound = loss.isfinite().to(norm.device)
-        finite = sound & norm.isfinite()
+        """Returns a scalar on the device: 1.0 if the step is to be skipped, and else 0.0."""
+        loss_is_finite = loss.isfinite().to(norm.device)
+        finite = loss_is_finite & norm.isfinite()
         verdict = torch.where(finite, _FINE, _NOT_FINITE)
-        if loss_scale is not None:  # While it can fall, it is the likely cause.
-            overflow = sound & ~finite & (loss_scale.to(norm.device) > 1)
+        if loss_scale is not None:  # As long as the scale can fall, it is the likely cause.
+            overflow = loss_is_finite & ~finite & (loss_scale.to(norm.device) > 1)
             verdict = torch.where(overflow, _OVERFLOW, verdict)
         if factor := self._settings.skip_grad_spike_factor:
             usual, seen = self._usual.to(norm.device), self._seen.to(norm.device)
@@ -56,7 +60,7 @@ class StepGuard:
         return (verdict != _FINE).float()
 
     def catch_up(self, warn: Callable[[str], None]) -> None:
-        """Read the verdicts so far, which waits for the device."""
+        """Reads the verdicts so far, which waits for the device, and warns of skipped steps."""
         verdicts = read_scalars([*self._unread.values()])
         for step, verdict in zip(self._unread, verdicts, strict=True):
             self.streak = self.streak + 1 if verdict == _NOT_FINITE else 0

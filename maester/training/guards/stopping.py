@@ -18,15 +18,18 @@ _NAMES = {
 
 
 class StopRequests:
-    """A request is a number, so that the ranks can agree on one by taking the highest."""
+    """Collects this rank's reasons to stop. Each is a number, and the ranks agree on the
+    highest."""
 
     def __init__(self, job: JobFolder | None = None):
-        """One rank gets the `job`, and looks at its folder for all."""
-        self._job, self._signal, self._launcher = job, 0, launcher_pid()
+        """Only one rank is given the `job`, and watches its folder for all."""
+        self._job = job
+        self._signal = 0
+        self._launcher = launcher_pid()
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """A second signal changes nothing: schedulers and launchers often send one twice."""
+        """Turns stop signals into requests. Schedulers often send one twice, which does no harm."""
         before = {number: signal.signal(number, self._note) for number in stop_signals()}
         try:
             yield
@@ -41,10 +44,13 @@ class StopRequests:
             return FOLDER_MOVED
         if self._job and self._job.stop_file.exists():
             return _STOP_FILE
-        return self._signal or (0 if self._launcher in (None, os.getppid()) else _ORPHANED)
+        if self._signal:
+            return self._signal
+        is_orphaned = self._launcher is not None and self._launcher != os.getppid()
+        return _ORPHANED if is_orphaned else 0
 
     def fulfil(self) -> None:
-        """Remove the stop file, so that the job can be started again."""
+        """Removes the stop file, so that the job can be started again."""
         if self._job:
             self._job.stop_file.unlink(missing_ok=True)
 

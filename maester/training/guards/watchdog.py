@@ -27,20 +27,24 @@ Limit = Literal["init_timeout_seconds", "train_timeout_seconds", "slow_timeout_s
 _POLL_SECONDS = 0.2
 _ANSWER_SECONDS = 3
 _LAST_WORDS_SECONDS = 2
-"""For the other ranks to write their stacks, before a launcher kills them."""
+"""A rank waits this long before it exits, so that the others can write their stacks too."""
 _ALONE_SECONDS = 10
-"""How long a rank outlives a neighbour. Most fail sooner, but not while they form a group."""
+"""A rank outlives a dead neighbour by this long. Most fail sooner, unless they form a group."""
 
 
 class Watchdog:
+    """Watches from a thread that this rank's heartbeats come within the current timeout."""
+
     def __init__(self, world: World, job: JobFolder, settings: GuardSettings):
-        self._world, self._job, self._settings = world, job, settings
+        self._world = world
+        self._job = job
+        self._settings = settings
         self._store = dist.PrefixStore("watchdog", default_store())
         self._last_beat = time.monotonic()
         self._limit: Limit = "slow_timeout_seconds"
 
     def allow(self, limit: Limit) -> None:
-        """From now on, this setting says how long there may be no beat."""
+        """Makes that setting the timeout between heartbeats from now on."""
         self.beat()
         self._limit = limit
 
@@ -51,8 +55,10 @@ class Watchdog:
     def watching(self) -> Iterator[None]:
         done = threading.Event()
         thread = threading.Thread(target=self._watch, args=(done,), name="watchdog", daemon=True)
-        announce = self._compiling, self._compiled
-        with around_each_compile(*announce), around_each_graph(*announce):
+        with (
+            around_each_compile(self._compiling, self._compiled),
+            around_each_graph(self._compiling, self._compiled),
+        ):
             self.beat()
             thread.start()
             try:
@@ -63,7 +69,7 @@ class Watchdog:
 
     @contextmanager
     def extended_timeout(self) -> Iterator[None]:
-        """For what may be slow on any rank. All enter it, and all leave it together."""
+        """Allows `slow_timeout_seconds` within the block. All ranks enter and leave it together."""
         before = self._limit
         self.allow("slow_timeout_seconds")
         yield
@@ -71,9 +77,9 @@ class Watchdog:
         self.allow(before)
 
     def heartbeat_for_all(self) -> None:
-        """This rank keeps all waiting, but gets on. Any thread may say so."""
+        """Tells all ranks that this one makes progress while they wait. Any thread may call it."""
         with suppress(dist.DistError):
-            self._store.set("got_on_at", str(time.time()))
+            self._store.set("heartbeat_at", str(time.time()))
 
     # One rank's compiling keeps all waiting, so it is announced to all.
     def _compiling(self, _: object) -> None:
@@ -92,34 +98,41 @@ class Watchdog:
                 alone += _POLL_SECONDS
             if alone > _ALONE_SECONDS:
                 self._end(f"rank {ended} has ended")
-            limit, silence = self._limit, time.monotonic() - self._last_beat
-            if silence <= (seconds := getattr(self._settings, limit)):
+            limit = self._limit
+            seconds = getattr(self._settings, limit)
+            silence = time.monotonic() - self._last_beat
+            if silence <= seconds:
                 continue
-            is_compiling, got_on_at = self._news()
-            if time.time() - got_on_at < seconds:
+            is_compiling, heartbeat_at = self._ask_the_store()
+            if time.time() - heartbeat_at < seconds:
                 continue
             if is_compiling:
-                seconds = getattr(self._settings, limit := "slow_timeout_seconds")
+                limit = "slow_timeout_seconds"
+                seconds = self._settings.slow_timeout_seconds
             if silence > seconds:
                 advice = f" If it is just slow, raise {limit}."
                 self._end(f"the job made no progress for {seconds} s", advice)
 
     @cached_property
     def _own_connection(self) -> dist.Store:
-        """A connection to the store serves one call at a time, and the rank's own may be waiting
-        for the very rank that is compiling. Most jobs never need this second one."""
+        """Opens a second connection to the store, which most jobs never need.
+
+        A connection serves one call at a time, and the rank's own may be waiting for the very rank
+        that is compiling.
+        """
         return self._store.clone()  # type: ignore[attr-defined]
 
-    def _news(self) -> tuple[bool, float]:
-        """Whether any rank is compiling, and when one was last excused."""
+    def _ask_the_store(self) -> tuple[bool, float]:
+        """Returns whether any rank is compiling, and the time of the last `heartbeat_for_all`."""
         answers = [(False, 0.0)]
 
         def ask() -> None:
             with suppress(dist.DistError):
                 store = self._own_connection
                 is_compiling = store.add("compiling", 0) > 0
-                is_known = store.check(["got_on_at"])
-                answers.append((is_compiling, float(is_known and store.get("got_on_at"))))
+                is_known = store.check(["heartbeat_at"])
+                heartbeat_at = float(store.get("heartbeat_at")) if is_known else 0.0
+                answers.append((is_compiling, heartbeat_at))
 
         # In a thread, as the store may live in the very process that is frozen.
         question = threading.Thread(target=ask, daemon=True)
@@ -128,6 +141,8 @@ class Watchdog:
         return answers[-1]
 
     def _end(self, reason: str, advice: str = "") -> None:
+        """Writes this rank's stacks and the reason, and exits without any cleanup, which might
+        hang."""
         stacks = self._job.stacks(self._world.rank)
         try:
             stacks.parent.mkdir(parents=True, exist_ok=True)
@@ -142,7 +157,10 @@ class Watchdog:
             os._exit(1)
 
     def _dump_flight_record(self) -> None:
-        """NCCL would only do so at its own, later timeout. It may hang on a device that does."""
+        """Writes NCCL's record of collectives, which NCCL would only do at its own, later timeout.
+
+        This may hang if the device does, so it runs in a thread.
+        """
         if (prefix := os.environ.get("TORCH_FR_DUMP_TEMP_FILE")) and (record := flight_record()):
             with suppress(OSError):
                 Path(f"{prefix}{self._world.rank}").write_bytes(record)
