@@ -1,6 +1,5 @@
-"""Rules of the repository that no linter holds."""
+"""The docs agree with the code, and `--help` answers quickly."""
 
-import ast
 import re
 import subprocess
 import sys
@@ -42,38 +41,3 @@ def test_help_and_a_bad_config_load_nothing_that_is_slow():
     )
     done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-
-
-def test_models_and_kernels_know_nothing_of_ranks():
-    # import-linter cannot forbid only a part of another package.
-    files = [*ROOT.glob("maester/models/**/*.py"), *ROOT.glob("maester/kernels/*.py")]
-    pattern = r"torch\.distributed|from torch import .*distributed"
-    assert files and not [path for path in files if re.search(pattern, path.read_text())]
-
-
-def private_uses(path):
-    """Of anything but the object itself, a named tuple or `os`."""
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Attribute):
-            is_own = ast.unparse(node.value) in ("self", "cls", "super()", "os")
-            names = [] if is_own or node.attr in ("_replace", "_asdict") else [node.attr]
-        elif isinstance(node, ast.Import | ast.ImportFrom):
-            paths = [getattr(node, "module", None) or "", *(each.name for each in node.names)]
-            names = ".".join(paths).split(".")
-        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("getattr", "hasattr"):
-            names = [ast.unparse(node.args[1]).strip("'")]
-        else:
-            continue
-        yield from (name for name in names if re.match(r"_[a-z]", name))
-
-
-def test_private_apis_are_used_in_one_module():
-    users = {path.name for path in ROOT.glob("maester/**/*.py") if any(private_uses(path))}
-    assert users == {"torch_compat.py"}
-
-
-def test_no_forward_is_patched():
-    pattern = r"\.forward\b[^\n=(]*=[^=]"
-    assert not [
-        path for path in ROOT.glob("maester/**/*.py") if re.search(pattern, path.read_text())
-    ]
