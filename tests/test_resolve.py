@@ -103,7 +103,9 @@ def test_a_restart_that_would_be_another_run_is_refused(tiny, toy):
         ({"checkpoint_folder": "other"}, "has its checkpoints in"),
     ]:
         with pytest.raises(UserError, match=message):
-            run_job(tiny(**settings))
+            spec_of(tiny(**settings))
+    with pytest.raises(UserError, match="seed is 1"):
+        run_job(tiny(seed=1))
     assert contents(job.root) == before
 
     more = {"data_dirs": [toy / "numbers", toy / "animals"], "dataset_weights": [0, 1]}

@@ -15,7 +15,7 @@ from tests.support.live import write_config
 from tests.support.network import PORT, Network, ended
 
 ROOT = Path(__file__).parents[2]
-TWO_RANKS = layout(shard=2)
+TWO_RANKS = layout(shard=2) | {"train_batch_size": 4}
 DIES_ONCE = """
 import os, pathlib
 from maester import plugins

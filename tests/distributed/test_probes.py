@@ -57,12 +57,6 @@ def test_a_job_listens_on_loopback_and_outlives_probes_of_every_port(tiny):
             time.sleep(0.02)
         assert live.statuses() == [0, 0, 0], live.output()
     assert len(probed) > 6
-    print(
-        "SECONDS", time.monotonic() - deadline + PATIENCE_SECONDS, len(probed), live.output()[-600:]
-    )
-    t = time.monotonic()
-    run_job(tiny(job_name="x", **JOB))
-    print("ALONE", time.monotonic() - t)
     assert repeatable(metrics_of(config)) == repeatable(run_job(tiny(job_name="alone", **JOB)))
 
 

@@ -23,6 +23,7 @@ from maester.training.guards import watchdog
 from tests.support.jobs import column, layout, metrics_of, repeatable, run_job, train_on
 from tests.support.live import LiveJob, before_call, wait_until, write_config
 from tests.support.ranks import environment_of, run_ranks
+from tests.support.tiny import tiny_config
 
 SETTINGS = layout(shard=2) | {"train_batch_size": 4}
 ENDLESS = SETTINGS | {"train_num_steps": 10**6}
@@ -42,11 +43,16 @@ def _signal_twice(number, children, victims, rank, pids):
         before_call("maester.checkpoint.store:write_parts", 1, lambda: os.kill(os.getpid(), number))
 
 
+@pytest.fixture(scope="module")
+def unbroken(toy, tmp_path_factory):
+    return repeatable(run_job(tiny_config(toy, tmp_path_factory.mktemp("unbroken"), **SETTINGS)))
+
+
 @pytest.mark.parametrize(
     ("number", "children", "victims"),
     [(signal.SIGTERM, True, [0, 1]), (signal.SIGUSR1, True, [1]), (signal.SIGINT, False, [0])],
 )
-def test_a_signal_finishes_the_step_saves_and_stops_all(tiny, number, children, victims):
+def test_a_signal_finishes_the_step_saves_and_stops_all(tiny, unbroken, number, children, victims):
     config = tiny(dataset={"num_data_workers": 1}, **SETTINGS)
     with LiveJob(config, partial(_signal_twice, number, children, victims)) as live:
         assert live.statuses() == [0, 0], live.output()
@@ -54,8 +60,7 @@ def test_a_signal_finishes_the_step_saves_and_stops_all(tiny, number, children, 
     assert (status["state"], status["reason"], status["step"]) == ("stopped", number.name, 3)
     assert live.folder.saved_steps() == [3] and not live.folder.export.exists()
 
-    expected = run_job(tiny(job_name="unbroken", **SETTINGS))
-    assert repeatable(run_job(tiny(**SETTINGS))) == repeatable(expected)
+    assert repeatable(run_job(tiny(**SETTINGS))) == unbroken
     assert live.folder.read_status()["state"] == "finished"
 
 
@@ -167,6 +172,7 @@ def test_a_dead_rank_ends_the_job_and_leaves_no_lock(tiny):
 
 def _die_while_the_ranks_form_groups(rank, pids):
     watchdog._ALONE_SECONDS = 1
+    watchdog._LAST_WORDS_SECONDS = 0.5
     if rank == 1:
         before_call(
             "maester.distributed.mesh:_grid", 1, partial(os.kill, os.getpid(), signal.SIGKILL)
@@ -200,6 +206,8 @@ def stuck_here():
 
 
 def _hang(victim, frozen, rank, pids):
+    if frozen:  # No other rank will write its stacks.
+        watchdog._LAST_WORDS_SECONDS = 0
     watchdog.flight_record = lambda: b"the record of %d" % rank
     if rank == victim:
         before_call(
@@ -226,11 +234,12 @@ def test_a_frozen_rank_ends_the_others(tiny, victim):
 
 
 def _hang_in_the_first_step(rank, pids):
+    watchdog._LAST_WORDS_SECONDS = 0
     before_call(IN_A_STEP, 1, stuck_here)
 
 
 def test_the_first_step_has_a_limit_of_its_own(tiny):
-    with LiveJob(tiny(init_timeout_seconds=4), _hang_in_the_first_step) as live:
+    with LiveJob(tiny(init_timeout_seconds=2), _hang_in_the_first_step) as live:
         assert live.statuses() == [1]
         assert "raise init_timeout_seconds" in live.output()
 
@@ -239,6 +248,7 @@ def _hang_in(what, rank, pids):
     def compile_for_ever():
         torch.compile(lambda x: x + 1, backend=lambda *_: stuck_here())(torch.ones(1))
 
+    watchdog._LAST_WORDS_SECONDS = 0  # No launcher kills the other rank here.
     if rank == 1 and what == "the last save":
         before_call("maester.checkpoint.store:write_parts", 1, stuck_here)
     elif rank == 1:
@@ -297,7 +307,7 @@ def test_a_rank_that_waits_in_the_store_still_hears_that_another_compiles(tiny):
 
 def _export_slowly(rank, pids):
     def look_for_the_other():
-        time.sleep(2)
+        time.sleep(1)
         state = Path(f"/proc/{pids[1]}/stat").read_text().rpartition(") ")[2][0]
         print(f"The other rank's state is {state}.", flush=True)
 

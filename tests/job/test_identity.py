@@ -15,7 +15,9 @@ from maester.job.folder import JobFolder
 from maester.job.identity import identity_of
 from tests.support.jobs import contents, exported, layout, metrics_of, repeatable, run_job
 from tests.support.live import LiveJob, before_call
+from tests.support.tiny import tiny_config
 
+TWO_RANKS = layout(shard=2) | {"train_batch_size": 4, "checkpoint_interval": 2}
 SAVES = {"checkpoint_interval": 1, "checkpoint_keep_last": 1, "train_num_steps": 2}
 
 
@@ -43,8 +45,9 @@ def test_a_copy_leaves_the_originals_checkpoints_alone(tiny, tmp_path, case):
         job.root.mkdir(parents=True)
         job.checkpoints.symlink_to(scratch)
         run_job(config)
-    for path in tmp_path.rglob(".identity.json") if case == "no identity" else []:
-        path.unlink()
+    if case == "no identity":
+        for path in tmp_path.rglob(".identity.json"):
+            path.unlink()
     copy = shutil.copytree(job.root, tmp_path / "copy", symlinks=True)
     original = job.root.rename(tmp_path / "renamed") if case == "renamed original" else job.root
     before = contents(scratch)
@@ -96,6 +99,11 @@ def _rename_in(place, old, new, rank, pids):
         before_call(*place, partial(os.rename, old, new))
 
 
+@pytest.fixture(scope="module")
+def unbroken(toy, tmp_path_factory):
+    return repeatable(run_job(tiny_config(toy, tmp_path_factory.mktemp("unbroken"), **TWO_RANKS)))
+
+
 @pytest.mark.parametrize(
     ("place", "name"),
     [
@@ -104,16 +112,15 @@ def _rename_in(place, old, new, rank, pids):
         (("maester.checkpoint.store:write_manifest", 1), "jobs/renamed"),
     ],
 )
-def test_a_job_whose_folder_is_renamed_saves_there_and_stops(tiny, tmp_path, place, name):
-    settings = layout(shard=2) | {"checkpoint_interval": 2}
-    job, new = JobFolder.of(config := tiny(**settings)), tmp_path / name
+def test_a_job_whose_folder_is_renamed_saves_there_and_stops(tiny, unbroken, tmp_path, place, name):
+    config = tiny(**TWO_RANKS)
+    job, new = JobFolder.of(config), tmp_path / name
     with LiveJob(config, partial(_rename_in, place, job.root, new)) as live:
         assert live.statuses() == [2, 2] and f"It is now {new}" in live.output(), live.output()
     moved = JobFolder.of(load_config(new))
     assert not job.root.exists() and moved.saved_steps()[-1] == moved.read_status()["step"] > 1
     run_job(load_config(new))
-    expected = run_job(tiny(job_name="unbroken", **settings))
-    assert repeatable(metrics_of(load_config(new)))[-1] == repeatable(expected)[-1]
+    assert repeatable(metrics_of(load_config(new)))[-1] == unbroken[-1]
 
 
 def test_two_exports_to_one_folder_do_not_mix(tiny):

@@ -275,9 +275,8 @@ def test_from_a_spike_to_its_file_and_past_it(tiny, toy, tmp_path, dump, monkeyp
     first, last = map(int, re.findall(r"-step (\d+)", command))
     assert "--source web" in command and "Gradient norm by block" in Page(out).texts
     lines = dump(job.root, first, last, "--source=web")
-    assert Counter(x["file"] for line in lines for x in line["documents"]).most_common(1)[0][
-        0
-    ] == str(bad)
+    files = Counter(document["file"] for line in lines for document in line["documents"])
+    assert max(files, key=files.get) == str(bad)
     step = (first - 2) // 2 * 2
     assert roll_back(job, step, last + 1 - step) == 0
     assert not spikes()

@@ -38,7 +38,8 @@ def layout(replicate=1, shard=1, context=1, tensor=1, expert=1, pipeline=1):
 
 
 def uneven_mask():
-    """Rows from empty to full. The middle half, which is one of two context ranks', has nothing."""
+    """Returns a label mask with rows from empty to full, and nothing for one of two context
+    ranks."""
     shares = np.array([1.0, 0.0, 0.05, 0.0, 0.9, 0.0, 0.5, 0.1])[:, None]
     mask = np.random.default_rng(0).random((8, 48)) < shares
     mask[:, 12:36] = False
@@ -46,7 +47,7 @@ def uneven_mask():
 
 
 def nonzero(name, shape, part):
-    """For `adjust`. With LoRA's B at zero, A would have no gradient."""
+    """Makes random weights for `adjust`. With LoRA's B at zero, A would have no gradient."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(derive_seed(name)))[part] / 9
 
 
@@ -68,7 +69,7 @@ def estimate_for(config, ranks=None):
 
 
 def run_job(config):
-    """Train to the last step, and return the lines of metrics.jsonl."""
+    """Trains to the last step, and returns the lines of metrics.jsonl."""
     assert not any(run_ranks(ranks_of(config), train_on, config))
     return metrics_of(config)
 
@@ -78,7 +79,7 @@ def train_on(world, config):
 
 
 def run_with_exact_muon(config):
-    """In bfloat16 its iteration would magnify the layouts' rounding to 2% in nine steps."""
+    """Runs a job with Muon in float32. In bfloat16 it magnifies rounding to 2% in nine steps."""
     assert not any(run_ranks(ranks_of(config), _train_with_exact_muon, config))
     return metrics_of(config)
 
@@ -97,7 +98,7 @@ def column(metrics, name):
 
 
 def repeatable(metrics):
-    """Without what depends on the machine."""
+    """Returns the metrics without those that depend on the machine."""
     names = (
         "step",
         "loss",
@@ -112,7 +113,7 @@ def repeatable(metrics):
 
 
 def fresh_decoder(architecture, masks_documents=False):
-    """On the CPU, with its initial weights."""
+    """Builds a decoder on the CPU, with its initial weights."""
     model = ModelSpec(architecture, masks_documents=masks_documents).build().to_empty(device="cpu")
     specs = parameter_specs(model)
     fill(dict(model.named_parameters()), lambda x, _, part: initial_weights(0, x, specs[x], part))
@@ -126,7 +127,8 @@ def loaded_trainer(world, config):
 
 
 def whole(world, tensors):
-    """The named tensors, put together from all ranks. Copies of a part must be equal."""
+    """Puts the named tensors together from all ranks, and checks that copies of a part are
+    equal."""
     mine = {x: (t.shape, own_part(t), local(t).detach().cpu().clone()) for x, t in tensors.items()}
     result, seen = {}, {}
     for parts in world.gather(mine):
@@ -141,7 +143,7 @@ def whole(world, tensors):
 
 
 def first_step(config, mask=None, adjust=None):
-    """The weights, samples, loss, gradients and their norm of step 1, whatever the layout.
+    """Returns the weights, samples, loss, gradients and gradient norm of step 1, on any layout.
 
     `adjust` reads other values for the parameters that are trained, as `fill` wants them.
     """
@@ -180,7 +182,7 @@ def first_step_on(world, config, mask=None, adjust=None):
 
 
 def assert_settings_took_effect(trainer, config):
-    """After a backward pass. These change no result, so no comparison would miss them."""
+    """Checks, after a backward pass, the settings that change no result and so no comparison."""
     assert compilations()["traced"] or not config.compile
     if config.enable_cpu_offload:
         for block in trainer.model.blocks:
@@ -189,7 +191,8 @@ def assert_settings_took_effect(trainer, config):
 
 
 def compilations():
-    """How many graphs this process has traced, given to Inductor, and captured in backward."""
+    """Counts the graphs that this process has traced, given to Inductor, and captured in
+    backward."""
     counts = torch._dynamo.utils.counters
     return {
         "traced": counts["stats"]["unique_graphs"],
@@ -201,7 +204,7 @@ def compilations():
 
 
 def checkpoint_tensors(folder):
-    """As DCP itself reads them."""
+    """Reads a checkpoint's tensors with DCP itself."""
     described = FileSystemReader(folder).read_metadata().state_dict_metadata
     values = {
         k: torch.empty(each.size, dtype=each.properties.dtype)
@@ -214,7 +217,7 @@ def checkpoint_tensors(folder):
 
 
 def contents(folder):
-    """What changes if anything in the folder does."""
+    """Returns a value that changes if anything in the folder does."""
     return {
         path: (path.stat().st_mtime_ns, path.is_file() and hashlib.md5(path.read_bytes()).digest())
         for path in [folder, *folder.rglob("*")]
@@ -222,7 +225,7 @@ def contents(folder):
 
 
 def exported(job):
-    """The step and precision of the job's export, if it has one."""
+    """Returns the step and precision of the job's export, if it has one."""
     if job.export.exists():
         stamp = json.loads((job.export / "maester.json").read_text())
         return stamp["step"], stamp["dtype"]

@@ -20,7 +20,7 @@ PATIENCE_SECONDS = 120
 
 
 class LiveJob:
-    """`setup(rank, pids)` runs first in each rank, to plant a fault."""
+    """Runs `maester train` on each rank. `setup(rank, pids)` runs first, to plant a fault."""
 
     def __init__(self, config, setup=None, count=None):
         self.folder, count = JobFolder.of(config), count or ranks_of(config)
@@ -47,7 +47,7 @@ class LiveJob:
         self._held.close()
 
     def statuses(self, ranks=None):
-        """Wait for the ranks to end by themselves."""
+        """Waits for the ranks to end by themselves, and returns their exit statuses."""
         processes = self.ranks if ranks is None else [self.ranks[rank] for rank in ranks]
         try:
             wait_until(lambda: not any(process.is_alive() for process in processes))
@@ -81,7 +81,7 @@ def wait_until(condition):
 
 
 def before_call(target, number, action):
-    """Run `action` before the `number`th call of `module:function`, or for 0 before each."""
+    """Runs `action` before the `number`th call of `module:function`, or for 0 before each."""
     module, _, path = target.partition(":")
     holder, _, name = path.rpartition(".")
     owner = pkgutil.resolve_name(f"{module}:{holder}")

@@ -1,4 +1,4 @@
-"""Running a function as the ranks of a job.
+"""Runs a function as the ranks of a job.
 
 Ranks are forked from a server that has imported torch once, so they start in a fraction of a second
 and share no state between tests. They use NCCL where there are enough GPUs, and else gloo.
@@ -20,9 +20,7 @@ from maester.launcher import Launch, reserved_port
 
 _TIMEOUT_SECONDS = 600
 context = multiprocessing.get_context("forkserver")
-context.set_forkserver_preload(
-    ["maester.training.startup", "torch._dynamo", "torch._inductor.compile_fx", "pytest"]
-)
+context.set_forkserver_preload(["tests.support.preloaded"])
 
 
 class RankFailed(Exception):
@@ -38,30 +36,30 @@ def environment_of(count):
 
 @contextmanager
 def meeting_place():
-    """The variables by which ranks find each other."""
+    """Yields the environment variables by which ranks find each other."""
     with reserved_port() as port:
         yield {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
 
 
 def run_ranks(count, function, *args, **kwargs):
-    """The results of `function(world, *args, **kwargs)` on each of `count` ranks."""
+    """Returns the results of `function(world, *args, **kwargs)` on each of `count` ranks."""
     calls = [(_as_rank, Launch(r, count, r), function, args, kwargs) for r in range(count)]
     return run_together(calls, environment_of(count))
 
 
 def run_alone(function, *args):
-    """The result of `function(*args)` in a fresh process that has joined no group."""
+    """Returns the result of `function(*args)` in a fresh process that has joined no group."""
     return run_processes([(function, *args)], dict(os.environ))[0]
 
 
 def run_together(calls, environment):
-    """`run_processes`, for those that join a group."""
+    """Runs the calls as `run_processes` does, with an address at which they can form a group."""
     with meeting_place() as place:
         return run_processes(calls, environment | place)
 
 
 def run_processes(calls, environment):
-    """The result of each `(function, *args)`, in processes that run side by side."""
+    """Returns the result of each `(function, *args)`, from processes that run side by side."""
     processes, waiting, results = [], {}, {}
     try:
         for number, call in enumerate(calls):
@@ -91,7 +89,7 @@ def run_processes(calls, environment):
 
 
 def move_into(environment):
-    """A forked process has the server's environment, and not the test's."""
+    """Gives a forked process the test's environment, in place of the fork server's."""
     os.environ.clear()
     os.environ.update(environment)
     torch.set_num_threads(1)

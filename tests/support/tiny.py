@@ -21,7 +21,7 @@ MOE = {"model_name": "qwen3_moe", "model": SIZES | {"n_kv_heads": 2, "n_experts"
 
 
 def write_toy(folder):
-    """Write the sources `animals` and `numbers`, a `tokenizer` of 300 tokens, `chats.jsonl`,
+    """Writes the sources `animals` and `numbers`, a `tokenizer` of 300 tokens, `chats.jsonl`,
     and a `chat-tokenizer` with turn tokens. `held-out` and `held-out-chats.jsonl` have some of the
     same again, in files that validation accepts."""
     chance = random.Random(0)
@@ -74,7 +74,8 @@ def tiny_sft(toy, dump_dir, family="llama3", dataset=None, **settings):
 
 
 def tiny_config(toy, dump_dir, family="llama3", dataset=None, model=None, **settings):
-    """A setting of None is left unset, and so is the model without a `family`."""
+    """Returns a tiny job's config. A setting of None is left unset, as is a model of no
+    `family`."""
     data = {"data_dirs": [toy / "animals", toy / "numbers"], "num_data_workers": 0}
     defaults = {
         "dump_dir": dump_dir,
