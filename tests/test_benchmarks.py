@@ -16,10 +16,10 @@ from maester.models.family import sizes
 
 
 def test_every_benchmark_imports():
-    """The modules in `benchmarks/trainers` are left out, as each needs its own environment."""
-    names = [each.name for each in pkgutil.iter_modules(benchmarks.__path__)]
+    """`spoken_data` and the modules in `benchmarks/trainers` need environments of their own."""
+    names = {each.name for each in pkgutil.iter_modules(benchmarks.__path__)} - {"spoken_data"}
     assert "throughput" in names
-    for name in names:
+    for name in sorted(names):
         importlib.import_module(f"benchmarks.{name}")
 
 

@@ -2,19 +2,19 @@
 
 A resume loads what `Trainer.snapshot` saved. `Trainer.load` does it, from the newest checkpoint:
 
-- The float32 weights, and each parameter's optimizer state, such as its moments. These are DCP
-  tensors, of which each rank reads its own shard, so the mesh may be another than at the save.
+- The weights, and each parameter's optimizer state, such as its moments. These are DCP tensors, of
+  which each rank reads its own shard, so the mesh may differ from the one that saved them.
 - The model's buffers (`load_buffers`).
-- From `state.json`: the step, the count of tokens, the guard's record of bad steps, float16's loss
-  scale, and each objective's own state (`load_states`).
+- From `state.json`: the step, the count of tokens, the optimizers' state that is no tensor, the
+  guard's record of bad steps, float16's loss scale, and each objective's state (`load_states`).
 
 The position in the data is in `state.json` too. It is read earlier, when the job is resolved, and
 reaches the trainer as `RunSpec.position`.
 
 A resume derives all else, which is therefore not saved:
 
-- The learning rates follow from the step and the config's schedule. The optimizers' other arguments
-  come from the config.
+- The learning rates follow from replaying the config's schedule up to the step. The optimizers'
+  arguments come from the config.
 - All random numbers, such as dropout's, follow from the seed and the step or the sample's number.
 - The mesh and the gradient accumulation follow from the config and the number of ranks.
 - A frozen model, such as a teacher, is read again from its own weights (`load_frozen`).

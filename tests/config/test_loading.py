@@ -169,5 +169,5 @@ def test_recipes_are_consistent(name):
     check_layout(
         degrees, model_spec_of(resolve_architecture(config, 2048), config).build(), config.seq_len
     )
-    assert config.global_batch_size % (config.microbatch_size * degrees.data) == 0
+    assert config.global_batch_size % (config.microbatch_size * degrees.dp) == 0
     assert unused_settings(config) == []

@@ -72,7 +72,9 @@ def roll_back(job, step, skip=0):
 def test_the_dump_has_what_each_step_trained_on(tiny, toy, tmp_path, dump):
     own = shutil.copytree(toy / "held-out", tmp_path / "more")
     stage = {"from_step": 4, "seq_len": 32, "dataset": {"data_dirs": [toy / "numbers", own]}}
-    make = partial(tiny, stages=[stage], checkpoint_interval=2, **layout(shard=2))
+    make = partial(
+        tiny, stages=[stage], checkpoint_interval=2, train_batch_size=2, **layout(shard=2)
+    )
     job, seen = JobFolder.of(make()), trained(make(), 2)
     seen |= trained(make(train_num_steps=10, global_batch_size=4), 2)
     before = dict(seen)
