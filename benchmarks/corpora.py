@@ -6,7 +6,6 @@ import os
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -19,14 +18,21 @@ import pyarrow.parquet as pq
 from maester.config.settings import DatasetSettings
 from maester.data.dataset import Position
 from maester.data.formats.lines import codec_of
+from maester.data.text.dataset import TextDataset
 from maester.data.text.lanes import Corpus
 from maester.data.text.scan import scan_source
+from maester.data.text.shares import Mix
 from maester.data.text.stream import BatchStream
 from maester.data.text.weighing import with_stripes
 from maester.data.tokenizer import Tokenizer
-from maester.data.version import DATA_VERSION
 
 FIRST_ID, LAST_ID = 100, 300
+
+
+def dataset_of(corpus: Corpus, document_masking: bool = False) -> TextDataset:
+    """Returns the corpus as a job's data, without estimating the sizes of its sources."""
+    sizes = [0.0] * len(corpus.sources)
+    return TextDataset(corpus, document_masking, Mix(corpus.weights, sizes))
 
 
 def open_corpus(
@@ -34,11 +40,9 @@ def open_corpus(
     tokenizer: Tokenizer,
     lanes: int,
     seq_len: int,
-    version: int = DATA_VERSION,
     weights: Any = None,
 ) -> Corpus:
     rules = tokenizer.rules(DatasetSettings(num_data_workers=0), tokenizer.size)
-    rules = replace(rules, version=version)
     sources = [
         with_stripes(scan_source(str(x), rules, lanes), rules, tokenizer, weights) for x in folders
     ]

@@ -20,7 +20,6 @@ from benchmarks import corpora
 from benchmarks.data import alone
 from maester.config.settings import DatasetSettings
 from maester.data.dataset import Position
-from maester.data.text.dataset import TextDataset
 from maester.data.tokenizer import Tokenizer, load_tokenizer
 from maester.data.toy import build_toy_corpus
 
@@ -34,8 +33,8 @@ def _peak_mib() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
 
 
-def _epochs(folder: Path, tokenizer: Tokenizer, tokens: list[int], each: int, version: int) -> str:
-    corpus = corpora.open_corpus([folder], tokenizer, LANES, 256, version)
+def _epochs(folder: Path, tokenizer: Tokenizer, tokens: list[int], each: int) -> str:
+    corpus = corpora.open_corpus([folder], tokenizer, LANES, 256)
     epochs = corpora.epochs_of_files(corpus, tokens, each)
     return f"{min(epochs):.3f} to {max(epochs):.3f}"
 
@@ -46,9 +45,9 @@ def evenness(scratch: Path, tokenizer: Tokenizer) -> None:
         each = 4 * DOCUMENTS // files
         tokens = corpora.write_unequal(folder := scratch / "source", suffix, files, each)
         ratios = [len(pa.input_stream(x).read()) / x.stat().st_size for x in folder.iterdir()]
-        old, new = (alone(_epochs, folder, tokenizer, tokens, each, version) for version in (1, 2))
+        epochs = alone(_epochs, folder, tokenizer, tokens, each)
         shown = f"{files} x {suffix}, compressed {min(ratios):.1f} to {max(ratios):.0f} times"
-        print(f"  {shown:<48}{new}   (version 1 of the data: {old})", flush=True)
+        print(f"  {shown:<48}{epochs}", flush=True)
         shutil.rmtree(folder)
 
 
@@ -99,7 +98,7 @@ def starts(scratch: Path, tokenizer: Tokenizer) -> None:
 def _run(folder: Path, tokenizer: Tokenizer, steps: int, saved: Any = None) -> tuple[Any, float]:
     """Gives what a checkpoint would keep of the data, and the seconds."""
     began, weights = time.perf_counter(), saved and saved["sources"][0].get("streams")
-    data = TextDataset(
+    data = corpora.dataset_of(
         corpora.open_corpus([folder], tokenizer, RESUMED_LANES, 2048, weights=weights)
     )
     start = data.restore(saved)[0] if saved else Position()

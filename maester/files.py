@@ -1,6 +1,5 @@
 """Reading users' text files, and writing ours so that a kill leaves no half of one."""
 
-import codecs
 import json
 import os
 import shutil
@@ -14,7 +13,7 @@ from maester.errors import UserError, first_line
 
 
 def read_text(path: Path, most_bytes: int | None = None) -> str:
-    """The text of a UTF-8 file, or of one that Windows saved with a byte order mark."""
+    """Returns the text of a UTF-8 file, without a byte order mark and with LF line ends."""
     try:
         with path.open("rb") as file:
             raw = file.read(most_bytes + 1 if most_bytes else -1)
@@ -22,9 +21,8 @@ def read_text(path: Path, most_bytes: int | None = None) -> str:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
     if most_bytes and len(raw) > most_bytes:
         raise UserError(f"{path} is longer than {most_bytes >> 20} MiB, which no config can be.")
-    wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        text = raw.decode("utf-8-sig")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: this is not UTF-8 text. Save it as UTF-8.") from None
@@ -42,7 +40,7 @@ def read_json(path: Path, most_bytes: int | None = None) -> dict[str, Any]:
 
 
 def tail(path: Path) -> str:
-    """The last MiB of a log, or nothing if there is none."""
+    """Returns the last MiB of a log, or "" if there is no such file."""
     try:
         with path.open("rb") as file:
             file.seek(max(0, path.stat().st_size - 2**20))
@@ -52,7 +50,7 @@ def tail(path: Path) -> str:
 
 
 def pop_format_version(content: dict[str, Any], newest: int, path: Path) -> None:
-    """Take the version out of a stored file's content, and refuse one from a later release."""
+    """Takes the version out of a stored file's content, and refuses one from a later release."""
     version = content.pop("format_version", None)
     if not isinstance(version, int):
         raise UserError(f"{path} was not written by Maester: it has no format_version.")
@@ -64,14 +62,15 @@ def pop_format_version(content: dict[str, Any], newest: int, path: Path) -> None
 
 
 def read_stored(path: Path, newest: int) -> dict[str, Any]:
-    """What `write_stored` wrote, in a format version up to `newest`."""
-    pop_format_version(content := read_json(path), newest, path)
+    """Returns what `write_stored` wrote, in a format version up to `newest`."""
+    content = read_json(path)
+    pop_format_version(content, newest, path)
     return content
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Report a full disk or a missing permission as the user's to mend."""
+    """Reports a full disk or a missing permission as the user's to mend."""
     try:
         yield
     except OSError as error:
@@ -89,12 +88,12 @@ def write_bytes(path: Path, content: bytes) -> None:
 
 @contextmanager
 def replacing(path: Path, side_by_side: bool = False) -> Iterator[Path]:
-    """A hidden file to write, which takes that name once all of it is on disk.
+    """Yields a hidden file to write, which is renamed to `path` once all of it is on disk.
 
     With `side_by_side`, other processes may be writing the same file.
     """
-    own = f".{uuid.uuid4().hex[:8]}" if side_by_side else ""
-    partial = path.with_name(f".{path.name}{own}.partial")
+    suffix = f".{uuid.uuid4().hex[:8]}" if side_by_side else ""
+    partial = path.with_name(f".{path.name}{suffix}.partial")
     try:
         yield partial
         sync(partial)
@@ -114,12 +113,12 @@ def write_stored(path: Path, version: int, content: dict[str, Any]) -> None:
 
 
 def is_vacant(folder: Path) -> bool:
-    """Whether `commit_folder` can take this name without destroying anything."""
+    """Tells whether `commit_folder` can take this name without destroying anything."""
     return not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
 
 
 def commit_folder(partial: Path, final: Path, replace: bool = False) -> None:
-    """Give a finished folder its name, once all of it is on disk. Only then does an old one go."""
+    """Gives a finished folder its name, once all of it is on disk. Only then does an old one go."""
     for path in [*partial.rglob("*"), partial]:
         sync(path)
     old = final.with_name(f".{final.name}.old")

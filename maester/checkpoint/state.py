@@ -15,7 +15,6 @@ from maester.config.speech import SpeechSettings
 from maester.config.tuning import LoraSettings
 from maester.data.tokenizer import Tokenizer
 from maester.data.tokenizer.files import read_files
-from maester.data.version import version_of
 from maester.distributed.world import World
 from maester.errors import UserError
 from maester.files import read_stored, write_stored
@@ -29,8 +28,8 @@ TOKENIZER_FOLDER = "tokenizer"
 
 
 class State(BaseModel, extra="allow"):
-    """All that a checkpoint holds besides tensors and the tokenizer's files. Any further keys
-    are the objectives' states."""
+    """Holds all of a checkpoint besides tensors and the tokenizer's files. Any further keys are the
+    objectives' states."""
 
     step: int
     tokens: int
@@ -40,21 +39,22 @@ class State(BaseModel, extra="allow"):
     bos_token: int | None
     eos_token: int | None
     data: dict[str, Any]
+    """This is the position in the data, as `Dataset.save` gives it."""
     optimizer_classes: dict[str, str]
     optimizer_values: dict[str, Any]
     loss_scale: dict[str, Any] | None
     step_guard: dict[str, Any]
     stop_token: int | None = None
-    """What ends an answer, if it was trained with a chat template."""
+    """This id ends an answer, if the model was trained with a chat template."""
     lora: LoraSettings | None = None
     speech: SpeechSettings | None = None
     speech_checksums: dict[str, str] = {}
     base_model: str | None = None
-    """The starting weights' name, if transformers can load them as they are used here."""
+    """This names the starting weights, if transformers can load them as they are used here."""
     base_is_multimodal: bool | None = None
-    """Whether they are the text model of a larger one. Version 1 does not say."""
+    """This says whether those are the text model of a larger one. Format 1 does not say."""
     generation: dict[str, Any] = {}
-    """The starting weights' stop tokens and sampling settings."""
+    """These are the starting weights' stop tokens and sampling settings."""
 
     @property
     def model(self) -> ModelSpec:
@@ -80,14 +80,19 @@ def read_state(folder: Path) -> State:
 
 
 def stored_tokenizer(folder: Path, state: State) -> Tokenizer:
-    files, _ = read_files(path := folder / TOKENIZER_FOLDER, str(path))
-    ends = state.bos_token, state.eos_token
-    return Tokenizer(files, *ends, stop=state.stop_token, version=version_of(state.data))
+    """Returns the tokenizer of which the checkpoint has a copy."""
+    path = folder / TOKENIZER_FOLDER
+    files, _ = read_files(path, str(path))
+    return Tokenizer(files, state.bos_token, state.eos_token, stop=state.stop_token)
 
 
 def training_tensors(
     optimizers: Optimizers, buffers: Mapping[str, Tensor] = {}, without: Container[str] = ()
 ) -> dict[str, Tensor]:
+    """Returns the weights, buffers and optimizer state under their names in a checkpoint.
+
+    The parameters that are named in `without` are left out.
+    """
     moments = {
         f"optimizer.{name}.{key}": value
         for name, state in optimizers.states().items()
@@ -99,31 +104,34 @@ def training_tensors(
 
 
 class StoredWeights:
-    """A checkpoint's parameters, from whatever layout saved them."""
+    """Reads a checkpoint's parameters, whatever layout saved them."""
 
     def __init__(self, folder: Path):
         self._stored = StoredTensors(folder)
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
-        """Fill the rank's parts of these."""
+        """Fills this rank's shards of those parameters."""
         self._stored.fill(parts_of(_named(weights)))
 
     def __contains__(self, name: str) -> bool:
         return f"model.{name}" in self._stored
 
     def read(self, name: str, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
-        """One, unsharded and in this process."""
-        self.load({name: (weight := torch.empty(shape, dtype=dtype))})
+        """Returns one whole parameter, without help from other ranks."""
+        weight = torch.empty(shape, dtype=dtype)
+        self.load({name: weight})
         return weight
 
 
 def load_weights_and_optimizers(
     folder: Path, world: World, state: State, optimizers: Optimizers
 ) -> None:
+    """Fills the parameters and the optimizers' state from a checkpoint. All ranks must call it."""
     optimizers.create_state()
     optimizers.restore_values(state.optimizer_values)
     with world.agreeing():
-        stored, tensors = StoredTensors(folder), training_tensors(optimizers)
+        stored = StoredTensors(folder)
+        tensors = training_tensors(optimizers)
         # Row scaling may be turned on at a resume, and then starts from zeros as it always does.
         kept = {k: v for k, v in tensors.items() if k in stored or not k.endswith(ROW_MOMENTS)}
         stored.fill(parts_of(kept))

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
 
 
 def run(words: list[str]) -> int:
-    parser = Parser("data dump", "Print the samples of some steps, a JSON line each.", True)
+    parser = Parser(
+        "data dump", "Print the samples of some steps, a JSON line each.", takes_settings=True
+    )
     parser.add_argument("config", metavar="CONFIG", help=CONFIG_HELP)
     parser.add_argument("--first-step", type=positive, default=1, metavar="A", help="default: 1")
     parser.add_argument("--last-step", type=positive, metavar="B", help="default: A")
@@ -26,34 +28,36 @@ def run(words: list[str]) -> int:
         help="leave out the `documents`, whose rows may take a pass over their files",
     )
     arguments, overrides = parser.parse_with_overrides(words)
-    first, last = arguments.first_step, arguments.last_step or arguments.first_step
+    first = arguments.first_step
+    last = arguments.last_step or first
     if last < first:
         raise UserError(f"--last-step ({last}) is before --first-step ({first}).")
     config = load_with_plugins(arguments.config, overrides)
 
     from maester.resolve.replay import replay
 
-    known: dict[str, None] = {}
+    source_names: dict[str, None] = {}
     for step, data, batch in replay(config, first, last, warn_once()):
         rows = _rows_with(arguments.source, data, batch)
-        found = [] if arguments.no_documents else data.provenance(batch, rows)
-        known |= dict.fromkeys(data.sources)
+        provenance = [] if arguments.no_documents else data.provenance(batch, rows)
+        source_names |= dict.fromkeys(data.sources)
         for number, row in enumerate(rows):
             names = ("input_ids", "labels", "document_ids")
             line: dict[str, Any] = {name: batch[name][row].tolist() for name in names}
             if arguments.text:
                 line |= data.decoded(line)
-            if found:
-                line["documents"] = [each._asdict() for each in found[number]]
+            if provenance:
+                line["documents"] = [each._asdict() for each in provenance[number]]
             print(json.dumps({"step": step, **line}))
-    if arguments.source not in (None, *known):
+    if arguments.source not in (None, *source_names):
         raise UserError(
-            f"--source: those steps have {', '.join(known)}, and no {arguments.source}."
+            f"--source: those steps have {', '.join(source_names)}, and no {arguments.source}."
         )
     return 0
 
 
 def _rows_with(source: str | None, data: "Dataset", batch: "Batch") -> list[int]:
+    """Returns the batch's rows that have a label from that source, or all if none is named."""
     rows = range(len(batch["labels"]))
     if source is None or batch.sources is None:
         return list(rows)

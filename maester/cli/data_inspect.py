@@ -16,7 +16,8 @@ def run(words: list[str]) -> int:
     from maester.resolve.replay import batch_of_stage, view_data
     from maester.resolve.run import last_step
 
-    warn, saved = warn_once(), None
+    warn = warn_once()
+    saved = None
     for span in spans_of(config, batch_of_stage):
         with blaming(config, span.number):
             view = view_data(span.config, span.number, saved)
@@ -24,8 +25,10 @@ def run(words: list[str]) -> int:
             for warning in view.warnings:
                 warn(warning)
             tokens = steps * view.step.global_batch * view.step.seq_len
-            gap, which = "\n" * bool(saved), f"{span}. It" if config.stages else "The run"
-            print(f"{gap}{which} takes {tokens:,} tokens in {steps:,} steps.")
+            if saved:
+                print()
+            subject = f"{span}. It" if config.stages else "The run"
+            print(f"{subject} takes {tokens:,} tokens in {steps:,} steps.")
             for line in view.data.inspect(tokens, warn):
                 print(printable(line))
         saved = view.data.save(Position())

@@ -19,12 +19,15 @@ def run(words: list[str]) -> int:
     parser.add_argument("config", metavar="CONFIG", help=CONFIG_HELP)
     parser.add_argument("out", nargs="?", metavar="OUT", help="default: sft.packed_path")
     arguments, overrides = parser.parse_with_overrides(words)
-    config, warn = load_with_plugins(arguments.config, overrides), warn_once()
+    config = load_with_plugins(arguments.config, overrides)
+    warn = warn_once()
     if config.sft is None:
         raise UserError("Only conversations are packed, and the config has no [sft] table.")
-    if not (name := arguments.out or config.sft.packed_path):
+    name = arguments.out or config.sft.packed_path
+    if not name:
         raise UserError("Give the file to write, as OUT or as sft.packed_path.")
-    if (out := Path(name).resolve()).exists():
+    out = Path(name).resolve()
+    if out.exists():
         raise UserError(f"{out} exists, and a job may be reading it. Remove it, or give another.")
     refuse_inside_the_data(out, config.dataset)
 
@@ -37,7 +40,7 @@ def run(words: list[str]) -> int:
     _, tokenizer, architecture = find_model(config, newest_start(config))
     rules = tokenizer.rules(config.dataset, architecture.vocab_size)
     names = config.dataset.data_dirs
-    files, warnings = conversation_files(names, "dataset.data_dirs", rules.version)
+    files, warnings = conversation_files(names, "dataset.data_dirs")
     header = Packer.of(config.sft, config.seq_len, tokenizer, rules).pack(files, out, print)
     for warning in [*tokenizer.warnings, *warnings, *repeats(header.files), *header.losses()]:
         warn(warning)

@@ -18,22 +18,27 @@ def run(words: list[str]) -> int:
     parser.add_argument("config", metavar="CONFIG", help=CONFIG_HELP)
     parser.add_argument("out", type=Path, metavar="OUT", help="gets a folder for each source")
     arguments, overrides = parser.parse_with_overrides(words)
-    given, out = load_with_plugins(arguments.config, overrides), arguments.out.resolve()
+    given = load_with_plugins(arguments.config, overrides)
+    out = arguments.out.resolve()
     if given.speech is None:
         raise UserError("The config has no [speech] table, which names the encoder and the codec.")
-    refuse_inside_the_data(out, (config := with_all_sources(given)).dataset)
+    config = with_all_sources(given)
+    refuse_inside_the_data(out, config.dataset)
 
     from maester.monitor.console import Console
     from maester.speech.encoding import Encoding
     from maester.speech.preparing import Preparation
 
-    places, encoding = folders_in(out, config), Encoding(config)
-    stages, jobs = stage_configs(given), []
-    for (kind, name), folder in places:
+    targets = folders_in(out, config)
+    encoding = Encoding(config)
+    stages = stage_configs(given)
+    jobs = []
+    for (kind, name), folder in targets:
         readers = [each for each in stages if name in getattr(each.dataset, kind)]
         own = encoding.for_stages(readers)
         jobs.append(Preparation(name, f"dataset.{kind}", folder, config, own))
-    done, total = sum(job.done() for job in jobs), sum(job.records for job in jobs)
+    done = sum(job.done() for job in jobs)
+    total = sum(job.records for job in jobs)
     with closing(Console(None, on_screen=True)) as console:
         for warning in (each for job in jobs for each in job.warnings):
             console.warn(warning)
@@ -44,11 +49,12 @@ def run(words: list[str]) -> int:
             job.check()
         said_at = time.monotonic()
         for _ in (each for job in jobs for each in job.run(console.warn)):
-            console.show_progress(done := done + 1, total)
+            done += 1
+            console.show_progress(done, total)
             if done == total or time.monotonic() - said_at > _SECONDS_BETWEEN_LINES:
                 console.say(f"{done:,}/{total:,} records")
                 said_at = time.monotonic()
         if bad := sum(job.left_out() for job in jobs):
             console.warn(f"{bad:,} of the records are left out.")
-    print_new_settings(given, places)
+    print_new_settings(given, targets)
     return 0

@@ -1,7 +1,6 @@
 """`maester data tokenize`"""
 
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 from maester.cli.arguments import (
@@ -22,26 +21,30 @@ def run(words: list[str]) -> int:
     parser.add_argument("out", type=Path, metavar="OUT", help="gets a folder for each source")
     parser.add_argument("--workers", type=positive, metavar="N", help="default: the cores")
     arguments, overrides = parser.parse_with_overrides(words)
-    given, out = load_with_plugins(arguments.config, overrides), arguments.out.resolve()
-    refuse_inside_the_data(out, (config := with_all_sources(given)).dataset)
+    given = load_with_plugins(arguments.config, overrides)
+    config = with_all_sources(given)
+    out = arguments.out.resolve()
+    refuse_inside_the_data(out, config.dataset)
 
     from maester.data.text.checks import open_sources
-    from maester.data.text.pretokenize import Tokenization, begun_sources, begun_version
+    from maester.data.text.pretokenize import Tokenization, begun_sources
     from maester.monitor.console import Console
     from maester.resolve.data import require_text
     from maester.resolve.start import newest_start
     from maester.resolve.tokenizer import find_model
 
     require_text(config)
-    places = folders_in(out, config)
-    folders = [folder for _, folder in places]
+    targets = folders_in(out, config)
+    folders = [folder for _, folder in targets]
     start = newest_start(config)
-    start = replace(start, data_version=begun_version(folders) or start.data_version)
     _, tokenizer, architecture = find_model(config, start)
     rules = tokenizer.rules(config.dataset, architecture.vocab_size)
     trained = open_sources("data_dirs", rules, tokenizer, 1, begun_sources(folders))
     sources = [*trained, *open_sources("eval_dirs", rules, tokenizer, 1)]
-    jobs = [Tokenization(s, rules, tokenizer, f) for s, f in zip(sources, folders, strict=True)]
+    jobs = [
+        Tokenization(source, rules, tokenizer, folder)
+        for source, folder in zip(sources, folders, strict=True)
+    ]
 
     total = sum(len(job.parts) for job in jobs)
     done = total - sum(len(job.missing()) for job in jobs)
@@ -52,10 +55,11 @@ def run(words: list[str]) -> int:
         console.show_progress(done, total)
         for job in jobs:
             for counts in job.run(arguments.workers or usable_cores()):
-                console.show_progress(done := done + 1, total)
+                done += 1
+                console.show_progress(done, total)
                 console.say(
                     f"{done}/{total} {job.folder.name}: {counts.documents:,} documents, "
                     f"{counts.tokens:,} tokens, {counts.skipped:,} records skipped"
                 )
-    print_new_settings(given, places)
+    print_new_settings(given, targets)
     return 0

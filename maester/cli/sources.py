@@ -8,12 +8,12 @@ from maester.config.stages import stage_configs
 from maester.errors import UserError
 
 KINDS = ("data_dirs", "eval_dirs")
-Source = tuple[str, str]
-"""Its kind, and its name in the config."""
+SourceKey = tuple[str, str]
+"""This is a source's setting, one of `KINDS`, and its name in that."""
 
 
 def with_all_sources(config: Config) -> Config:
-    """Those of every stage. They are read by one set of rules."""
+    """Returns the config with the sources of every stage, which must be read by the same rules."""
     if not config.stages:
         return config
     stages = [each.dataset for each in stage_configs(config)]
@@ -23,11 +23,15 @@ def with_all_sources(config: Config) -> Config:
                 f"The stages differ in dataset.{name}. Run this for one stage at a time, with "
                 "--stages '[]' and that stage's dataset settings."
             )
-    given = {x: list(dict.fromkeys(y for each in stages for y in getattr(each, x))) for x in KINDS}
+    given = {
+        kind: list(dict.fromkeys(name for stage in stages for name in getattr(stage, kind)))
+        for kind in KINDS
+    }
     return config.changed(dataset=config.dataset.changed(**given))
 
 
-def folders_in(out: Path, config: Config) -> list[tuple[Source, Path]]:
+def folders_in(out: Path, config: Config) -> list[tuple[SourceKey, Path]]:
+    """Returns each of the config's sources with the folder in `out` that it is written to."""
     from maester.data.listing import short_names
 
     sources = [(kind, name) for kind in KINDS for name in getattr(config.dataset, kind)]
@@ -35,9 +39,11 @@ def folders_in(out: Path, config: Config) -> list[tuple[Source, Path]]:
     return [(source, out / short) for source, short in zip(sources, shorts, strict=True)]
 
 
-def print_new_settings(config: Config, places: list[tuple[Source, Path]]) -> None:
+def print_new_settings(config: Config, targets: list[tuple[SourceKey, Path]]) -> None:
+    """Prints the settings with which each stage reads the folders that were written."""
     print("\nTo train on them:")
-    stages, folders = [each.dataset for each in stage_configs(config)], dict(places)
+    stages = [each.dataset for each in stage_configs(config)]
+    folders = dict(targets)
     for number, stage in enumerate(stages):
         table = "dataset." if number else ""
         lines = [

@@ -10,18 +10,22 @@ from maester.seeds import permutation
 
 
 def best_fit(lengths: Ids, capacity: int) -> Ids:
-    """Each one's row. The longest go first, each into the fullest row that has room for it."""
+    """Returns each sample's row. The longest go first, each into the fullest row with room."""
     # Shuffled, so that neighbours in a sorted file do not become neighbours in a row.
     order = np.array(permutation(len(lengths), 0))
     order = order[np.argsort(-lengths[order], kind="stable")]
     by_room: dict[int, list[int]] = defaultdict(list)
     rooms: list[int] = []  # The keys with any rows, sorted.
-    chosen, opened = [], 0
+    chosen = []
+    row_count = 0
     for length in lengths[order].tolist():
-        if (at := bisect.bisect_left(rooms, length)) == len(rooms):
-            row, room, opened = opened, capacity, opened + 1
+        at = bisect.bisect_left(rooms, length)
+        if at == len(rooms):
+            row, room = row_count, capacity
+            row_count += 1
         else:
-            row = by_room[room := rooms[at]].pop()
+            room = rooms[at]
+            row = by_room[room].pop()
             if not by_room[room]:
                 del rooms[at]
         if not by_room[room - length]:

@@ -1,4 +1,4 @@
-"""Files that hold the same, whether by a link, another spelling of the path, or a copy."""
+"""Finding files with the same content, whether by a link, another path or a copy."""
 
 import filecmp
 import hashlib
@@ -11,31 +11,31 @@ from typing import NamedTuple
 from maester.errors import UserError
 
 _COMPARED = 2**28
-"""Bytes. Of larger files the digests alone are compared."""
+"""Files of up to this many bytes are compared whole, and larger ones by their digests alone."""
 
 
 class DataFile(NamedTuple):
     path: str
     digest: str
     is_exact: bool = False
-    """Whether the digest covers all of it."""
+    """This says whether the digest covers all of the content."""
     source: str = ""
-    """Where sources are pooled, the entry of the config that has it."""
+    """Where sources are pooled, this is the entry of the config that has the file."""
 
 
 def sample_of(path: str) -> tuple[int, bytes]:
-    """The file's size, and a digest of that and of its start, middle and end."""
+    """Returns a file's size, and a digest of that and of its start, middle and end."""
     with open(path, "rb", buffering=0) as file:  # noqa: PTH123
         size = os.fstat(file.fileno()).st_size
-        places = (0, size // 2, max(0, size - 2**12))
-        samples = [os.pread(file.fileno(), 2**12, place) for place in places]
+        offsets = (0, size // 2, max(0, size - 2**12))
+        samples = [os.pread(file.fileno(), 2**12, offset) for offset in offsets]
     if samples[0].startswith(b"version https://git-lfs"):
         raise UserError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
     return size, hashlib.sha256(b"".join([b"%d " % size, *samples])).digest()
 
 
 def repeats(files: list[DataFile]) -> list[str]:
-    """A warning if training reads a file more than once."""
+    """Returns a warning if training reads a file more than once."""
     firsts: dict[str, int] = {}
     pairs = [
         (files[first], file)
@@ -45,34 +45,30 @@ def repeats(files: list[DataFile]) -> list[str]:
     pairs = [pair for pair in pairs if not pair[0].is_exact] or pairs
     for number, pair in enumerate(pairs):
         if _are_equal(*pair):
-            more = f" So are {x:,} more files." if (x := len(pairs) - number - 1) else ""
-            return [f"{_both(*pair)} is trained on twice.{more}"]
+            others = len(pairs) - number - 1
+            more = f" So are {others:,} more files." if others else ""
+            return [f"{_name_both(*pair)} is trained on twice.{more}"]
     return []
 
 
-def check_held_out(
-    held_out: Iterable[DataFile], trained: Iterable[DataFile], is_allowed: bool
-) -> list[str]:
-    """Refuse validation data that is trained on, or warn of it if that `is_allowed`."""
+def check_held_out(held_out: Iterable[DataFile], trained: Iterable[DataFile]) -> None:
+    """Refuses validation data that is also trained on."""
     by_digest = {file.digest: file for file in trained}
     for file in held_out:
-        if (same := by_digest.get(file.digest)) and _are_equal(file, same):
-            problem = f"{_both(file, same)} is both trained and validated on."
-            if is_allowed:
-                return [problem]
+        same = by_digest.get(file.digest)
+        if same and _are_equal(file, same):
             raise UserError(
-                f"dataset.eval_dirs: {problem} Take it out of dataset.data_dirs, or validate on "
-                "other data."
+                f"dataset.eval_dirs: {_name_both(file, same)} is both trained and validated on. "
+                "Take it out of dataset.data_dirs, or validate on other data."
             )
-    return []
 
 
 def empty_files(name: str, paths: list[str]) -> list[str]:
-    """A warning, as a failed download or job leaves such files."""
+    """Returns a warning if there are any such paths, as a failed download leaves empty files."""
     return [f"{name} has {len(paths):,} empty file(s), such as {path}." for path in paths[:1]]
 
 
-def _both(first: DataFile, second: DataFile) -> str:
+def _name_both(first: DataFile, second: DataFile) -> str:
     same = first.path == second.path
     return first.path if same else f"{first.path}, which holds the same as {second.path},"
 

@@ -9,55 +9,62 @@ from numpy.typing import NDArray
 from maester.data.copies import DataFile
 from maester.data.tokenizer import Tokenizer
 
+POSITION_VERSION = 2
+"""A saved position has this version. `checkpoint/migrations.py` brings older ones up to it."""
+
 
 @dataclass(frozen=True)
 class Position:
+    """Says how far a job has got in its data."""
+
     samples: int = 0
-    """How many all ranks together have taken."""
+    """All ranks together have taken this many."""
     cursors: dict[tuple[int, int], Any] = field(default_factory=dict)
-    """The dataset's own places, by source and lane. A rank has only those that it reads."""
+    """Text has a cursor for each source and lane. A rank has only those of its own lanes."""
     retired: list[dict[str, Any]] = field(default_factory=list)
-    """The saved positions in sources that have left the config, in case they come back."""
+    """These are the saved positions in sources that have left the config, for their return."""
     steps: int = 0
-    """The global batches that have been taken, if the dataset counts them."""
+    """This counts the global batches, if the dataset needs that."""
 
     @classmethod
     def merged(cls, positions: list["Position"]) -> "Position":
-        """The job's position, from each rank's."""
+        """Returns the job's position, given each rank's."""
         cursors = {key: cursor for each in positions for key, cursor in each.cursors.items()}
         return replace(positions[0], cursors=cursors)
 
     def shares(self, ranks: int) -> list["Position"]:
-        """Of each data-parallel rank. Rank r reads the lanes whose number is r mod `ranks`."""
+        """Returns each data-parallel rank's position. Rank r has the lanes r mod `ranks`."""
         shares = [
-            replace(self, cursors={}, retired=[] if r else self.retired) for r in range(ranks)
+            replace(self, cursors={}, retired=[] if rank else self.retired) for rank in range(ranks)
         ]
-        for key, cursor in self.cursors.items():
-            shares[key[1] % ranks].cursors[key] = cursor
+        for (source, lane), cursor in self.cursors.items():
+            shares[lane % ranks].cursors[source, lane] = cursor
         return shares
 
 
 @dataclass(frozen=True)
 class Batch:
-    """A rank's sequences of one step."""
+    """Holds a rank's sequences of one step."""
 
     arrays: Mapping[str, NDArray[Any]]
-    """Each is (sequences, seq_len, ...), but for `INPUT_FEATURES`.
-    All datasets give `input_ids`, `position_ids`, `labels`,
-    which are the targets at those positions, and `document_ids`, which are negative in padding."""
+    """Each has the shape (sequences, seq_len, ...), except `INPUT_FEATURES`. All datasets give
+    `input_ids`, `position_ids`, `labels`, which are the targets at those positions, and
+    `document_ids`, which are negative in padding."""
     after: Position
+    """A job that has trained on this batch goes on from here."""
     sources: NDArray[Any] | None = None
-    """Of a training batch: each label's source, as its number among the dataset's."""
+    """In a training batch, this has each label's source as an index into `Dataset.sources`."""
     origins: Sequence[Sequence[int]] = ()
-    """For each sequence's documents, numbers by which the dataset finds them again."""
+    """These numbers let the dataset find each sequence's documents again."""
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         return self.arrays[name]
 
     @property
     def document_starts(self) -> NDArray[Any]:
-        """True at each document's first token. A run of padding counts as one document."""
-        starts, is_padding = self["position_ids"] == 0, self["document_ids"] < 0
+        """Returns True at each document's first token. A run of padding counts as one document."""
+        starts = self["position_ids"] == 0
+        is_padding = self["document_ids"] < 0
         starts[:, 1:] &= ~(is_padding[:, 1:] & is_padding[:, :-1])
         return starts
 
@@ -66,7 +73,7 @@ class Provenance(NamedTuple):
     source: str
     file: str
     row: int
-    """The number of the document's record in the file, from 0."""
+    """This is the number of the document's record in the file, from 0."""
 
 
 class Batches(Protocol):
@@ -76,76 +83,78 @@ class Batches(Protocol):
 
 
 class Dataset(Protocol):
-    """What a job trains on. Rank 0 opens it, and sends it to the others."""
+    """Supplies what a job trains on. Rank 0 opens it, and sends it to the others."""
 
     @property
     def tokenizer(self) -> Tokenizer: ...
 
     @property
     def files(self) -> list[DataFile]:
-        """Those that it trains on."""
+        """Returns the files that the job trains on."""
 
     @property
     def sources(self) -> list[str]:
-        """Their names in metrics."""
+        """Returns the names that the sources have in metrics."""
 
     @property
     def fingerprints(self) -> dict[str, str]:
-        """Of what it reads, by name. They change if that does."""
+        """Returns digests of the data by name. They change whenever the data does."""
 
     def provenance(self, batch: Batch, rows: Iterable[int]) -> list[list[Provenance]]:
-        """Of those sequences' documents. It may take a pass over their files."""
+        """Says where the documents of those sequences come from. It may have to scan files."""
 
     def batches(self, start: Position, size: int, rank: int = 0, ranks: int = 1) -> Batches:
-        """A rank's share of global batches of that `size`. Close it after use."""
+        """Streams a rank's share of global batches of `size` sequences. Close it after use."""
 
     def save(self, position: Position) -> dict[str, Any]:
-        """The position as a checkpoint stores it, with what it is a position in."""
+        """Returns the position as a checkpoint stores it, with what identifies the data."""
 
     def restore(self, saved: dict[str, Any]) -> tuple[Position, list[str]]:
-        """Also returns warnings. Refuses data in which the position means something else."""
+        """Returns a saved position and warnings. Refuses data in which it means something else."""
 
     def tokens_left(self, epochs: float, position: Position, trained: int) -> float:
-        """Until that many epochs are over, for a job that has `trained` on that many tokens."""
+        """Returns the tokens until that many epochs are over, after `trained` tokens so far."""
 
     def metrics(self, position: Position, total: Callable[[Any], Any]) -> dict[str, float]:
-        """What the job has read. `total` sums a table of numbers over the data-parallel ranks."""
+        """Says what the job has read. `total` sums a table over the data-parallel ranks."""
 
     def settings(self) -> dict[str, Any]:
-        """Those of `[dataset]` that it has decided, and that a resume must keep."""
+        """Returns the values in `[dataset]` that it has decided, which a resume must keep."""
 
     def summary(self, tokens: int) -> list[str]:
-        """Lines for the start of the log of a job that has that many `tokens` to come."""
+        """Returns lines for the start of the log of a job that has that many `tokens` to come."""
 
     def inspect(self, tokens: int, warn: Callable[[str], None]) -> Iterator[str]:
-        """Lines about what it holds, and how often a run of that many `tokens` will read it."""
+        """Yields lines about the data, and how often a run of that many `tokens` will read it."""
 
     def decoded(self, sample: Mapping[str, list[int]]) -> dict[str, Any]:
-        """A sample's text, for people."""
+        """Returns a sample's text, for people to read."""
 
 
 class HeldOut(Protocol):
-    """A validation source. Its samples do not depend on the seed, the batch or the layout."""
+    """Supplies a validation source. Its samples do not depend on the seed, batch or layout."""
 
     @property
     def name(self) -> str: ...
 
     @property
-    def labels(self) -> int: ...
+    def labels(self) -> int:
+        """Returns how many labels its sequences have in all."""
 
     @property
-    def text_bytes(self) -> int: ...
+    def text_bytes(self) -> int:
+        """Returns the size of the scored text in UTF-8, for bits per byte."""
 
     @property
     def is_complete(self) -> bool:
-        """Whether it is all of the source, and not a draw from it."""
+        """Tells whether it is all of the source, and not a draw from it."""
 
     def sequences(self) -> int: ...
 
     def batch(self, rows: range) -> Batch:
-        """Those sequences. Beyond the end they have no labels."""
+        """Returns those sequences. Any beyond the end have no labels."""
 
 
 def own_samples(first: int, count: int, rank: int, ranks: int) -> range:
-    """The numbers of a rank's samples, in a step of `count` that begins with the `first`."""
+    """Returns the numbers of a rank's samples, in a step of `count` samples from the `first`."""
     return range(first + (rank - first) % ranks, first + count, ranks)

@@ -9,17 +9,19 @@ from maester.errors import UserError
 
 
 class Feed:
-    """A rank's next batch. Bad data is kept as `error`, until all ranks can stop together."""
+    """Holds a rank's next batch. Bad data is kept as `error`, until all ranks can stop together."""
 
     batch: Batch
 
     def __init__(self, batches: Iterator[Batch], skips: Mapping[int, int], step_tokens: int):
-        """`skips` has the tokens to leave out before some steps. Whole batches are."""
-        self._batches, self.waited = batches, 0.0
+        """`skips` has the tokens to leave out before some steps, rounded up to whole batches."""
+        self._batches = batches
+        self.waited = 0.0
         self._skips = {step: -(-tokens // step_tokens) for step, tokens in skips.items()}
         self.error: UserError | None = None
 
     def advance(self, step: int) -> None:
+        """Takes that step's batch, and sets `waited` to the seconds that it took."""
         asked = time.perf_counter()
         try:
             for _ in range(self._skips.get(step, 0)):

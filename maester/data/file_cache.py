@@ -20,13 +20,19 @@ T = TypeVar("T")
 
 _FORMAT_VERSION = 1
 _WORTH_KEEPING_SECONDS = 2
+_THREADS = 16
+_FILES_AT_ONCE = 1024
 
 
 def cached_map(find: Callable[[str], Any], files: list[str], key: object) -> list[Any]:
-    """`find` gives what JSON can hold, and depends on nothing but the file and the `key`."""
+    """Returns `find` of each file, from the cache for the files that have not changed.
+
+    `find` must give what JSON can hold, and depend on nothing but the file and the `key`.
+    """
     digest = hashlib.sha256(repr((_FORMAT_VERSION, key)).encode()).hexdigest()[:32]
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    path, known = Path(home, "maester", f"{digest}.json.gz"), {}
+    path = Path(home, "maester", f"{digest}.json.gz")
+    known = {}
     with suppress(OSError, EOFError, ValueError, zlib.error):
         known = json.loads(gzip.decompress(path.read_bytes()))
     stamps = dict(zip(files, spread(stamp_of, files), strict=True))
@@ -41,28 +47,29 @@ def cached_map(find: Callable[[str], Any], files: list[str], key: object) -> lis
 
 
 def stamp_of(file: str) -> str:
-    """It changes whenever the file does, or its index."""
-    paths, name = [Path(file)], file.lower()
+    """Returns a text that changes whenever the file or its index does."""
+    paths = [Path(file)]
+    name = file.lower()
     if name.endswith((".bin", ".ds")):
         index = index_of(file) if name.endswith(".bin") else Path(f"{file}.index")
-        paths += [index] if index.exists() else []
+        if index.exists():
+            paths.append(index)
     with reading(file):
-        found = (each.stat() for each in paths)
-        return " ".join(f"{x.st_size} {x.st_mtime_ns} {x.st_ctime_ns}" for x in found)
+        stats = (path.stat() for path in paths)
+        return " ".join(f"{each.st_size} {each.st_mtime_ns} {each.st_ctime_ns}" for each in stats)
 
 
 def spread(work: Callable[[str], T], files: list[str]) -> Iterator[T]:
-    """Threads help where files are slow to open, as on a cluster. Else they take twice as long."""
-    with ThreadPoolExecutor(16) as pool:
-        for start in range(0, len(files), 1024):
-            began, worked = time.perf_counter(), time.thread_time()
-            yield from map(work, files[start : start + 16])
-            waits = time.perf_counter() - began > 3 * (time.thread_time() - worked)
-            yield from (pool.map if waits else map)(work, files[start + 16 : start + 1024])
+    """Yields `work` of each file in order, on threads, as a cluster's files are slow to open."""
+    # The first go one by one, because the check of a flat token file goes by those before it.
+    yield from map(work, files[:_THREADS])
+    with ThreadPoolExecutor(_THREADS) as pool:
+        for start in range(_THREADS, len(files), _FILES_AT_ONCE):
+            yield from pool.map(work, files[start : start + _FILES_AT_ONCE])
 
 
 def _keep(path: Path, content: dict[str, Any]) -> None:
-    """Jobs may do so side by side. A cache that cannot be written costs only time."""
+    """Writes the cache, as other jobs may at the same time. A failure costs only time."""
     with suppress(OSError), replacing(path, side_by_side=True) as partial:
         path.parent.mkdir(parents=True, exist_ok=True)
         partial.write_bytes(gzip.compress(json.dumps(content).encode(), compresslevel=1))

@@ -12,11 +12,10 @@ from maester.data.formats.custom import FORMATS
 from maester.data.formats.lines import codec_of
 from maester.data.formats.megatron import index_of
 from maester.data.splits import of_one_split
-from maester.data.version import DATA_VERSION
 from maester.errors import UserError
 
 TOKENIZED_FILE = "maester-tokens.json"
-"""In each folder that `maester data tokenize` writes."""
+"""Each folder that `maester data tokenize` writes has this file."""
 
 _BINARY = {"parquet": "parquet", "pq": "parquet", "arrow": "arrow", "bin": "megatron"}
 _BINARY |= {"npy": "flat", "ds": "flat"}
@@ -33,7 +32,7 @@ _RECORDS = re.compile(rb"\s*(\[\s*\{|\{.*\}\s*\n\{)")
 
 
 def format_of(path: str) -> str | None:
-    """A plug-in's is known by its ending."""
+    """Returns a file's format by its name. A plug-in's format is called by its ending."""
     endings = (each for each in FORMATS if path.lower().endswith(each))
     return max(endings, key=len, default=None) or built_in_format(path)
 
@@ -49,10 +48,13 @@ def list_files(
     name: str,
     setting: str,
     json_is_data: bool = False,
-    version: int = DATA_VERSION,
     as_begun: bool = False,
 ) -> tuple[list[str], list[str]]:
-    """List the data files of a folder, file or glob, with warnings. See `of_one_split`."""
+    """Returns the data files of a folder, file or glob, and warnings.
+
+    `setting` names the source in messages. With `json_is_data`, a plain `.json` file is read even
+    beside other data. See `of_one_split` for `as_begun`.
+    """
     for path in (name, f"{name.removesuffix('.idx')}.bin"):  # Megatron names a pair by its stem.
         if Path(path).is_file() and format_of(path) and not Path(name).is_dir():
             if not as_begun:
@@ -67,8 +69,9 @@ def list_files(
     # Beside other data, a plain .json file most often describes it, and an array belongs to it.
     plain_json = {path for path in data if path.lower().endswith(".json")}
     flat = {path for path in data if format_of(path) == "flat"}
-    rivals = data - flat - (set() if version == 1 or json_is_data else plain_json)
-    data -= flat if rivals else set()
+    other_data = data - flat if json_is_data else data - flat - plain_json
+    if other_data:
+        data -= flat
     if not json_is_data and set(map(format_of, data - plain_json)) - {"text"}:
         data -= plain_json
 
@@ -76,7 +79,7 @@ def list_files(
     if not data:
         raise UserError(f"{setting}: {name} has no data files. They are {_KNOWN}.")
     for_validation = setting.endswith("eval_dirs")
-    data, warnings = of_one_split(name, data, for_validation, version == 1, as_begun)
+    data, warnings = of_one_split(name, data, for_validation, as_begun)
     if not as_begun:
         _require_nothing_masked(data & flat)
         _require_no_records(plain_json.intersection(others), data, setting)
@@ -89,9 +92,8 @@ def list_files(
             f"{setting}: {min(copies)} may be a copy of other data in {name}. Choose with a glob, "
             f"such as {PurePath(name, '**', '*' + PurePath(min(copies)).suffix)}."
         )
-    warnings += [
-        f"{name} has {len(others)} file(s) that are not read, such as {x}." for x in others[:1]
-    ]
+    if others:
+        warnings.append(f"{name} has {len(others)} file(s) that are not read, such as {others[0]}.")
     if len(formats) > 1:
         examples = sorted({format_of(path): path for path in sorted(data)}.values())
         warnings.append(f"{name} has several formats, and all are read: {', '.join(examples)}.")
@@ -99,7 +101,7 @@ def list_files(
 
 
 def _require_nothing_masked(paths: Iterable[str]) -> None:
-    """datatrove may write a byte for each token, which is 0 where it is not to be trained on."""
+    """Refuses datatrove's files whose `.loss` file has a 0 for a token not to be trained on."""
     for mask in (Path(f"{path}.loss") for path in sorted(paths)):
         if mask.is_file() and b"\0" in _start_of(mask):
             raise UserError(
@@ -125,6 +127,7 @@ def _start_of(path: Path) -> bytes:
 
 
 def _without_indexes(others: set[str], data: set[str]) -> list[str]:
+    """Returns the other files, less those that describe a data file. Refuses a lone `.idx`."""
     stems = {path.rpartition(".")[0] for path in data} | data
     indexes = {path for path in others if path.lower().endswith(".idx")}
     for path in sorted(indexes):
@@ -136,16 +139,17 @@ def _without_indexes(others: set[str], data: set[str]) -> list[str]:
 
 
 def _require_indexes(paths: list[str]) -> None:
-    """A `.bin` without one is a flat token file, unless it lies among Megatron's."""
+    """Refuses a `.bin` without an index among Megatron's files. Alone, it is a flat token file."""
     missing = [index for path in paths if not (index := index_of(path)).exists()]
     if 0 < len(missing) < len(paths):
         raise UserError(f"{min(missing)} is missing, and the other .bin files have theirs.")
 
 
 def _walk(path: str, setting: str, visited: set[str], is_file: bool = False) -> Iterator[str]:
-    """Follows links, but enters no folder twice. Leaves out what is hidden or stray."""
+    """Yields the files that are not hidden or stray. It follows links, but no folder twice."""
     if is_file or not os.path.isdir(path):  # noqa: PTH112
-        yield from [] if _STRAY.fullmatch(path.rpartition(os.sep)[2]) else [path]
+        if not _STRAY.fullmatch(path.rpartition(os.sep)[2]):
+            yield path
     elif (real := os.path.realpath(path)) not in visited:
         visited.add(real)
         try:
@@ -160,7 +164,7 @@ def _walk(path: str, setting: str, visited: set[str], is_file: bool = False) -> 
 
 
 def short_names(names: list[str]) -> list[str]:
-    """A name for each source in metrics: its folder's, with the ones above if that is shared."""
+    """Returns each source's name in metrics: its folder's, with its parents if that is shared."""
     paths = [[part for part in PurePath(name).parts[1:] if not _is_pattern(part)] for name in names]
     shown: list[str] = []
     for parts in paths:

@@ -12,7 +12,7 @@ _told_at = 0.0
 
 @contextmanager
 def listening(listener: Callable[[], None]) -> Iterator[None]:
-    """To all threads of this process."""
+    """Calls the listener when any thread of this process reports progress."""
     _listeners.append(listener)
     try:
         yield
@@ -21,6 +21,7 @@ def listening(listener: Callable[[], None]) -> Iterator[None]:
 
 
 def report() -> None:
+    """Tells the listeners that work goes on, unless they have just been told."""
     global _told_at
     if (now := time.monotonic()) - _told_at > _PAUSE_SECONDS:
         _told_at = now

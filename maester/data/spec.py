@@ -15,13 +15,18 @@ from maester.data.tokenizer import Tokenizer
 from maester.errors import UserError
 
 _ONLY_FOR_TEXT = (
-    "text_column text_documents drop_tokens num_lanes cache_row_groups num_data_workers"
+    "text_column",
+    "text_documents",
+    "drop_tokens",
+    "num_lanes",
+    "cache_row_groups",
+    "num_data_workers",
 )
 
 
 @dataclass(frozen=True)
 class DataSpec:
-    """All that decides a job's samples."""
+    """Holds all that decides a job's samples."""
 
     rules: Rules
     sft: SftSettings | None
@@ -31,14 +36,15 @@ class DataSpec:
     document_masking: bool
     seed: int
     cache: Path
+    """Packed conversations are kept in this folder."""
     speech: SpeechSettings | None = None
     last_step: int = 0
     epochs: float | None = None
     """If set, it decides the last step."""
     accepted: frozenset[str] = frozenset()
-    """The sources in the stored config of a job that has a checkpoint."""
+    """These are the sources in the stored config of a job that has a checkpoint."""
     progress: tuple[int, int] | None = None
-    """The steps and the tokens that are done, if the job is about to train on."""
+    """These are the steps and the tokens that are done, if the job is about to train."""
     has_default_tokenizer: bool = False
     """Neither the config nor starting weights name the tokenizer."""
 
@@ -47,13 +53,13 @@ class DataSpec:
         return self.rules.settings
 
     def with_settings(self, **decided: Any) -> "DataSpec":
-        """Return a copy with those values in `[dataset]`."""
+        """Returns a copy with those values in `[dataset]`."""
         return replace(self, rules=replace(self.rules, settings=self.settings.changed(**decided)))
 
 
 @dataclass(frozen=True)
 class DatasetKind:
-    """The way into the Dataset seam: text, conversations and recordings each have one."""
+    """Says how to open one kind of data. Text, conversations and recordings each have one."""
 
     open: Callable[[DataSpec, dict[str, Any], int | None], tuple[Dataset, list[str]]]
     """Takes the saved position that the job goes on from, if any, and the number of data-parallel
@@ -62,16 +68,17 @@ class DatasetKind:
     """Takes a source's name in metrics, its path, the most tokens to take, and the files that the
     job trains on. Returns the validation set and warnings."""
     how_to_prepare: str
-    """A sentence that names the command which writes such data ahead."""
+    """This sentence names the command that writes such data ahead."""
 
 
 def pooling_warnings(settings: DatasetSettings, table: str) -> list[str]:
-    """For a dataset that shuffles the rows of all its sources together."""
-    for name in (x for x in ("dataset_weights", "max_epochs") if getattr(settings, x)):
-        raise UserError(
-            f"dataset.{name} does not apply to [{table}], which pools its sources. Remove it. A "
-            "source that is listed twice counts twice."
-        )
+    """Checks `[dataset]` for a kind of data that shuffles all its sources' rows together."""
+    for name in ("dataset_weights", "max_epochs"):
+        if getattr(settings, name):
+            raise UserError(
+                f"dataset.{name} does not apply to [{table}], which pools its sources. Remove it. "
+                "A source that is listed twice counts twice."
+            )
     changed = settings.model_dump(exclude_defaults=True)
-    unused = [name for name in _ONLY_FOR_TEXT.split() if name in changed]
+    unused = [name for name in _ONLY_FOR_TEXT if name in changed]
     return [f"dataset.{name} has no effect with [{table}]." for name in unused]

@@ -18,7 +18,7 @@ _ALONE = _SPLITS | {"training": "train", "testing": "test", "evaluation": "test"
 _FILLERS = re.compile("of|(nd)?jsonl?|txt|gz|zstd?|parquet|pq|arrow|bin|npy|ds")
 _WORD = re.compile(r"[^-._ 0-9]+")
 _SHARD = re.compile(r"(.+)-\d{5}-of-\d{5}\b")
-"""The hub's names for files, which allow a split of any name."""
+"""This matches the hub's names for files, which allow a split of any name."""
 _HELD_OUT = {word: split for word, split in _SPLITS.items() if split != "train"}
 _HELD_OUT |= dict.fromkeys(["holdout", "heldout"], "holdout")
 _HELD_OUT_ALONE = _HELD_OUT | {"testing": "test", "evaluation": "test"}
@@ -26,17 +26,15 @@ _GENERIC_WORDS = {"data", "dataset", "set", "split", "part", "shard", "chunk"}
 
 
 def of_one_split(
-    name: str, files: set[str], for_validation: bool, reads_all: bool, as_begun: bool = False
+    name: str, files: set[str], for_validation: bool, as_begun: bool = False
 ) -> tuple[set[str], list[str]]:
-    """Choose a source's files for training or for validation, and warn of those left out.
+    """Chooses a source's files for training or for validation, and warns of those left out.
 
     With `as_begun`, only a split named `train` rules out others. A caller uses that to find the
     files of a checkpoint that has more of them than a new job would take.
     """
     splits = _splits_of(files)
     has_train = "train" in splits.values()
-    if reads_all:
-        return files, _read_anyway(name, splits, "as the job began so")
     named = {path: split for path, split in splits.items() if split and split != "train"}
     held_out = _held_out_by_name(name, files)
     if has_train:
@@ -74,17 +72,19 @@ def of_one_split(
 
 
 def _read_anyway(name: str, splits: Mapping[str, str | None], why: str) -> list[str]:
-    """Warn if any of the files that are read is named like a held-out split."""
-    paths = sorted(path for path, split in splits.items() if split not in (None, "train"))
+    """Returns a warning if any of the files that are read is named like a held-out split."""
+    paths = [path for path, split in splits.items() if split not in (None, "train")]
+    if not paths:
+        return []
+    path = min(paths)
     return [
         f"{name} has files named like the split {splits[path]}, such as {path}. They are read, "
         f"{why}."
-        for path in paths[:1]
     ]
 
 
 def _held_out_by_name(source: str, files: set[str]) -> dict[str, str]:
-    """Find the files whose own names mark them as held out, each with its split.
+    """Finds the files whose own names mark them as held out, each with its split.
 
     A split that the source's glob spells out has been asked for, and does not count.
     """
@@ -99,12 +99,12 @@ def _held_out_by_name(source: str, files: set[str]) -> dict[str, str]:
 
 
 def _held_out_split(words: tuple[str, ...], other_names: set[tuple[str, ...]]) -> str | None:
-    """Tell a split, such as `wiki_test` or `test_hard`, from a topic, such as `unit-test-guide`."""
+    """Tells a split, such as `wiki_test` or `test_hard`, from a topic like `unit-test-guide`."""
     if len(words) == 1:
         return _HELD_OUT_ALONE.get(words[0])
-    for place, word in enumerate(words):
-        is_at_an_end = place == len(words) - 1 or len(words) == 2
-        has_counterpart = (*words[:place], *words[place + 1 :]) in other_names
+    for at, word in enumerate(words):
+        is_at_an_end = at == len(words) - 1 or len(words) == 2
+        has_counterpart = (*words[:at], *words[at + 1 :]) in other_names
         # `web-dev` and `dev-docs` are topics, but `wiki-dev` beside `wiki` is a split.
         if word in _HELD_OUT and (has_counterpart or (is_at_an_end and word != "dev")):
             return _HELD_OUT[word]
@@ -112,29 +112,34 @@ def _held_out_split(words: tuple[str, ...], other_names: set[tuple[str, ...]]) -
 
 
 def _words(name: str) -> tuple[str, ...]:
-    """Split a file's or folder's name into the words that say what it holds."""
+    """Splits a file's or folder's name into the words that say what it holds."""
     words = re.findall(r"[^\W\d_]+", re.sub(r"(held|hold)[-_ ]out", r"\1out", name.lower()))
     return tuple(x for x in words if not (_FILLERS.fullmatch(x) or x in _GENERIC_WORDS))
 
 
 def _splits_of(files: set[str]) -> dict[str, str | None]:
-    """Only what sets a file's path apart from the others' counts."""
+    """Returns each file's split, if any, by the part of its path that the others do not share."""
     common = len(PurePath(os.path.commonpath(list(files))).parts)
-    places = {path: path.rpartition(os.sep)[::2] for path in files}
-    saved = {each: _saved_split(Path(each), common) for each in {x for x, _ in places.values()}}
-    shards = {path: found[1] for path in files if (found := _SHARD.match(places[path][1]))}
-    on_the_hub = {places[path][0] for path, split in shards.items() if split == "train"}
+    folders = {path: path.rpartition(os.sep)[0] for path in files}
+    saved = {folder: _saved_split(Path(folder), common) for folder in set(folders.values())}
+    shards = {
+        path: found[1] for path in files if (found := _SHARD.match(path.rpartition(os.sep)[2]))
+    }
+    on_the_hub = {folders[path] for path, split in shards.items() if split == "train"}
     return {
         path: saved[folder]
         or _named(PurePath(path).parts[common:])
         or (shards.get(path) if folder in on_the_hub else None)
-        for path, (folder, _) in places.items()
+        for path, folder in folders.items()
     }
 
 
 def _named(parts: Iterable[str]) -> str | None:
-    """A part that is a split's name and no more beats one that has it among other words.
-    Where two such parts disagree, the file is not trained on."""
+    """Returns the split that the parts of a path name, if any.
+
+    A part that is a split's name and no more beats one that has it among other words. Where two
+    such parts disagree, the file is not trained on.
+    """
     named = [
         [x for x in _WORD.findall(part.lower()) if not _FILLERS.fullmatch(x)] for part in parts
     ]
@@ -145,7 +150,7 @@ def _named(parts: Iterable[str]) -> str | None:
 
 
 def _saved_split(folder: Path, common: int) -> str | None:
-    """`save_to_disk` gives each split a folder."""
+    """Returns a folder's split if `datasets.save_to_disk` wrote it, with a folder for each."""
     if len(folder.parts) <= common or not (listing := folder.parent / "dataset_dict.json").exists():
         return None
     names = read_json(listing).get("splits", [])

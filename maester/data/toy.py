@@ -33,8 +33,8 @@ metric_list: [{{metric: acc, aggregation: mean, higher_is_better: true}}]
 
 
 def build_toy_corpus(folder: Path) -> None:
-    """Write `prose/`, `code/`, `held-out/`, `tokenizer/` and two sets of conversations there,
-    unless that is done."""
+    """Writes `prose/`, `code/`, `held-out/`, `tokenizer/` and two sets of conversations into the
+    folder, unless that is done."""
     if (folder / "tokenizer" / MAIN_FILE).is_file():
         return
     if not is_vacant(folder):
@@ -62,7 +62,7 @@ def build_toy_corpus(folder: Path) -> None:
 
 
 def write_toy_task(folder: Path) -> Path:
-    """A task for lm-eval: in which of four orders are the words of a held-out line?"""
+    """Writes a task for lm-eval, which is to pick a held-out line from four orders of its words."""
     texts = pq.read_table(folder / "held-out/0.parquet")["text"].to_pylist()
     cases = [
         ("\n".join(lines[max(0, n - 3) : n]), " ".join(line.split()))
@@ -88,7 +88,7 @@ def _scrambled(words: list[str], seed: int) -> list[str]:
 
 
 def _orders() -> list[list[dict[str, str]]]:
-    """A task to fine-tune on: write an order as a line of a ledger. No two are the same."""
+    """Returns conversations in which an order is written as a line of a ledger. All differ."""
     numbers = ["two", "three", "four", "five", "six", "seven", "eight", "nine"]
     towns = ["Oslo", "Turku", "Porto", "Graz", "Lyon", "Cork", "Riga", "Bern"]
     colours = ["red", "green", "blue", "white", "black", "yellow"]
@@ -99,9 +99,9 @@ def _orders() -> list[list[dict[str, str]]]:
         "Please ship {2} to {3}: {0}, all {1}.",
     ]
     chats = []
-    for n, (count, *rest) in enumerate(itertools.product(range(8), colours, things, towns)):
-        colour, thing, town = rest
-        question = asks[n % 3].format(numbers[count], colour, thing, town)
+    combinations = itertools.product(range(8), colours, things, towns)
+    for number, (count, colour, thing, town) in enumerate(combinations):
+        question = asks[number % 3].format(numbers[count], colour, thing, town)
         answer = f"{town} | {thing} | {colour} | {count + 2}"
         chats.append(
             [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
@@ -114,6 +114,7 @@ def _split(text: str, pattern: str) -> list[str]:
 
 
 def train_tokenizer(texts: list[str], size: int, folder: Path) -> None:
+    """Trains a byte-level BPE tokenizer of that size, and writes it into a new folder."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

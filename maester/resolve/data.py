@@ -7,7 +7,6 @@ from typing import Any
 from maester.config import Config
 from maester.config.stages import stage_configs
 from maester.data.chat.opening import CONVERSATIONS
-from maester.data.chat.packed_file import PackedFile
 from maester.data.chat.turn_tokens import with_template_decided
 from maester.data.copies import DataFile
 from maester.data.dataset import Dataset, HeldOut
@@ -15,24 +14,14 @@ from maester.data.listing import short_names
 from maester.data.spec import DatasetKind, DataSpec
 from maester.data.text.opening import TEXT
 from maester.data.tokenizer import Tokenizer
-from maester.data.version import DATA_VERSION, version_of
 from maester.errors import UserError
 from maester.job.folder import earlier_config, packing_cache
 from maester.speech.dataset import RECORDINGS
 
 _KINDS = {"sft": CONVERSATIONS, "speech": RECORDINGS}
-"""By the table that selects each. A config with neither trains on text."""
+"""Each of these tables selects a kind of data. A config with neither trains on text."""
 _MOST_HELD_OUT = 2**24
-"""Tokens of a validation source, unless more are asked for. Every rank holds them."""
-
-
-def data_version(config: Config, saved: dict[str, Any]) -> int:
-    """That of the position that the job goes on from, or else of the packed file that it reads."""
-    if saved:
-        return version_of(saved)
-    if config.sft and config.sft.packed_path and Path(config.sft.packed_path).is_file():
-        return PackedFile(Path(config.sft.packed_path).absolute()).header.format_version
-    return DATA_VERSION
+"""A validation source gives this many tokens by default, as every rank holds them."""
 
 
 def data_spec_of(
@@ -57,6 +46,7 @@ def data_spec_of(
 
 
 def _accepted_sources(config: Config) -> frozenset[str]:
+    """Returns the paths of the sources in the stored config of a job that has run before."""
     stored = earlier_config(config)
     tables = [each.dataset for each in stage_configs(stored)] if stored else []
     return frozenset(x for each in tables for x in _absolute([*each.data_dirs, *each.eval_dirs]))
@@ -69,7 +59,7 @@ def _kind_of(spec: DataSpec) -> DatasetKind:
 def open_dataset(
     spec: DataSpec, saved: dict[str, Any], data_ranks: int | None
 ) -> tuple[Dataset, list[str]]:
-    """Also returns warnings. `saved` is the position that the job will go on from, if any."""
+    """Returns the training data and warnings. `saved` is the position to go on from, if any."""
     data, warnings = _kind_of(spec).open(spec, saved, data_ranks)
     return data, [*spec.tokenizer.warnings, *warnings]
 
@@ -98,26 +88,27 @@ def open_held_out(
 
 
 def stored_settings(spec: DataSpec, data: Dataset, with_delimiters: bool) -> dict[str, Any]:
-    """The tables of the config that open the same data again, from any folder."""
-    own: dict[str, Any] = {
+    """Returns the tables of a config that opens the same data again, from any folder."""
+    paths_and_ids: dict[str, Any] = {
         x: _absolute(getattr(spec.settings, x)) for x in ("data_dirs", "eval_dirs")
     }
     if with_delimiters:
         ids = {"bos_token": spec.tokenizer.bos, "eos_token": spec.tokenizer.eos}
-        own |= {key: -1 if each is None else each for key, each in ids.items()}
+        paths_and_ids |= {key: -1 if each is None else each for key, each in ids.items()}
     sft = spec.sft and with_template_decided(spec.sft, spec.tokenizer)
     if sft and sft.packed_path:
         sft = sft.changed(packed_path=str(Path(sft.packed_path).absolute()))
-    return {"dataset": spec.settings.changed(**own, **data.settings()), "sft": sft}
+    return {"dataset": spec.settings.changed(**paths_and_ids, **data.settings()), "sft": sft}
 
 
 def samples_settings(settings: dict[str, Any]) -> list[Any]:
-    """Of all a job's settings, those that its samples may depend on."""
+    """Returns the values of those of a job's settings that its samples may depend on."""
     names = ("dataset", "sft", "seq_len", "global_batch_size", "document_masking", "seed")
     if settings.get("speech"):
         return [settings.get(x) for x in (*names, "speech", "train_num_steps")]
-    length = ("train_num_steps", "num_epochs") * bool(settings["dataset"].get("max_epochs"))
-    return [settings.get(name) for name in (*names, *length)]
+    if settings["dataset"].get("max_epochs"):
+        return [settings.get(name) for name in (*names, "train_num_steps", "num_epochs")]
+    return [settings.get(name) for name in names]
 
 
 def require_text(config: Config) -> None:

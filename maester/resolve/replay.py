@@ -10,6 +10,8 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from maester.checkpoint.migrations import is_old_position, migrated_position
+from maester.checkpoint.state import read_state
 from maester.config import Config
 from maester.config.loading import restored
 from maester.config.settings import StepSettings
@@ -29,15 +31,16 @@ from maester.resolve.tokenizer import find_model
 @dataclass(frozen=True)
 class DataView:
     step: StepSettings
-    """Has a `global_batch_size`."""
+    """Its `global_batch_size` is always set."""
     data: Dataset
     start: Start
     warnings: list[str]
 
 
 def view_data(config: Config, stage: int = 0, saved: dict[str, Any] | None = None) -> DataView:
-    """`config` has that stage's settings. `saved` is an earlier stage's position."""
-    (batch, warnings), start = guess_global_batch(config, stage), newest_start(config)
+    """Opens the data of a config with that stage's settings. `saved` is an earlier position."""
+    batch, warnings = guess_global_batch(config, stage)
+    start = newest_start(config)
     _, tokenizer, architecture = find_model(config, start)
     spec = data_spec_of(config, tokenizer, architecture.vocab_size, batch)
     data, notes = open_dataset(spec, start.saved_data or saved or {}, None)
@@ -52,22 +55,32 @@ def batch_of_stage(stage: int, config: Config) -> int:
 def replay(
     config: Config, first: int, last: int, warn: Warn
 ) -> Iterator[tuple[int, Dataset, Batch]]:
-    """Those steps' global batches: as the job has trained on them, or else as the config will."""
-    history = History(job := JobFolder.of(config))
+    """Yields the global batches of steps `first` to `last`, each with its step and its dataset.
+
+    They are as the job has trained on them, or for later steps as the config will.
+    """
+    job = JobFolder.of(config)
+    history = History(job)
     start = _start_before(config, history, first)
-    (done, tokens), saved = start.progress, start.saved_data
+    done, tokens = start.progress
+    saved = start.saved_data
     if done >= first:
         raise UserError(f"The job's first step is {done + 1}. Give that or a later --first-step.")
     skips = history.skips if history.events else skips_of_the_trunk(start, job)
-    reached, period = job.last_step(), history.period_of(first)
+    reached = job.last_step()
+    period = history.period_of(first)
     restarts = len((job.read_status() or {}).get("starts", [])) > 1
     if first <= reached and (period.is_inferred if period else restarts):
         warn(
             f"The job's history begins after step {first}, so its settings then may have differed."
         )
 
+    later = [step for step in job.saved_steps() if step >= first]
+    if later and is_old_position(read_state(job.checkpoint(later[0])).data):
+        warn(f"The job read step {first} by an older Maester's rules, and these are today's.")
+
     def views() -> Iterator[tuple[DataView, float]]:
-        """Each with its last step."""
+        """Yields the data of each stretch of steps, with the stretch's last step."""
         for each, until in _stretches(history, reached):
             if until > done:
                 yield _as_it_was(each, history, config), until
@@ -80,14 +93,17 @@ def replay(
         for warning in view.warnings:
             warn(warning)
         data, size = view.data, view.step.global_batch
+        saved, _ = migrated_position(saved, data, start.checkpoint, done)
         position = _position_in(data, saved, done)
         with closing(data.batches(position, size)) as stream:
             feed = Feed(stream, skips, size * view.step.seq_len)
             while done < min(end, last):
-                feed.advance(done := done + 1)
+                done += 1
+                feed.advance(done)
                 if feed.error:
                     raise feed.error
-                position, tokens = feed.batch.after, tokens + size * view.step.seq_len
+                position = feed.batch.after
+                tokens += size * view.step.seq_len
                 if done >= first:
                     yield done, data, feed.batch
         if done == last:
@@ -96,7 +112,7 @@ def replay(
 
 
 def _start_before(config: Config, history: History, step: int) -> Start:
-    """The job's newest checkpoint before it, or where the job began."""
+    """Returns the job's newest checkpoint before that step, or else where the job began."""
     job = JobFolder.of(config)
     if earlier := [each for each in job.saved_steps() if each < step]:
         return find_start(config, job.checkpoint(earlier[-1]))
@@ -115,7 +131,7 @@ def _position_in(data: Dataset, saved: dict[str, Any], done: int) -> Position:
 
 
 def _stretches(history: History, reached: int) -> Iterator[tuple[Period, int]]:
-    """Periods with the same samples count as their last. Each comes with its last step."""
+    """Yields the last period of each run of periods with the same samples, and its last step."""
 
     def samples_of(pair: tuple[Period, int]) -> str:
         return json.dumps([samples_settings(pair[0].settings), pair[0].fingerprints])
@@ -127,7 +143,7 @@ def _stretches(history: History, reached: int) -> Iterator[tuple[Period, int]]:
 
 
 def _as_it_was(period: Period, history: History, config: Config) -> DataView:
-    """A source that has moved is sought where the job, or the config, has one like it."""
+    """Opens the data of a past period. A source that has moved is sought by its content or name."""
     newest = {mark: x for each in history.periods for x, mark in each.fingerprints.items()}
     named = {Path(x).name: x for each in stage_configs(config) for x in each.dataset.data_dirs}
 

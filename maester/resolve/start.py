@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, get_args
 
+from maester.checkpoint.migrations import migrated_position
 from maester.checkpoint.state import TOKENIZER_FOLDER, State, read_state
 from maester.checkpoint.store import require_valid
 from maester.config import Config
@@ -14,7 +15,6 @@ from maester.config.speech import SpeechSettings
 from maester.data.dataset import Dataset, Position
 from maester.data.tokenizer import Tokenizer
 from maester.data.tokenizer.files import MAIN_FILE
-from maester.data.version import DATA_VERSION
 from maester.errors import UserError
 from maester.files import absolute_if_local
 from maester.hf import speech as hf_speech
@@ -30,7 +30,6 @@ from maester.hub import fetch
 from maester.job.folder import JobFolder, find_checkpoints
 from maester.models.registry import FIXED_BY_WEIGHTS, describe, differences
 from maester.models.spec import ModelSpec, parameter_shapes
-from maester.resolve.data import data_version
 from maester.resolve.model import speech_differences
 from maester.speech import model as speech_model
 
@@ -39,29 +38,30 @@ _SETTING = "forced_load_path"
 
 @dataclass(frozen=True)
 class Start:
+    """Describes what a job starts from. Without any field set, that is fresh weights."""
+
     name: str | None = None
-    """`forced_load_path`, made absolute."""
+    """This is `forced_load_path`, made absolute."""
     architecture: Architecture | None = None
-    """What supplies the sizes that the config leaves out."""
+    """This supplies the sizes that the config leaves out."""
     checkpoint: Path | None = None
     state: State | None = None
-    """That checkpoint's."""
+    """This is the checkpoint's `state.json`."""
     parts: tuple[LoadPart, ...] = ()
-    """What is taken from it."""
+    """These parts are taken from the checkpoint. A resume takes all."""
     resumes: bool = False
     """The checkpoint is the job's own."""
     is_foreseen: bool = False
     """The checkpoint does not exist yet, and will end the stage before this one."""
     hf_weights: HfWeights | None = None
-    data_version: int = DATA_VERSION
     generation: dict[str, Any] = field(default_factory=dict)
     is_multimodal: bool | None = False
-    """These two go into each checkpoint's `State`."""
+    """This and `generation` go into the `State` of each checkpoint that the job saves."""
     exported_speech: SpeechSettings | None = None
     exported_checksums: dict[str, str] = field(default_factory=dict)
     hf_folder: Path | None = None
     unlearnt_tokens: tuple[int, ...] = ()
-    """The ids that the job trains, and that these weights may never have seen."""
+    """The job trains these ids, and the starting weights may never have seen them."""
 
     @property
     def tokenizer_name(self) -> str | None:
@@ -77,11 +77,12 @@ class Start:
         return fetch(str(self.name), [MAIN_FILE], _SETTING)
 
     def state_for(self, part: LoadPart) -> State | None:
+        """Returns the checkpoint's state if that part is taken from it."""
         return self.state if part in self.parts else None
 
     @property
     def progress(self) -> tuple[int, int]:
-        """The steps and the tokens that are done."""
+        """Returns the steps and the tokens that are done."""
         return (state.step, state.tokens) if (state := self.state_for("scheduler")) else (0, 0)
 
     @property
@@ -89,11 +90,12 @@ class Start:
         return state.data if (state := self.state_for("data")) else {}
 
     def without_position(self) -> "Start":
-        """That grows with the lanes, and so is not sent to every rank."""
+        """Returns a copy to send to all ranks. The position is left out, as it grows with the
+        lanes."""
         return replace(self, state=self.state and self.state.model_copy(update={"data": {}}))
 
     def base_model(self, model: Architecture) -> str | None:
-        """The name by which transformers loads the very model that LoRA has frozen."""
+        """Returns the name by which transformers loads the very model that LoRA has frozen."""
         if self.state:
             is_same = self.state.lora and not differences(model, self.state.architecture)
             return self.state.base_model if is_same else None
@@ -101,11 +103,12 @@ class Start:
         return self.name if is_theirs else None
 
     def position_in(self, data: Dataset) -> tuple[Position, list[str]]:
-        """Also returns warnings."""
+        """Returns the position from which the job goes on in that data, and warnings."""
         if (state := self.state_for("data")) is None:
             return Position(), []
         try:
-            return data.restore(state.data)
+            saved, of_migration = migrated_position(state.data, data, self.checkpoint, state.step)
+            position, warnings = data.restore(saved)
         except UserError as error:
             other_way = (
                 "start a new job_name with this job as its forced_load_path"
@@ -116,10 +119,11 @@ class Start:
                 f"The job cannot go on where step {state.step} left the data. {error} Otherwise "
                 f"undo the change, or {other_way}."
             ) from None
+        return position, [*of_migration, *warnings]
 
     @property
     def model(self) -> ModelSpec | None:
-        """That of its weights."""
+        """Returns the model that the starting weights belong to, if there are any."""
         if self.state:
             return self.state.model
         if self.architecture is None:
@@ -131,7 +135,7 @@ class Start:
         )
 
     def with_checksums(self, spec: ModelSpec, datasets: Iterable[object] = ()) -> ModelSpec:
-        """Return the model with the checksums of its speech's frozen models.
+        """Returns the model with the checksums of its speech's frozen models.
 
         Refuses folders and `datasets` of other ones than these weights were trained with.
         """
@@ -143,19 +147,20 @@ class Start:
         return replace(spec, speech_checksums=found)
 
     def with_tokenizer(self, name: str, tokenizer: Tokenizer) -> "Start":
-        """Its stop tokens are those of its own tokenizer, which may not be the job's."""
+        """Returns a copy whose stop tokens are ids of the job's tokenizer."""
         if self.tokenizer_name in (None, name) or not self.generation:
             return self
         stops = for_tokenizer(self.generation, self.tokenizer_folder(), tokenizer)
         return replace(self, generation=stops)
 
     def with_weights_for(self, spec: ModelSpec) -> "Start":
-        """Check that the starting weights fit the model, and fetch them."""
+        """Checks that the starting weights fit the model, and fetches them."""
         if self.resumes or self.name is None or self.architecture is None:
             return self
-        rows, is_grown = self.architecture.vocab_size, False
-        if (model := spec.architecture).vocab_size > rows:
-            model, is_grown = model.changed(vocab_size=rows), True
+        model = spec.architecture
+        is_grown = model.vocab_size > self.architecture.vocab_size
+        if is_grown:
+            model = model.changed(vocab_size=self.architecture.vocab_size)
         if is_grown and ("optimizer" in self.parts or self.has_lora):
             raise UserError(
                 f"{_SETTING}: {self.name} has no optimizer state or adapters for new tokens. Start "
@@ -178,8 +183,8 @@ class Start:
                 f"{_SETTING}: {self.name} has other adapters: {describe(changed)}. Start from its "
                 "export, in which they are merged."
             )
-        has_inputs = spec.speech and (theirs.speech or "optimizer" in self.parts)
-        if has_inputs and (changed := speech_differences(spec, theirs)):
+        has_speech_adapter = spec.speech and (theirs.speech or "optimizer" in self.parts)
+        if has_speech_adapter and (changed := speech_differences(spec, theirs)):
             raise UserError(
                 f"{_SETTING}: {self.name} has another input adapter: {describe(changed)}."
             )
@@ -193,28 +198,38 @@ class Start:
 
 
 def find_start(config: Config, own: Path | None) -> Start:
-    """`own` is the job's checkpoint to resume from, if it has one."""
+    """Returns what the job starts from. `own` is its checkpoint to resume from, if it has one."""
     start = _find_weights(config, own)
     if state := start.state:
         start = replace(start, generation=state.generation, is_multimodal=state.base_is_multimodal)
-    return replace(start, data_version=data_version(config, start.saved_data))
+    return start
 
 
 def _find_weights(config: Config, own: Path | None) -> Start:
     name = absolute_if_local(config.forced_load_path) if config.forced_load_path else None
     if own:  # The starting weights are not needed again, and may be gone.
-        state, everything = read_state(own), get_args(LoadPart)
+        state = read_state(own)
         return Start(
-            name, state.architecture if name else None, own, state, everything, resumes=True
+            name,
+            architecture=state.architecture if name else None,
+            checkpoint=own,
+            state=state,
+            parts=get_args(LoadPart),
+            resumes=True,
         )
     if name is None:
         return Start()
     folder = fetch(name, ["config.json", GENERATION_FILE, hf_speech.SETTINGS_FILE], _SETTING)
     if checkpoints := find_checkpoints(folder):
-        require_valid(newest := checkpoints[-1], tensors=False)  # All ranks check those later.
+        newest = checkpoints[-1]
+        require_valid(newest, tensors=False)  # All ranks check the tensors later.
         state = read_state(newest)
         return Start(
-            str(newest), state.architecture, newest, state, tuple(config.forced_load_parts)
+            str(newest),
+            architecture=state.architecture,
+            checkpoint=newest,
+            state=state,
+            parts=tuple(config.forced_load_parts),
         )
     architecture = read_hf_architecture(folder)
     if set(config.forced_load_parts) != {"model"}:
@@ -231,7 +246,7 @@ def _find_weights(config: Config, own: Path | None) -> Start:
 
 
 def newest_start(config: Config, damaged: Collection[int] = ()) -> Start:
-    """The checkpoints of the `damaged` steps are passed over."""
+    """Returns the start from the job's newest checkpoint, passing over the `damaged` steps."""
     job = JobFolder.of(config)
     steps = [step for step in job.saved_steps() if step not in damaged]
     return find_start(config, job.checkpoint(steps[-1]) if steps else None)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import tokenizers
 
+from maester.checkpoint.migrations import reads_an_old_packed_file
 from maester.config import Config
 from maester.config.architecture import Architecture
 from maester.config.settings import DatasetSettings
@@ -29,7 +30,7 @@ from maester.speech import model as speech_model
 
 
 def find_model(config: Config, start: Start) -> tuple[str, Tokenizer, Architecture]:
-    """The tokenizer with its name, and the architecture, which must fit it."""
+    """Returns the tokenizer's name, the tokenizer, and the architecture, which must fit it."""
     name, tokenizer = _find_tokenizer(config, start)
     if not (start.resumes or config.dataset.allow_tokenizer_mismatch):
         _require_the_weights_tokenizer(start, name, tokenizer)
@@ -40,7 +41,8 @@ def find_model(config: Config, start: Start) -> tuple[str, Tokenizer, Architectu
         speech_model.check_tokenizer(config.speech, tokenizer)
     architecture = resolve_architecture(config, tokenizer.size, start.architecture)
     architecture = with_speech_tokens(architecture, config)
-    needed, rows = _rows_needed(config, tokenizer), architecture.vocab_size
+    needed = _rows_needed(config, tokenizer)
+    rows = architecture.vocab_size
     may_grow = start.architecture and not start.resumes and config.model.vocab_size is None
     if may_grow and tokenizer.size > rows:
         # Rows that no text needs would rule out an adapter's export, or a start with saved state.
@@ -59,7 +61,7 @@ def find_model(config: Config, start: Start) -> tuple[str, Tokenizer, Architectu
 
 
 def _require_the_weights_tokenizer(start: Start, name: str, tokenizer: Tokenizer) -> None:
-    """Refuse a tokenizer whose ids mean something else to the starting weights."""
+    """Refuses a tokenizer whose ids mean something else to the starting weights."""
     if start.tokenizer_name in (None, name):
         return
     own = _own_tokenizer(start) or _converted_tokenizer(start)
@@ -72,15 +74,18 @@ def _require_the_weights_tokenizer(start: Start, name: str, tokenizer: Tokenizer
 
 
 def _converted_tokenizer(start: Start) -> tokenizers.Tokenizer | None:
-    """Load the weights' tokenizer from files such as a SentencePiece model, if they have any."""
+    """Loads the weights' tokenizer from files such as a SentencePiece model, if they have any."""
     with suppress(UserError):
         return load_tokenizer(str(start.name), DatasetSettings(eos_token=-1)).backend
     return None
 
 
 def keeps_ids(start: Start, tokenizer: Tokenizer, and_no_more: bool = False) -> bool | None:
-    """Whether that has the tokens of the start's own tokenizer. None if the start has none.
-    A special token that only one of them has does not count: reserved ones get renamed."""
+    """Tells whether a tokenizer has all tokens of the starting weights' own, under the same ids.
+
+    Returns None if they have no tokenizer. A special token that only one of the two has does not
+    count, because reserved ones get renamed.
+    """
     if (own := _own_tokenizer(start)) is None:
         return None
     theirs, ours = vocabularies(own, tokenizer.backend)
@@ -88,7 +93,7 @@ def keeps_ids(start: Start, tokenizer: Tokenizer, and_no_more: bool = False) -> 
 
 
 def first_new_token(start: Start, name: str, tokenizer: Tokenizer) -> int | None:
-    """The first id beyond the start's own tokenizer, if the job's has any."""
+    """Returns the first id beyond the starting weights' tokenizer, if the job's has any."""
     if start.tokenizer_name in (None, name) or (own := _own_tokenizer(start)) is None:
         return None
     size: int = max(own.get_vocab().values()) + 1
@@ -101,7 +106,7 @@ def _own_tokenizer(start: Start) -> tokenizers.Tokenizer | None:
 
 
 def _rows_needed(config: Config, tokenizer: Tokenizer) -> int:
-    """Special tokens at the end count if the chat template writes them."""
+    """Returns the smallest vocabulary for the job's text and its chat template's tokens."""
     written = written_tokens(tokenizer, config.sft) if config.sft else {}
     return max([tokenizer.size_in_use, *(id + 1 for id in written.values())])
 
@@ -118,8 +123,11 @@ def unlearnt_tokens(config: Config, start: Start, name: str, tokenizer: Tokenize
 
 
 def _learnt_turn_tokens(start: Start) -> Collection[str]:
-    """A chat model has a template, and stops at one of its tokens. A base model may have the
-    template too, but stops only at the end of a document."""
+    """Returns the tokens of the starting weights' chat template, if they were trained on them.
+
+    A chat model stops at one of those tokens. A base model may have the template too, but stops
+    only at the end of a document.
+    """
     folder = start.tokenizer_folder() if start.checkpoint else start.name
     try:
         own = load_tokenizer(str(folder), DatasetSettings(eos_token=-1), as_stored=True)
@@ -131,27 +139,27 @@ def _learnt_turn_tokens(start: Start) -> Collection[str]:
 
 
 def _find_tokenizer(config: Config, start: Start) -> tuple[str, Tokenizer]:
-    """The tokenizer and its name. A checkpoint's copy is preferred: the original may change."""
-    name, settings, version = (
-        absolute_if_local(config.tokenizer_name),
-        config.dataset,
-        start.data_version,
-    )
+    """Returns the name and the tokenizer. A checkpoint's copy wins, as the original may change."""
+    name = absolute_if_local(config.tokenizer_name)
+    settings = config.dataset
     inherited = start.name is not None and "tokenizer_name" not in config.model_fields_set
     if start.checkpoint and start.state and (inherited or name == start.state.tokenizer_name):
         if inherited:
             ids = {"bos_token": start.state.bos_token, "eos_token": start.state.eos_token}
             unset = {
-                k: -1 if i is None else i for k, i in ids.items() if getattr(settings, k) is None
+                key: -1 if token is None else token
+                for key, token in ids.items()
+                if getattr(settings, key) is None
             }
             settings = settings.changed(**unset)
         copy = str(start.tokenizer_folder())
-        return start.state.tokenizer_name, load_tokenizer(copy, settings, version, as_stored=True)
+        return start.state.tokenizer_name, load_tokenizer(copy, settings, as_stored=True)
     if inherited:
         name = str(start.name)
         if Path(name).is_dir() and not has_tokenizer(Path(name)):
             raise UserError(f"forced_load_path: {name} has no tokenizer. Set tokenizer_name.")
-    return name, _splitting_as_begun(load_tokenizer(name, settings, version), start)
+    tokenizer = load_tokenizer(name, settings, as_stored=reads_an_old_packed_file(config))
+    return name, _splitting_as_begun(tokenizer, start)
 
 
 def _splitting_as_begun(tokenizer: Tokenizer, start: Start) -> Tokenizer:

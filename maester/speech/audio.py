@@ -21,6 +21,7 @@ _RESTORE = "Restore the file or, if it was cut on purpose, encode it again"
 
 
 def library(name: str) -> Any:
+    """Imports a module of the `speech` extra, or says how to install it."""
     try:
         return importlib.import_module(name)
     except ImportError:
@@ -31,7 +32,7 @@ def library(name: str) -> Any:
 
 class Recording(NamedTuple):
     samples: Wave
-    """The mean of its channels."""
+    """These are the mean of the file's channels."""
     rate: int
 
     @property
@@ -39,12 +40,15 @@ class Recording(NamedTuple):
         return len(self.samples) / self.rate
 
     def at(self, rate: int) -> Wave:
+        """Returns the samples at another rate."""
         return library("soxr").resample(self.samples, self.rate, rate)
 
 
 def read_recording(value: Any, folder: Path, longest: float, limit: str) -> Recording:
-    """From a path within `folder`, a file's bytes, or what the `datasets` library stores.
-    `limit` says why it can have no more than `longest` seconds."""
+    """Decodes a path within `folder`, a file's bytes, or what the `datasets` library stores.
+
+    `limit` says why the recording can have no more than `longest` seconds.
+    """
     av = library("av")
     if isinstance(value, dict):
         if "array" in value and not (value.get("bytes") or value.get("path")):
@@ -67,20 +71,22 @@ def read_recording(value: Any, folder: Path, longest: float, limit: str) -> Reco
 
 
 def _decoded(file: IO[bytes], longest: float) -> Recording:
-    """Up to a little more than `longest`. A header's length may be missing, or a guess."""
+    """Decodes up to a little more than `longest` seconds, as a header's length may be wrong."""
     if missing := missing_wav_bytes(file):
         raise ValueError(f"it was cut short, and lacks {missing:,} of its bytes. {_RESTORE}")
     fewest_frames = fewest_mp3_frames(file)
     file.seek(0)
     av = library("av")
     as_floats = av.AudioResampler("flt")
-    pieces, seconds, rate = [np.zeros(0, np.float32)], 0.0, 1  # Of a file without frames.
+    pieces = [np.zeros(0, np.float32)]
+    seconds = 0.0
+    rate = 1  # A file without frames has none of its own.
     # FFmpeg knows playlists too, which would make it open other files.
     allowed = {"format_whitelist": ",".join(_FORMATS)}
     with av.open(file, "r", container_options=allowed, metadata_errors="ignore") as opened:
         is_flac = opened.format.name == "flac"
         frames = _flac_frames(opened) if is_flac else _frames(opened, fewest_frames)
-        for frame in (y for x in frames for y in as_floats.resample(x)):
+        for frame in (floats for each in frames for floats in as_floats.resample(each)):
             pieces.append(frame.to_ndarray().reshape(frame.samples, -1).mean(1))
             rate = frame.rate
             seconds += frame.samples / rate
@@ -90,14 +96,19 @@ def _decoded(file: IO[bytes], longest: float) -> Recording:
 
 
 def _frames(opened: Any, fewest: int = 0) -> Iterator[Any]:
-    """An MP3 file may end in padding or lyrics. But sound after such bytes means damage."""
-    damage, count = None, 0
+    """Yields the decoded frames, and raises if there is damage or fewer than `fewest` packets.
+
+    An MP3 file may end in padding or lyrics. But sound after such bytes means damage.
+    """
+    damage = None
+    count = 0
     for packet in opened.demux(audio=0):
         count += packet.size > 0  # The decoder drops frames that hold only the encoder's padding.
         try:
             frames = packet.decode()
         except library("av").InvalidDataError as error:
-            frames, damage = [], error
+            frames = []
+            damage = error
         if damage and (frames or opened.format.name != "mp3"):
             raise damage
         yield from frames
@@ -106,8 +117,9 @@ def _frames(opened: Any, fewest: int = 0) -> Iterator[Any]:
 
 
 def _flac_frames(opened: Any) -> Iterator[Any]:
-    """FFmpeg drops a damaged frame and goes on."""
-    stream, samples = opened.streams.audio[0], 0
+    """Yields the decoded frames, and raises at a gap, as FFmpeg silently drops a damaged frame."""
+    stream = opened.streams.audio[0]
+    samples = 0
     stream.codec_context.options = {"err_detect": "crccheck+explode"}
     for frame in _frames(opened):
         if frame.pts != samples:
@@ -121,7 +133,8 @@ def _flac_frames(opened: Any) -> Iterator[Any]:
 
 
 def write_recording(recording: Recording, path: Path) -> None:
-    av, content = library("av"), io.BytesIO()
+    av = library("av")
+    content = io.BytesIO()
     frame = av.AudioFrame.from_ndarray(recording.samples.clip(-1, 1)[None], "flt", "mono")
     frame.rate = recording.rate
     with av.open(content, "w", format_for(path)) as file:
@@ -132,6 +145,7 @@ def write_recording(recording: Recording, path: Path) -> None:
 
 
 def format_for(path: Path) -> str:
+    """Returns the audio format of a file that is to be written, and checks its folder."""
     if (kind := path.suffix[1:].lower()) not in _FORMATS:
         raise UserError(f"{path} must end in .wav, .flac or .mp3.")
     if not path.parent.is_dir():

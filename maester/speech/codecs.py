@@ -20,7 +20,7 @@ from maester.speech.sizes import Codes, layout_of
 
 @contextmanager
 def loading(name: str, setting: str, weights: str = "model.safetensors") -> Iterator[Path]:
-    """A pretrained model's folder."""
+    """Yields a pretrained model's folder, and blames that setting if the model fails to load."""
     import_quietly("transformers.modeling_utils")
     import_quietly("transformers.utils.logging").disable_progress_bar()
     try:
@@ -30,13 +30,13 @@ def loading(name: str, setting: str, weights: str = "model.safetensors") -> Iter
 
 
 def snac_class() -> Any:
-    """snac scripts one function as it loads. Torch 2.14 warns of TorchScript, and 2.16 has none."""
+    """Imports SNAC without TorchScript, of which torch 2.14 warns, and which 2.16 lacks."""
     with mock.patch("torch.jit.script", lambda function: function, create=True):
         return library("snac").SNAC
 
 
 class _Model(Protocol):
-    """A wave is (1, 1, samples), and a codebook's codes are (1, codes)."""
+    """Encodes a wave of (1, 1, samples) as (1, codes) for each codebook, and decodes that."""
 
     rate: int
 
@@ -49,7 +49,8 @@ class _Snac:
         kind = snac_class()
         with loading(settings.codec, "speech.codec", "pytorch_model.bin") as folder:
             model = kind.from_pretrained(str(folder)).to(device)
-        self.rate, self.encode, self.decode = model.sampling_rate, model.encode, model.decode
+        self.rate = model.sampling_rate
+        self.encode, self.decode = model.encode, model.decode
 
 
 class _Mimi:
@@ -58,7 +59,8 @@ class _Mimi:
             from transformers import MimiModel
 
             self._model: Any = MimiModel.from_pretrained(folder).to(device)
-        self.rate, self._codebooks = self._model.config.sampling_rate, settings.mimi_codebooks
+        self.rate = self._model.config.sampling_rate
+        self._codebooks = settings.mimi_codebooks
 
     def encode(self, wave: Tensor) -> list[Tensor]:
         return self._model.encode(wave, num_quantizers=self._codebooks).audio_codes.unbind(1)
@@ -69,12 +71,13 @@ class _Mimi:
 
 class Codec:
     def __init__(self, settings: SpeechSettings, device: torch.device):
-        self._layout, self._device = layout_of(settings), device
+        self._layout = layout_of(settings)
+        self._device = device
         self._model: _Model = (_Snac if self._layout.kind == "snac" else _Mimi)(settings, device)
 
     @torch.no_grad()
     def encode(self, recording: Recording) -> Codes:
-        """(frames, places)."""
+        """Returns the recording's codes as (frames, codes in a frame)."""
         wave = torch.from_numpy(recording.at(self._model.rate)).to(self._device)[None, None]
         return self._layout.flatten([each[0].cpu().numpy() for each in self._model.encode(wave)])
 

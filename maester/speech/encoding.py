@@ -26,25 +26,28 @@ def read_question(value: Any, folder: Path, most_frames: int) -> Recording:
 
 
 class Encoding:
-    """It loads a model only when a record needs it."""
+    """Encodes records. It loads Whisper or the codec only when a record needs it."""
 
     def __init__(self, config: Config):
         assert config.speech
-        self.settings, self.seq_len = pinned(config.speech), config.seq_len
+        self.settings = pinned(config.speech)
+        self.seq_len = config.seq_len
         self._layout = layout_of(self.settings)
-        self.made_with, device = prepared.made_with(self.settings), select_device(0, config.device)
+        self.made_with = prepared.made_with(self.settings)
+        device = select_device(0, config.device)
         self._whisper = cache(partial(Whisper, self.settings, device))
         self._codec = cache(partial(Codec, self.settings, device))
 
     def for_stages(self, stages: list[Config]) -> Self:
-        """With the same models, and the limits that let each of them take every record."""
-        own, frames = copy(self), min(each.speech.max_audio_len for each in stages if each.speech)
+        """Returns a copy with the same models, and the tightest limits of those stages."""
+        own = copy(self)
+        frames = min(each.speech.max_audio_len for each in stages if each.speech)
         own.settings = self.settings.changed(max_audio_len=frames)
         own.seq_len = min(each.seq_len for each in stages)
         return own
 
     def fits(self, frames: int, tokens: int) -> bool:
-        """Whether a question of that many encoder frames and its answer are within the limits."""
+        """Tells whether a question of that many encoder frames and its answer are short enough."""
         try:
             records.check_question_length(frames, self.settings)
             records.check_sample_length(frames, tokens, self.settings, self.seq_len)
@@ -53,7 +56,7 @@ class Encoding:
         return True
 
     def check(self, record: Any, folder: Path) -> None:
-        """What needs no model."""
+        """Checks all of a record that needs no model, and raises `BadRecord`."""
         if not isinstance(record, dict):
             raise BadRecord("this is not an object")
         words = records.words_of(record)
@@ -72,6 +75,7 @@ class Encoding:
         records.check_sample_length(frames, tokens, self.settings, self.seq_len)
 
     def encode(self, record: Any, folder: Path) -> tuple[Features, Answer]:
+        """Returns a record's features and answer, working out whatever it does not bring."""
         self.check(record, folder)
         record = dict(record)
         if not _has(record, FEATURES):
@@ -107,7 +111,7 @@ class Encoding:
 
 
 def recording_files(record: Any) -> list[str]:
-    """List the paths, as the record gives them, of the files that encoding it reads."""
+    """Lists the paths, as the record gives them, of the files that encoding it reads."""
     if not isinstance(record, dict):
         return []
     is_read = {
@@ -120,7 +124,7 @@ def recording_files(record: Any) -> list[str]:
 
 
 def _has(record: Mapping[str, Any], key: str) -> bool:
-    """pandas writes a missing value as NaN, and other programs as an empty text or list."""
+    """Tells whether a record has a value. pandas writes a missing one as NaN, and others as ""."""
     value = record.get(key)
     return value is not None and not (isinstance(value, float) or _is_empty(value))
 

@@ -21,14 +21,16 @@ _MP3_LENGTH_HEADER = re.compile(rb"\0*(\xff[\xe0-\xff].{11,36}?)(Xing|Info|VBRI)
 
 
 def missing_wav_bytes(file: IO[bytes]) -> int:
-    """Return how many bytes of sound a WAV file lacks, or 0 if its header does not tell."""
+    """Returns how many bytes of sound a WAV file lacks, or 0 if its header does not tell."""
     file_size = file.seek(0, io.SEEK_END)
     file.seek(0)
     if (order := _BYTE_ORDERS.get(file.read(12)[:4])) is None:
         return 0
     rf64_size = None
     while len(chunk := file.read(8)) == 8:
-        name, size, start = chunk[:4], int.from_bytes(chunk[4:], order), file.tell()
+        name = chunk[:4]
+        size = int.from_bytes(chunk[4:], order)
+        start = file.tell()
         if name == b"ds64":
             rf64_size = int.from_bytes(file.read(16)[8:], order)
         elif name == b"data":
@@ -42,13 +44,15 @@ def missing_wav_bytes(file: IO[bytes]) -> int:
 
 
 def fewest_mp3_frames(file: IO[bytes]) -> int:
-    """Return how many frames a whole MP3 file has at least, by its Xing, Info or VBRI header.
+    """Returns how many frames a whole MP3 file has at least, by its Xing, Info or VBRI header.
 
     The result is 0 for a file without such a header.
     """
     file_size = file.seek(0, io.SEEK_END)
     start = _seek_past_id3_tags(file)
-    if not (found := _MP3_LENGTH_HEADER.match(head := file.read(4096))):
+    head = file.read(4096)
+    found = _MP3_LENGTH_HEADER.match(head)
+    if not found:
         return 0
 
     def number_at(offset: int) -> int:
@@ -58,7 +62,8 @@ def fewest_mp3_frames(file: IO[bytes]) -> int:
         frames, size = number_at(10), number_at(6)
     else:
         flags = number_at(0)
-        frames, size = number_at(4) if flags & 1 else 0, number_at(8) if flags & 2 else 0
+        frames = number_at(4) if flags & 1 else 0
+        size = number_at(8) if flags & 2 else 0
     # Some encoders count the header's own frame. The size alone proves nothing either, as some
     # count the tags, which may have been edited since.
     has_all_bytes = start + found.start(1) + size <= file_size
@@ -66,7 +71,7 @@ def fewest_mp3_frames(file: IO[bytes]) -> int:
 
 
 def _seek_past_id3_tags(file: IO[bytes]) -> int:
-    """Move to the first byte after a file's ID3v2 tags, and return its offset."""
+    """Moves to the first byte after a file's ID3v2 tags, and returns its offset."""
     start = file.seek(0)
     while len(tag := file.read(10)) == 10 and tag.startswith(b"ID3"):
         size = sum(byte << 7 * place for place, byte in enumerate(reversed(tag[6:])))

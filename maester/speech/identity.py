@@ -10,35 +10,39 @@ from maester.config.speech import SpeechSettings
 from maester.data.formats.base import file_digest
 
 MODELS = ("encoder", "codec")
-"""The settings that name a frozen model."""
+"""These settings each name a frozen model."""
 _DIGEST_LENGTH = 12
 
 
 def identity(settings: SpeechSettings) -> dict[str, Any]:
-    """A model is known by the last part of its name, so that a local copy counts as the same.
-    Many folders are called `final`, so a local one is also known by its weights."""
+    """Returns what identifies the encoder and the codec.
+
+    A model is known by the last part of its name, so that a local copy counts as the same. Many
+    folders are called `final`, so a local one is also known by its weights.
+    """
     found = {}
     for model in MODELS:
-        found[model] = Path(name := getattr(settings, model)).name
+        name = getattr(settings, model)
+        found[model] = Path(name).name
         if checksum := weights_checksum(name):
             found[checksum_key(model)] = checksum
     return found
 
 
 def checksum_key(model: str) -> str:
-    """Return the key under which an `identity` has the checksum of the encoder or the codec."""
+    """Returns the key under which an `identity` has the checksum of the encoder or the codec."""
     return f"{model}'s checksum"
 
 
 def weights_checksum(name: str) -> str:
-    """Join the checksums of a folder's weight files. A hub name or a missing folder gives ""."""
+    """Joins the checksums of a folder's weight files. A hub name or a missing folder gives ""."""
     named = *Path(name).glob("model*.safetensors"), *Path(name).glob("pytorch_model*.bin")
     files = sorted(filter(Path.is_file, named))
     return "".join(_digest(each.absolute(), each.stat().st_mtime_ns) for each in files)
 
 
 def are_same_weights(one: str, other: str) -> bool:
-    """Compare two results of `weights_checksum`.
+    """Compares two results of `weights_checksum`.
 
     A download often has its weights in several formats, and a copy of it only the one that
     transformers loads.
@@ -48,7 +52,7 @@ def are_same_weights(one: str, other: str) -> bool:
 
 
 def conflicts(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """Both values, where both have one."""
+    """Returns both values of each key that both tables have, and on which they differ."""
     checksum_keys = set(map(checksum_key, MODELS))
     return {
         key: (value, theirs[key])
@@ -60,4 +64,5 @@ def conflicts(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, t
 
 @cache
 def _digest(path: Path, modified: int) -> str:
+    """Returns a file's checksum. The time it was `modified` is only there to key the cache."""
     return file_digest(str(path), "sha256")[:_DIGEST_LENGTH]

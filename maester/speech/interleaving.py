@@ -16,7 +16,7 @@ _MEAN_FURTHER_WORDS = 1.0
 
 
 def text_ratio(settings: SpeechSettings, step: int, last_step: int) -> float:
-    """Steps count from 1."""
+    """Returns the share of an answer's words that are text at that step, counted from 1."""
     tenths = round(10 * settings.initial_text_ratio, 9)
     if _fits_the_run(settings, tenths, last_step):
         with_text = max(1, round(last_step * (1 - settings.final_audio_portion)))
@@ -27,7 +27,10 @@ def text_ratio(settings: SpeechSettings, step: int, last_step: int) -> float:
 
 
 def _fits_the_run(settings: SpeechSettings, tenths: float, last_step: int) -> bool:
-    """A run that has no schedule of its own must not end with answers that are partly text."""
+    """Tells whether the schedule is stretched over the run.
+
+    A run that has no schedule of its own must not end with answers that are partly text.
+    """
     if settings.dynamic_decay is not None or settings.no_decay:
         return bool(settings.dynamic_decay)
     has_default_steps = settings.decay_steps == SpeechSettings().decay_steps
@@ -35,23 +38,30 @@ def _fits_the_run(settings: SpeechSettings, tenths: float, last_step: int) -> bo
 
 
 def choose_words(count: int, ratio: float, seed: int) -> list[bool]:
-    """Which are text. Their number is rounded at random, so that short answers too have the ratio
-    on average. Only `random()` is drawn from, which Python keeps the same in all versions."""
+    """Returns whether each of `count` words is text.
+
+    Their number is rounded at random, so that short answers too have the ratio on average. Only
+    `random()` is drawn from, which Python keeps the same in all versions.
+    """
     draw = random.Random(seed).random
-    is_text, left = [False] * count, min(count, math.floor(ratio * count + draw()))
+    is_text = [False] * count
+    left = min(count, math.floor(ratio * count + draw()))
     while left:
         spoken = [n for n in range(count) if not is_text[n]]
         first = spoken[int(draw() * len(spoken))]
         for word in range(first, min(count, first + 1 + _poisson(draw))):
             if left and not is_text[word]:
-                is_text[word], left = True, left - 1
+                is_text[word] = True
+                left -= 1
     return is_text
 
 
 def _poisson(draw: Callable[[], float]) -> int:
-    count, product = 0, draw()
+    count = 0
+    product = draw()
     while product > math.exp(-_MEAN_FURTHER_WORDS):
-        count, product = count + 1, product * draw()
+        count += 1
+        product *= draw()
     return count
 
 
@@ -62,13 +72,18 @@ def interleaved(
     offset: int,
     encode: Callable[[str], list[int]],
 ) -> Codes:
-    """The answer's tokens. Two words meet at the frame's edge nearest the middle of their pause."""
+    """Returns the answer's tokens. Words meet at the frame edge nearest the middle of a pause."""
     middles = (answer.times[:-1, 1] + answer.times[1:, 0]) / 2
     edges = np.r_[0, np.rint(middles * layout.frame_rate).astype(np.int64), len(answer.frames)]
-    ids, pieces, first = layout.ids(answer.frames, offset), [], 0
-    for kind, span in groupby(is_text):
+    audio_ids = layout.ids(answer.frames, offset)
+    tokens: list[int] = []
+    first = 0
+    for as_text, span in groupby(is_text):
         stop = first + len(list(span))
-        text = " " * bool(first) + " ".join(answer.words[first:stop])
-        pieces.append(encode(text) if kind else ids[edges[first] : edges[stop]].ravel().tolist())
+        if as_text:
+            text = " ".join(answer.words[first:stop])
+            tokens += encode(f" {text}" if first else text)
+        else:
+            tokens += audio_ids[edges[first] : edges[stop]].ravel().tolist()
         first = stop
-    return np.array([token for piece in pieces for token in piece], np.int64)
+    return np.array(tokens, np.int64)

@@ -21,7 +21,7 @@ FIXED_BY_WEIGHTS = ("encoder_dim", "downsample", "adapter_dim", "audio_token_off
 
 
 def pinned(settings: SpeechSettings) -> SpeechSettings:
-    """With what makes them mean the same from any folder, and without the encoder's files."""
+    """Returns settings that mean the same from any folder, and without the encoder's files."""
     paths = {key: absolute_if_local(getattr(settings, key)) for key in ("encoder", "codec")}
     return settings.changed(**paths, encoder_dim=encoder_width(settings))
 
@@ -29,7 +29,7 @@ def pinned(settings: SpeechSettings) -> SpeechSettings:
 def differences(
     ours: SpeechSettings, theirs: SpeechSettings, checksummed: Container[str]
 ) -> dict[str, Any]:
-    """Return what keeps one's weights from being the other's, with both values.
+    """Returns the settings by which two models' speech weights differ, each with both values.
 
     The models in `checksummed` are left to `verified_checksums`, as their old folders may hold
     other weights by now.
@@ -49,15 +49,18 @@ def differences(
 def verified_checksums(
     settings: SpeechSettings, stored: Mapping[str, str], owner: str, datasets: Iterable[Any] = ()
 ) -> dict[str, str]:
-    """Refuse an encoder or codec with other weights than `owner` was trained with.
+    """Refuses an encoder or codec with other weights than `owner` was trained with.
 
     `stored` has the checksums of those weights. The result adds any that the folders give, or else
     the prepared files of `datasets`, since training does not need the folders' weights.
     """
-    files, found = [file for each in datasets for file in each.samples.files], {}
+    files = [file for each in datasets for file in each.samples.files]
+    found = {}
     for model in MODELS:
-        name, expected = getattr(settings, model), stored.get(model, "")
-        if not are_same_weights(present := weights_checksum(name), expected):
+        name = getattr(settings, model)
+        expected = stored.get(model, "")
+        present = weights_checksum(name)
+        if not are_same_weights(present, expected):
             raise UserError(
                 f"speech.{model}: {name} has other weights than {owner} was trained with. Restore "
                 f"them, or set speech.{model} to a folder that has them."
@@ -82,8 +85,9 @@ def verified_checksums(
 
 
 def token_ids(settings: SpeechSettings) -> range:
-    """Those that the vocabulary must have for it."""
-    layout, first = layout_of(settings), settings.audio_token_offset
+    """Returns the ids of the audio tokens, which the vocabulary must have."""
+    layout = layout_of(settings)
+    first = settings.audio_token_offset
     return range(first, first + len(layout.order) * layout.codebook_size)
 
 

@@ -35,13 +35,13 @@ from maester.speech.sizes import layout_of
 
 FORMAT_VERSION = 1
 STAMP_FILE = ".maester-speech.json"
-"""In each folder that `maester data speech` writes. It lists the parts that belong there."""
+"""Each folder that `maester data speech` writes has this file, which lists its parts."""
 _KEY = b"maester-speech"
 _GROUP_BYTES, _LARGE_GROUP_BYTES = 2**20, 2**26
 
 Row = tuple[Features, Answer]
 Recordings = dict[str, str]
-"""The checksum of each audio file that a row was made from, by the path that its record gives."""
+"""This has the checksum of each of a row's audio files, by the path that its record gives."""
 
 
 def made_with(settings: SpeechSettings) -> dict[str, Any]:
@@ -54,9 +54,12 @@ def write_part(
     recordings: dict[int, Recordings],
     settings: SpeechSettings,
 ) -> None:
-    """In row groups so small that training can read a row alone."""
+    """Writes rows by their records' numbers, in row groups so small that one is quick to read."""
     rows = [by_record[number] for number in sorted(by_record)]
-    sizes = sorted([number, len(x), y.frames.size] for number, (x, y) in by_record.items())
+    sizes = sorted(
+        [number, len(question), answer.frames.size]
+        for number, (question, answer) in by_record.items()
+    )
     frame = pa.list_(pa.float16(), settings.encoder_dim or 1)
     features = [pa.FixedSizeListArray.from_arrays(pa.array(x.ravel()), type=frame) for x, _ in rows]
     ends = pa.array(np.cumsum([0, *map(len, features)]), pa.int32())
@@ -77,16 +80,17 @@ def write_part(
 
 
 def sizes_in(part: Path) -> list[list[int]]:
-    """Of each row: its record's number within the part, its encoder frames and its audio tokens."""
+    """Returns each row's record number within the part, encoder frames and audio tokens."""
     if not part.exists():
         return []
-    if len(sizes := _stamp_of(str(part)).get("sizes", [])) != rows_in(part):
+    sizes = _stamp_of(str(part)).get("sizes", [])
+    if len(sizes) != rows_in(part):
         raise UserError(f"{part} has been changed. Remove it, or give another OUT.")
     return sizes
 
 
 def recordings_in(part: Path) -> list[Recordings] | None:
-    """Return each row's audio files, or None if the part was written without their checksums."""
+    """Returns each row's audio files, or None if the part was written without their checksums."""
     return _stamp_of(str(part)).get("recordings") if part.exists() else []
 
 
@@ -96,9 +100,10 @@ def rows_in(part: Path) -> int:
 
 
 def read_rows(part: Path, settings: SpeechSettings, wanted: dict[int, int]) -> dict[int, Row]:
-    """`wanted` has the rows' numbers, under the keys of the result."""
+    """Reads the rows whose numbers are the values of `wanted`, and returns them under its keys."""
     with reading(str(part)), pq.ParquetFile(part, page_checksum_verification=True) as file:
-        table, layout = file.read(), layout_of(settings)
+        table = file.read()
+    layout = layout_of(settings)
     found = {key: row_of(table, row) for key, row in wanted.items()}
     return {
         key: (features_of(x[FEATURES], settings), answer_of(x, layout)) for key, x in found.items()
@@ -119,13 +124,13 @@ class PreparedFile:
             table = _group(self.file, group, tuple(columns))
         return row_of(table, row - int(ends[group]) + len(table))
 
-    def place(self, row: int) -> str:
+    def location(self, row: int) -> str:
         return f"{self.file.path}, row {row + 1}"
 
 
 @lru_cache(64)
 def _footer(file: DataFile) -> tuple[Any, Any]:
-    """Its metadata, and the row at which each group ends."""
+    """Returns a file's metadata, and the row at which each of its groups ends."""
     metadata = pq.read_metadata(file.path)
     groups = map(metadata.row_group, range(metadata.num_row_groups))
     return metadata, np.cumsum([each.num_rows for each in groups])
@@ -141,15 +146,17 @@ def _group(file: DataFile, number: int, columns: tuple[str, ...]) -> Any:
 def open_prepared(
     name: str, setting: str, settings: SpeechSettings
 ) -> tuple[list[PreparedFile], list[str]]:
-    """A source's files that have rows, and warnings."""
-    source, wanted = str(Path(name).absolute()), made_with(settings)
+    """Returns those of a source's files that have rows, and warnings."""
+    source = str(Path(name).absolute())
+    wanted = made_with(settings)
     if (Path(source) / STAMP_FILE).exists():
         _require_all_parts(Path(source))
     paths, warnings = list_files(source, setting, json_is_data=True)
     for folder in {Path(path).parent for path in paths} - {Path(source)}:
         if (folder / STAMP_FILE).exists():
             _require_all_parts(folder)
-    found, largest = [], 0
+    found = []
+    largest = 0
     for path in paths:
         with reading(path):
             metadata = pq.read_metadata(path) if format_of(path) == "parquet" else None
@@ -167,7 +174,8 @@ def open_prepared(
         checksums = {x: stamp[checksum_key(x)] for x in MODELS if checksum_key(x) in stamp}
         groups = map(metadata.row_group, range(metadata.num_row_groups))
         largest = max([largest, *(each.total_byte_size for each in groups)])
-        found += [PreparedFile(file, metadata.num_rows, checksums)] * bool(metadata.num_rows)
+        if metadata.num_rows:
+            found.append(PreparedFile(file, metadata.num_rows, checksums))
     if not found:
         raise UserError(f"{setting}: {name} has no records.")
     if largest > _LARGE_GROUP_BYTES:
@@ -179,8 +187,10 @@ def open_prepared(
 
 
 def check_made_with(path: str, wanted: dict[str, Any]) -> dict[str, Any]:
-    """Refuse a file that names another encoder or codec, and return what it says of itself."""
-    for key, (ours, theirs) in conflicts(wanted, stamp := _stamp_of(path)).items():
+    """Refuses a file that names another encoder or codec, and returns what it says of itself."""
+    stamp = _stamp_of(path)
+    if differences := conflicts(wanted, stamp):
+        key, (ours, theirs) = next(iter(differences.items()))
         raise UserError(
             f"{path}, row 1: its {key} is {theirs}, and that of [speech] is {ours}. "
             "Change that setting, or run `maester data speech` on the recordings again."
@@ -193,7 +203,8 @@ def _stamp_of(path: str) -> dict[str, Any]:
         metadata = pq.read_schema(path).metadata if format_of(path) == "parquet" else None
     if not (metadata and _KEY in metadata):
         return {}
-    pop_format_version(stamp := json.loads(metadata[_KEY]), FORMAT_VERSION, Path(path))
+    stamp = json.loads(metadata[_KEY])
+    pop_format_version(stamp, FORMAT_VERSION, Path(path))
     return stamp
 
 

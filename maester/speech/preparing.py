@@ -29,10 +29,11 @@ _COLUMNS = (QUESTION, ANSWER, *records.PREPARED)
 
 
 class Preparation:
-    """One source's. A part is named last, and so is there only when it is done."""
+    """Prepares one source in parts. A part's file appears only once it is done."""
 
     def __init__(self, name: str, setting: str, folder: Path, config: Config, encoding: Encoding):
-        self.folder, self._encoding, self._skips = folder, encoding, config.dataset.skip_bad_records
+        self.folder = folder
+        self._encoding = encoding
         self._rules = Rules(config.dataset, vocab_size=0)
         paths, self.warnings = list_files(str(Path(name).absolute()), setting, json_is_data=True)
         for path in paths:
@@ -65,73 +66,83 @@ class Preparation:
             self._find_kept_rows(path)
 
     def check(self) -> None:
-        """Refuse a bad record before hours have gone into those before it."""
-        for path, _, missing in self._missing() if not self._skips else []:
+        """Refuses a bad record before hours have gone into those before it."""
+        if self._rules.settings.skip_bad_records:
+            return
+        for path, _, missing in self._missing():
             for record in missing.values():
                 try:
                     self._encoding.check(record.value(), Path(path).parent)
                 except BadRecord as error:
-                    skip_or_refuse(self._rules, record.place, error)
+                    skip_or_refuse(self._rules, record.location, error)
 
     def run(self, warn: Callable[[str], None]) -> Iterator[None]:
-        """Encode the records that no part has. Yields after each."""
+        """Encodes the records that no part has, and yields after each."""
         with writing(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
             write_json(self.folder / prepared.STAMP_FILE, self._stamp)
         for path, part, missing in self._missing():
-            rows, kept, settings = {}, self._kept[part], self._encoding.settings
-            recordings, folder = dict(self._recordings[part]), Path(path).parent
+            rows = {}
+            kept = self._kept[part]
+            recordings = dict(self._recordings[part])
+            folder = Path(path).parent
             for number, record in missing.items():
                 try:
                     # The checksums come first, so that a rerun sees a change during the encoding.
-                    recordings[number] = _checksums(
-                        recording_files(value := record.value()), folder
-                    )
+                    value = record.value()
+                    recordings[number] = _checksums(recording_files(value), folder)
                     rows[number] = self._encoding.encode(value, folder)
                 except BadRecord as error:
-                    skip_or_refuse(self._rules, record.place, error)
-                    warn(f"{record.place()} is left out: {error}.")
+                    skip_or_refuse(self._rules, record.location, error)
+                    warn(f"{record.location()} is left out: {error}.")
                 yield
             if rows or not part.exists() or len(kept) < prepared.rows_in(part):
-                rows |= prepared.read_rows(part, settings, kept) if kept else {}
+                settings = self._encoding.settings
+                if kept:
+                    rows |= prepared.read_rows(part, settings, kept)
                 prepared.write_part(part, rows, recordings, settings)
 
     def done(self) -> int:
-        """The records that earlier runs have finished."""
+        """Returns how many records earlier runs have finished."""
         return sum(map(len, self._kept.values()))
 
     def left_out(self) -> int:
-        """Once all parts are there."""
+        """Returns how many records were left out. Call this once all parts are written."""
         if not (kept := sum(map(prepared.rows_in, self._kept))):
             raise UserError(f"All records of {self.folder} were left out. See the warnings.")
         return self.records - kept
 
     def _find_kept_rows(self, path: str) -> None:
-        """Find the finished rows of a file that are within the limits and still up to date.
+        """Finds the finished rows of a file that are within the limits and still up to date.
 
         A recording that is gone does not count as changed, since its row may be all that is left.
         """
-        folder, unread = Path(path).parent, enumerate(self._records(path))
+        folder = Path(path).parent
+        unread = enumerate(self._records(path))
         for index, part in enumerate(self._parts(path)):
             sizes, stored = prepared.sizes_in(part), prepared.recordings_in(part)
             self._kept[part], self._recordings[part] = {}, {}
-            for row, (number, *size) in enumerate(sizes):
-                if not self._encoding.fits(*size):
+            for row, (number, frames, tokens) in enumerate(sizes):
+                if not self._encoding.fits(frames, tokens):
                     continue
                 if stored is None:
                     record = next(x for at, x in unread if at == index * PART_RECORDS + number)
                     recordings = _checksums_unless_newer(record, folder, part)
-                elif conflicts(recordings := stored[row], _checksums(recordings, folder)):
-                    self.changed += 1
-                    continue
-                self._kept[part][number], self._recordings[part][number] = row, recordings
+                else:
+                    recordings = stored[row]
+                    if conflicts(recordings, _checksums(recordings, folder)):
+                        self.changed += 1
+                        continue
+                self._kept[part][number] = row
+                self._recordings[part][number] = recordings
 
     def _parts(self, path: str) -> list[Path]:
-        file, count = list(self._counts).index(path), math.ceil(self._counts[path] / PART_RECORDS)
+        file = list(self._counts).index(path)
+        count = math.ceil(self._counts[path] / PART_RECORDS)
         return [self.folder / f"part-{file:05}-{number:06}.parquet" for number in range(count)]
 
     def _missing(self) -> Iterator[tuple[str, Path, dict[int, Record]]]:
-        """The records that each part lacks, by their numbers within it."""
+        """Yields each unfinished part with its file, and its missing records by their numbers."""
         for path, count in self._counts.items():
             parts = {part: self._kept[part] for part in self._parts(path)}
             found = iter([]) if sum(map(len, parts.values())) == count else self._records(path)
@@ -152,19 +163,21 @@ class Preparation:
             if kind == "jsonl":
                 yield from json_records(path, self._rules)
                 return
-            is_arrow, number = kind == "arrow", 0
+            is_arrow = kind == "arrow"
+            number = 0
             tables = (
                 [open_arrow(path).read_all()] if is_arrow else pq.ParquetFile(path).iter_batches(16)
             )
             for table in tables:
                 own = table.select([x for x in table.schema.names if x in _COLUMNS])
                 for row in range(len(table)):
-                    place = partial("{}, row {}".format, path, number := number + 1)
-                    yield Record(place, partial(records.row_of, own, row))
+                    number += 1
+                    location = partial("{}, row {}".format, path, number)
+                    yield Record(location, partial(records.row_of, own, row))
 
 
 def _checksums(names: Iterable[str], folder: Path) -> Recordings:
-    """Return the checksums of those recordings that can be read."""
+    """Returns the checksums of those recordings that can be read."""
     found = {}
     for name in names:
         with suppress(OSError, ValueError), (folder / name).open("rb") as file:
@@ -173,7 +186,7 @@ def _checksums(names: Iterable[str], folder: Path) -> Recordings:
 
 
 def _checksums_unless_newer(record: Record, folder: Path, part: Path) -> Recordings:
-    """Return the checksums of a record's recordings for a part that has none.
+    """Returns the checksums of a record's recordings for a part that has none.
 
     Only the files' times can show a change then, and a mere copy changes those too. Writing the
     part again would keep the jobs that read it from going on, so the user has to decide.
@@ -182,8 +195,8 @@ def _checksums_unless_newer(record: Record, folder: Path, part: Path) -> Recordi
     for name in found:
         if (folder / name).stat().st_mtime_ns > part.stat().st_mtime_ns:
             raise UserError(
-                f"{record.place()}: {folder / name} is newer than {part}, which was made from it. "
-                "If the recording has changed, remove that part or give another OUT. If the "
+                f"{record.location()}: {folder / name} is newer than {part}, which was made from "
+                "it. If the recording has changed, remove that part or give another OUT. If the "
                 f"recordings were only copied, run `touch {part.parent}/*.parquet`."
             )
     return found

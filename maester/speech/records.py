@@ -18,29 +18,30 @@ QUESTION, ANSWER = "question_audio", "answer_audio"
 FEATURES, CODES, TEXT, TIMES = "question_features", "answer_codes", "answer_text", "word_times"
 PREPARED = (FEATURES, CODES, TEXT, TIMES)
 _LATE_SECONDS = 0.5
-"""By which an aligner's last word may overrun the recording."""
+"""An aligner's last word may overrun the recording by this much."""
 
 Features = NDArray[np.float16]
 
 
 class Answer(NamedTuple):
     frames: Codes
-    """(frames, places)."""
+    """These are the codec's codes, as (frames, codes in a frame)."""
     words: list[str]
     times: NDArray[np.float64]
-    """Each word's start and end, in seconds."""
+    """These are each word's start and end in seconds, as (words, 2)."""
 
 
 @contextmanager
-def blaming(place: str) -> Iterator[None]:
+def blaming(location: str) -> Iterator[None]:
+    """Reports a bad record at that location as the user's to mend."""
     try:
         yield
     except BadRecord as error:
-        raise UserError(f"{place}: {error}.") from None
+        raise UserError(f"{location}: {error}.") from None
 
 
 def row_of(table: Any, number: int) -> dict[str, Any]:
-    """Of an Arrow table. Features do not become Python's numbers, which would take long."""
+    """Returns a row of an Arrow table. Features stay an array, as Python's numbers are slow."""
 
     def value(name: str) -> Any:
         cell = table[name][number]
@@ -55,7 +56,9 @@ def row_of(table: Any, number: int) -> dict[str, Any]:
 
 
 def features_of(value: Any, settings: SpeechSettings) -> Features:
-    features, width = _numbers(value, FEATURES), encoder_width(settings)
+    """Checks a question's features, and returns them as (frames, encoder_dim)."""
+    features = _numbers(value, FEATURES)
+    width = encoder_width(settings)
     if not features.size:
         raise BadRecord(f"{FEATURES} is empty")
     if features.shape[1:] != (width,):
@@ -78,8 +81,8 @@ def check_question_length(frames: int, settings: SpeechSettings) -> None:
 
 
 def frames_of(value: Any, layout: Layout) -> Codes:
-    """From codes in the order of their tokens, or from a list for each codebook."""
-    places = len(layout.order)
+    """Returns (frames, codes in a frame), from codes in token order or a list for each codebook."""
+    per_frame = len(layout.order)
     if isinstance(value, list) and value and all(isinstance(each, list) for each in value):
         if not (value[0] and layout.are_codebooks(list(map(len, value)))):
             raise BadRecord(
@@ -88,16 +91,20 @@ def frames_of(value: Any, layout: Layout) -> Codes:
         codebooks = [_codes(each, layout) for each in value]
         return layout.flatten(codebooks)
     codes = _codes(value, layout)
-    if not len(codes) or len(codes) % places:
-        raise BadRecord(f"{CODES} has {len(codes)} codes, and a frame of speech.codec has {places}")
-    return codes.reshape(-1, places)
+    if not len(codes) or len(codes) % per_frame:
+        raise BadRecord(
+            f"{CODES} has {len(codes)} codes, and a frame of speech.codec has {per_frame}"
+        )
+    return codes.reshape(-1, per_frame)
 
 
 def _codes(value: Any, layout: Layout) -> Codes:
     codes = _numbers(value, CODES)
     if codes.ndim != 1:
         raise BadRecord(f"{CODES} is not a list of codes")
-    for code in codes[~((codes >= 0) & (codes < layout.codebook_size) & (codes % 1 == 0))][:1]:
+    is_valid = (codes >= 0) & (codes < layout.codebook_size) & (codes % 1 == 0)
+    if not is_valid.all():
+        code = codes[~is_valid][0]
         raise BadRecord(
             f"{CODES} has {code}, and speech.codec has the codes 0 to {layout.codebook_size - 1}. "
             "Give the codec's own codes, with no offset"
@@ -116,7 +123,10 @@ def words_of(record: Mapping[str, Any]) -> list[str]:
 
 
 def times_of(value: Any, words: int, seconds: float) -> NDArray[np.float64]:
-    """From a pair for each word, or an object with `start` and `end`, or with a `timestamp`."""
+    """Checks the words' times, and returns them as (words, 2).
+
+    Each is given as a pair, an object with `start` and `end`, or an object with a `timestamp`.
+    """
     try:
         value = json.loads(value) if isinstance(value, str) else value
         pairs = [
@@ -140,14 +150,14 @@ def times_of(value: Any, words: int, seconds: float) -> NDArray[np.float64]:
 
 
 def answer_of(record: Mapping[str, Any], layout: Layout) -> Answer:
-    frames, words = frames_of(record.get(CODES), layout), words_of(record)
-    return Answer(
-        frames, words, times_of(record.get(TIMES), len(words), len(frames) / layout.frame_rate)
-    )
+    frames = frames_of(record.get(CODES), layout)
+    words = words_of(record)
+    seconds = len(frames) / layout.frame_rate
+    return Answer(frames, words, times_of(record.get(TIMES), len(words), seconds))
 
 
 def check_sample_length(frames: int, tokens: int, settings: SpeechSettings, seq_len: int) -> None:
-    """Of a question of that many encoder frames, and an answer that is all audio."""
+    """Checks that a question of that many encoder frames and an all-audio answer fit a sequence."""
     if (needed := vectors_of(frames, settings) + tokens) > seq_len:
         raise BadRecord(
             f"the question and the answer take {needed} places, and seq_len is {seq_len}. Raise "
@@ -156,7 +166,7 @@ def check_sample_length(frames: int, tokens: int, settings: SpeechSettings, seq_
 
 
 def stacked(features: Features, settings: SpeechSettings, vectors: int) -> Features:
-    """The adapter's input: (vectors, downsample x encoder_dim), with zeros after the end."""
+    """Returns the adapter's input of (vectors, downsample x encoder_dim), padded with zeros."""
     missing = vectors * settings.downsample - len(features)
     return np.pad(features, ((0, missing), (0, 0))).reshape(vectors, -1)
 

@@ -24,33 +24,40 @@ _SNAC_ORDER = (0, 1, 2, 2, 1, 2, 2)
 
 @dataclass(frozen=True)
 class Layout:
+    """Says how a codec's codes are laid out as tokens, frame by frame."""
+
     kind: str
     order: tuple[int, ...]
-    """The codebook of each place in a frame. One that stands there twice runs twice as fast."""
+    """This has the codebook of each code in a frame. One that is there twice runs twice as fast."""
     codebook_size: int
     frame_rate: float
 
     def flatten(self, codebooks: Sequence[Codes]) -> Codes:
-        """From each codebook's codes to (frames, places)."""
+        """Arranges each codebook's codes as (frames, codes in a frame)."""
         frames = np.empty((len(codebooks[0]), len(self.order)), np.int64)
         for number, codes in enumerate(codebooks):
             frames[:, np.equal(self.order, number)] = np.reshape(codes, (len(frames), -1))
         return frames
 
     def unflatten(self, frames: Codes) -> list[Codes]:
+        """Returns each codebook's codes, given (frames, codes in a frame)."""
         return [frames[:, np.equal(self.order, n)].ravel() for n in range(max(self.order) + 1)]
 
     def are_codebooks(self, lengths: list[int]) -> bool:
+        """Tells whether lists of those lengths can be the codebooks of one recording."""
         return lengths == [lengths[0] * rate for rate in Counter(self.order).values()]
 
     def ids(self, frames: Codes, offset: int) -> Codes:
+        """Returns the frames' token ids. Each position in a frame has its own range of ids."""
         return frames + offset + self.codebook_size * np.arange(len(self.order))
 
     def frames_in(self, ids: Sequence[int], offset: int) -> Codes:
-        """The reverse, of tokens among which there may be text and broken frames."""
-        places, codes = np.divmod(np.array(ids, np.int64) - offset, self.codebook_size)
+        """Returns the whole frames among token ids, which may also have text and broken frames."""
+        positions, codes = np.divmod(np.array(ids, np.int64) - offset, self.codebook_size)
         whole = np.arange(len(self.order))
-        starts = [n for n in range(len(ids)) if np.array_equal(places[n : n + len(whole)], whole)]
+        starts = [
+            n for n in range(len(ids)) if np.array_equal(positions[n : n + len(whole)], whole)
+        ]
         return codes[np.array(starts, np.int64)[:, None] + whole]
 
 
@@ -86,7 +93,7 @@ def encoder_width(settings: SpeechSettings) -> int:
 
 
 def vectors_of(frames: int, settings: SpeechSettings) -> int:
-    """How many input vectors a question of that many encoder frames takes."""
+    """Returns how many of the adapter's vectors a question of that many encoder frames takes."""
     return -(-frames // settings.downsample)
 
 

@@ -17,7 +17,9 @@ from maester.speech.codecs import loading
 from maester.speech.records import TIMES, Features
 from maester.speech.sizes import ENCODER_FRAME_RATE
 
-_RATE, _WINDOW_SECONDS, _MEDIAN_FRAMES = 16_000, 30, 7
+_RATE = 16_000
+_WINDOW_SECONDS = 30
+_MEDIAN_FRAMES = 7
 
 
 class Whisper:
@@ -27,22 +29,27 @@ class Whisper:
 
             self._extractor = WhisperFeatureExtractor.from_pretrained(self._folder)
             model = WhisperForConditionalGeneration.from_pretrained(self._folder, dtype="float32")
-        if settings.encoder_dim not in (None, width := model.config.d_model):
+        width = model.config.d_model
+        if settings.encoder_dim not in (None, width):
             raise UserError(
                 f"speech.encoder_dim is {settings.encoder_dim}, and {settings.encoder} gives "
                 f"frames of width {width}. Remove that setting."
             )
         self._model: Any = model.to(device)
-        self._device, self._tokenizer = device, None
+        self._device = device
+        self._tokenizer: Any = None
 
     def features(self, recording: Recording) -> Features:
-        """(frames, width), without those of the silence that fills Whisper's window."""
+        """Returns the encoder's (frames, width), without the silence that fills its window."""
         return self._encode(recording)[0, : frames_in(recording)].half().cpu().numpy()
 
     @torch.no_grad()
     def word_times(self, recording: Recording, words: list[str]) -> NDArray[np.float64]:
-        """The decoder is made to write those words. Some of its heads then attend to the frames
-        that each token is spoken in."""
+        """Returns each word's start and end in seconds, as (words, 2).
+
+        The decoder is made to write those words. Some of its heads then attend to the frames that
+        each token is spoken in.
+        """
         from transformers import WhisperTokenizerFast
 
         config = self._model.generation_config
@@ -51,10 +58,9 @@ class Whisper:
                 f"there are no {TIMES}, and working them out takes an answer of at most "
                 f"{_WINDOW_SECONDS} s and an encoder with alignment_heads. Give them"
             )
-        tokenizer = self._tokenizer = self._tokenizer or WhisperTokenizerFast.from_pretrained(
-            self._folder
-        )
-        pieces = [tokenizer.encode(f" {word}", add_special_tokens=False) for word in words]
+        if self._tokenizer is None:
+            self._tokenizer = WhisperTokenizerFast.from_pretrained(self._folder)
+        pieces = [self._tokenizer.encode(f" {word}", add_special_tokens=False) for word in words]
         heard = self._encode(recording)
         opening = self._opening(heard)
         ids = [*opening, *(token for piece in pieces for token in piece)]
@@ -79,7 +85,7 @@ class Whisper:
         return self._model(encoder_outputs=(heard,), decoder_input_ids=inputs, **options)
 
     def _opening(self, heard: Tensor) -> list[int]:
-        """The tokens before a transcript, with the language that it hears."""
+        """Returns the tokens before a transcript, with the language that the model hears."""
         config = self._model.generation_config
         ids = [config.decoder_start_token_id]
         if getattr(config, "is_multilingual", False):
@@ -94,7 +100,7 @@ def frames_in(recording: Recording) -> int:
 
 
 def _smoothed(heads: Tensor) -> Tensor:
-    """From attention weights of (heads, tokens, frames), how much each token stands out."""
+    """Turns attention weights of (heads, tokens, frames) into scores of (tokens, frames)."""
     heads = heads / heads.sum(2, keepdim=True)
     heads = (heads - heads.mean(1, keepdim=True)) / heads.std(1, keepdim=True).clamp(min=1e-9)
     padded = F.pad(heads, [_MEDIAN_FRAMES // 2] * 2, mode="replicate")
@@ -102,10 +108,14 @@ def _smoothed(heads: Tensor) -> Tensor:
 
 
 def _first_frames(scores: NDArray[np.float64]) -> NDArray[np.int64]:
-    """Where each token begins, if the frames are dealt to the tokens in order so that the sum of
-    their (tokens, frames) scores is the highest."""
+    """Returns the frame at which each token begins.
+
+    The frames are dealt to the tokens in order, so that the sum of their (tokens, frames) scores is
+    the highest.
+    """
     sums = np.pad(scores.cumsum(1), ((0, 0), (1, 0)))
-    best, entries = sums[0], []
+    best = sums[0]
+    entries = []
     for own in sums[1:]:
         entries.append(best - own)  # By the frame at which this token takes over.
         best = np.maximum.accumulate(entries[-1]) + own

@@ -7,9 +7,12 @@ and the position in the data of the same job when it ran on without a stop.
 import gzip
 import hashlib
 import json
+import math
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -17,14 +20,19 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from maester.checkpoint.state import read_state
+from benchmarks import corpora
+from maester.checkpoint.migrations import migrated_position
+from maester.checkpoint.state import StoredWeights, read_state
 from maester.cli import main
 from maester.config import load_config
 from maester.config.settings import DatasetSettings
+from maester.data.dataset import Position
+from maester.data.text.chunks import Cursor
 from maester.data.tokenizer import load_tokenizer
+from maester.errors import UserError
 from tests.support.compare import assert_all_equal
-from tests.support.corpora import corpus_of, json_line, read, rows, write
-from tests.support.jobs import column, first_step, run_job, spec_of
+from tests.support.corpora import as_if_large, corpus_of, json_line, read, rows, write
+from tests.support.jobs import column, first_step, job_of, run_job, spec_of
 from tests.support.oracle import load_hf
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -69,7 +77,7 @@ def test_large_sources_keep_their_order(tmp_path):
     assert order_of_large_sources(tmp_path) == unbroken["order_of_large_sources"]
 
 
-def order_of_costly_sources(folder, **version):
+def order_of_costly_sources(folder):
     """Of row groups and streams. These are not compressed, so no library decides their sizes."""
     documents = [[2 + n % 299, 2 + n // 299] * (1 + n % 400) for n in range(15_000)]
     table = pa.table({"text": pa.array(documents, pa.list_(pa.int64()))})
@@ -81,21 +89,19 @@ def order_of_costly_sources(folder, **version):
         content = b"".join(map(json_line, documents[number:][:count]))
         (folder / "streams" / f"{number}.jsonl.gz").write_bytes(gzip.compress(content, 0))
     tokenizer = load_tokenizer(str(FIXTURES / "format-1/job/export"), DatasetSettings())
-    corpus = corpus_of([folder / "groups", folder / "streams"], tokenizer, 6, 4096, **version)
+    corpus = corpus_of([folder / "groups", folder / "streams"], tokenizer, 6, 4096)
     assert not any(source.whole for source in corpus.sources)
     return hashlib.sha256(rows(read(corpus, 100)).astype("<i4").tobytes()).hexdigest()
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_row_groups_and_streams_keep_the_order_of_their_version(tmp_path, version):
+def test_row_groups_and_streams_keep_their_order(tmp_path):
     orders = json.loads((FIXTURES / "orders.json").read_text())
-    assert order_of_costly_sources(tmp_path, version=version) == orders[str(version)]
+    assert order_of_costly_sources(tmp_path) == orders["2"]
 
 
+# Today's rules make the same samples of the data of these two jobs of version 1.
 @pytest.mark.parametrize(
-    "name",
-    [f"format-1-{x}" for x in ("moe", "lora", "odd-text", "odd-chats")]
-    + ["format-2-text", "format-2-chats"],
+    "name", ["format-1-moe", "format-1-lora", "format-2-text", "format-2-chats"]
 )
 def test_an_old_job_goes_on_with_the_same_samples_and_losses(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(FIXTURES / name, tmp_path / name))
@@ -134,9 +140,18 @@ def test_an_old_job_goes_on_with_the_defaults_of_its_time(
     assert losses == pytest.approx(unbroken["losses"], rel=1e-5)
 
 
+def of_the_rules(warnings):
+    return [each for each in warnings if "rules for reading data" in each or "their start" in each]
+
+
+def epochs_in(metrics):
+    return {key: value for key, value in metrics.items() if key.endswith("/epochs")}
+
+
 @pytest.mark.parametrize("name", ["format-1-odd-text", "format-1-odd-chats"])
-def test_a_job_keeps_the_rules_that_a_new_one_does_not_take(name, tmp_path, monkeypatch, capsys):
-    """These have splits, a BOS that is the EOS, tools, switches, and a class that changes ids."""
+def test_a_job_of_version_1_goes_on_at_the_same_share(name, tmp_path, monkeypatch, capsys):
+    """These have splits, a BOS that is the EOS, tools and switches, which today's rules read
+    otherwise. The shares to match are those that their own release logged."""
 
     def samples(*words):
         capsys.readouterr()
@@ -144,36 +159,92 @@ def test_a_job_keeps_the_rules_that_a_new_one_does_not_take(name, tmp_path, monk
         return capsys.readouterr().out
 
     monkeypatch.chdir(shutil.copytree(FIXTURES / name, tmp_path / name))
+    checkpoint = Path("job/checkpoints/step-3")
+    assert main(["verify", "job"]) == 0
+    assert main(["export", "job", "out"]) == 0
+    exported = load_file("out/model.safetensors")["model.embed_tokens.weight"]
+    stored = StoredWeights(checkpoint).read("embedding.weight", exported.shape)
+    assert torch.equal(exported, stored.to(exported.dtype))
+
+    logged = epochs_in(json.loads(Path("job/metrics.jsonl").read_text().splitlines()[-1]))
+    job = job_of(config := load_config("job", {"train_num_steps": 5}))
+    data, position = job.current.data, job.current.position
+    assert len(of_the_rules(job.warnings)) == 1 and "from its start" not in str(job.warnings)
+    assert epochs_in(data.metrics(position, list)) == pytest.approx(logged, abs=0.01)
+    assert data.save(position) != read_state(checkpoint).data
+
     before = samples()
-    run_job(config := load_config("job", {"train_num_steps": 5}))
-    moved = shutil.copytree("job/checkpoints/step-3/tokenizer", tmp_path / "moved")
+    assert column(run_job(config), "step") == [1, 2, 3, 4, 5]
+    assert read_state(Path("job/checkpoints/step-5")).data["version"] == 2
+    assert not of_the_rules(job_of(config).warnings)
+    moved = shutil.copytree(checkpoint / "tokenizer", tmp_path / "moved")
     assert samples() == samples(f"--tokenizer-name={moved}") == before
-    assert samples(f"--tokenizer-name={moved}", "--job-name=new") != before
-    if "text" in name:
-        assert "is both trained and validated on" in str(spec_of(config).warnings)
-    ours = spec_of(config).data.tokenizer.backend.encode("a  12", add_special_tokens=False)
+    ours = data.tokenizer.backend.encode("a  12", add_special_tokens=False)
     theirs = transformers.AutoTokenizer.from_pretrained("job/export")
     assert theirs.encode("a  12", add_special_tokens=False) == ours.ids
 
 
-@pytest.mark.parametrize("name", ["format-1-odd-chats", "format-2-chats"])
-def test_a_new_job_reads_an_old_packed_file(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(FIXTURES / name, tmp_path / name))
-    old = spec_of(load_config("job")).data
-    own = {"tokenizer_name": "job/checkpoints/step-3/tokenizer", "job_name": "new"}
-    new = spec_of(load_config("job", own | {"sft.packed_path": "packed.parquet"})).data
-    assert new.file.header.fingerprint == old.file.header.fingerprint
-    assert new.tokenizer.fingerprint == old.tokenizer.fingerprint
+@pytest.mark.parametrize("suffix", ["jsonl", "jsonl.gz", "parquet", "small.jsonl"])
+@pytest.mark.parametrize("epochs", [0.3, 1.6])
+def test_an_old_position_leaves_as_much_of_its_epoch_to_read(tmp_path, suffix, epochs):
+    """Counts the tokens that each lane really reads before its epoch ends."""
+    lanes, seq_len, documents = 4, 64, [[2 + n % 290] * 30 for n in range(1200)]
+    for number in range(3):
+        write(tmp_path / f"{number}.{suffix}", documents[number::3], rows_in_a_group=100)
+    tokenizer = load_tokenizer(str(FIXTURES / "format-1/job/export"), DatasetSettings())
+    total = 32 * len(documents)
+    with nullcontext() if "small" in suffix else as_if_large(400):
+        data = corpora.dataset_of(corpus_of([tmp_path], tokenizer, lanes, seq_len))
+        saved = data.save(Position(samples=8))
+        del saved["version"]
+        cursor = Cursor(slice=999, tokens=round(epochs * total / lanes))
+        cursors = {str(lane): cursor for lane in range(lanes)}
+        saved["sources"] = [{"name": str(tmp_path), "fingerprint": "old", "cursors": cursors}]
+        saved["sources"].append({"name": "/gone", "fingerprint": "gone", "cursors": cursors})
+        migrated, warnings = migrated_position(saved, data, None, 2)
+        position, _ = data.restore(migrated)
+        batches = read(data.corpus, total // (lanes * seq_len), position)
+    assert len(warnings) == 1 and position.samples == 8 and position.retired[0]["version"] == 1
+    end = math.ceil(epochs) * data.corpus.sources[0].epoch_slices / lanes
+    left = [x.slice < end for batch in batches for x in batch.after.cursors.values()]
+    assert np.sum(left) * seq_len / total == pytest.approx(1 - epochs % 1, abs=0.04)
 
 
-@pytest.mark.parametrize("name", ["format-1-odd-text", "format-2-text"])
-def test_an_old_tokenization_is_finished_as_it_began(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(FIXTURES / name, tmp_path / name))
+def test_an_old_tokenization_is_finished_as_it_began(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "format-2-text", tmp_path / "copy"))
     expected = (part := Path("tokens/texts/part-000000.bin")).read_bytes()
     part.unlink()
     own = ["--tokenizer-name=job/checkpoints/step-3/tokenizer", "--dataset.eval-dirs=[]"]
     assert main(["data", "tokenize", "job", "tokens", "--job-name=new", *own]) == 0
     assert part.read_bytes() == expected
+
+
+def test_a_new_job_trains_on_a_tokenized_folder_of_version_1(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "format-1-odd-text", tmp_path / "copy"))
+    own = {"tokenizer_name": "job/checkpoints/step-3/tokenizer", "job_name": "new"}
+    own |= {"dataset.data_dirs": ["tokens/texts"], "dataset.eval_dirs": [], "train_num_steps": 2}
+    config = load_config("job", own)
+    data = spec_of(config).data
+    found = [data.tokenizer.decode(x.tolist()) for x in data.corpus.sources[0].whole.documents]
+    lines = [x for path in Path("texts").glob("*.jsonl") for x in path.read_text().splitlines()]
+    assert sorted(found) == sorted(json.loads(line)["text"] for line in lines)
+    assert np.isfinite(column(run_job(config), "loss")).all()
+
+
+@pytest.mark.parametrize("name", ["format-1-odd-chats", "format-2-chats"])
+def test_a_new_job_reads_an_old_packed_file(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / name, tmp_path / name))
+    old = read_state(Path("job/checkpoints/step-3")).data
+    own = {"tokenizer_name": "job/checkpoints/step-3/tokenizer", "job_name": "new"}
+    own |= {"sft.packed_path": "packed.parquet", "train_num_steps": 2}
+    new = spec_of(config := load_config("job", own)).data
+    assert new.file.header.fingerprint == old["conversations"]
+    assert new.tokenizer.fingerprint == spec_of(load_config("job")).data.tokenizer.fingerprint
+    assert np.isfinite(column(run_job(config), "loss")).all()
+    if name.startswith("format-1"):
+        swapped = {"sft.im_start_token": "<end_of_turn>", "sft.im_end_token": "<start_of_turn>"}
+        with pytest.raises(UserError, match="another chat template"):
+            spec_of(load_config("job", own | swapped | {"job_name": "other"}))
 
 
 @pytest.mark.parametrize(

@@ -210,6 +210,6 @@ def test_a_template_from_notepad(toy, tmp_path):
     text = (INPUTS / "plain.jinja").read_text()
     path = with_template(toy / "tokenizer", tmp_path / "a") / "chat_template.jinja"
     path.write_bytes(codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode())
-    for version, expected in {1: f"\ufeff{text}", 2: text}.items():
-        files = load_tokenizer(str(path.parent), DatasetSettings(), version).files
+    for as_stored, expected in {True: f"\ufeff{text}", False: text}.items():
+        files = load_tokenizer(str(path.parent), DatasetSettings(), as_stored).files
         assert chat_templates(files) == {"default": expected}

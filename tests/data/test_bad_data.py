@@ -104,7 +104,10 @@ def table(path, **columns):
         (lambda path: write_bytes(path / "a.json", b'["a"]\n["b"]'), "goes on after its JSON"),
         (lambda path: write_bytes(path / "a.json", b'[{"txt": "a"}]'), "record 1: .*has no 'text'"),
         (lambda path: write_bytes(path / "a.json", b'["\xff"]'), "record 1: "),
-        (lambda path: write_bytes(path / "a.jsonl", "{}".encode("utf-16")), "is UTF-16"),
+        (
+            lambda path: write_bytes(path / "a.jsonl", "{}".encode("utf-16")),
+            "Save the file as UTF-8",
+        ),
         (lambda path: write_bytes(path / "a.jsonl", b"{}\r{}\r"), "CR alone"),
         (lambda path: write_bytes(path / "a.idx", b""), "has no .bin file"),
         (lambda path: [write(path / x, ["a"]) for x in ("a.jsonl", "a.jsonl.gz")], "a copy of"),

@@ -6,14 +6,15 @@ import json
 from pathlib import Path
 
 import hypothesis.strategies as st
+import ijson
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 
+from benchmarks.corpora import dataset_of
 from maester.data.listing import list_files, short_names
-from maester.data.text.dataset import TextDataset
 from maester.data.text.scan import scan_source
 from maester.data.text.slices import SliceReader
 from tests.support.corpora import (
@@ -59,8 +60,8 @@ def test_every_document_is_read_once(tmp_path, either_size, suffix, documents):
 
     rules = rules_of(text_documents="paragraph")
     source = scan_source(str(tmp_path), rules, lanes=2)
-    blocks = SliceReader(rules).in_order(source, range(source.first_slices[-1]))
-    assert [list(x) for block in blocks for x in block.documents] == list(map(list, documents))
+    chunks = SliceReader(rules).in_order(source, range(source.first_slices[-1]))
+    assert [list(x) for chunk in chunks for x in chunk.documents] == list(map(list, documents))
     assert contents(tmp_path) == before
 
 
@@ -97,18 +98,18 @@ def test_files_that_datasets_and_megatron_wrote(either_size):
     st.integers(1, 40),
     st.sampled_from(["txt", "txt.gz"]),
 )
-def test_no_cut_of_a_text_file_loses_or_repeats_anything(tmp_path_factory, lines, block, suffix):
+def test_no_cut_of_a_text_file_loses_or_repeats_anything(tmp_path_factory, lines, chunk, suffix):
     lines = ["first", "", *(line.replace("\r", "") + "\r" * line.endswith("\r") for line in lines)]
     path = write_bytes(tmp_path_factory.mktemp("x") / f"a.{suffix}", "\n".join(lines).encode())
     plain = [line.removesuffix("\r") if line.strip() else "" for line in lines]
     paragraphs = [each.strip("\n") for each in "\n".join(plain).split("\n\n")]
-    with as_if_large(block):
+    with as_if_large(chunk):
         for kind, expected in (("line", plain), ("paragraph", paragraphs)):
             expected = list(filter(None, expected))
             assert sorted(documents_of(path, text_documents=kind)) == sorted(expected)
             source = scan_source(str(path), rules := rules_of(text_documents=kind), 2)
-            blocks = SliceReader(rules).in_order(source, range(source.slice_count))
-            assert [text for each in blocks for text in each.documents] == expected
+            chunks = SliceReader(rules).in_order(source, range(source.slice_count))
+            assert [text for each in chunks for text in each.documents] == expected
 
 
 def with_gaps(texts):
@@ -161,10 +162,24 @@ def test_files_as_people_save_them_give_the_samples_of_clean_ones(tmp_path, toke
 def test_null_and_empty_texts_are_counted(tmp_path, tokenizer, either_size, suffix):
     write(tmp_path / f"a.{suffix}", ["a" * 40, None, "", None, "b" * 40])
     corpus = corpus_of([tmp_path], tokenizer, 1, seq_len=42)
-    counts = [TextDataset(corpus).metrics(x.after, list) for x in read(corpus, 20)]
+    counts = [dataset_of(corpus).metrics(x.after, list) for x in read(corpus, 20)]
     empty = counts[-1][f"data/{tmp_path.name}/empty_records"]
     # A small source is read once, and a large one in each of these 10 epochs.
     assert empty == 3 if either_size == "small" else 30 <= empty <= 33
+
+
+@pytest.mark.parametrize(
+    ("entry", "expected"),
+    [(b'"a\tb"', ["a\tb"]), (b"NaN", []), (b'"caf\xe9"', [])],
+    ids=["raw tab", "NaN", "not UTF-8"],
+)
+def test_an_array_goes_on_after_an_entry_at_which_ijson_stops(tmp_path, entry, expected):
+    """This is why Maester has its own scanner of JSON arrays."""
+    content = b'[{"text": "first"}, {"text": %b}, {"text": "last"}]' % entry
+    path = write_bytes(tmp_path / "a.json", content)
+    assert documents_of(path, skip_bad_records=True) == ["first", *expected, "last"]
+    with pytest.raises(ijson.JSONError):
+        list(ijson.items(content, "item"))
 
 
 def test_zstd_with_a_long_window(either_size):

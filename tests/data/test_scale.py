@@ -84,10 +84,10 @@ def test_a_size_is_estimated_wherever_the_head_ends_and_however_files_were_joine
         assert lines.measured_size(str(path), sampled) == (pytest.approx(2**21, rel=0.05), False)
 
 
-def test_a_zlib_stream_is_read_as_gzip(tmp_path):
+def test_a_file_that_is_not_gzip_is_named(tmp_path):
     (tmp_path / "a.jsonl.gz").write_bytes(zlib.compress(b'{"text": "the cat"}\n' * 3))
-    assert documents_of(tmp_path) == ["the cat"] * 3
-    assert lines.measured_size(str(tmp_path / "a.jsonl.gz"), 2**20) == (60, True)
+    with pytest.raises(UserError, match=r"a\.jsonl\.gz: Not a gzipped file.*compress it with gzip"):
+        documents_of(tmp_path)
 
 
 @pytest.mark.parametrize("window_log", [12, 27])
@@ -126,11 +126,11 @@ def test_the_stripes_cover_each_file_once_even_if_its_size_was_misjudged(weights
     stripes = Stripes(list(range(len(weights))), weights, np.array([0]), lanes)
     sizes, found = [int(each.size * error) for each in weights], [[] for _ in weights]
     for index in range(stripes.count):
-        block = 0
-        while block is not None:
-            file, start, stop, is_last, following, *_ = stripes.stripe(index, block)
+        chunk = 0
+        while chunk is not None:
+            file, start, stop, is_last, following, *_ = stripes.stripe(index, chunk)
             found[file] += [(start, stop)] * (start < min(stop, sizes[file]))
-            block = following if is_last or stop > sizes[file] else block + 1
+            chunk = following if is_last or stop > sizes[file] else chunk + 1
     for size, ranges in zip(sizes, map(sorted, found), strict=True):
         assert all(a[1] == b[0] for a, b in pairwise([(0, 0), *ranges]))
         assert [(0, 0), *ranges][-1][1] >= size

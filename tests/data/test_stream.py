@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 from hypothesis import given
 
+from benchmarks.corpora import dataset_of
 from maester.data.dataset import Position
-from maester.data.text.dataset import TextDataset
 from maester.data.text.workers import NoWorker
 from maester.errors import UserError
 from maester.seeds import permutation, shuffled
@@ -43,8 +43,8 @@ def write_source(folder, suffix, files):
 
 
 def through_json(corpus, position, into=None):
-    saved = json.loads(json.dumps(TextDataset(corpus).save(position)))
-    return TextDataset(into or corpus).restore(saved)
+    saved = json.loads(json.dumps(dataset_of(corpus).save(position)))
+    return dataset_of(into or corpus).restore(saved)
 
 
 @pytest.fixture(scope="module")
@@ -199,7 +199,7 @@ def test_shares_are_of_tokens_in_every_step_and_lane(tmp_path, tokenizer):
     assert set(short.sum(1)) <= {3, 4}
     assert short.mean(0) == pytest.approx(0.3, abs=0.02)
 
-    metrics = TextDataset(corpus).metrics(batches[-1].after, list)
+    metrics = dataset_of(corpus).metrics(batches[-1].after, list)
     assert metrics["data/short/tokens"] == short.sum() * 50
     assert metrics["data/short/epochs"] == pytest.approx(short.sum() * 50 / 10_000, rel=0.01)
     assert metrics["data/long/epochs"] == pytest.approx((~short).sum() * 50 / 48_000, rel=0.01)

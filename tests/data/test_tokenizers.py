@@ -2,12 +2,14 @@ import json
 import pickle
 import shutil
 from pydoc_data.topics import topics
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import sentencepiece
 import tokenizers
 import transformers
+from transformers.convert_slow_tokenizer import SpmConverter
 
 from maester.config.settings import DatasetSettings
 from maester.data.tokenizer import load_tokenizer
@@ -78,6 +80,23 @@ def test_a_sentencepiece_model_gives_its_own_ids(tmp_path, options):
     loaded = transformers.AutoTokenizer.from_pretrained(tmp_path / "saved")
     assert loaded(texts[0]).input_ids == ids_of(ours, texts[0])[:-1]
     assert ours.decode(theirs.encode("the value is")) == "the value is"
+
+
+def test_the_converter_in_all_supported_transformers_loses_spaces(tmp_path):
+    """This is why Maester has its own converter of SentencePiece models."""
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(topics["assert"].splitlines()),
+        model_prefix=tmp_path / "mine",
+        vocab_size=100,
+        minloglevel=2,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+    )
+    path, text = str(tmp_path / "mine.model"), "if not  expression:    raise "
+    expected = sentencepiece.SentencePieceProcessor(path).encode(text)
+    assert ids_of(load_tokenizer(path, DatasetSettings()), text)[1:-1] == expected
+    theirs = SpmConverter(SimpleNamespace(vocab_file=path)).converted()
+    assert len(theirs.encode(text, add_special_tokens=False).ids) < len(expected)
 
 
 def test_a_bare_tokenizer_file_needs_its_delimiters_named(toy, tmp_path):

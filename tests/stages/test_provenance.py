@@ -9,9 +9,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from benchmarks.corpora import dataset_of
 from maester.cli import main
 from maester.config.settings import IGNORED, DatasetSettings
-from maester.data.text.dataset import TextDataset
 from maester.data.tokenizer import load_tokenizer
 from maester.job.folder import JobFolder
 from maester.monitor.spikes import SpikeFinder
@@ -59,7 +59,7 @@ def test_file_and_row_lead_to_each_documents_text(tmp_path, tokenizer, kind, is_
         files[str(path)] = texts
     with as_if_large() if is_large else nullcontext():
         settings = {"text_documents": kind} if is_text else {}
-        data = TextDataset(corpus_of([tmp_path / "a"], tokenizer, 2, 40, **settings))
+        data = dataset_of(corpus_of([tmp_path / "a"], tokenizer, 2, 40, **settings))
         batches = read(data.corpus, 40)
         found = [(x, data.provenance(x, range(2))) for x in batches]
     seen = set()
@@ -78,7 +78,7 @@ def test_file_and_row_lead_to_each_documents_text(tmp_path, tokenizer, kind, is_
 def test_rows_count_bad_records_and_not_blank_lines(tmp_path, tokenizer):
     (tmp_path / "a.jsonl").write_text('\n{"text": null}\n\n{broken\n{"text": "the cat"}\n')
     write(tmp_path / "b.txt", ["a dog"])
-    data = TextDataset(corpus_of([tmp_path], tokenizer, 1, 30, skip_bad_records=True))
+    data = dataset_of(corpus_of([tmp_path], tokenizer, 1, 30, skip_bad_records=True))
     (documents,) = data.provenance(read(data.corpus, 1)[0], [0])
     assert {(Path(x.file).name, x.row) for x in documents} == {("a.jsonl", 2), ("b.txt", 0)}
 

@@ -19,7 +19,6 @@ from maester.data.text.scan import scan_source
 from maester.data.text.slices import SliceReader
 from maester.data.text.stream import BatchStream
 from maester.data.text.weighing import with_stripes
-from maester.data.version import DATA_VERSION
 
 VOCABULARY = 305
 
@@ -76,19 +75,19 @@ def write_megatron(path, documents):
 
 
 @contextmanager
-def as_if_large(block_bytes=200):
-    """Tiny files then take the way of large ones: in slices, blocks and little room for each."""
+def as_if_large(chunk_bytes=200):
+    """Tiny files then take the way of large ones: in slices, chunks and little room for each."""
     values = {
         "text.scan.SMALL_BYTES": 0,
-        "text.source.BLOCK_BYTES": block_bytes,
-        "text.stripes.STRIPE_BYTES": block_bytes,
-        "text.blocks._LEAST_ROOM": {0: 0, 1: 0, 2: 0},
-        "formats.base.BLOCK_BYTES": block_bytes,
-        "formats.text.BLOCK_BYTES": block_bytes,
-        "formats.custom.BLOCK_BYTES": block_bytes,
-        "formats.json_array._CHUNK": 7,
+        "text.source.CHUNK_BYTES": chunk_bytes,
+        "text.stripes.STRIPE_BYTES": chunk_bytes,
+        "text.chunks._LEAST_ROOM": {0: 0, 1: 0, 2: 0},
+        "formats.base.CHUNK_BYTES": chunk_bytes,
+        "formats.text.CHUNK_BYTES": chunk_bytes,
+        "formats.custom.CHUNK_BYTES": chunk_bytes,
+        "formats.json_array._BUFFER_SIZE": 7,
         "formats.flat._STRIDE": 4,
-        "text.lanes._HELD_CHARACTERS": block_bytes,
+        "text.lanes._HELD_CHARACTERS": chunk_bytes,
     }
     with ExitStack() as patches:
         for name, value in values.items():
@@ -96,8 +95,8 @@ def as_if_large(block_bytes=200):
         yield
 
 
-def rules_of(version=DATA_VERSION, **settings):
-    return Rules(DatasetSettings(**{"num_data_workers": 0} | settings), VOCABULARY, 0, 1, version)
+def rules_of(**settings):
+    return Rules(DatasetSettings(**{"num_data_workers": 0} | settings), VOCABULARY, 0, 1)
 
 
 def documents_of(name, lanes=2, **settings):
@@ -106,8 +105,8 @@ def documents_of(name, lanes=2, **settings):
     source, reader, found = scan_source(str(name), rules, lanes), SliceReader(rules), []
     for index in range(0 if source.whole else source.slice_count):
         for number in range(10**6):
-            found += (block := reader.read(source, index, number)).documents
-            if block.is_last:
+            found += (chunk := reader.read(source, index, number)).documents
+            if chunk.is_last:
                 break
     found = source.whole.documents if source.whole else found
     return [each if isinstance(each, str) else each.tolist() for each in found]

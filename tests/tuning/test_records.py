@@ -228,15 +228,14 @@ def test_a_column_that_is_not_used_is_not_converted(chatty, tmp_path):
     assert len(found) == 1 and summary.endswith("not used: made")
 
 
-def test_version_1_reads_one_column_of_a_table(toy, tmp_path):
+def test_the_rows_of_a_table_may_use_either_column(toy, tmp_path):
     columns = {"conversations": [chat("a", "b"), None], "messages": [None, chat("c", "d")]}
     pq.write_table(pa.table(columns), path := tmp_path / "a.parquet")
-    for version, counts in {1: (1, 1), 2: (2, 0)}.items():
-        settings = DatasetSettings(skip_bad_records=True)
-        tokenizer = load_tokenizer(str(toy / "chat-tokenizer"), settings, version)
-        packer = Packer.of(SftSettings(), 99, tokenizer, tokenizer.rules(settings, 305))
-        header = packer.pack([DataFile(str(path), "")], tmp_path / "out.parquet", print)
-        assert (header.conversations, header.bad) == counts
+    settings = DatasetSettings(skip_bad_records=True)
+    tokenizer = load_tokenizer(str(toy / "chat-tokenizer"), settings)
+    packer = Packer.of(SftSettings(), 99, tokenizer, tokenizer.rules(settings, 305))
+    header = packer.pack([DataFile(str(path), "")], tmp_path / "out.parquet", print)
+    assert (header.conversations, header.bad) == (2, 0)
 
 
 @pytest.mark.parametrize(

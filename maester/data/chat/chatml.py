@@ -36,11 +36,19 @@ _TEMPLATE = r"""
 
 
 def chatml(tokenizer: Tokenizer, settings: SftSettings) -> str:
+    """Returns the Jinja text of the template, with that tokenizer's tokens."""
     return _TEMPLATE.replace("TOKENS", ", ".join(chatml_tokens(tokenizer, settings)))
 
 
+def is_first_chatml(template: str, tokenizer: Tokenizer, settings: SftSettings) -> bool:
+    """Tells whether that is `chatml` with the same tokens, as a packed file of version 1 has it."""
+    bos, start, end = chatml_tokens(tokenizer, settings)
+    parts = f"{{{{ {bos} }}}}", f"{start} + message['role']", f"message['content'] + {end}"
+    return all(part in template for part in parts)
+
+
 def chatml_tokens(tokenizer: Tokenizer, settings: SftSettings) -> list[str]:
-    """What opens a conversation, opens a turn and closes one, as Jinja's strings."""
+    """Returns what opens a conversation, opens a turn and closes one, as Jinja strings."""
     added = [token.content for token in tokenizer.backend.get_added_tokens_decoder().values()]
     for key in ("im_start_token", "im_end_token"):
         if (token := getattr(settings, key)) not in added:
@@ -53,4 +61,6 @@ def chatml_tokens(tokenizer: Tokenizer, settings: SftSettings) -> list[str]:
     if start == end:
         raise UserError("sft.im_start_token and sft.im_end_token must differ.")
     bos = "" if tokenizer.bos is None else tokenizer.backend.id_to_token(tokenizer.bos)
-    return [json.dumps(x, ensure_ascii=False) for x in (bos * (bos != start), start, f"{end}\n")]
+    if bos == start:
+        bos = ""
+    return [json.dumps(text, ensure_ascii=False) for text in (bos, start, f"{end}\n")]

@@ -23,20 +23,22 @@ MEDIA = [
 ]
 _READ = {"messages", "prompt", "completion", "system", "tools", "functions", "documents", *MEDIA}
 _READ |= {"chat_template_kwargs", "enable_thinking", *VERDICT_KEYS}
-"""Of a table's other columns only the names count."""
+"""These columns of a table are read. Of the others, only the names count."""
 
 
 def conversation_files(
-    names: list[str], setting: str, version: int, as_begun: bool = False
+    names: list[str], setting: str, as_begun: bool = False
 ) -> tuple[list[DataFile], list[str]]:
-    """The files of all these sources, and warnings."""
-    names = [str(Path(name).absolute()) for name in names]
-    found, files = [list_files(name, setting, True, version, as_begun) for name in names], []
-    for source, (paths, _) in zip(names, found, strict=True):
+    """Returns the files of all those sources, and warnings. See `list_files` for `as_begun`."""
+    sources = [str(Path(name).absolute()) for name in names]
+    listed = [list_files(each, setting, json_is_data=True, as_begun=as_begun) for each in sources]
+    files = []
+    for source, (paths, _) in zip(sources, listed, strict=True):
         for path in paths:
             with reading(path):
-                files.append(DataFile(path, sample_of(path)[1][:8].hex(), source=source))
-    return files, [warning for _, warnings in found for warning in warnings]
+                _, digest = sample_of(path)
+            files.append(DataFile(path, digest[:8].hex(), source=source))
+    return files, [warning for _, warnings in listed for warning in warnings]
 
 
 def read_records(path: str, column: str, rules: Rules) -> Iterator[Record]:
@@ -44,8 +46,7 @@ def read_records(path: str, column: str, rules: Rules) -> Iterator[Record]:
         match format_of(path):
             case "parquet":
                 with pq.ParquetFile(path) as file:
-                    read = _rows_of_version_1 if rules.version == 1 else _rows
-                    yield from _numbered(path, read(file.iter_batches(256), column))
+                    yield from _numbered(path, _rows(file.iter_batches(256), column))
             case "arrow":
                 batches = open_arrow(path).read_all().to_batches(256)
                 yield from _numbered(path, _rows(batches, column))
@@ -81,14 +82,8 @@ def _rows(batches: Iterable[Any], column: str) -> Iterator[Any]:
             yield _without_nulls(dict(zip(columns, row, strict=True)))
 
 
-def _rows_of_version_1(batches: Iterable[Any], column: str) -> Iterator[Any]:
-    for batch in batches:
-        read = {column, "messages", "system", "tools"}
-        yield from batch.select([x for x in batch.schema.names if x in read]).to_pylist()
-
-
 def _without_nulls(value: Any) -> Any:
-    """A table gives each record the keys of all others as nulls, and so each call's arguments."""
+    """Drops null keys. A table gives each record, and each call, all others' keys as nulls."""
     if isinstance(value, dict):
         return {key: _without_nulls(each) for key, each in value.items() if each is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -14,9 +14,9 @@ import numpy as np
 
 from maester.background import read_ahead
 from maester.config.settings import IGNORED
-from maester.data.chat.packed_file import PackedFile, Row
+from maester.data.chat.packed_file import PackedFile, PackedRow
 from maester.data.copies import DataFile
-from maester.data.dataset import Batch, Position, Provenance, own_samples
+from maester.data.dataset import POSITION_VERSION, Batch, Position, Provenance, own_samples
 from maester.data.formats.base import Ids
 from maester.data.listing import short_names
 from maester.data.tokenizer import Tokenizer
@@ -24,39 +24,40 @@ from maester.errors import UserError
 from maester.seeds import derive_seed, shuffled
 
 PADDING = -1
-"""Its `document_ids`."""
+"""Padding has this as its `document_ids`."""
 
 
 @dataclass(frozen=True)
 class ChatDataset:
-    """A `Dataset`."""
+    """Is the `Dataset` of a job that trains on conversations."""
 
     file: PackedFile
     tokenizer: Tokenizer
     seed: int
     may_restart: bool
-    """Whether other conversations than a checkpoint's are read from their start, or refused."""
+    """Other conversations than a checkpoint's are then read from their start, and else refused."""
     files: list[DataFile]
-    """Those that were packed."""
-    places: list[tuple[str, str]]
-    """The source and path of each file that the rows' origins count."""
+    """These files were packed."""
+    origin_files: list[tuple[str, str]]
+    """These are the source and path of each file that the rows' origins refer to."""
     keeps_rejected: bool | None = None
-    """The value of `dataset.keep_rejected_answers` with which they were packed."""
+    """They were packed with this value of `dataset.keep_rejected_answers`."""
 
     @cached_property
     def sources(self) -> list[str]:
-        return short_names(list(dict.fromkeys(source for source, _ in self.places)))
+        return short_names(list(dict.fromkeys(source for source, _ in self.origin_files)))
 
     @property
     def fingerprints(self) -> dict[str, str]:
         return {"the conversations": self.file.header.fingerprint}
 
     def provenance(self, batch: Batch, rows: Iterable[int]) -> list[list[Provenance]]:
-        def of(origin: int) -> Provenance:
-            row, file = divmod(origin, len(self.places))
-            return Provenance(self.sources[self._source_of[file]], self.places[file][1], row)
+        def traced(origin: int) -> Provenance:
+            row, file = divmod(origin, len(self.origin_files))
+            _, path = self.origin_files[file]
+            return Provenance(self.sources[self._source_of[file]], path, row)
 
-        return [list(map(of, batch.origins[row])) for row in rows]
+        return [list(map(traced, batch.origins[row])) for row in rows]
 
     def batches(
         self, start: Position, size: int, rank: int = 0, ranks: int = 1
@@ -65,7 +66,7 @@ class ChatDataset:
             first = start.samples + done * size
             rows = list(map(self._row, own_samples(first, size, rank, ranks)))
             batch = padded(rows, self.file.header.made_with["seq_len"], Position(first + size))
-            sources = [self._source_of[row.origins % len(self.places)] for row in rows]
+            sources = [self._source_of[row.origins % len(self.origin_files)] for row in rows]
             by_token = [x[ids] for x, ids in zip(sources, batch["document_ids"], strict=True)]
             origins = [row.origins.tolist() for row in rows]
             return replace(batch, sources=np.stack(by_token), origins=origins)
@@ -89,7 +90,7 @@ class ChatDataset:
 
     def save(self, position: Position) -> dict[str, Any]:
         return {
-            "version": self.tokenizer.version,
+            "version": POSITION_VERSION,
             "samples": position.samples,
             "conversations": self.file.header.fingerprint,
             "seed": self.seed,
@@ -121,7 +122,7 @@ class ChatDataset:
         yield f"That is {self._epochs(tokens):,.2f} epochs of {header}."
 
     def decoded(self, sample: Mapping[str, list[int]]) -> dict[str, Any]:
-        """Without the padding."""
+        """Returns a sample's text without its padding, and the parts that are trained on."""
         ids = sample["input_ids"][: sum(each != PADDING for each in sample["document_ids"])]
         runs = groupby(sample["labels"], key=lambda label: label != IGNORED)
         trained = [self.tokenizer.decode(list(run)) for is_target, run in runs if is_target]
@@ -129,35 +130,45 @@ class ChatDataset:
 
     @cached_property
     def _source_of(self) -> Ids:
-        """Each file's."""
+        """Returns the number of each file's source."""
         numbers: dict[str, int] = {}
-        return np.array([numbers.setdefault(x, len(numbers)) for x, _ in self.places], np.int32)
+        return np.array(
+            [numbers.setdefault(x, len(numbers)) for x, _ in self.origin_files], np.int32
+        )
 
-    def _row(self, sample: int) -> Row:
-        epoch, place = divmod(sample, rows := self.file.header.rows)
-        return self.file.row(shuffled(place, rows, derive_seed(self.seed, "chats", epoch)))
+    def _row(self, sample: int) -> PackedRow:
+        rows = self.file.header.rows
+        epoch, turn = divmod(sample, rows)
+        return self.file.row(shuffled(turn, rows, derive_seed(self.seed, "chats", epoch)))
 
 
 @dataclass(frozen=True)
 class HeldOutChats:
-    """A `HeldOut`."""
+    """Is a `HeldOut` of packed conversations."""
 
     name: str
-    rows: list[Row]
+    rows: list[PackedRow]
     labels: int
     text_bytes: int
-    """Of the tokens that are labels."""
+    """This is the size in UTF-8 of the tokens that are labels."""
     is_complete: bool
     seq_len: int
 
     @classmethod
     def of(cls, name: str, file: PackedFile, tokenizer: Tokenizer, most: int) -> "HeldOutChats":
-        """All sequences, or a fair draw that has `most` places."""
+        """Takes all sequences, or a fair draw of `most` tokens, padding included."""
         total, seq_len = file.header.rows, file.header.made_with["seq_len"]
         rows = [file.row(shuffled(n, total, 0)) for n in range(min(total, most // seq_len or 1))]
         targets = [row.input_ids[row.trained].tolist() for row in rows]
         size = sum(len(tokenizer.decode(ids).encode()) for ids in targets)
-        return cls(name, rows, sum(map(len, targets)), size, len(rows) == total, seq_len)
+        return cls(
+            name,
+            rows,
+            labels=sum(map(len, targets)),
+            text_bytes=size,
+            is_complete=len(rows) == total,
+            seq_len=seq_len,
+        )
 
     def sequences(self) -> int:
         return len(self.rows)
@@ -167,15 +178,19 @@ class HeldOutChats:
         return padded(chosen, self.seq_len, Position())
 
 
-def padded(rows: Iterable[Row | None], seq_len: int, after: Position) -> Batch:
-    """Positions restart at each conversation. Those of padding are 0, so it sees only itself."""
+def padded(rows: Iterable[PackedRow | None], seq_len: int, after: Position) -> Batch:
+    """Makes a batch of those rows, with a sequence of padding alone for each None.
+
+    Positions restart at each conversation. Those of padding are 0, so that it sees only itself.
+    """
     rows = list(rows)
     ids, labels, positions, documents = (
         np.full((len(rows), seq_len), value, np.int64) for value in (0, IGNORED, 0, PADDING)
     )
     for number, row in enumerate(rows):
         if row is not None:
-            end, starts = len(row.input_ids), row.lengths.cumsum() - row.lengths
+            end = len(row.input_ids)
+            starts = row.lengths.cumsum() - row.lengths
             ids[number, :end] = row.input_ids
             labels[number, : end - 1] = np.where(row.trained, row.input_ids, IGNORED)[1:]
             positions[number, :end] = np.arange(end) - starts.repeat(row.lengths)

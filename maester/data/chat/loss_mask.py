@@ -15,10 +15,13 @@ from maester.data.chat.tokens import CUT, Encoder, any_of
 from maester.data.formats.base import BadRecord, Ids
 
 _REASONING = ("reasoning_content", "thinking")
-_MARK, _ESCAPED_CUT = "\ud801", ascii(CUT).strip("'")
+_MARK = "\ud801"
+_ESCAPED_CUT = ascii(CUT).strip("'")
 
 
-class Text:
+class TemplatedText:
+    """Holds a conversation as the template writes it, and finds its turns in that text."""
+
     def __init__(
         self,
         templates: Templates,
@@ -28,13 +31,18 @@ class Text:
         messages: list[Message],
         options: dict[str, Any],
     ):
-        self._templates, self._added, self._ends = templates, encoder.any_added, ends
-        self._markers, self._messages, self._options = markers, messages, options
+        self._templates = templates
+        self._added = encoder.any_added
+        self._ends = ends
+        self._markers = markers
+        self._messages = messages
+        self._options = options
         self.whole = self._fill(messages)
 
     def answer(self, number: int) -> tuple[int, int]:
-        """All that follows the generation prompt for that turn, up to and with its end token."""
-        message, stops = self._messages[number], self._ends.stops
+        """Returns the start and stop of an answer: from its generation prompt to its end token."""
+        message = self._messages[number]
+        stops = self._ends.stops
         start = self._start(self.whole, number)
         if message.keys() & {"tool_calls", "reasoning_content"}:  # It may end in another token.
             last = self._fill(self._messages[: number + 1])
@@ -48,7 +56,7 @@ class Text:
         return self._checked(message, start, end.end())
 
     def content(self, number: int, content: str) -> tuple[Ids, slice]:
-        """The place of each character of that turn's content, or -1, and of its end token.
+        """Returns the offset in the text of each character of a turn, or -1, and of its end token.
 
         The template is filled once more, with a mark at the content's end. From there the two are
         matched backwards, as a template may trim a content, or cut off its reasoning.
@@ -57,13 +65,16 @@ class Text:
         marked = self._messages[number] | {"content": _marked(given)}
         filled = self._fill([*self._messages[:number], marked, *self._messages[number + 1 :]])
         before, mark, _ = filled.partition(_MARK)
-        places, size = np.full(len(content), -1), len(content.rstrip())
+        offsets = np.full(len(content), -1)
+        size = len(content.rstrip())
         if not (mark and self.whole.startswith(before) and before.endswith(content[size - 1])):
             raise BadRecord("the chat template rewrites a turn whose parts have their own switches")
         own, at = size - 1, len(before) - 1
         while own >= 0 and at >= 0:
             if content[own] == self.whole[at]:
-                places[own], own, at = at, own - 1, at - 1
+                offsets[own] = at
+                own -= 1
+                at -= 1
             elif content[own].isspace():
                 own -= 1
             elif self.whole[at].isspace() or self.whole[at] == CUT:
@@ -71,13 +82,17 @@ class Text:
             else:
                 break
         kept = len(os.path.commonprefix([content[size:], self.whole[len(before) :]]))  # noqa: RUF071
-        places[size : size + kept] = range(len(before), after := len(before) + kept)
+        after = len(before) + kept
+        offsets[size : size + kept] = range(len(before), after)
         end = self._ends.stops.match(self.whole, after)
-        return places, slice(after, end.end() if end else after)
+        return offsets, slice(after, end.end() if end else after)
 
     def _start(self, text: str, number: int) -> int:
-        """Earlier turns may differ between the prompt and the text: templates drop old reasoning,
-        and move tools to the last question. So the prompt's last marker is found by its count."""
+        """Returns the offset in the text at which that turn's generation prompt ends.
+
+        Earlier turns may differ between the prompt and the text: templates drop old reasoning, and
+        move tools to the last question. So the prompt's last marker is found by its count.
+        """
         earlier = self._messages[:number]
         if any("reasoning_content" in each for each in earlier):  # Which may have markers.
             bare = [{k: v for k, v in x.items() if k not in _REASONING} for x in earlier]
@@ -87,11 +102,11 @@ class Text:
             if text.startswith(prompt):
                 return len(prompt)
             if markers := self._markers.findall(prompt):
-                count, tail = prompt.count(markers[-1]), prompt.rpartition(markers[-1])[2]
-                places = re.finditer(re.escape(markers[-1]), text)
-                if (same := next(islice(places, count - 1, None), None)) and text.startswith(
-                    tail, same.end()
-                ):
+                marker = markers[-1]
+                tail = prompt.rpartition(marker)[2]
+                matches = re.finditer(re.escape(marker), text)
+                same = next(islice(matches, prompt.count(marker) - 1, None), None)
+                if same and text.startswith(tail, same.end()):
                     return same.end() + len(tail)
         raise BadRecord(
             "the chat template writes the conversation's start in one way as a prompt and in "
@@ -100,14 +115,16 @@ class Text:
         )
 
     def _prompts(self, number: int) -> Iterator[str]:
-        """The generation prompt, and then without the tags with which it opens reasoning."""
-        yield (prompt := self._fill(self._messages[:number], as_prompt=True))
+        """Yields a turn's generation prompt, and then without each tag that opens reasoning."""
+        prompt = self._fill(self._messages[:number], as_prompt=True)
+        yield prompt
         before = os.path.commonprefix([prompt, self._fill(self._messages[:number])])  # noqa: RUF071
-        yield from (
-            prompt[:x] for x in range(len(prompt) - 1, len(before), -1) if prompt[x] in "<["
-        )
+        for end in range(len(prompt) - 1, len(before), -1):
+            if prompt[end] in "<[":
+                yield prompt[:end]
 
     def _checked(self, message: Message, start: int, stop: int) -> tuple[int, int]:
+        """Returns the bounds, unless the text between them lacks the answer or one of its calls."""
         names = [call["function"]["name"] for call in message.get("tool_calls", [])]
         own = self.whole[start:stop]
         if not all(own.count(name) >= names.count(name) for name in names):

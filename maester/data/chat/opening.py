@@ -19,28 +19,39 @@ def open_conversations(
     spec: DataSpec, saved: dict[str, Any], data_ranks: int | None
 ) -> tuple[Dataset, list[str]]:
     """Packs the conversations, or finds those that the job's checkpoint has begun to read."""
-    sft, begun = spec.sft, saved.get("conversations")
+    sft = spec.sft
     assert sft
-    packer, settings = Packer.of(sft, spec.seq_len, spec.tokenizer, spec.rules), spec.settings
+    settings = spec.settings
+    packer = Packer.of(sft, spec.seq_len, spec.tokenizer, spec.rules)
     warnings = pooling_warnings(settings, "sft") + sft.unused()
     if sft.packed_path:
         file = packer.given(Path(sft.packed_path).absolute())
         files = [DataFile(*each) for each in file.header.files]
-        places = [(a, b) for a, b in file.header.places] or [(str(file.path),) * 2]
+        origin_files = [(source, path) for source, path in file.header.places]
+        if not origin_files:  # An older file knows no origins, and so stands for them itself.
+            origin_files = [(str(file.path), str(file.path))]
     else:
+        begun = saved.get("conversations")
         found = _pack_as_begun(packer, spec.cache, begun) if begun else None
         packer, file, files, notes = found or _pack(packer, spec.cache)
         warnings += notes
-        files, places = _not_empty(files, file), [(each.source, each.path) for each in files]
+        origin_files = [(each.source, each.path) for each in files]
+        files = _not_empty(files, file)
     keeps_rejected = packer.rules.settings.keep_rejected_answers
     if keeps_rejected and not settings.keep_rejected_answers:
         warnings.append(
             "The job began with all its conversations, also any with rejected answers, and goes on "
             "so. It stores dataset.keep_rejected_answers = true."
         )
-    may_restart = settings.restart_changed_sources
-    seed = spec.seed if sft.seed is None else sft.seed
-    chats = ChatDataset(file, packer.tokenizer, seed, may_restart, files, places, keeps_rejected)
+    chats = ChatDataset(
+        file,
+        packer.tokenizer,
+        seed=spec.seed if sft.seed is None else sft.seed,
+        may_restart=settings.restart_changed_sources,
+        files=files,
+        origin_files=origin_files,
+        keeps_rejected=keeps_rejected,
+    )
     return chats, [*warnings, *repeats(files), *file.header.losses()]
 
 
@@ -57,7 +68,7 @@ def _pack(packer: Packer, cache: Path) -> _Packed:
 
 
 def _pack_as_begun(packer: Packer, cache: Path, fingerprint: str) -> _Packed | None:
-    """A job goes on with the conversations of its checkpoint, even held-out or rejected ones."""
+    """Finds the conversations of a checkpoint, even if some are held out or rejected."""
     for as_begun in (False, True):
         with suppress(UserError):  # Then these are not the conversations that the job has read.
             files, warnings = _list_files(packer, as_begun)
@@ -70,7 +81,7 @@ def _pack_as_begun(packer: Packer, cache: Path, fingerprint: str) -> _Packed | N
 def _packings(
     packer: Packer, files: list[DataFile], cache: Path
 ) -> Iterator[tuple[Packer, PackedFile]]:
-    """Pack the files as the config says, and then with rejected answers if it leaves that open."""
+    """Packs the files as the config says, and then with rejected answers if it leaves that open."""
     may_have_rejected = True
     with suppress(UserError):  # The verdicts may be unclear, or leave nothing to train on.
         file = packer.cached(files, cache, tell)
@@ -83,26 +94,25 @@ def _packings(
 
 
 def _list_files(packer: Packer, as_begun: bool) -> tuple[list[DataFile], list[str]]:
-    names, version = packer.rules.settings.data_dirs, packer.rules.version
-    return conversation_files(names, "dataset.data_dirs", version, as_begun)
+    return conversation_files(packer.rules.settings.data_dirs, "dataset.data_dirs", as_begun)
 
 
 def hold_out_conversations(
     spec: DataSpec, short: str, name: str, most: int, trained: list[DataFile]
 ) -> tuple[HeldOut, list[str]]:
-    """At most that many tokens of one source, and warnings."""
+    """Returns at most `most` tokens of the source `name` under its `short` name, and warnings."""
     sft = spec.sft
     assert sft
-    files, warnings = conversation_files([name], "dataset.eval_dirs", spec.rules.version)
+    files, warnings = conversation_files([name], "dataset.eval_dirs")
     packer = Packer.of(sft, spec.seq_len, spec.tokenizer, spec.rules).for_validation()
     file = packer.cached(files, spec.cache, tell)
-    warnings += check_held_out(_not_empty(files, file), trained, spec.rules.version == 1)
+    check_held_out(_not_empty(files, file), trained)
     warnings += [f"In {name}, {loss}" for loss in file.header.losses()]
     return HeldOutChats.of(short, file, spec.tokenizer, most), warnings
 
 
 def _not_empty(files: list[DataFile], packed: PackedFile) -> list[DataFile]:
-    """All empty files hold the same. A file of version 1 does not say which they are."""
+    """Drops the empty files, which would count as copies, if the packed file names them."""
     filled = {digest for _, digest, *_ in packed.header.files}
     return [each for each in files if each.digest in filled or not filled]
 

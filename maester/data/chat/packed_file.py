@@ -14,11 +14,11 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from maester.data.formats.base import Ids, reading
-from maester.data.version import DATA_VERSION
 from maester.errors import UserError
 from maester.files import pop_format_version, replacing, writing
 from maester.launcher import node_name
 
+FORMAT_VERSION = 2
 GROUP_TOKENS = 2**15
 """A sequence is read with its whole row group, so those are small."""
 _KEY = b"maester"
@@ -30,24 +30,26 @@ _COLUMNS = {
 }
 
 
-class Row(NamedTuple):
-    """A sequence, without its padding."""
+class PackedRow(NamedTuple):
+    """Holds a sequence without its padding."""
 
     input_ids: Ids
     trained: NDArray[np.bool_]
-    """Whether each token is a target."""
+    """This says of each token whether it is a target."""
     lengths: Ids
-    """Of its conversations."""
+    """These are the lengths of its conversations."""
     origins: Ids
-    """Of each: its record's number times the count of the header's `places`, plus its file's."""
+    """Each conversation has its record's number times `len(header.places)`, plus its file's."""
 
 
 @dataclass(frozen=True)
 class Header:
+    """Describes a packed file, in whose metadata it is stored under these names."""
+
     made_with: dict[str, Any]
-    """The settings that decided the rows, by their names."""
+    """These settings decided the rows."""
     fingerprint: str
-    """Of the rows."""
+    """This is a digest of the rows."""
     rows: int
     conversations: int
     tokens: int
@@ -58,16 +60,16 @@ class Header:
     bad: int
     warnings: list[str] = field(default_factory=list)
     unused: list[str] = field(default_factory=list)
-    """Keys of the records that nothing reads."""
+    """Nothing reads these keys of the records."""
     files: list[Any] = field(default_factory=list)
-    """The path and digest of each that was packed."""
+    """These are the path and digest of each file that was packed."""
     places: list[Any] = field(default_factory=list)
-    """The source and path of each, and of the empty ones. An older file has none, nor origins."""
-    format_version: int = DATA_VERSION
+    """These are the source and path of each file, even an empty one. An older header has none."""
+    format_version: int = FORMAT_VERSION
 
     @property
     def efficiency(self) -> float:
-        """The share of the places that is not padding."""
+        """Returns the share of the sequences that is not padding."""
         return self.tokens / (self.rows * self.made_with["seq_len"])
 
     def __str__(self) -> str:
@@ -78,7 +80,7 @@ class Header:
         ) + (f". Keys that are not used: {', '.join(self.unused)}" if self.unused else "")
 
     def losses(self) -> list[str]:
-        """A sentence for each kind of conversation that is not there whole."""
+        """Returns a sentence for each kind of conversation that is not there whole."""
         kinds = {
             "longer than seq_len, and cut there": self.truncated,
             "longer than seq_len, and left out": self.dropped,
@@ -89,7 +91,7 @@ class Header:
 
 
 def write_packed(path: Path, header: Header, groups: Iterable[dict[str, tuple[Any, Ids]]]) -> None:
-    """A group has, for each column, its rows' values end to end and the offsets of the rows."""
+    """Writes a packed file. For each column, a group has its rows' values and their offsets."""
     content = json.dumps(asdict(header))
     schema = pa.schema({name: pa.list_(kind) for name, kind in _COLUMNS.items()}, {_KEY: content})
     options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
@@ -99,12 +101,15 @@ def write_packed(path: Path, header: Header, groups: Iterable[dict[str, tuple[An
         pq.ParquetWriter(partial, schema, **options) as writer,
     ):
         for group in groups:
-            lists = [pa.ListArray.from_arrays(*group[name][::-1]) for name in _COLUMNS]
+            columns = (group[name] for name in _COLUMNS)
+            lists = [pa.ListArray.from_arrays(offsets, values) for values, offsets in columns]
             table = pa.table(lists, schema=schema)
             writer.write_table(table, max(1, GROUP_TOKENS // header.made_with["seq_len"]))
 
 
 class PackedFile:
+    """Reads any row of a packed file."""
+
     _one_reader = threading.Lock()
     """pyarrow crashes if two threads read one `ParquetFile`, as a closed stream's and the next."""
 
@@ -114,27 +119,27 @@ class PackedFile:
             stored = (self._file.schema_arrow.metadata or {}).get(_KEY)
         if stored is None:
             raise UserError(f"{path} was not written by `maester data pack`.")
-        pop_format_version(dict(content := json.loads(stored)), DATA_VERSION, path)
+        content = json.loads(stored)
+        pop_format_version(dict(content), FORMAT_VERSION, path)
         self.header = Header(**content)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Each rank opens the file itself."""
+        """Leaves out the open file, which each rank opens itself."""
         return {"path": self.path, "header": self.header}
 
-    def row(self, number: int) -> Row:
+    def row(self, number: int) -> PackedRow:
         with self._one_reader, reading(str(self.path)):
             group = int(self._starts.searchsorted(number, side="right")) - 1
             table = self._file.read_row_group(group, use_threads=False)
-        at, names = (
-            number - int(self._starts[group]),
-            [x for x in _COLUMNS if x in table.schema.names],
-        )
-        values = [table[name][at].values.to_numpy(zero_copy_only=False) for name in names]
-        return (
-            Row(*values)
-            if self.header.places
-            else Row(values[0], values[1], values[2], np.full(len(values[2]), number))
-        )
+        in_group = number - int(self._starts[group])
+        columns = {
+            name: table[name][in_group].values.to_numpy(zero_copy_only=False)
+            for name in _COLUMNS
+            if name in table.schema.names
+        }
+        if not self.header.places:  # An older file has no origins, so its own rows stand for them.
+            columns["origins"] = np.full(len(columns["lengths"]), number)
+        return PackedRow(**columns)
 
     @cached_property
     def _file(self) -> Any:
@@ -142,6 +147,7 @@ class PackedFile:
 
     @cached_property
     def _starts(self) -> Ids:
+        """Returns each row group's first row, once it has checked that this is the job's file."""
         if PackedFile(self.path).header.fingerprint != self.header.fingerprint:
             raise UserError(f"On {node_name()}, {self.path} is not the file that the job opened.")
         groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))

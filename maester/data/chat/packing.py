@@ -1,4 +1,4 @@
-"""Tokenizing conversations and packing them into a file. Memory does not follow their tokens."""
+"""Tokenizing conversations and packing them into a file, without holding their tokens."""
 
 import json
 import tempfile
@@ -15,14 +15,14 @@ import xxhash
 
 from maester.config.tuning import SftSettings
 from maester.data.best_fit import best_fit
+from maester.data.chat.chatml import is_first_chatml
 from maester.data.chat.conversations import read_records
 from maester.data.chat.overlong import Overflow
-from maester.data.chat.packed_file import Header, PackedFile, write_packed
-from maester.data.chat.template import ChatTemplate
+from maester.data.chat.packed_file import FORMAT_VERSION, Header, PackedFile, write_packed
+from maester.data.chat.template import ChatTemplate, Rendered
 from maester.data.chat.tokens import Encoded
 from maester.data.chat.turn_tokens import with_template_decided
 from maester.data.chat.verdicts import Verdicts
-from maester.data.chat.version1 import ChatTemplate1
 from maester.data.copies import DataFile, empty_files
 from maester.data.formats.base import BadRecord, Ids, Rules, file_digest, skip_or_refuse
 from maester.data.formats.json_records import Record
@@ -31,18 +31,22 @@ from maester.data.tokenizer.files import named_tokens
 from maester.errors import UserError
 from maester.files import writing
 
-_WRITTEN_AT_ONCE, _RUN, _MOST_NAMED = 2**22, 512, 30
+_WRITTEN_AT_ONCE = 2**22
+_ENCODED_AT_ONCE = 512
+_MOST_NAMED = 30
 _ALL_OFF = "have all their turns switched off, and are left out"
 _REJECTED = "are marked as rejected answers, and are left out"
 
 
 @dataclass
 class _Tally:
+    """Counts what the user must be told of the conversations."""
+
     overflow: Overflow
     counts: Counter[str] = field(default_factory=Counter)
     losses: Counter[str] = field(default_factory=Counter)
     firsts: dict[str, str] = field(default_factory=dict)
-    """The place of the first conversation with each loss."""
+    """This names the first conversation with each loss."""
     unused: set[str] = field(default_factory=set)
     empty: list[str] = field(default_factory=list)
 
@@ -50,30 +54,36 @@ class _Tally:
         for loss in losses:
             self.losses[loss] += 1
             if loss not in self.firsts:
-                self.firsts[loss] = record.place()
+                self.firsts[loss] = record.location()
 
     def warnings(self) -> list[str]:
-        told = (f"{n:,} conversation(s) {x}. See {self.firsts[x]}." for x, n in self.losses.items())
+        told = (
+            f"{count:,} conversation(s) {loss}. See {self.firsts[loss]}."
+            for loss, count in self.losses.items()
+        )
         return [*sorted(told), *empty_files("The data", self.empty)]
 
 
 @dataclass(frozen=True)
 class Packer:
+    """Turns files of conversations into a packed file."""
+
     settings: SftSettings
     seq_len: int
     tokenizer: Tokenizer
-    template: ChatTemplate | ChatTemplate1
+    template: ChatTemplate
     rules: Rules
 
     @classmethod
     def of(cls, settings: SftSettings, seq_len: int, tokenizer: Tokenizer, rules: Rules) -> Self:
         settings = with_template_decided(settings, tokenizer)
-        template = (ChatTemplate1 if rules.version == 1 else ChatTemplate)(tokenizer, settings)
+        template = ChatTemplate(tokenizer, settings)
         tokenizer = tokenizer.for_chat(template.texts, template.stop_token)
         return cls(settings, seq_len, tokenizer, template, rules)
 
     @property
     def made_with(self) -> dict[str, Any]:
+        """Returns the settings that a packed file must share with the job that reads it."""
         own = self.settings.model_dump(include={"mask_strategy", "overlong", "use_packed"})
         own["overlong"] = self._overlong
         return {
@@ -84,34 +94,39 @@ class Packer:
         }
 
     def for_validation(self) -> Self:
-        """Return a packer that truncates by default, as no training is lost in validation data."""
+        """Returns a packer that truncates by default, as that loses no training here."""
         return replace(self, settings=self.settings.changed(overlong=self._overlong))
 
     @property
     def _overlong(self) -> str:
-        """This is what becomes of each overlong conversation, if the data is accepted."""
+        """Returns what becomes of each overlong conversation, if the data is accepted."""
         return "truncate" if self.settings.overlong == "auto" else self.settings.overlong
 
     def keeping_rejected(self) -> Self:
-        """Return a packer that also takes the conversations with rejected answers."""
+        """Returns a packer that also takes the conversations with rejected answers."""
         settings = self.rules.settings.changed(keep_rejected_answers=True)
         return replace(self, rules=replace(self.rules, settings=settings))
 
     def cached(self, files: list[DataFile], folder: Path, say: Callable[[str], None]) -> PackedFile:
-        """From the folder, if the same content has been packed in the same way."""
+        """Returns the packed file in that folder, and first packs it if it is not there."""
         if not (path := self.cache_path(files, folder)).exists():
             self.pack(files, path, say)
         return self._checked(PackedFile(path))
 
     def cache_path(self, files: list[DataFile], folder: Path) -> Path:
-        """Name the packed file after all that decides its content."""
-        how = self.settings.conversation_column, self.rules.settings.skip_bad_records
-        inputs = [self.rules.version, self.made_with, self.tokenizer.fingerprint, *how]
-        # A template may write these.
-        inputs += [named_tokens(self.tokenizer.files)] if self.rules.version > 1 else []
-        inputs.append("with origins")
-        if not (keeps := self.rules.settings.keep_rejected_answers):
-            inputs.append({"keep_rejected_answers": keeps})
+        """Names the packed file after all that decides its content."""
+        inputs = [
+            FORMAT_VERSION,
+            self.made_with,
+            self.tokenizer.fingerprint,
+            self.settings.conversation_column,
+            self.rules.settings.skip_bad_records,
+            named_tokens(self.tokenizer.files),  # A template may write these.
+            "with origins",
+        ]
+        keeps_rejected = self.rules.settings.keep_rejected_answers
+        if not keeps_rejected:
+            inputs.append({"keep_rejected_answers": keeps_rejected})
         if self.settings.overlong == "auto":  # A file that was truncated freely must not pass.
             inputs.append("with little truncated")
         digests = [file_digest(each.path, xxhash.xxh3_128) for each in files]
@@ -119,25 +134,36 @@ class Packer:
         return folder / f"{key.hexdigest()}.parquet"
 
     def given(self, path: Path) -> PackedFile:
-        """One that the user has packed, if that was done in the same way."""
+        """Opens a file that the user has packed, and refuses one that was made in another way."""
         if not path.is_file():
             raise UserError(
                 f"sft.packed_path: {path} is not a file. `maester data pack` writes one."
             )
         file = PackedFile(path)
         for name, ours in self.made_with.items():
-            if name == "sft.overlong" and self.settings.overlong == "auto":
-                continue  # That was chosen when the file was packed.
-            if (theirs := file.header.made_with[name]) != ours:
-                shown = name not in ("tokenizer", "chat template")
-                how = (
-                    f"{name} = {theirs}, and the config has {ours}" if shown else f"another {name}"
-                )
-                raise UserError(
-                    f"sft.packed_path: {path} was made with {how}. Change the config, or run "
-                    "`maester data pack` again."
-                )
+            theirs = file.header.made_with[name]
+            if theirs == ours or self._may_differ(name, file.header):
+                continue
+            if name in ("tokenizer", "chat template"):
+                difference = f"another {name}"
+            else:
+                difference = f"{name} = {theirs}, and the config has {ours}"
+            raise UserError(
+                f"sft.packed_path: {path} was made with {difference}. Change the config, or run "
+                "`maester data pack` again."
+            )
         return self._checked(file)
+
+    def _may_differ(self, name: str, header: Header) -> bool:
+        """Tells whether a packed file will do although it has another value for that setting."""
+        if name == "sft.overlong":
+            return self.settings.overlong == "auto"  # It was chosen when the file was packed.
+        if name != "chat template" or header.format_version > 1:
+            return False
+        # Version 1 stored only the default template, and spelled `chatml` without tools.
+        if self.settings.template == "chatml":
+            return is_first_chatml(header.made_with[name], self.tokenizer, self.settings)
+        return header.made_with[name] == self.template.texts["default"]
 
     def _checked(self, file: PackedFile) -> PackedFile:
         if (highest := file.header.highest_id) >= (size := self.rules.vocab_size):
@@ -148,6 +174,7 @@ class Packer:
         return file
 
     def pack(self, files: list[DataFile], out: Path, say: Callable[[str], None]) -> Header:
+        """Writes the conversations of those files to `out`. Their tokens wait in a scratch file."""
         tally = _Tally(Overflow(self.seq_len))
         counts = tally.counts
         lengths: list[int] = []
@@ -179,46 +206,48 @@ class Packer:
                     "unused": sorted(tally.unused)[:_MOST_NAMED],
                     "files": [each for each in files if each.path not in tally.empty],
                     "places": [(each.source, each.path) for each in files],
-                    "format_version": self.rules.version,
                 }
                 return pack_tokens(
                     tokens, np.array(lengths), np.array(origins), self.made_with, about, out
                 )
 
-    def _rendered(self, files: list[DataFile], tally: _Tally) -> Iterator[tuple[Record, Any]]:
-        for number, (path, *_) in enumerate(files):
-            record, verdicts = None, Verdicts(self.rules.settings.keep_rejected_answers)
-            records = read_records(path, self.settings.conversation_column, self.rules)
+    def _rendered(self, files: list[DataFile], tally: _Tally) -> Iterator[tuple[Record, Rendered]]:
+        for number, file in enumerate(files):
+            verdicts = Verdicts(self.rules.settings.keep_rejected_answers)
+            records = read_records(file.path, self.settings.conversation_column, self.rules)
+            is_empty = True
             for row, record in enumerate(records):
+                is_empty = False
                 if rendered := self._render(record, verdicts, tally):
                     yield record._replace(origin=row * len(files) + number), rendered
             verdicts.require_clear()
-            tally.empty += [] if record else [path]
+            if is_empty:
+                tally.empty.append(file.path)
 
-    def _render(self, record: Record, verdicts: Verdicts, tally: _Tally) -> Any:
-        """Apply the template, or return None for a record that is left out."""
+    def _render(self, record: Record, verdicts: Verdicts, tally: _Tally) -> Rendered | None:
+        """Applies the template, or returns None for a record that is left out."""
         try:
-            value, is_rejected = verdicts.without_verdict(record.value(), record.place)
+            value, is_rejected = verdicts.without_verdict(record.value(), record.location)
             if not is_rejected:
                 return self.template.render(value)
             tally.lose([_REJECTED], record)
         except (BadRecord, RecursionError) as error:
             problem = error if isinstance(error, BadRecord) else BadRecord("it is too deep")
-            skip_or_refuse(self.rules, record.place, problem)
+            skip_or_refuse(self.rules, record.location, problem)
             tally.counts["bad"] += 1
         return None
 
     def _conversations(self, files: list[DataFile], tally: _Tally) -> Iterator[tuple[int, Encoded]]:
-        """Each with its origin. A run is tokenized while the template writes the next."""
+        """Yields each conversation's origin and tokens. A thread tokenizes as more are written."""
         rendered = self._rendered(files, tally)
         with ThreadPoolExecutor(1) as thread:
-            run = list(islice(rendered, _RUN))
+            run = list(islice(rendered, _ENCODED_AT_ONCE))
             while run:
                 encoded = thread.submit(self.template.encode, [text for _, text in run])
-                done, run = run, list(islice(rendered, _RUN))
+                done, run = run, list(islice(rendered, _ENCODED_AT_ONCE))
                 for (record, text), each in zip(done, encoded.result(), strict=True):
                     if isinstance(each, BadRecord):
-                        skip_or_refuse(self.rules, record.place, each)
+                        skip_or_refuse(self.rules, record.location, each)
                         tally.counts["bad"] += 1
                     elif not each.trained.any():
                         tally.lose([_ALL_OFF], record)
@@ -228,12 +257,13 @@ class Packer:
                         yield record.origin, fitting
 
     def _fitted(self, whole: Encoded, record: Record, tally: _Tally) -> Encoded | None:
-        tally.overflow.add(whole.trained, record.place)
+        """Returns as much of a conversation as fits a sequence, or None if it is dropped."""
+        tally.overflow.add(whole.trained, record.location)
         if len(whole.ids) <= self.seq_len:
             return whole
         if self.settings.overlong == "refuse":
             raise UserError(
-                f"{record.place()}: the conversation has {len(whole.ids):,} tokens, more than "
+                f"{record.location()}: the conversation has {len(whole.ids):,} tokens, more than "
                 f'seq_len ({self.seq_len}). Raise that, or set sft.overlong = "truncate".'
             )
         cut = Encoded(whole.ids[: self.seq_len], whole.trained[: self.seq_len])
@@ -243,7 +273,7 @@ class Packer:
 
 
 def has_left_out_rejected(header: Header) -> bool:
-    """Tell whether any conversation was left out of that file for its rejected answer."""
+    """Tells whether any conversation was left out of that file for its rejected answer."""
     return any(_REJECTED in warning for warning in header.warnings)
 
 
@@ -255,9 +285,13 @@ def pack_tokens(
     about: dict[str, Any],
     out: Path,
 ) -> Header:
-    """tokens: the conversations end to end, with `~id` for a token that is not trained on.
-    about: the header's fields that they do not show."""
-    seq_len, starts = made_with["seq_len"], lengths.cumsum() - lengths
+    """Packs conversations into rows, writes them to `out`, and returns the file's header.
+
+    `tokens` has the conversations end to end, with `~id` for a token that is not trained on.
+    `about` has the header's fields that do not follow from them.
+    """
+    seq_len = made_with["seq_len"]
+    starts = lengths.cumsum() - lengths
     rows = best_fit(lengths, seq_len) if made_with["sft.use_packed"] else np.arange(len(lengths))
     order = np.argsort(rows, kind="stable")
     firsts = rows[order].searchsorted(np.arange(rows.max() + 2))  # Of each row, in `order`.
@@ -267,7 +301,8 @@ def pack_tokens(
         for row in range(0, len(firsts) - 1, step):
             bounds = firsts[row : row + step + 1]
             members = order[bounds[0] : bounds[-1]]
-            sizes, bounds = lengths[members], (bounds - bounds[0]).astype(np.int32)
+            sizes = lengths[members]
+            bounds = (bounds - bounds[0]).astype(np.int32)
             spans = zip(starts[members].tolist(), sizes.tolist(), strict=True)
             joined = np.concatenate([tokens[start : start + size] for start, size in spans])
             offsets = np.concatenate([[0], sizes.cumsum()])[bounds].astype(np.int32)
@@ -278,9 +313,11 @@ def pack_tokens(
                 "origins": (origins[members].astype(np.int64), bounds),
             }
 
-    digest, trained = xxhash.xxh3_64(np.concatenate([lengths, rows]).astype("<i8").tobytes()), 0
+    digest = xxhash.xxh3_64(np.concatenate([lengths, rows]).astype("<i8").tobytes())
+    trained = 0
     for start in range(0, len(tokens), _WRITTEN_AT_ONCE):
-        digest.update((part := tokens[start : start + _WRITTEN_AT_ONCE]).tobytes())
+        part = tokens[start : start + _WRITTEN_AT_ONCE]
+        digest.update(part.tobytes())
         trained += int(np.count_nonzero(part >= 0))
     header = Header(
         made_with,

@@ -16,9 +16,12 @@ _ROLES |= {"developer": "system", "human": "user"}
 _ROLES |= dict.fromkeys(["gpt", "model", "function_call", "tool_call"], "assistant")
 _ROLES |= dict.fromkeys(["function", "ipython", "observation", "tool_response"], "tool")
 _REASONING = ("reasoning_content", "reasoning", "thinking")
-_FLAGS = dict.fromkeys(["train", "training", "weight", "loss", "loss_mask", "step_loss_mask"], True)
-_FLAGS |= {"loss_scale": True, "masked": False, "mask": False}
-"""What other trainers call the switch of a turn or a part, and the value that turns it on."""
+_SWITCHES = dict.fromkeys(
+    ["train", "training", "weight", "loss", "loss_mask", "step_loss_mask"], True
+)
+_SWITCHES |= {"loss_scale": True, "masked": False, "mask": False}
+"""A switch says whether a turn or a part of it is trained on. These are its names in other
+trainers, each with the value that turns it on."""
 _ARGUMENTS = ("arguments", "parameters", "args", "input")
 
 
@@ -26,24 +29,24 @@ _ARGUMENTS = ("arguments", "parameters", "args", "input")
 class Turn:
     message: Message
     train: bool | None = None
-    """None leaves it to the mask strategy."""
+    """This is the turn's switch. None leaves it to the mask strategy."""
     spans: list[tuple[int, int, bool]] = field(default_factory=list)
-    """Parts of its content that have a switch of their own. A later one wins."""
+    """These parts of its content have a switch of their own. A later one wins."""
     unused: list[str] = field(default_factory=list)
-    """Keys that no template gets."""
+    """No template gets these keys."""
 
 
 @dataclass(frozen=True)
 class Conversation:
     turns: list[Turn]
     options: dict[str, Any] = field(default_factory=dict)
-    """Arguments of the template, such as `tools`."""
+    """These are arguments of the template, such as `tools`."""
     unused: list[str] = field(default_factory=list)
-    """The record's other keys."""
+    """These are the record's other keys."""
 
 
 def conversation_of(record: Any, column: str) -> Conversation:
-    """Raises `BadRecord`."""
+    """Reads a record in any of the usual spellings, or raises `BadRecord`."""
     given = record if isinstance(record, dict) else {column: record}
     rest = {key: value for key, value in given.items() if not _is_blank(value)}
     _refuse_media(rest, "the record")
@@ -67,17 +70,19 @@ def conversation_of(record: Any, column: str) -> Conversation:
         raise BadRecord("the conversation has no answer, or an empty one")
     if system := rest.pop("system", None):
         opening = _turn({"role": "system", "content": system})
-        turns = turns if turns[0].message == opening.message else [opening, *turns]
-    return Conversation(turns, _options(rest), [*rest, *(x for turn in turns for x in turn.unused)])
+        if turns[0].message != opening.message:
+            turns = [opening, *turns]
+    options = _take_options(rest)
+    return Conversation(turns, options, unused=[*rest, *(x for turn in turns for x in turn.unused)])
 
 
 def _is_blank(value: Any) -> bool:
-    """As programs write a missing value. pandas writes NaN."""
+    """Tells whether that is how some program writes a missing value. pandas writes NaN."""
     return value in (None, "", "[]", "null", [], {}) or value != value
 
 
-def _options(rest: dict[str, Any]) -> dict[str, Any]:
-    """Takes them out of `rest`."""
+def _take_options(rest: dict[str, Any]) -> dict[str, Any]:
+    """Takes the template's arguments out of `rest`."""
     options = _parsed(rest.pop("chat_template_kwargs", {}), "chat_template_kwargs")
     if not isinstance(options, dict):
         raise BadRecord("chat_template_kwargs is not an object")
@@ -100,7 +105,7 @@ def _turns_or_text(value: Any, role: str) -> list[Turn]:
 
 
 def _as_prompt(turn: Turn) -> Turn:
-    """The answers in it are examples, or earlier ones."""
+    """Switches off an answer within a prompt, which is an example or an earlier one."""
     is_answer = turn.message["role"] == "assistant"
     return replace(turn, train=False) if is_answer and turn.train is None else turn
 
@@ -129,14 +134,18 @@ def _turn(turn: dict[str, Any]) -> Turn:
     thoughts = [rest.pop(key, None) for key in _REASONING]
     # Many files give every turn a weight of 1, and mean only the answers.
     is_meant = role == "assistant" or rest.keys() & {"train", "training"}
-    switches, train, unused = sorted(rest.keys() & _FLAGS), _flag(rest), []
+    switches = sorted(rest.keys() & _SWITCHES)
+    train = _take_switch(rest)
+    unused = []
     if train and not is_meant:
-        train, unused = None, [f"{key} on a turn that is no answer" for key in switches]
+        train = None
+        unused = [f"{key} on a turn that is no answer" for key in switches]
 
     spans: list[tuple[int, int, bool]] = []
     if isinstance(content, list) and (role != "tool" or _are_parts(content)):
         content, spans, said, others = _joined(content)
-        thoughts, unused = [*thoughts, said], unused + others
+        thoughts.append(said)
+        unused += others
     if not (isinstance(content, str) or (calls and content is None) or role == "tool"):
         raise BadRecord(f"a turn of {name!r} has no text as its {keys[1]!r}")
     if detail := rest.pop("train_detail", None):
@@ -146,20 +155,26 @@ def _turn(turn: dict[str, Any]) -> Turn:
         raise BadRecord("a turn's reasoning is not text")
     if reasoning := "\n\n".join(dict.fromkeys(filter(None, thoughts))):
         message |= {"reasoning_content": reasoning, "thinking": reasoning}  # Templates read either.
-    return Turn(message | ({"tool_calls": calls} if calls else {}), train, spans, unused)
+    if calls:
+        message["tool_calls"] = calls
+    return Turn(message, train, spans, unused)
 
 
 def _are_parts(result: list[Any]) -> bool:
-    """A tool's result may be any list."""
-    return all(isinstance(x, dict) and x.get("type") in ("text", *MEDIA) for x in result or [0])
+    """Tells whether a tool's result is a list of content parts, as it may be any list."""
+    kinds = ("text", *MEDIA)
+    return bool(result) and all(isinstance(x, dict) and x.get("type") in kinds for x in result)
 
 
 def _joined(parts: list[Any]) -> tuple[str, list[tuple[int, int, bool]], str, list[str]]:
-    """Their text, its spans that have a switch, their reasoning, and their other keys."""
-    text, spans, reasoning, others = "", [], "", []
+    """Returns the parts' text, its spans with a switch, their reasoning, and their other keys."""
+    text = reasoning = ""
+    spans = []
+    others = []
     for part in parts:
         own = dict(part) if isinstance(part, dict) else {"text": part}
-        kind, train = own.get("type") or "text", _flag(own)
+        kind = own.get("type") or "text"
+        train = _take_switch(own)
         _refuse_media(own, "a turn")
         said = next(
             (own[x] for x in ("text", "content", kind) if isinstance(own.get(x), str)), None
@@ -170,7 +185,8 @@ def _joined(parts: list[Any]) -> tuple[str, list[tuple[int, int, bool]], str, li
             x for x in own.keys() - {"type", "text", "content", kind} if own[x] is not None
         )
         if kind not in _REASONING:
-            spans += [] if train is None else [(len(text), len(text) + len(said), train)]
+            if train is not None:
+                spans.append((len(text), len(text) + len(said), train))
             text += said
         elif train is False:
             raise BadRecord("a part of reasoning is not to be trained on. Give it as text")
@@ -180,30 +196,34 @@ def _joined(parts: list[Any]) -> tuple[str, list[tuple[int, int, bool]], str, li
 
 
 def _detailed(detail: list[dict[str, Any]], content: Any) -> list[tuple[int, int, bool]]:
-    """Axolotl's spans, which include their `end_offset`. If one is on, the rest is off."""
+    """Reads Axolotl's spans, which include their `end_offset`. If one is on, the rest is off."""
     spans = []
     for each in map(dict, detail):
-        first, last, train = each.get("begin_offset"), each.get("end_offset"), _flag(each)
+        first, last = each.get("begin_offset"), each.get("end_offset")
+        train = _take_switch(each)
         if not (type(first) is type(last) is int and 0 <= first <= last) or train is None:
             raise BadRecord("a span of train_detail needs a begin_offset, an end_offset and train")
         if not isinstance(content, str) or first >= len(content):
             raise BadRecord("a span of train_detail begins after the end of its turn's text")
         spans.append((first, last + 1, train))
-    return [(0, len(content), False)] * any(train for *_, train in spans) + spans
+    if any(train for *_, train in spans):
+        return [(0, len(content), False), *spans]
+    return spans
 
 
-def _flag(table: dict[str, Any]) -> bool | None:
-    """Takes it out of the table."""
-    given = {key: value for key in _FLAGS if (value := table.pop(key, None)) is not None}
+def _take_switch(table: dict[str, Any]) -> bool | None:
+    """Takes a table's switch out of it, and returns whether it is on, or None if there is none."""
+    given = {key: value for key in _SWITCHES if (value := table.pop(key, None)) is not None}
     for key, value in given.items():
         if value not in (0, 1):
             raise BadRecord(f"a turn's {key!r} is {value!r}. It can be true or 1, or false or 0")
-    return all(value == _FLAGS[key] for key, value in given.items()) if given else None
+    return all(value == _SWITCHES[key] for key, value in given.items()) if given else None
 
 
 def _call(call: dict[str, Any]) -> dict[str, Any]:
-    """As transformers and OpenAI spell it."""
-    if _flag(call := dict(call)) is False:
+    """Returns a tool call as transformers and OpenAI spell it."""
+    call = dict(call)
+    if _take_switch(call) is False:
         raise BadRecord("a single tool call is switched off. Switch off its turn")
     if not isinstance(call.get("function"), dict):
         outer = {key: call[key] for key in call.keys() & {"id"}}
@@ -233,8 +253,9 @@ def _name_in(value: Any) -> str:
 
 
 def _objects(value: Any, what: str) -> list[dict[str, Any]]:
-    """A list of them or a single one. The list, or each object, may be written as JSON."""
-    listed = value if isinstance(value := _parsed(value, what), list) else [value]
+    """Reads a list of objects or a single one. The list, or each object, may be JSON text."""
+    value = _parsed(value, what)
+    listed = value if isinstance(value, list) else [value]
     objects = [_parsed(each, what) for each in listed]
     if not all(isinstance(each, dict) for each in objects):
         raise BadRecord(f"{what} is not a list of objects")

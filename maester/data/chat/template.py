@@ -14,10 +14,18 @@ from numpy.typing import NDArray
 
 from maester.config.tuning import SftSettings
 from maester.data.chat.chatml import chatml
-from maester.data.chat.loss_mask import Text
+from maester.data.chat.loss_mask import TemplatedText
 from maester.data.chat.records import Conversation, Message, Turn, conversation_of
 from maester.data.chat.template_probing import OTHERWISE, Ends, Spellings, Templates, markers_of
-from maester.data.chat.tokens import CUT, Encoded, Encoder, Piece, defused, ids_of, trained_tokens
+from maester.data.chat.tokens import (
+    CUT,
+    Encoded,
+    EncodedSpan,
+    Encoder,
+    defused,
+    ids_of,
+    trained_tokens,
+)
 from maester.data.chat.turn_tokens import with_template_decided
 from maester.data.formats.base import BadRecord
 from maester.data.tokenizer import Tokenizer
@@ -28,7 +36,7 @@ _ACTED_ON = re.compile(
     r"chosen|rejected.*|labels?|kto_tag|reward|history|input_ids|.*(mask|weight|loss).*|train.*"
     r"|tool(s|_calls|_responses)|function.*|documents|system.*|.*(reason|think).*|instructions?"
 )
-"""Keys that change what other trainers do. Any other key that is not used only gets a mention."""
+"""These keys change what other trainers do. Any other unused key only gets a mention."""
 _OWN = {"role", "content", "tool_calls", "reasoning_content", "thinking"}
 _REASONING = (
     "have reasoning that the chat template leaves out. Some keep it only after the last "
@@ -39,11 +47,13 @@ _SPELLED = "spell out a special token or a turn marker, which is trained on as p
 
 
 class Rendered(NamedTuple):
+    """Holds a conversation as the template has written it."""
+
     text: str
     wanted: NDArray[np.bool_]
-    """Whether each character is to be trained on."""
+    """This says of each character whether it is to be trained on."""
     losses: set[str]
-    """What the user must be told of the conversation."""
+    """The user must be told these things of the conversation."""
     unused: set[str]
 
 
@@ -57,32 +67,36 @@ def own_templates(tokenizer: Tokenizer) -> dict[str, str]:
 
 
 class ChatTemplate:
+    """Writes records out as text, and tokenizes that with a mask of what is trained on."""
+
     def __init__(self, tokenizer: Tokenizer, settings: SftSettings):
         settings = with_template_decided(settings, tokenizer)
-        self._settings, self._encoder = settings, Encoder(tokenizer.files)
+        self._settings = settings
+        self._encoder = Encoder(tokenizer.files)
         is_chatml = settings.template == "chatml"
         self.texts = (
             {"default": chatml(tokenizer, settings)} if is_chatml else own_templates(tokenizer)
         )
         self._templates = Templates(self.texts, named_tokens(tokenizer.files))
-        self._ends, self._spellings = (
-            Ends(self._templates, self._encoder),
-            Spellings(self._templates),
-        )
+        self._ends = Ends(self._templates, self._encoder)
+        self._spellings = Spellings(self._templates)
         self._markers, self._markers_in_answers = markers_of(
             self._templates, self._encoder, self._ends, self._spellings
         )
         self.stop_token: int = self._encoder.backend.token_to_id(self._ends.stop)
-        """What ends an answer."""
+        """This id ends an answer."""
 
     def render(self, record: Any) -> Rendered:
-        """Raises `BadRecord`."""
+        """Writes a record out with the template, or raises `BadRecord`."""
         conversation = conversation_of(record, self._settings.conversation_column)
         messages = [self._message(turn.message) for turn in conversation.turns]
         options = _defused(conversation.options, self._markers)
-        text = Text(self._templates, self._encoder, self._ends, self._markers, messages, options)
+        text = TemplatedText(
+            self._templates, self._encoder, self._ends, self._markers, messages, options
+        )
         losses = set(_losses(messages, text.whole, self._spellings.left_out))
-        losses |= {_SPELLED} if CUT in text.whole else set()
+        if CUT in text.whole:
+            losses.add(_SPELLED)
         unused = {*conversation.unused, *self._unused(messages, options, text.whole)}
         if "tools" in options and not self._spellings.writes_tools:
             if not self._spellings.call:  # DeepSeek's writes only the calls.
@@ -96,28 +110,35 @@ class ChatTemplate:
         found = self._encoder.encode([each.text for each in conversations])
         return list(map(self._encoded, conversations, found))
 
-    def _encoded(self, rendered: Rendered, pieces: list[Piece]) -> Encoded | BadRecord:
-        ids, stop = ids_of(pieces), self._ends.stop
-        if (more := np.count_nonzero(ids == self.stop_token) - rendered.text.count(stop)) > 0:
+    def _encoded(self, rendered: Rendered, spans: list[EncodedSpan]) -> Encoded | BadRecord:
+        ids = ids_of(spans)
+        stop = self._ends.stop
+        surplus = np.count_nonzero(ids == self.stop_token) - rendered.text.count(stop)
+        if surplus > 0:
             return BadRecord(f"the tokenizer makes {stop} of a message's text")
-        if more:
+        if surplus:
             return BadRecord(
                 f"the tokenizer spells out the {stop} that the chat template writes. Set "
                 '"normalized": false for that token, in tokenizer.json and tokenizer_config.json'
             )
-        trained = trained_tokens(rendered.text, rendered.wanted, pieces)
+        trained = trained_tokens(rendered.text, rendered.wanted, spans)
         trained[0] = False  # Nothing predicts it.
         return Encoded(ids, trained)
 
     def _message(self, message: Message) -> Message:
+        """Returns a message as the template takes it, with any markers in its text defused."""
         spelled = self._spellings.of(message)
         markers = self._markers_in_answers if message["role"] == "assistant" else self._markers
         content = _defused(spelled["content"], markers)
         return _defused(spelled | {"content": None}, self._markers) | {"content": content}
 
-    def _wanted(self, conversation: Conversation, text: Text) -> NDArray[np.bool_]:
-        """A turn's switches take from the answers that the strategy chooses, or add other turns."""
-        strategy, turns = self._settings.mask_strategy, conversation.turns
+    def _wanted(self, conversation: Conversation, text: TemplatedText) -> NDArray[np.bool_]:
+        """Returns whether each character of the text is to be trained on.
+
+        The mask strategy chooses answers. The turns' switches take from those, or add other turns.
+        """
+        strategy = self._settings.mask_strategy
+        turns = conversation.turns
         wanted = np.full(len(text.whole), strategy == "all")
         # An opening turn answers nothing, and few templates can write a prompt for it.
         answers = [n for n, turn in enumerate(turns) if n and turn.message["role"] == "assistant"]
@@ -132,12 +153,14 @@ class ChatTemplate:
                 start, stop = text.answer(number)
                 if start < reached:
                     raise BadRecord(f"the chat template ends an answer without {self._ends.stop}")
-                reached, wanted[start:stop] = stop, turn.train is not False
+                reached = stop
+                wanted[start:stop] = turn.train is not False
                 if turn.spans:
                     _switch(wanted, turn, text, number, (start, stop))
         return wanted
 
     def _unused(self, messages: list[Message], options: dict[str, Any], text: str) -> Iterator[str]:
+        """Yields the keys of the options and of the messages that the template does not write."""
         source = self._templates.text_for(options)
         yield from (key for key in options if key not in source)
         for message in messages:
@@ -153,55 +176,64 @@ def _switches(turn: Turn) -> set[bool]:
 
 
 def _switch(
-    wanted: NDArray[np.bool_], turn: Turn, text: Text, number: int, answer: tuple[int, int] | None
+    wanted: NDArray[np.bool_],
+    turn: Turn,
+    text: TemplatedText,
+    number: int,
+    answer: tuple[int, int] | None,
 ) -> None:
-    """Apply the switches of a turn's text. Its end token is trained on if any of that is."""
+    """Applies the switches of a turn's text. Its end token is trained on if any of that is.
+
+    `answer` has the turn's bounds in the text, if it is an answer.
+    """
     content = turn.message["content"]
     if not isinstance(content, str):
         raise BadRecord("a turn whose content is not text has a switch")
     if not content.strip():
         return
-    places, end = text.content(number, content)
-    found = places >= (answer[0] if answer else 0)
+    offsets, end = text.content(number, content)
+    found = offsets >= (answer[0] if answer else 0)
     if not (answer or found[len(content) - len(content.lstrip())]):
         raise BadRecord("the chat template rewrites a turn that has a switch")
-    default = wanted[places[found][-1]] if turn.train is None else turn.train
+    default = wanted[offsets[found][-1]] if turn.train is None else turn.train
     own = np.full(len(content), default)
     for start, stop, train in turn.spans:
         own[start:stop] = train
     if answer and not own[: found.argmax()].all():  # The template has rewritten that start.
-        wanted[answer[0] : places[found][0]] = False
-    wanted[places[found]] = own[found]
+        wanted[answer[0] : offsets[found][0]] = False
+    wanted[offsets[found]] = own[found]
     if not answer:
         wanted[end] = own.any()
     elif "tool_calls" not in turn.message:
-        wanted[places[found][-1] + 1 : answer[1]] = own.any()
+        wanted[offsets[found][-1] + 1 : answer[1]] = own.any()
         wanted[answer[0] : answer[1]] &= own.any() or "reasoning_content" in turn.message
 
 
 def _losses(messages: list[Message], text: str, left_out: set[str]) -> Iterator[str]:
-    """What the template has left out. Raises `BadRecord` if that spoils the conversation."""
+    """Yields what the template has left out. Raises `BadRecord` if that spoils the conversation."""
     contents = [x["content"] if isinstance(x["content"], str) else "" for x in messages]
     given = CUT.join([*contents, *(each.get("reasoning_content", "") for each in messages)])
 
     def is_lost(part: str) -> bool:
-        """By its count, as another turn may say the same."""
-        return bool(part := part.strip()) and text.count(part) < given.count(part)
+        """Goes by the count, as another turn may say the same."""
+        part = part.strip()
+        return bool(part) and text.count(part) < given.count(part)
 
     for message, content in zip(messages, contents, strict=True):
         thought, _, said = content.rpartition("</think>")
         if "tool_calls" in message:
-            yield from [_BESIDE] * is_lost(said)
+            if is_lost(said):
+                yield _BESIDE
         elif not _is_in(said, text) or (said and message["role"] in left_out):
             raise BadRecord(
                 f"the chat template leaves out a turn of {message['role']!r}. Write its text into "
                 "the user's turn"
             )
         before, _, thought = thought.rpartition("<think>")
-        yield from [_BESIDE] * is_lost(before)
-        yield from [_REASONING] * (
-            is_lost(thought) or is_lost(message.get("reasoning_content", ""))
-        )
+        if is_lost(before):
+            yield _BESIDE
+        if is_lost(thought) or is_lost(message.get("reasoning_content", "")):
+            yield _REASONING
 
 
 def _is_in(part: str, text: str) -> bool:
@@ -209,6 +241,7 @@ def _is_in(part: str, text: str) -> bool:
 
 
 def _defused(value: Any, markers: re.Pattern[str]) -> Any:
+    """Returns a value in all of whose strings the markers are cut, so that they stay text."""
     if isinstance(value, dict):
         return {_defused(key, markers): _defused(each, markers) for key, each in value.items()}
     if isinstance(value, list):

@@ -20,7 +20,8 @@ OTHERWISE = 'set sft.template = "chatml"'
 QUESTION = {"role": "user", "content": "What is it?"}
 ANSWER = {"role": "assistant", "content": "It is that."}
 _SYSTEM = {"role": "system", "content": "Be brief."}
-_ARGUMENTS, _CALL_ID = {"which_one": "this very one"}, "a1b2c3d4e"  # Mistral's ids have nine.
+_ARGUMENTS = {"which_one": "this very one"}
+_CALL_ID = "a1b2c3d4e"  # Mistral's template wants nine characters.
 _PARAMETERS = {"which_one": {"type": "string", "description": "Its name."}}
 _FUNCTION: dict[str, Any] = {
     "name": "look_up",
@@ -33,7 +34,7 @@ _REASONING_TAG = re.compile("think|thought|reason", re.IGNORECASE)
 
 @cache
 def _renderer() -> Any:
-    """It only writes text, and so needs no vocabulary."""
+    """Returns a tokenizer that only applies templates, and so needs no vocabulary."""
     from transformers import PreTrainedTokenizerFast
 
     return PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(tokenizers.models.BPE()))
@@ -41,6 +42,8 @@ def _renderer() -> Any:
 
 @dataclass(frozen=True)
 class Templates:
+    """Holds a tokenizer's chat templates by name, and the special tokens that they may write."""
+
     texts: dict[str, str]
     named_tokens: dict[str, str]
 
@@ -54,6 +57,7 @@ class Templates:
         as_prompt: bool = False,
         is_unfinished: bool = False,
     ) -> str:
+        """Applies the template as transformers does, or raises `BadRecord`."""
         try:
             return _renderer().apply_chat_template(
                 messages,
@@ -70,14 +74,14 @@ class Templates:
     def tried(
         self, messages: list[Message], options: dict[str, Any], as_prompt: bool = False
     ) -> str:
-        """Nothing, if it refuses them."""
+        """Applies the template, or returns "" if it refuses those messages."""
         with suppress(BadRecord):
             return self.fill(messages, options, as_prompt)
         return ""
 
 
 class Ends:
-    """How the template ends an answer."""
+    """Finds out how a template ends an answer."""
 
     def __init__(self, templates: Templates, encoder: Encoder):
         try:
@@ -93,28 +97,31 @@ class Ends:
             )
         self.stop: str = last[0]
         self.closing = after[last.end() :]
-        """What it writes after the last turn."""
+        """The template writes this after the last turn."""
         longer = templates.tried([QUESTION, ANSWER, QUESTION, ANSWER], {})
         earlier = encoder.any_added.match(longer.partition(ANSWER["content"])[2].lstrip())
         self.stops = any_of({self.stop, earlier[0] if earlier else self.stop})
-        """Some end an earlier answer with another token than the last one."""
+        """Some templates end an earlier answer with another token than the last one."""
 
 
 class Spellings:
-    """Templates differ in what they take: a call's arguments as an object or as JSON, the content
-    beside it as null or empty, and a tool's result as an object or only as text."""
+    """Finds out in which form a template takes tool calls and their results.
+
+    A call's arguments may be an object or JSON, the content beside it null or empty, and a tool's
+    result an object or only text.
+    """
 
     def __init__(self, templates: Templates):
         self._forms: list[tuple[bool, str | None]] = []
         self.call = ""
-        """A conversation that ends in a call, as the template writes it."""
+        """This is a conversation that ends in a call, as the template writes it."""
         self._takes_objects = False
         self.writes_tools = _FUNCTION["name"] in templates.tried([QUESTION], _TOOLS, as_prompt=True)
         probes = {"system": [_SYSTEM, QUESTION, ANSWER]}
         probes["tool"] = [QUESTION, ANSWER, _SYSTEM | {"role": "tool"}, ANSWER]
         texts = {role: templates.tried(messages, {}) for role, messages in probes.items()}
         self.left_out = {k for k, text in texts.items() if text and _SYSTEM["content"] not in text}
-        """The roles whose turns it does not write."""
+        """The template does not write the turns of these roles."""
         for as_json, blank in product([False, True], ["", None]):
             arguments = json.dumps(_ARGUMENTS) if as_json else _ARGUMENTS
             function = {"name": _FUNCTION["name"], "arguments": arguments}
@@ -133,7 +140,7 @@ class Spellings:
                 self.left_out.discard("tool")  # It may write a result only after a call.
 
     def of(self, message: Message) -> Message:
-        """As it is, if the template takes that."""
+        """Returns a message in a form that the template takes, unchanged if possible."""
         content = message["content"]
         if message["role"] == "tool" and not (isinstance(content, str) or self._takes_objects):
             return message | {"content": json.dumps(content, ensure_ascii=False, default=str)}
@@ -142,7 +149,8 @@ class Spellings:
         if not self._forms:
             raise BadRecord(f"the chat template has no place for tool_calls: {OTHERWISE}")
         blanks = [blank for _, blank in self._forms]
-        content = content if content or content in blanks else blanks[0]
+        if not content and content not in blanks:
+            content = blanks[0]
         calls = [x | {"function": self._function(x["function"])} for x in message["tool_calls"]]
         return message | {"content": content, "tool_calls": calls}
 
@@ -161,7 +169,7 @@ class Spellings:
 def markers_of(
     templates: Templates, encoder: Encoder, ends: Ends, spellings: Spellings
 ) -> tuple[re.Pattern[str], re.Pattern[str]]:
-    """The tokens that stay text if a message spells them out, and those that do so in an answer.
+    """Returns patterns of the tokens that stay text in any message, and of those in an answer.
 
     These are the special tokens and the turn markers, which some tokenizers do not call special.
     But tags that belong inside a message keep their ids, and in an answer so do those of a call.

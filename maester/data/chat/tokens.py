@@ -15,7 +15,7 @@ from maester.data.formats.base import Ids
 from maester.data.tokenizer.files import Files, backend_of
 
 CUT = "\ud800"
-"""Put inside a marker that a message spells out. No valid text has this character."""
+"""This is put inside a marker that a message spells out. No valid text has this character."""
 
 
 class Encoded(NamedTuple):
@@ -23,8 +23,8 @@ class Encoded(NamedTuple):
     trained: NDArray[np.bool_]
 
 
-class Piece(NamedTuple):
-    """A part of the text that is tokenized on its own."""
+class EncodedSpan(NamedTuple):
+    """Holds a part of the text that was tokenized on its own."""
 
     start: int
     length: int
@@ -32,42 +32,48 @@ class Piece(NamedTuple):
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """Returns a pattern that matches the longest of those texts, and nothing if there are none."""
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
 
 
 def defused(text: str, markers: re.Pattern[str]) -> str:
+    """Puts a `CUT` inside each marker in the text, so that it is tokenized as plain text."""
     while markers.search(text):  # Again, as two may overlap.
         text = markers.sub(lambda found: found[0][0] + CUT + found[0][1:], text)
     return text
 
 
 class Encoder:
+    """Tokenizes templated text, in which added tokens get their own ids."""
+
     def __init__(self, files: Files):
         self.backend = backend_of(files)
         self.backend.post_processor = None  # It may trim the offsets.
         self.added = {x.content: x for x in self.backend.get_added_tokens_decoder().values()}
         self.any_added = any_of(self.added)
 
-    def encode(self, texts: list[str]) -> list[list[Piece]]:
-        """Each as one piece, unless it has cuts."""
+    def encode(self, texts: list[str]) -> list[list[EncodedSpan]]:
+        """Tokenizes each text, as one span unless it has cuts."""
         parts = [text.split(CUT) for text in texts]
         firsts = self.backend.encode_batch([each[0] for each in parts], add_special_tokens=False)
         return [
-            [Piece(0, len(text), first), *self._continued(len(text), rest)]
+            [EncodedSpan(0, len(text), first), *self._continued(len(text), rest)]
             for (text, *rest), first in zip(parts, firsts, strict=True)
         ]
 
-    def _continued(self, start: int, texts: list[str]) -> Iterator[Piece]:
-        """What follows a cut does not begin a text, before which some tokenizers put a space."""
+    def _continued(self, start: int, texts: list[str]) -> Iterator[EncodedSpan]:
+        """Tokenizes the texts after cuts, without the space that may go before a whole text."""
         for text in texts:
             start += len(CUT)
             end = found.start() if (found := self.any_added.search(text)) else len(text)
             for backend, part in ((self._spaceless, text[:end]), (self.backend, text[end:])):
-                yield Piece(start, len(part), backend.encode(part, add_special_tokens=False))
+                yield EncodedSpan(start, len(part), backend.encode(part, add_special_tokens=False))
                 start += len(part)
 
     @cached_property
     def _spaceless(self) -> Any:
+        """Returns a copy of the backend that puts no space before a text."""
+
         def changed(step: dict[str, Any]) -> dict[str, Any]:
             if step.get("type") == "Prepend":
                 return {"type": "Sequence", "normalizers": []}
@@ -80,30 +86,38 @@ class Encoder:
         return tokenizers.Tokenizer.from_str(json.dumps(content))
 
 
-def ids_of(pieces: list[Piece]) -> Ids:
-    return np.array([each for piece in pieces for each in piece.encoding.ids], np.int32)
+def ids_of(encoded: list[EncodedSpan]) -> Ids:
+    return np.array([each for part in encoded for each in part.encoding.ids], np.int32)
 
 
-def trained_tokens(text: str, wanted: NDArray[np.bool_], pieces: list[Piece]) -> NDArray[np.bool_]:
-    """`wanted` is for each character. A token that lies across the edge of what is wanted is
-    trained on only if all that it has outside is whitespace, and not all that it has inside."""
+def trained_tokens(
+    text: str, wanted: NDArray[np.bool_], encoded: list[EncodedSpan]
+) -> NDArray[np.bool_]:
+    """Returns whether each token is trained on, given whether each character is `wanted`.
+
+    A token that lies across the edge of what is wanted is trained on only if all that it has
+    outside is whitespace, and not all that it has inside.
+    """
     edges = np.flatnonzero(np.diff(wanted, prepend=False, append=False)).tolist()
     spans = list(zip(edges[::2], edges[1::2], strict=True))
-    return np.concatenate([_in_piece(text, spans, piece) for piece in pieces])
+    return np.concatenate([_trained_in(text, spans, part) for part in encoded])
 
 
-def _in_piece(text: str, spans: list[tuple[int, int]], piece: Piece) -> NDArray[np.bool_]:
+def _trained_in(text: str, spans: list[tuple[int, int]], part: EncodedSpan) -> NDArray[np.bool_]:
     def chars(token: int) -> list[int]:
-        return [piece.start + each for each in piece.encoding.token_to_chars(token)]
+        return [part.start + each for each in part.encoding.token_to_chars(token)]
 
-    tokens = range(len(piece.encoding))
+    tokens = range(len(part.encoding))
     trained = np.zeros(len(tokens), np.bool_)
     for start, stop in spans:
         first = bisect.bisect_right(tokens, start, key=lambda token: chars(token)[1])
         end = bisect.bisect_left(tokens, stop, key=lambda token: chars(token)[0])
         trained[first:end] = True
-        for token in {first, end - 1} if first < end else ():
-            a, b = chars(token)
-            outside, inside = text[a:start] + text[stop:b], text[max(a, start) : min(b, stop)]
+        if first >= end:
+            continue
+        for token in {first, end - 1}:
+            token_start, token_stop = chars(token)
+            outside = text[token_start:start] + text[stop:token_stop]
+            inside = text[max(token_start, start) : min(token_stop, stop)]
             trained[token] = not outside or (outside.isspace() and not inside.isspace())
     return trained

@@ -8,7 +8,7 @@ from maester.data.tokenizer.files import MAIN_FILE, backend_of, chat_templates, 
 
 _CHATML = "<|im_start|>", "<|im_end|>"
 _PAIRS = (("<start_of_turn>", "<end_of_turn>"), _CHATML, ("<|start_header_id|>", "<|eot_id|>"))
-"""Gemma's, Qwen's and Llama's."""
+"""These open and close a turn for Gemma, Qwen and Llama."""
 
 
 def with_template_decided(sft: SftSettings, tokenizer: Tokenizer) -> SftSettings:
@@ -36,11 +36,13 @@ def with_turn_tokens(tokenizer: Tokenizer, sft: SftSettings) -> Tokenizer:
 
 def written_tokens(tokenizer: Tokenizer, sft: SftSettings) -> dict[str, int]:
     """Returns the added tokens that the template writes, with their ids."""
-    if (sft := with_template_decided(sft, tokenizer)).template == "chatml":
+    sft = with_template_decided(sft, tokenizer)
+    if sft.template == "chatml":
         text = sft.im_start_token + sft.im_end_token
     else:
         text = chat_templates(tokenizer.files).get("default", "")
-        text += named_tokens(tokenizer.files).get("eos_token", "") * ("eos_token" in text)
+        if "eos_token" in text:
+            text += named_tokens(tokenizer.files).get("eos_token", "")
     return {token: id for token, id in _added(tokenizer).items() if token in text}
 
 

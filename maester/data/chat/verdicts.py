@@ -24,18 +24,18 @@ class Verdicts:
         self._first_unclear: str | None = None
         self._has_classes = False
 
-    def without_verdict(self, record: Any, place: Callable[[], str]) -> tuple[Any, bool]:
-        """Return the record without its verdict, and whether it is to be left out."""
+    def without_verdict(self, record: Any, location: Callable[[], str]) -> tuple[Any, bool]:
+        """Returns the record without its verdict, and whether it is to be left out."""
         if not isinstance(record, dict):
             return record, False
         given = {key: record[key] for key in VERDICT_KEYS if record.get(key) is not None}
-        verdicts = {key: self._verdict(key, value, place) for key, value in given.items()}
+        verdicts = {key: self._verdict(key, value, location) for key, value in given.items()}
         verdicts |= _switches(record)
         rest = {key: value for key, value in record.items() if verdicts.get(key) is None}
         return rest, False in verdicts.values() and not self._keep_rejected
 
     def require_clear(self) -> None:
-        """Refuse a file that may have rejected answers. Call this after its last record."""
+        """Refuses a file that may have rejected answers. Call this after its last record."""
         if self._first_unclear and not self._has_classes:
             raise UserError(
                 f"{self._first_unclear}, which may mark a rejected answer or may be a class. Set "
@@ -43,7 +43,7 @@ class Verdicts:
                 "true to train on them."
             )
 
-    def _verdict(self, key: str, value: Any, place: Callable[[], str]) -> bool | None:
+    def _verdict(self, key: str, value: Any, location: Callable[[], str]) -> bool | None:
         text = str(value).strip().lower()
         if text in _WORDS:
             return _WORDS[text]
@@ -52,7 +52,7 @@ class Verdicts:
         elif key != "label" or self._keep_rejected is not None:
             return _NUMBERS[text]
         elif not (_NUMBERS[text] or self._first_unclear):
-            self._first_unclear = f"{place()}: 'label' is {value!r}"
+            self._first_unclear = f"{location()}: 'label' is {value!r}"
         return None
 
 

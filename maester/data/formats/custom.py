@@ -11,14 +11,14 @@ import numpy as np
 
 from maester.data import progress
 from maester.data.formats.base import (
-    BLOCK_BYTES,
+    CHUNK_BYTES,
     Access,
     BadRecord,
-    Block,
-    Piece,
+    Chunk,
+    ChunkAddress,
     Reader,
+    RowGroupInfo,
     Rules,
-    Segment,
 )
 from maester.data.formats.streams import OpenStreams
 from maester.errors import UserError, first_line
@@ -27,33 +27,36 @@ from maester.plugin_loader import loaded_plugins
 Read = Callable[[str], Iterable[Any]]
 
 FORMATS: dict[str, Read] = {}
-"""By the ending of the files' names."""
+"""These are the plug-ins' readers, by the ending of the files' names."""
 
 
 def format_plugins() -> list[str]:
-    """What a worker process must import. Nothing, if no plug-in has added a format."""
+    """Returns the plug-ins that a worker must import, which is none unless one adds a format."""
     return loaded_plugins() if FORMATS else []
 
 
 class _Records:
-    """A record's offset is the sum of the lengths of those before it."""
+    """Streams a file's records. A record's offset is the sum of the lengths of those before it."""
 
     memory = 2**20
 
     def __init__(self, path: str, read: Read):
-        self.path, self.offset, self.has_ended = path, 0, False
+        self.path = path
+        self.offset = 0
+        self.has_ended = False
         self._records = enumerate(read(path))
 
     def close(self) -> None:
         self._records = enumerate(())
 
     def between(self, start: int, stop: int) -> Iterator[tuple[int, Any]]:
-        """Those that begin there, each with its number."""
+        """Yields the records that begin between those offsets, each with its number."""
         while self.offset < stop:
             if (numbered := next(self._records, None)) is None:
                 self.has_ended = True
                 return
-            at, record = self.offset, numbered[1]
+            _, record = numbered
+            at = self.offset
             self.offset += 1 + (len(record) if isinstance(record, Sized) else 0)
             if at >= start:
                 yield numbered
@@ -62,6 +65,7 @@ class _Records:
 
 
 def guarded(read: Read, path: str) -> Iterator[Any]:
+    """Yields the records of a plug-in's reader, and names the file if that fails."""
     try:
         for record in read(path):
             yield np.asarray(record).tolist() if isinstance(record, np.ndarray | tuple) else record
@@ -78,17 +82,21 @@ def _checked(record: Any) -> Any:
 
 class RecordReader(Reader):
     def __init__(self, rules: Rules, read: Read, streams: OpenStreams):
-        """`read` gives a `BadRecord` in the place of one."""
-        self._rules, self._streams, self._open = rules, streams, partial(_Records, read=read)
+        """`read` yields a file's records, with a `BadRecord` instead of each bad one."""
+        self._rules = rules
+        self._streams = streams
+        self._open = partial(_Records, read=read)
 
-    def describe(self, path: str, size: int) -> list[Segment]:
-        return [Segment(size, size // BLOCK_BYTES or 1, Access.STREAM)]
+    def describe(self, path: str, size: int) -> list[RowGroupInfo]:
+        return [RowGroupInfo(size, size // CHUNK_BYTES or 1, Access.STREAM)]
 
-    def read(self, piece: Piece) -> Block:
-        block, (start, stop) = Block(self._rules, counts_bytes=False), piece.window
-        if not self._streams.is_over(piece.path, start):
-            with self._streams.at(piece.path, start, stop, self._open) as records:
+    def read(self, address: ChunkAddress) -> Chunk:
+        chunk = Chunk(self._rules, counts_bytes=False)
+        start, stop = address.window
+        if not self._streams.is_over(address.path, start):
+            with self._streams.at(address.path, start, stop, self._open) as records:
                 own = records.between(start, stop)
-                block.take(own, lambda number: f"{piece.path}, record {number + 1}", _checked)
-            block.is_last, block.reached = records.has_ended, records.offset
-        return block
+                chunk.take(own, lambda number: f"{address.path}, record {number + 1}", _checked)
+            chunk.is_last = records.has_ended
+            chunk.reached = records.offset
+        return chunk

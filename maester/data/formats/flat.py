@@ -11,49 +11,52 @@ from typing import Any
 
 import numpy as np
 
-from maester.data.formats.base import Block, Ids, Piece, Rules, Segment
+from maester.data.formats.base import Chunk, ChunkAddress, Ids, RowGroupInfo, Rules
 from maester.errors import UserError, first_line
 
-_LLM_C_TYPES, _LLM_C_HEADER = {20240520: "<u2", 20240801: "<u4"}, 1024
-"""By the number with which its files begin. The third one counts the tokens."""
+_LLM_C_HEADER = 1024
+_LLM_C_TYPES = {20240520: "<u2", 20240801: "<u4"}
+"""The keys are the first number of an llm.c header. Its third number counts the tokens."""
 _LLM_C_TOKENIZERS = {
     20240520: "GPT-2 (by its llm.c header)",
     20240801: "Llama 3 (by its llm.c header)",
 }
 _LARGEST_VOCABULARY = 2**19
 _STRIDE = 2**14
-"""Tokens that are searched at a time. Without BOS and EOS, those of a document."""
+"""This many tokens are searched at a time. Without BOS and EOS, they make one document."""
 
 
 class FlatReader:
     def __init__(self, rules: Rules):
-        self._rules, self._has_documents = rules, False
+        self._rules = rules
+        self._has_documents = False
         self._delimiters = [each for each in (rules.bos, rules.eos) if each is not None]
         self._mapped = lru_cache(4)(self._map)
 
-    def describe(self, path: str, size: int) -> list[Segment]:
+    def describe(self, path: str, size: int) -> list[RowGroupInfo]:
         ids, ends = self._mapped(path)
         self._check(path, ids, ends)
-        return [Segment(ids.nbytes, len(ids))]
+        return [RowGroupInfo(ids.nbytes, len(ids))]
 
-    def read(self, piece: Piece) -> Block:
-        """The documents that begin in the piece."""
-        block, (ids, ends) = Block(self._rules), self._mapped(piece.path)
-        start, stop = piece.share_of(len(ids))
+    def read(self, address: ChunkAddress) -> Chunk:
+        """Returns the documents that begin in the slice."""
+        chunk = Chunk(self._rules)
+        ids, ends = self._mapped(address.path)
+        start, stop = address.share_of(len(ids))
         bounds = self._starts(ids, ends, start, stop)
         if bounds:
             bounds.append(self._next_start(ids, ends, stop))
             own = ids[bounds[0] : bounds[-1]]
-            block.take_ids(
+            chunk.take_ids(
                 own.copy() if own.nbytes <= self._rules.most_bytes else own,  # To unmap the file.
                 [each - bounds[0] for each in bounds],
                 bounds,
-                lambda start: f"{piece.path}, the document at token {start:,}",
+                lambda start: f"{address.path}, the document at token {start:,}",
             )
-        return block
+        return chunk
 
     def first_ids(self, path: str, count: int) -> list[int]:
-        """Return the ids at the file's start, whether or not the vocabulary has them."""
+        """Returns the ids at the file's start, whether or not the vocabulary has them."""
         return self._mapped(path)[0][:count].tolist()
 
     def rows(self, path: str, marks: list[int]) -> list[int]:
@@ -70,9 +73,11 @@ class FlatReader:
         return list(accumulate(counts))
 
     def _starts(self, ids: Ids, ends: Ids | None, start: int, stop: int) -> list[int]:
+        """Returns the tokens from `start` to `stop` at which a document begins."""
         if ends is not None:
             first, last = (bisect.bisect_left(ends, each) for each in (start, stop))
-            return sorted({*[0][: start == 0 < stop], *ends[first:last].tolist()})
+            inner = set(ends[first:last].tolist())
+            return sorted(inner | {0} if start == 0 < stop else inner)
         if not self._delimiters:
             return list(range(start + -start % _STRIDE, stop, _STRIDE))
         before = max(0, start - 1)
@@ -81,30 +86,33 @@ class FlatReader:
         starts = (np.flatnonzero(is_end[:-1] & ~is_end[1:]) + before + 1).tolist()
         return [0, *starts] if start == 0 < stop and not is_end[0] else starts
 
-    def _next_start(self, ids: Ids, ends: Ids | None, place: int) -> int:
-        """It looks no further than a record may reach."""
-        limit = min(len(ids), place + self._rules.most_bytes // 4 + 1)
-        for start in range(place, limit, _STRIDE):
+    def _next_start(self, ids: Ids, ends: Ids | None, token: int) -> int:
+        """Returns the first document's start from that token on, as far as a record may reach."""
+        limit = min(len(ids), token + self._rules.most_bytes // 4 + 1)
+        for start in range(token, limit, _STRIDE):
             if found := self._starts(ids, ends, start, min(limit, start + _STRIDE)):
                 return found[0]
         return limit
 
     def _check(self, path: str, ids: Ids, ends: Ids | None) -> None:
-        """A later file may be the rest of one document."""
+        """Refuses a first file without BOS or EOS. A later one may be the rest of a document."""
         if ends is not None or self._has_documents or not (self._delimiters and len(ids)):
             return
         if not np.isin(ids[: self._next_start(ids, ends, 1)], self._delimiters).any():
-            lost = f"restore {Path(path).with_suffix('.idx')} if it is Megatron's, "
+            restore = ""
+            if path.lower().endswith(".bin"):
+                restore = f"restore {Path(path).with_suffix('.idx')} if it is Megatron's, "
             raise UserError(
                 f"{path} has no BOS or EOS ({', '.join(map(str, self._delimiters))}) between its "
-                f"documents. So {lost * path.lower().endswith('.bin')}set dataset.eos_token to the "
+                f"documents. So {restore}set dataset.eos_token to the "
                 "id that parts them, or set that and dataset.bos_token to -1 for one running text."
             )
         self._has_documents = True
 
     def _map(self, path: str) -> tuple[Ids, Ids | None]:
-        """The ids, and where the documents end if an index says so."""
-        content, index = _bytes_of(Path(path)), Path(f"{path}.index")
+        """Returns a file's ids, and where its documents end if an index says so."""
+        content = _bytes_of(Path(path))
+        index = Path(f"{path}.index")
         head = content[:_LLM_C_HEADER].tobytes()
         if head.startswith(np.lib.format.MAGIC_PREFIX):
             return _array(path), None
@@ -125,7 +133,10 @@ class FlatReader:
         return content.view(kind), None
 
     def _type_of(self, content: Any) -> str:
-        """The widest in which the first values can be ids. Two narrower ones make a huge one."""
+        """Returns the widest type in which the first values can be ids.
+
+        Two narrower ids read as one make a huge number.
+        """
         sample = content[: min(len(content), 2**16) // 8 * 8]
         limit = max(_LARGEST_VOCABULARY, self._rules.vocab_size)
         fitting = (x for x in ("<u8", "<u4") if len(sample) and sample.view(x).max() < limit)
@@ -133,7 +144,7 @@ class FlatReader:
 
 
 def named_tokenizer(path: str) -> str | None:
-    """Return the tokenizer that datatrove's `.metadata` or llm.c's header names, if either does."""
+    """Returns the tokenizer that datatrove's `.metadata` or llm.c's header names, if any."""
     if (metadata := Path(f"{path}.metadata")).is_file():
         line = metadata.read_text("utf-8-sig", errors="replace").partition("\n")[0]
         name = line.rsplit("|", 1)[0].strip()  # The bytes of an id follow the bar.
@@ -159,8 +170,8 @@ def _array(path: str) -> Ids:
     return ids.reshape(-1)
 
 
-def _cut_short(path: str, content: Any, judge: str) -> UserError:
+def _cut_short(path: str, content: Any, expected: str) -> UserError:
     return UserError(
-        f"{path} has {len(content):,} bytes, which does not fit {judge}. It may have been cut "
+        f"{path} has {len(content):,} bytes, which does not fit {expected}. It may have been cut "
         "short: copy it again."
     )

@@ -1,4 +1,4 @@
-"""The whole records of a file of JSON Lines or JSON, each with its place."""
+"""The whole records of a file of JSON Lines or JSON, for conversations and speech."""
 
 import codecs
 import json
@@ -8,47 +8,48 @@ from contextlib import closing
 from functools import partial
 from typing import Any, NamedTuple
 
-from maester.data.formats.base import Block, Rules
+from maester.data.formats.base import Chunk, Rules
 from maester.data.formats.json_array import is_array
-from maester.data.formats.lines import Lines, codec_of, place_of
+from maester.data.formats.lines import Lines, codec_of, location_of
 from maester.data.formats.text import check_line_ends, parse_json
 from maester.errors import UserError
 
 
 class Record(NamedTuple):
-    place: Callable[[], str]
-    """Names it in a message."""
+    location: Callable[[], str]
+    """This names the record in a message."""
     value: Callable[[], Any]
-    """Raises `BadRecord`."""
+    """This parses the record, or raises `BadRecord`."""
     origin: int = 0
-    """Its number in its file times the count of the files, plus that of its file."""
+    """This is its number in its file times the count of the files, plus its file's number."""
 
 
 def json_records(
     path: str, rules: Rules, is_part: Callable[[Any], bool] = lambda _: False
 ) -> Iterator[Record]:
-    """A file that is one array is one record if its first entry `is_part` of a record."""
+    """Yields a file's records. One array is one record if its first entry `is_part` of a record."""
 
     def of_line(line: bytes) -> Any:
-        Block(rules).refuse_above_limit(len(line))
+        Chunk(rules).refuse_above_limit(len(line))
         return parse_json(line)
 
     with closing(Lines(path)) as lines:
         check_line_ends(lines)
         name = path.rpartition(".")[0] if codec_of(path) else path
         may_be_whole = lines.file.peek() and (name.lower().endswith(".json") or is_array(lines))
-        if (whole := _as_one_value(path, is_part) if may_be_whole else None) is None:
+        whole = _as_one_value(path, is_part) if may_be_whole else None
+        if whole is None:
             for at, line in lines.between(0, math.inf, rules.most_bytes):
                 if line.removeprefix(codecs.BOM_UTF8).strip():
-                    yield Record(partial(place_of, path, at), partial(of_line, line))
+                    yield Record(partial(location_of, path, at), partial(of_line, line))
             return
     for index in range(len(whole)):
-        place = partial("{}, entry {}".format, path, index + 1)
-        yield Record(place, partial(whole.__getitem__, index))
+        location = partial("{}, entry {}".format, path, index + 1)
+        yield Record(location, partial(whole.__getitem__, index))
 
 
 def _as_one_value(path: str, is_part: Callable[[Any], bool]) -> list[Any] | None:
-    """The records of a `.json` file, or None if it has one on each line, as many do."""
+    """Returns the records of a `.json` file, or None if it has one on each line, as many do."""
     with closing(Lines(path)) as lines:
         content = lines.file.read()
     try:

@@ -21,7 +21,7 @@ else:
 
 CODECS = {"gz": "gzip", "zst": "zstd", "zstd": "zstd"}
 
-_CHUNK = 2**16
+_BUFFER_SIZE = 2**16
 
 
 def codec_of(path: str) -> str | None:
@@ -29,7 +29,7 @@ def codec_of(path: str) -> str | None:
 
 
 class _Zstd(io.RawIOBase):
-    """pyarrow's decoder refuses a window above 128 MiB, which `zstd --long` may write."""
+    """Decodes zstd. pyarrow refuses a window above 128 MiB, which `zstd --long` may write."""
 
     def __init__(self, file: Any):
         window = zstd.DecompressionParameter.window_log_max
@@ -43,10 +43,11 @@ class _Zstd(io.RawIOBase):
 
     @staticmethod
     def window_of(head: bytes) -> int:
-        """By the first frame's header, if that is an ordinary one's."""
+        """Returns the decoder's window in bytes, by the first frame's header if possible."""
         if not (head.startswith(b"\x28\xb5\x2f\xfd") and len(head) == 18):
             return 2**23
-        is_one_segment, (exponent, eighths) = head[4] & 32, divmod(head[5], 8)
+        is_one_segment = head[4] & 32
+        exponent, eighths = divmod(head[5], 8)
         return _Zstd.stated_size(head) if is_one_segment else 2 ** (7 + exponent) * (8 + eighths)
 
     def readable(self) -> bool:
@@ -60,35 +61,41 @@ class _Zstd(io.RawIOBase):
 
 
 class Lines:
-    """A file that is read forwards only. Offsets count bytes after decompressing."""
+    """Reads a file forwards only. Offsets count bytes after decompressing."""
 
     def __init__(self, path: str):
-        self.path, self.offset, self.has_ended = path, 0, False
-        self._codec, self._in_a_line, self._last = codec_of(path), False, (-1, b"")
+        self.path = path
+        self.offset = 0
+        self.has_ended = False
+        self._codec = codec_of(path)
+        self._in_a_line = False
+        self._last = (-1, b"")
         self.raw = pa.OSFile(path)
         self.window = _Zstd.window_of(self.raw.read(18)) if self._codec == "zstd" else 0
         self.raw.seek(0)
         decoded = _decoder(self._codec, self.raw) if self._codec and self.raw.size() else self.raw
-        self.file = io.BufferedReader(decoded, _CHUNK)
+        self.file = io.BufferedReader(decoded, _BUFFER_SIZE)
 
     @property
     def memory(self) -> int:
-        """zstd keeps a window of what it has read."""
+        """Returns about how many bytes it holds. zstd keeps a window of what it has read."""
         return 2**18 + min(self.offset, self.window)
 
     def between(self, start: int, stop: float, limit: int) -> Iterator[tuple[int, bytes]]:
-        """Each line with its offset. One that is longer than `limit` is cut just after that."""
+        """Yields each line that begins in that range with its offset, cut just beyond `limit`."""
         if self._last[0] >= start:  # The previous range read on beyond its end.
             if self._last[0] < stop:
                 yield self._last
         elif self.offset < start:
             self._skip_to(start - 1)
         while self.offset < stop:
-            is_rest, at = self._in_a_line, self.offset
-            if not (line := self.file.readline(_CHUNK if is_rest else limit + 1)):
+            is_rest = self._in_a_line
+            at = self.offset
+            if not (line := self.file.readline(_BUFFER_SIZE if is_rest else limit + 1)):
                 self.has_ended = True
                 return
-            self.offset, self._in_a_line = at + len(line), not line.endswith(b"\n")
+            self.offset += len(line)
+            self._in_a_line = not line.endswith(b"\n")
             if not is_rest:
                 self._last = at, line
                 yield self._last
@@ -107,16 +114,13 @@ class Lines:
 
 
 def _decoder(codec: str, file: Any) -> Any:
-    if codec == "zstd":
-        return _Zstd(file)
-    is_zlib = file.read(1) == b"x"  # Some programs call that gzip too.
-    file.seek(0)
-    return pa.input_stream(file, compression="gzip") if is_zlib else gzip.open(file)
+    return _Zstd(file) if codec == "zstd" else gzip.open(file)
 
 
 def measured_size(path: str, sampled: int) -> tuple[int, bool]:
-    """The file's bytes once decoded, and whether that is exact. It decodes `sampled` bytes."""
-    size, decoded = Path(path).stat().st_size, 0
+    """Returns a file's decoded size by its first `sampled` bytes, and whether that is exact."""
+    size = Path(path).stat().st_size
+    decoded = 0
     if not (codec := codec_of(path)):
         return size, True
     with Path(path).open("rb") as file:
@@ -137,17 +141,17 @@ def measured_size(path: str, sampled: int) -> tuple[int, bool]:
 
 @lru_cache(1024)
 def decompressed_size(path: str) -> float:
-    """An estimate from the file's first 8 MiB."""
+    """Estimates a file's decoded size from its first 8 MiB."""
     with closing(Lines(path)) as lines:
         read = sum(len(lines.file.read(2**20)) for _ in range(8))
         return read if read < 2**23 else read * Path(path).stat().st_size / lines.raw.tell()
 
 
-def place_of(path: str, offset: int) -> str:
-    """For a message. Lines are counted only where that is quick."""
+def location_of(path: str, offset: int) -> str:
+    """Names the line at that offset for a message. Lines are counted only where that is quick."""
     if offset > 2**30:
         return f"{path}, the line at byte {offset:,}"
     with closing(Lines(path)) as lines:
-        chunks = (lines.file.read(min(2**20, offset - at)) for at in range(0, offset, 2**20))
-        breaks = sum(chunk.count(b"\n") for chunk in chunks)
+        buffers = (lines.file.read(min(2**20, offset - at)) for at in range(0, offset, 2**20))
+        breaks = sum(buffer.count(b"\n") for buffer in buffers)
     return f"{path}, line {breaks + 1}"

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from maester.data.formats.base import Block, Ids, Piece, Reader, Rules, Segment
+from maester.data.formats.base import Chunk, ChunkAddress, Ids, Reader, RowGroupInfo, Rules
 from maester.errors import UserError
 
 # The mark, version, type of the ids, number of sequences and number of document bounds.
-_HEADER, _MARK = struct.Struct("<9sQBQQ"), b"MMIDIDX\0\0"
+_HEADER = struct.Struct("<9sQBQQ")
+_MARK = b"MMIDIDX\0\0"
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
@@ -22,7 +23,7 @@ def index_of(path: str) -> Path:
 
 
 class _Index:
-    """A document is one or more sequences. The arrays are mapped, not read."""
+    """Maps an `.idx` file without reading it. A document is one or more sequences."""
 
     def __init__(self, path: Path):
         mapped = _mapped(path)
@@ -41,7 +42,7 @@ class _Index:
         )
 
     def documents(self, start: int, stop: int) -> tuple[int, Ids]:
-        """Of those that begin between these bytes: the first one's number, and their bounds."""
+        """Returns the first number and the bounds of the documents that begin in those bytes."""
         # Not numpy's search, which would copy these arrays as they are not aligned.
         first, end = (
             bisect.bisect_left(self._firsts, bisect.bisect_left(self._offsets, byte))
@@ -59,27 +60,28 @@ class MegatronReader(Reader):
     def __init__(self, rules: Rules):
         self._rules = rules
 
-    def describe(self, path: str, size: int) -> list[Segment]:
+    def describe(self, path: str, size: int) -> list[RowGroupInfo]:
         index = _Index(index_of(path))
         if size != index.size:
             raise UserError(
                 f"{path} has {size:,} bytes, but its index describes {index.size:,}. It may have "
                 "been cut short: copy both again."
             )
-        return [Segment(size, size)]
+        return [RowGroupInfo(size, size)]
 
-    def read(self, piece: Piece) -> Block:
-        block, index = Block(self._rules), _Index(index_of(piece.path))
-        first, bounds = index.documents(*piece.share_of(index.size))
+    def read(self, address: ChunkAddress) -> Chunk:
+        chunk = Chunk(self._rules)
+        index = _Index(index_of(address.path))
+        first, bounds = index.documents(*address.share_of(index.size))
         if len(bounds) > 1:
-            ids = np.frombuffer(_mapped(Path(piece.path)), index.dtype)[bounds[0] : bounds[-1]]
-            block.take_ids(
+            ids = np.frombuffer(_mapped(Path(address.path)), index.dtype)[bounds[0] : bounds[-1]]
+            chunk.take_ids(
                 ids.copy() if ids.nbytes <= self._rules.most_bytes else ids,  # To unmap the file.
                 (bounds - bounds[0]).tolist(),
                 range(first, first + len(bounds)),
-                lambda row: f"{piece.path}, document {row + 1}",
+                lambda row: f"{address.path}, document {row + 1}",
             )
-        return block
+        return chunk
 
 
 def _mapped(path: Path) -> Any:
@@ -92,7 +94,7 @@ def id_type(vocab_size: int) -> np.dtype[Any]:
 
 
 def index_bytes(lengths: Ids, dtype: np.dtype[Any]) -> bytes:
-    """The `.idx` of documents that are one sequence each."""
+    """Returns the `.idx` file for documents of those lengths, each as one sequence."""
     code = next(code for code, name in _TYPES.items() if np.dtype(name) == dtype)
     offsets = (lengths.cumsum(dtype=np.int64) - lengths) * dtype.itemsize
     arrays = lengths.astype("<i4"), offsets.astype("<i8"), np.arange(len(lengths) + 1, dtype="<i8")

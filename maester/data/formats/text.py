@@ -10,35 +10,33 @@ from pathlib import Path
 from typing import Any
 
 from maester.data.formats.base import (
-    BLOCK_BYTES,
+    CHUNK_BYTES,
     Access,
     BadRecord,
-    Block,
-    Piece,
+    Chunk,
+    ChunkAddress,
+    RowGroupInfo,
     Rules,
-    Segment,
     decoded,
 )
 from maester.data.formats.custom import RecordReader
 from maester.data.formats.json_array import JSON, entries, is_array
-from maester.data.formats.lines import Lines, codec_of, place_of
+from maester.data.formats.lines import Lines, codec_of, location_of
 from maester.data.formats.streams import OpenStreams
 from maester.errors import UserError, suggest
 
 Records = Iterator[tuple[int, bytes]]
-"""Each with its offset in the file."""
+"""Each record comes with its offset in the file."""
 
 _USUAL_COMPRESSION = 3
 _CHECKED_COMPRESSED_FILES = 1000
-"""Decompressing the start of each would slow the start of a job. Others show faults when read."""
+"""Checking more compressed files would slow a job's start. The others show faults when read."""
 _MOST_BAD_AT_START = 100
 """A file that begins with so many bad records is wrong as a whole, and is not skipped."""
 
 
 def check_line_ends(lines: Lines, needs_lines: bool = True) -> None:
     head = lines.file.peek()[: 2**13]
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        raise UserError(f"{lines.path} is UTF-16 text. Save it as UTF-8.")
     if b"\r" in head[:-1] and b"\n" not in head and needs_lines:
         raise UserError(f"{lines.path} ends its lines with CR alone. Save it with LF or CRLF.")
 
@@ -53,75 +51,83 @@ def parse_json(line: bytes) -> Any:
 
 
 class _LineReader:
-    def __init__(self, rules: Rules, streams: OpenStreams):
-        self._rules, self._streams, self._described = rules, streams, 0
+    """Reads the records that begin in a range of bytes. A subclass says what they hold."""
 
-    def describe(self, path: str, size: int) -> list[Segment]:
+    def __init__(self, rules: Rules, streams: OpenStreams):
+        self._rules = rules
+        self._streams = streams
+        self._described = 0
+
+    def describe(self, path: str, size: int) -> list[RowGroupInfo]:
         self._described += 1
         if not codec_of(path) or self._described <= _CHECKED_COMPRESSED_FILES:
             with closing(Lines(path)) as lines:
                 check_line_ends(lines, self._needs_lines())
                 self._check(lines, size)
         if not codec_of(path):
-            return [Segment(size, size)]
+            return [RowGroupInfo(size, size)]
         size *= _USUAL_COMPRESSION
-        return [Segment(size, size // BLOCK_BYTES or 1, Access.STREAM)]
+        return [RowGroupInfo(size, size // CHUNK_BYTES or 1, Access.STREAM)]
 
-    def read(self, piece: Piece) -> Block:
-        block, path = Block(self._rules), piece.path
+    def read(self, address: ChunkAddress) -> Chunk:
+        chunk = Chunk(self._rules)
+        path = address.path
         if is_stream := codec_of(path):
-            start, stop = piece.window
+            start, stop = address.window
             if self._streams.is_over(path, start):
-                return block
+                return chunk
         else:
-            start, stop = piece.share_of(Path(path).stat().st_size)
+            start, stop = address.share_of(Path(path).stat().st_size)
         opened = self._streams.at(path, start, stop, Lines) if is_stream else closing(Lines(path))
         with opened as lines:
             records = self._records(lines, start, stop)
-            block.take(records, partial(place_of, path), partial(self._parse, block))
-        block.is_last, block.reached = lines.has_ended or not is_stream, lines.offset
-        return block
+            chunk.take(records, partial(location_of, path), partial(self._parse, chunk))
+        chunk.is_last = lines.has_ended or not is_stream
+        chunk.reached = lines.offset
+        return chunk
 
     def rows(self, path: str, marks: list[int]) -> list[int]:
-        """A blank line is no record."""
+        """Counts the records up to each mark. A blank line is no record."""
         if not self._needs_lines():
             return marks
         with closing(Lines(path)) as lines:
-            wanted, records = set(marks), self._records(lines, 0, marks[-1] + 1)
+            wanted = set(marks)
+            records = self._records(lines, 0, marks[-1] + 1)
             return [row for row, (at, _) in enumerate(records) if at in wanted]
 
     def _needs_lines(self) -> bool:
         return True
 
     def _check(self, lines: Lines, size: int) -> None:
-        """Refuse a file that is wrong as a whole."""
+        """Refuses a file that is wrong as a whole."""
 
     def _records(self, lines: Lines, start: int, stop: int) -> Records:
         for at, line in lines.between(start, stop, self._rules.most_bytes):
             if (line := line.removeprefix(codecs.BOM_UTF8)).strip():
                 yield at, line
 
-    def _parse(self, block: Block, record: bytes) -> Any:
+    def _parse(self, chunk: Chunk, record: bytes) -> Any:
         raise NotImplementedError
 
 
 class JsonReader(_LineReader):
     def __init__(self, rules: Rules, streams: OpenStreams):
         super().__init__(rules, streams)
-        self._arrays, self._is_array = RecordReader(rules, self._entries, streams), cache(_is_array)
+        self._arrays = RecordReader(rules, self._entries, streams)
+        self._is_array = cache(_is_array)
 
-    def describe(self, path: str, size: int) -> list[Segment]:
-        if codec_of(path) or not self._is_array(path):  # Its segment is a stream in any case.
+    def describe(self, path: str, size: int) -> list[RowGroupInfo]:
+        if codec_of(path) or not self._is_array(path):  # A compressed file is a stream anyway.
             return super().describe(path, size)
-        RecordReader(self._rules, self._entries, OpenStreams(0)).read(Piece(path, 0, 0, 1))
+        RecordReader(self._rules, self._entries, OpenStreams(0)).read(ChunkAddress(path))
         with Path(path).open("rb") as file:
             file.seek(max(0, size - 2**12))
             if not file.read().rstrip().endswith(b"]"):
                 raise UserError(f"{path} begins a JSON array, and does not end it. Copy it again.")
         return self._arrays.describe(path, size)
 
-    def read(self, piece: Piece) -> Block:
-        return self._arrays.read(piece) if self._is_array(piece.path) else super().read(piece)
+    def read(self, address: ChunkAddress) -> Chunk:
+        return self._arrays.read(address) if self._is_array(address.path) else super().read(address)
 
     def rows(self, path: str, marks: list[int]) -> list[int]:
         return marks if self._is_array(path) else super().rows(path, marks)
@@ -134,39 +140,42 @@ class JsonReader(_LineReader):
                 yield problem
 
     def _check(self, lines: Lines, size: int) -> None:
-        """Most faults show in the first record, or in a last one that was cut short."""
+        """Checks the first record and a last one that may be cut short, where most faults show."""
         if is_array(lines):
             return
-        path, block = lines.path, Block(self._rules)
-        place, parse = partial(place_of, path), partial(self._parse, block)
+        path = lines.path
+        chunk = Chunk(self._rules)
+        location = partial(location_of, path)
+        parse = partial(self._parse, chunk)
         for at, line in islice(self._records(lines, 0, size << 10), _MOST_BAD_AT_START):
-            block.take([(at, line)], place, parse)
-            if block.documents or block.empty:
+            chunk.take([(at, line)], location, parse)
+            if chunk.documents or chunk.empty:
                 break
-        if block.bad == _MOST_BAD_AT_START:
+        if chunk.bad == _MOST_BAD_AT_START:
             try:
-                block.checked(parse(line))
+                chunk.checked(parse(line))
             except BadRecord as problem:
-                raise UserError(f"{place(at)}, like all before it: {problem}.") from None
+                raise UserError(f"{location(at)}, like all before it: {problem}.") from None
         if not codec_of(path) and size:
             lines.file.seek(size - 1)
             if lines.file.read() != b"\n":
                 lines.file.seek(max(0, size - 2**20))
                 _, newline, last = lines.file.read().rpartition(b"\n")
-                block.take(
-                    [(size - len(last), last)] if newline and last.strip() else [], place, parse
-                )
+                if newline and last.strip():
+                    chunk.take([(size - len(last), last)], location, parse)
 
-    def _parse(self, block: Block, record: bytes) -> Any:
-        block.refuse_above_limit(len(record))
+    def _parse(self, chunk: Chunk, record: bytes) -> Any:
+        chunk.refuse_above_limit(len(record))
         value = parse_json(record)
         if not isinstance(value, dict):
             raise BadRecord("this is not a JSON object")
         return self._document_in(value)
 
     def _document_in(self, value: Any) -> Any:
-        column, whole = self._rules.settings.text_column, value
-        for key in [column] if column in value else column.split("."):
+        column = self._rules.settings.text_column
+        whole = value
+        keys = [column] if column in value else column.split(".")
+        for key in keys:
             if not (isinstance(value, dict) and key in value):
                 if value is None:
                     return None
@@ -193,22 +202,22 @@ class TextReader(_LineReader):
     def _needs_lines(self) -> bool:
         return self._rules.settings.text_documents != "file"
 
-    def describe(self, path: str, size: int) -> list[Segment]:
-        segments = super().describe(path, size)
+    def describe(self, path: str, size: int) -> list[RowGroupInfo]:
+        row_groups = super().describe(path, size)
         if self._needs_lines():
-            return segments
+            return row_groups
         if not codec_of(path) and size > self._rules.most_bytes:
-            self.read(Piece(path, 0, 0, 1))
-        return [Segment(segments[0].size, 1)]
+            self.read(ChunkAddress(path))
+        return [RowGroupInfo(row_groups[0].size, 1)]
 
-    def read(self, piece: Piece) -> Block:
+    def read(self, address: ChunkAddress) -> Chunk:
         if self._needs_lines():
-            return super().read(piece)
-        with closing(Lines(piece.path)) as lines:
+            return super().read(address)
+        with closing(Lines(address.path)) as lines:
             text = lines.file.read(self._rules.most_bytes + 1)
-        block = Block(self._rules)
-        block.take([(0, text)], lambda _: piece.path, partial(self._parse, block))
-        return block
+        chunk = Chunk(self._rules)
+        chunk.take([(0, text)], lambda _: address.path, partial(self._parse, chunk))
+        return chunk
 
     def _records(self, lines: Lines, start: int, stop: int) -> Records:
         if self._rules.settings.text_documents == "line":
@@ -216,12 +225,15 @@ class TextReader(_LineReader):
         return ((at, text) for at, text in self._paragraphs(lines, start, stop) if text)
 
     def _paragraphs(self, lines: Lines, start: int, stop: int) -> Records:
-        """A paragraph belongs to the range in which the blank line before it begins."""
-        limit, began, text = self._rules.most_bytes, None if start else 0, bytearray()
+        """Yields the paragraphs of a range. Each belongs where the blank line before it begins."""
+        limit = self._rules.most_bytes
+        began = None if start else 0
+        text = bytearray()
         for at, line in lines.between(start, stop, limit):
             if not line.removeprefix(codecs.BOM_UTF8).strip():
                 yield began or 0, bytes(text)
-                began, text = at + len(line), bytearray()
+                began = at + len(line)
+                text = bytearray()
             elif began is not None and len(text) <= limit:
                 text += line
         if began is not None:
@@ -231,7 +243,7 @@ class TextReader(_LineReader):
                 text += line
             yield began, bytes(text)
 
-    def _parse(self, block: Block, record: bytes) -> str:
-        block.refuse_above_limit(len(record), ". dataset.text_documents can split text files")
+    def _parse(self, chunk: Chunk, record: bytes) -> str:
+        chunk.refuse_above_limit(len(record), ". dataset.text_documents can split text files")
         text = decoded(record).removeprefix("\ufeff")
         return text.replace("\r\n", "\n").replace("\r", "\n").strip("\n")

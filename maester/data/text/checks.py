@@ -39,17 +39,18 @@ def open_sources(
     begun: Collection[str] = (),
     accepted: Collection[str] = (),
 ) -> list[Source]:
-    """Open and check each source.
+    """Opens and checks each source.
 
     `begun` has the fingerprints of sources that are half read, and `accepted` the paths of those
     with which the job has started before. The tokenizer of neither is questioned again.
     """
-    sources, label = [], f"dataset.{setting}"
+    sources = []
+    label = f"dataset.{setting}"
     for name in getattr(rules.settings, setting):
         check_tokenized([Path(name)], rules, tokenizer)  # It may have no part yet.
         path = str(Path(name).absolute())
         if (source := _begun_source(path, label, rules, lanes, begun)) is None:
-            files, warnings = list_files(path, label, version=rules.version)
+            files, warnings = list_files(path, label)
             if not (rules.settings.allow_tokenizer_mismatch or path in accepted):
                 check_named_tokenizers(files, rules, tokenizer)
             source = scan_files(path, files, warnings, rules, lanes)
@@ -62,18 +63,20 @@ def open_sources(
 def _begun_source(
     path: str, setting: str, rules: Rules, lanes: int, begun: Collection[str]
 ) -> Source | None:
-    """A job goes on with the files that its checkpoint has, even if some of them are held out."""
+    """Returns the source with the files that a checkpoint has, even if some are held out."""
     if begun:
         with suppress(UserError):  # Then these are not the files that the job has read.
-            files, warnings = list_files(path, setting, version=rules.version, as_begun=True)
+            files, warnings = list_files(path, setting, as_begun=True)
             if (source := scan_files(path, files, warnings, rules, lanes)).fingerprint in begun:
                 return source
     return None
 
 
 def _decoder_memory(source: Source) -> int:
-    """At the end of its first stream."""
-    with reading(path := source.files[first := source.streams[0]]), closing(Lines(path)) as lines:
+    """Returns the bytes that a decoder holds at the end of the source's first stream."""
+    first = source.streams[0]
+    path = source.files[first]
+    with reading(path), closing(Lines(path)) as lines:
         lines.offset = int(source.decoded[first])
         return lines.memory
 
@@ -83,10 +86,10 @@ def corpus_warnings(corpus: Corpus, data_ranks: int | None = None) -> list[str]:
     warnings += repeats(corpus.files)
     workers = (data_ranks or math.inf) * (corpus.rules.settings.num_data_workers or 1)
     memory = [_decoder_memory(each) for each in corpus.sources if each.streams]
-    places = len(memory) * corpus.lanes / workers
-    if places > FEW_STREAMS and sum(memory) * corpus.lanes / workers > OPEN_BYTES:
+    open_streams = len(memory) * corpus.lanes / workers
+    if open_streams > FEW_STREAMS and sum(memory) * corpus.lanes / workers > OPEN_BYTES:
         warnings.append(
-            f"A data worker reads compressed files at {places:.0f} "
+            f"A data worker reads compressed files at {open_streams:.0f} "
             "places, more than it can keep open. Raise dataset.num_data_workers, or run `maester "
             "data tokenize`."
         )

@@ -1,16 +1,17 @@
 """A corpus as a job's data: its batches, its metrics, and the position in it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from maester.data.copies import DataFile, check_held_out
-from maester.data.dataset import Batch, Position, Provenance
+from maester.data.dataset import POSITION_VERSION, Batch, Position, Provenance
 from maester.data.listing import short_names
 from maester.data.text.checks import open_sources
-from maester.data.text.lanes import Corpus, Cursor, Cursors
+from maester.data.text.chunks import Cursor
+from maester.data.text.lanes import Corpus, Cursors
 from maester.data.text.provenance import trace
 from maester.data.text.shares import Mix
 from maester.data.text.stream import BatchStream
@@ -23,12 +24,12 @@ _PERCENTILES = [0, 10, 50, 90, 99, 100]
 
 @dataclass(frozen=True)
 class TextDataset:
-    """A `Dataset`."""
+    """Is the `Dataset` of a job that trains on text."""
 
     corpus: Corpus
-    document_masking: bool = False
-    mix: Mix = field(default_factory=lambda: Mix([], []))
-    """How the corpus has come by its weights."""
+    document_masking: bool
+    mix: Mix
+    """This says how the corpus has come by its weights."""
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -64,14 +65,18 @@ class TextDataset:
         cursors: list[dict[str, Cursor]] = [{} for _ in corpus.sources]
         for (number, lane), cursor in sorted(position.cursors.items()):
             cursors[number][str(lane)] = cursor
-        sources = [
-            {"name": source.name, "fingerprint": source.fingerprint, "cursors": cursors[number]}
-            | ({"streams": source.stripes.weights} if source.stripes else {})
-            | self.mix.saved_of(number)
-            for number, source in enumerate(corpus.sources)
-        ]
+        sources = []
+        for number, source in enumerate(corpus.sources):
+            entry: dict[str, Any] = {
+                "name": source.name,
+                "fingerprint": source.fingerprint,
+                "cursors": cursors[number],
+            }
+            if source.stripes:
+                entry["streams"] = source.stripes.weights
+            sources.append(entry | self.mix.saved_of(number))
         return {
-            "version": corpus.rules.version,
+            "version": POSITION_VERSION,
             "samples": position.samples,
             "lanes": corpus.lanes,
             "seed": corpus.seed,
@@ -93,17 +98,21 @@ class TextDataset:
                 "The tokenizer, or the dataset's bos_token, eos_token or drop_tokens has changed."
             )
         cursors: Cursors = {}
-        unclaimed, new, warnings = list(saved["sources"]), [], []
+        unclaimed = list(saved["sources"])
+        new = []
         for number, source in enumerate(corpus.sources):
-            if was := next((x for x in unclaimed if x["fingerprint"] == source.fingerprint), None):
-                unclaimed.remove(was)
+            if entry := next(
+                (x for x in unclaimed if x["fingerprint"] == source.fingerprint), None
+            ):
+                unclaimed.remove(entry)
                 cursors |= {
-                    (number, int(lane)): Cursor(*each) for lane, each in was["cursors"].items()
+                    (number, int(lane)): Cursor(*each) for lane, each in entry["cursors"].items()
                 }
             else:
                 new.append(source.name)
 
-        in_use = [was["name"] for was in unclaimed if not was.get("retired")]
+        in_use = [entry["name"] for entry in unclaimed if not entry.get("retired")]
+        warnings = []
         for name in new:
             if name in in_use and not corpus.rules.settings.restart_changed_sources:
                 raise UserError(
@@ -113,24 +122,25 @@ class TextDataset:
                 )
             warnings.append(f"{name} is new or has changed, and is read from its start.")
         warnings += [f"{name} is no longer read." for name in in_use if name not in new]
-        retired = [was | {"retired": True} for was in unclaimed]
+        retired = [entry | {"retired": True} for entry in unclaimed]
         return Position(saved["samples"], cursors, retired), warnings
 
     def metrics(self, position: Position, total: Callable[[Any], Any]) -> dict[str, float]:
-        corpus, passed = self.corpus, np.zeros((len(self.corpus.sources), 4))
-        for (number, _), at in position.cursors.items():
-            passed[number] += at.tokens, at.progress, at.empty, at.bad
-        totals = total(passed.tolist())
+        sources = self.corpus.sources
+        passed = np.zeros((len(sources), 4))
+        for (number, _), cursor in position.cursors.items():
+            passed[number] += cursor.tokens, cursor.progress, cursor.empty, cursor.bad
         metrics: dict[str, float] = {}
-        for name, source, (tokens, slices, empty, bad) in zip(
-            self.sources, corpus.sources, totals, strict=True
-        ):
+        for name, source, totals in zip(self.sources, sources, total(passed.tolist()), strict=True):
+            tokens, slices, empty, bad = totals
+            if source.whole:  # Its records were counted once, when it was read.
+                empty += source.whole.empty
+                bad += source.whole.bad
             metrics |= {
                 f"data/{name}/tokens": round(tokens),
                 f"data/{name}/epochs": round(slices / source.epoch_slices, 6),
-                f"data/{name}/empty_records": round(empty)
-                + (source.whole.empty if source.whole else 0),
-                f"data/{name}/bad_records": round(bad) + (source.whole.bad if source.whole else 0),
+                f"data/{name}/empty_records": round(empty),
+                f"data/{name}/bad_records": round(bad),
             }
         return metrics
 
@@ -148,13 +158,14 @@ class TextDataset:
         corpus = self.corpus
         held_out = open_sources("eval_dirs", corpus.rules, corpus.tokenizer, 1)
         for source in held_out:
-            leaks = check_held_out(source.data_files, self.files, corpus.rules.version == 1)
-            for warning in [*source.warnings, *leaks]:
+            check_held_out(source.data_files, self.files)
+            for warning in source.warnings:
                 warn(warning)
         sources = [*corpus.sources, *held_out]
         labels = ["min", *(f"{each}%" for each in _PERCENTILES[1:-1]), "max"]
         for number, name in enumerate(short_names([source.name for source in sources])):
-            found = survey(source := sources[number], corpus.rules, corpus.tokenizer)
+            source = sources[number]
+            found = survey(source, corpus.rules, corpus.tokenizer)
             about = "" if found.is_exact else "about "
             lengths = np.percentile(found.lengths if len(found.lengths) else [0], _PERCENTILES)
             lines = {

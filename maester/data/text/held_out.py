@@ -10,20 +10,20 @@ from maester.data.dataset import Batch, Position
 from maester.data.formats.base import Document, Ids, Rules
 from maester.data.text.source import Source
 from maester.data.text.stream import make_batch
-from maester.data.text.survey import Place, draw_documents
+from maester.data.text.survey import FileOrder, draw_documents
 from maester.data.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class HeldOutText:
-    """Documents joined end to end. Every token but the first is a label once."""
+    """Is a `HeldOut` of documents joined end to end. Every token but the first is a label once."""
 
     name: str
     tokens: Ids
     starts: Ids
-    """Where each document begins."""
+    """Each document begins at one of these tokens."""
     text_bytes: int
-    """Of the documents as UTF-8, without their delimiters."""
+    """This is the size of the documents in UTF-8, without their delimiters."""
     is_complete: bool
     seq_len: int
     document_masking: bool
@@ -36,11 +36,11 @@ class HeldOutText:
         return -(-self.labels // self.seq_len)
 
     def batch(self, rows: range) -> Batch:
-        places = np.array(rows)[:, None] * self.seq_len + np.arange(self.seq_len + 1)
-        documents = self.starts.searchsorted(places, side="right")
-        tokens = self.tokens[places.clip(max=self.labels)]
+        indices = np.array(rows)[:, None] * self.seq_len + np.arange(self.seq_len + 1)
+        documents = self.starts.searchsorted(indices, side="right")
+        tokens = self.tokens[indices.clip(max=self.labels)]
         batch = make_batch(tokens, documents - documents[:, :1], self.document_masking, Position())
-        batch["labels"][places[:, 1:] > self.labels] = IGNORED
+        batch["labels"][indices[:, 1:] > self.labels] = IGNORED
         return batch
 
 
@@ -53,8 +53,8 @@ def hold_out(
     seq_len: int,
     document_masking: bool,
 ) -> HeldOutText:
-    """All documents, or a fair draw that has `most` labels."""
-    found: list[tuple[Place, Document, Ids]] = []
+    """Takes all of a source's documents, or a fair draw that has `most` labels."""
+    found: list[tuple[FileOrder, Document, Ids]] = []
     drawn = draw_documents(source, rules, most)
     count = 0
     while count <= most and (run := list(islice(drawn, 64))):
@@ -70,5 +70,11 @@ def hold_out(
     tokens = np.concatenate([ids for *_, ids in found], dtype=np.int32)
     size = sum(len(text.encode()) for text in texts)
     return HeldOutText(
-        name, tokens, lengths.cumsum() - lengths, size, is_complete, seq_len, document_masking
+        name,
+        tokens,
+        starts=lengths.cumsum() - lengths,
+        text_bytes=size,
+        is_complete=is_complete,
+        seq_len=seq_len,
+        document_masking=document_masking,
     )

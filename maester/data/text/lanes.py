@@ -1,10 +1,7 @@
-"""The order of the data. Nothing here knows of ranks or workers.
+"""The order of the samples. Nothing here knows of ranks or workers.
 
-The data is a fixed number of lanes, and sample n comes from lane n mod lanes. A lane takes its
-blocks of a source in turn, and cuts their tokens into samples without padding. A sample is of one
-source.
-
-Checkpoints hold positions in this order, so it is part of the stored format.
+Sample n comes from lane n mod lanes, and from one source. A lane takes its chunks of that source in
+turn, and cuts their tokens into samples without padding.
 """
 
 import bisect
@@ -19,7 +16,7 @@ import numpy as np
 
 from maester.data.copies import DataFile
 from maester.data.formats.base import Document, Ids, Rules
-from maester.data.text.blocks import Blocks, Held, Place
+from maester.data.text.chunks import ChunkQueues, Cursor, LaneChunk
 from maester.data.text.slices import SliceReader
 from maester.data.text.source import Source
 from maester.data.tokenizer import Tokenizer
@@ -29,33 +26,18 @@ _TURN = 2**64
 _GOLDEN = 0x9E3779B97F4A7C15  # Steps of this share of a turn cover it most evenly.
 
 _HELD_CHARACTERS = 2**27
-"""Of all of a rank's lanes. One that cannot hold its whole block reads it again for the rest."""
+"""A rank's lanes hold this much in all. One without room for its whole chunk reads it again."""
 _OWN_CACHE_BYTES = 2**26
 """A sample may take several slices of so small a source, so no other's row groups evict its own."""
 
 
-class Cursor(NamedTuple):
-    """A lane's next token in a source, and what it has passed."""
-
-    slice: int = 0
-    """Counts the lane's slices through all epochs."""
-    block: int = 0
-    document: int = 0
-    token: int = 0
-    tokens: int = 0
-    empty: int = 0
-    bad: int = 0
-    progress: float = 0.0
-    """`slice`, plus about the share of it that is done."""
-
-
 Cursors = dict[tuple[int, int], Cursor]
-"""By source and lane. A missing one is at its start."""
+"""The keys are a source's number and a lane. A cursor that is missing is at its start."""
 
 
 @dataclass(frozen=True)
 class Corpus:
-    """All that decides the samples."""
+    """Holds all that decides the samples."""
 
     sources: list[Source]
     weights: list[float]
@@ -67,24 +49,30 @@ class Corpus:
 
     @property
     def files(self) -> list[DataFile]:
-        """Those that it trains on."""
+        """Returns the files of the sources that have any weight."""
         read = itertools.compress(self.sources, self.weights)
         return [file for source in read for file in source.data_files]
 
     def source_of(self, sample: int) -> int:
-        """Each lane, and each round of all lanes, has the sources close to their shares."""
+        """Returns the source of a sample.
+
+        The sources share a circle by their weights. The lanes start evenly spread over it, and each
+        moves on by the golden angle with every sample. So each lane, and each round of all lanes,
+        has the sources close to their shares.
+        """
         count, lane = divmod(sample, self.lanes)
         return bisect.bisect_right(self._bounds, (self._angles[lane] + count * _GOLDEN) % _TURN)
 
-    def identity(self, source: int) -> tuple[str, int]:
-        """A source is known by its content, so that others can come and go around it."""
-        prints = [each.fingerprint for each in self.sources]
-        return prints[source], prints[:source].count(prints[source])
+    def seed_of(self, source: int) -> int:
+        """Returns the seed that shuffles a source. Others can come and go without changing it."""
+        fingerprints = [each.fingerprint for each in self.sources]
+        earlier_copies = fingerprints[:source].count(fingerprints[source])
+        return derive_seed(self.seed, "source", earlier_copies)
 
     @cached_property
     def _angles(self) -> list[int]:
-        places = permutation(self.lanes, derive_seed(self.seed, "mix"))
-        return [place * _TURN // self.lanes for place in places]
+        order = permutation(self.lanes, derive_seed(self.seed, "mix"))
+        return [position * _TURN // self.lanes for position in order]
 
     @cached_property
     def _bounds(self) -> list[int]:
@@ -93,115 +81,145 @@ class Corpus:
 
 
 class Samples(NamedTuple):
+    """Holds some samples, with the numbers that they have in the job."""
+
     numbers: list[int]
     tokens: Ids
-    """(samples, seq_len + 1). A row's last is only a label, and its lane's next first input."""
+    """Its shape is (samples, seq_len + 1). A row's last is a label, and its lane's next input."""
     lengths: list[list[int]]
-    """How many of a row's tokens each of its documents has."""
+    """These say how many of a row's tokens each of its documents has."""
     sources: list[int]
     origins: list[list[int]]
     cursors: Cursors
-    """Those that moved."""
+    """These are the cursors that have moved, after the samples."""
 
 
 class Sampler:
-    """Makes samples. Those of one lane must be asked for in order."""
+    """Makes the samples of some lanes. Those of one lane must be asked for in order."""
 
     def __init__(self, corpus: Corpus, cursors: Cursors, lanes: range, lanes_of_rank: int):
-        self._corpus, self._start, self._own = corpus, cursors, lanes
+        self._corpus = corpus
+        self._start = cursors
+        self._own_lanes = lanes
         self._reader = SliceReader(corpus.rules, len(lanes) * len(corpus.sources) + 8)
         self._room = _HELD_CHARACTERS // (lanes_of_rank * len(corpus.sources))
-        self._blocks: dict[int, Blocks] = {}
+        self._queues: dict[int, ChunkQueues] = {}
         self._lanes: dict[tuple[int, int], _Lane] = {}
 
     def make(self, numbers: list[int]) -> Samples:
+        """Returns the samples that have those numbers in the job."""
         corpus = self._corpus
-        made = Samples(
-            numbers, np.empty((len(numbers), corpus.seq_len + 1), np.int32), [], [], [], {}
-        )
-        for number, row in zip(numbers, made.tokens, strict=True):
-            source, lane = corpus.source_of(number), number % corpus.lanes
-            pieces, origins, at = self._lane(source, lane).take(len(row))
-            made.cursors[source, lane] = at
+        tokens = np.empty((len(numbers), corpus.seq_len + 1), np.int32)
+        made = Samples(numbers, tokens, lengths=[], sources=[], origins=[], cursors={})
+        for number, row in zip(numbers, tokens, strict=True):
+            lane = number % corpus.lanes
+            source = corpus.source_of(number)
+            documents, origins, cursor = self._lane(source, lane).take(len(row))
+            np.concatenate(documents, out=row)
+            made.lengths.append(list(map(len, documents)))
             made.sources.append(source)
             made.origins.append(origins)
-            np.concatenate(pieces, out=row)
-            made.lengths.append(list(map(len, pieces)))
+            made.cursors[source, lane] = cursor
         return made
 
     def _lane(self, source: int, lane: int) -> "_Lane":
         """Makes a lane's reader when it first reads from the source, which most may never do."""
         if (source, lane) not in self._lanes:
-            next_block = partial(self._blocks_of(source).next_of, lane)
-            at = self._start_of(source, lane)
-            self._lanes[source, lane] = _Lane(next_block, at, self._corpus.tokenizer)
+            next_chunk = partial(self._queues_of(source).next_of, lane)
+            start = self._start_of(source, lane)
+            self._lanes[source, lane] = _Lane(next_chunk, start, self._corpus.tokenizer)
         return self._lanes[source, lane]
 
-    def _blocks_of(self, source: int) -> Blocks:
-        if source not in self._blocks:
-            corpus, reader = self._corpus, self._reader
-            seed = derive_seed(corpus.seed, "source", corpus.identity(source)[1])
-            if corpus.sources[source].cut.total <= _OWN_CACHE_BYTES:
-                reader = SliceReader(corpus.rules, len(self._own) + 8)
-
-            def start_of(lane: int) -> Place:
-                return Place(*self._start_of(source, lane)[:3])
-
-            self._blocks[source] = Blocks(
-                corpus.sources[source], seed, self._own, start_of, reader, self._room
+    def _queues_of(self, source: int) -> ChunkQueues:
+        if source not in self._queues:
+            corpus = self._corpus
+            reader = self._reader
+            if corpus.sources[source].slicing.total <= _OWN_CACHE_BYTES:
+                reader = SliceReader(corpus.rules, len(self._own_lanes) + 8)
+            self._queues[source] = ChunkQueues(
+                corpus.sources[source],
+                seed=corpus.seed_of(source),
+                lanes=self._own_lanes,
+                start_of=partial(self._start_of, source),
+                reader=reader,
+                room=self._room,
             )
-        return self._blocks[source]
+        return self._queues[source]
 
     def _start_of(self, source: int, lane: int) -> Cursor:
         return self._start.get((source, lane), Cursor())
 
 
 class _Lane:
-    _block: Held
+    """Reads one source for one lane, and tokenizes only as far as the next sample needs."""
+
+    _chunk: LaneChunk
     _document: int
 
-    def __init__(self, next_block: Callable[[], Held], at: Cursor, tokenizer: Tokenizer):
-        self._next_block, self._tokenizer, self._is_counted = next_block, tokenizer, at.tokens > 0
-        self._token, self._tokens, self._empty, self._bad = at.token, at.tokens, at.empty, at.bad
-        # The block's next documents: first those that are tokenized, and then the others.
-        self._ready: deque[Ids] = deque()
-        self._held: deque[Document] = deque()
+    def __init__(self, next_chunk: Callable[[], LaneChunk], start: Cursor, tokenizer: Tokenizer):
+        self._next_chunk = next_chunk
+        self._tokenizer = tokenizer
+        self._token = start.token
+        self._tokens, self._empty, self._bad = start.tokens, start.empty, start.bad
+        # A resumed lane has already counted the skipped records of the chunk that it is in.
+        self._is_counted = start.tokens > 0
+        self._tokenized: deque[Ids] = deque()
+        self._untokenized: deque[Document] = deque()
 
     def take(self, count: int) -> tuple[list[Ids], list[int], Cursor]:
-        """That many tokens, as each document's piece and origin. The cursor stays on the last."""
-        pieces, origins = [], []
+        """Returns the next `count` tokens by document, the documents' origins, and the cursor.
+
+        The cursor stays on the last token, which is also the first of the next sample.
+        """
+        documents, origins = [], []
         self._tokens += count - 1
         while True:
-            if not self._ready:
+            if not self._tokenized:
                 self._tokenize(count)
-            if len(piece := self._ready[0][self._token : self._token + count]):
-                pieces.append(piece)
-                origins.append(self._block.origins[self._document - self._block.place.document])
-                count -= len(piece)
+            ids = self._tokenized[0][self._token : self._token + count]
+            if len(ids):
+                documents.append(ids)
+                origins.append(self._chunk.origins[self._document - self._chunk.start.document])
+                count -= len(ids)
             else:
                 self._empty += 1
             if not count:
                 break
-            self._ready.popleft()
-            self._document, self._token = self._document + 1, 0
-        self._token += len(piece) - 1
-        block, documents = self._block, self._document + self._token / len(self._ready[0])
-        progress = block.place.slice + min(1, block.done + documents / block.size * block.span)
-        place = block.place.slice, block.place.block, self._document, self._token
-        at = Cursor(*place, self._tokens, self._empty, self._bad, round(progress, 4))
-        return pieces, origins, at
+            self._tokenized.popleft()
+            self._document += 1
+            self._token = 0
+        self._token += len(ids) - 1
+        return documents, origins, self._cursor()
+
+    def _cursor(self) -> Cursor:
+        chunk = self._chunk
+        documents_done = self._document + self._token / len(self._tokenized[0])
+        share_of_slice = min(1, chunk.done + documents_done / chunk.size * chunk.span)
+        return Cursor(
+            slice=chunk.start.slice,
+            chunk=chunk.start.chunk,
+            document=self._document,
+            token=self._token,
+            tokens=self._tokens,
+            empty=self._empty,
+            bad=self._bad,
+            progress=round(chunk.start.slice + share_of_slice, 4),
+        )
 
     def _tokenize(self, count: int) -> None:
-        """At least one document, and about as many as make `count` tokens."""
-        while not self._held:
-            block = self._next_block()
-            if not (self._is_counted or block.place.document):
-                self._empty, self._bad = self._empty + block.empty, self._bad + block.bad
-            self._is_counted, self._document = False, block.place.document
-            self._held.extend(block.documents)
-            self._block = block._replace(documents=[])
-        run, wanted = [], 3 * count  # In characters.
-        while self._held and wanted > 0:
-            run.append(self._held.popleft())
-            wanted -= len(run[-1])
-        self._ready.extend(self._tokenizer.encode(run))
+        """Tokenizes at least one document, and about as many as make `count` tokens."""
+        while not self._untokenized:
+            chunk = self._next_chunk()
+            if not (self._is_counted or chunk.start.document):
+                self._empty += chunk.empty
+                self._bad += chunk.bad
+            self._is_counted = False
+            self._document = chunk.start.document
+            self._untokenized.extend(chunk.documents)
+            self._chunk = chunk._replace(documents=[])
+        documents = []
+        characters_wanted = 3 * count
+        while self._untokenized and characters_wanted > 0:
+            documents.append(self._untokenized.popleft())
+            characters_wanted -= len(documents[-1])
+        self._tokenized.extend(self._tokenizer.encode(documents))

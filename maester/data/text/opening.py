@@ -33,8 +33,16 @@ def _open_text(
     sources = [
         with_stripes(x, spec.rules, spec.tokenizer, streams.get(x.fingerprint)) for x in sources
     ]
-    weights = (mix := mix_of(sources, spec, saved)).weights
-    corpus = Corpus(sources, weights, spec.tokenizer, spec.rules, lanes, spec.seq_len, spec.seed)
+    mix = mix_of(sources, spec, saved)
+    corpus = Corpus(
+        sources,
+        mix.weights,
+        spec.tokenizer,
+        spec.rules,
+        lanes=lanes,
+        seq_len=spec.seq_len,
+        seed=spec.seed,
+    )
     if spec.progress is not None and not saved:
         require_reachable(corpus, mix, run_tokens(mix, spec)[0])
         if spec.has_default_tokenizer and not spec.settings.allow_tokenizer_mismatch:
@@ -50,8 +58,8 @@ def _hold_out_text(
     held_out = hold_out(
         short_name, source, rules, spec.tokenizer, most_tokens, spec.seq_len, spec.document_masking
     )
-    leaks = check_held_out(source.data_files, trained, rules.version == 1)
-    return held_out, [*source.warnings, *leaks]
+    check_held_out(source.data_files, trained)
+    return held_out, source.warnings
 
 
 TEXT = DatasetKind(_open_text, _hold_out_text, "`maester data tokenize` tokenizes text.")

@@ -21,13 +21,15 @@ from maester.data.text.slices import SliceReader
 from maester.data.text.source import Source
 from maester.data.tokenizer import Tokenizer
 from maester.data.tokenizer.comparison import IF_MEANT
-from maester.data.version import DATA_VERSION
 from maester.errors import UserError
 from maester.files import is_vacant, read_json, read_stored, replacing, sync, write_json, writing
 from maester.launcher import spawning_safely
 from maester.plugin_loader import load_plugins
 
-_SMALLEST_PART, _LARGEST_PART, _PARTS = 2**22, 2**28, 256
+_FORMAT_VERSION = 2
+_PARTS = 256
+"""A source is written in about this many parts, unless they would be too small or too large."""
+_SMALLEST_PART, _LARGEST_PART = 2**22, 2**28
 
 
 @dataclass(frozen=True)
@@ -38,13 +40,16 @@ class Counts:
 
 
 class Tokenization:
-    """Each part is a pair of files. Its `.bin` is named last, and so says that it is done."""
+    """Writes one source in parts. Each is a pair of files, whose `.bin` appears once it is done."""
 
     def __init__(self, source: Source, rules: Rules, tokenizer: Tokenizer, folder: Path):
-        self.source, self.folder, self._rules, self._tokenizer = source, folder, rules, tokenizer
+        self.source = source
+        self.folder = folder
+        self._rules = rules
+        self._tokenizer = tokenizer
         self.parts = _parts(source, SliceReader(rules))
         self._stamp = {
-            "format_version": rules.version,
+            "format_version": _FORMAT_VERSION,
             "source": source.fingerprint,
             "tokenizer": tokenizer.fingerprint,
             "vocabulary": tokenizer.vocabulary_digest,
@@ -63,15 +68,19 @@ class Tokenization:
         return [n for n in range(len(self.parts)) if not _part(self.folder, n).exists()]
 
     def run(self, workers: int) -> Iterator[Counts]:
-        """Write the missing parts, and yield what each holds."""
+        """Writes the missing parts, and yields what each holds."""
         with writing(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
             write_json(self.folder / TOKENIZED_FILE, self._stamp)
         if missing := self.missing():
             context = multiprocessing.get_context("spawn")
-            given = self, format_plugins()
             with spawning_safely():
-                pool = ProcessPoolExecutor(min(workers, len(missing)), context, _start, given)
+                pool = ProcessPoolExecutor(
+                    min(workers, len(missing)),
+                    context,
+                    initializer=_start_worker,
+                    initargs=(self, format_plugins()),
+                )
                 parts = [pool.submit(_write_part, each) for each in missing]
             try:
                 for done in as_completed(parts):
@@ -85,40 +94,35 @@ class Tokenization:
                 pool.shutdown(cancel_futures=True)
 
     def write_part(self, number: int) -> Counts:
-        path, skipped = _part(self.folder, number), 0
+        path = _part(self.folder, number)
+        skipped = 0
         lengths: list[int] = []
         dtype = id_type(max(self._rules.vocab_size, self._tokenizer.size))
         with writing(path), replacing(path) as partial:
             with partial.open("wb") as file:
-                for block in SliceReader(self._rules).in_order(self.source, self.parts[number]):
-                    found = [ids for ids in self._tokenizer.encode(block.documents) if len(ids)]
+                for chunk in SliceReader(self._rules).in_order(self.source, self.parts[number]):
+                    found = [ids for ids in self._tokenizer.encode(chunk.documents) if len(ids)]
                     file.writelines(ids.astype(dtype).tobytes() for ids in found)
                     lengths += map(len, found)
-                    skipped += block.empty + block.bad + len(block.documents) - len(found)
+                    skipped += chunk.empty + chunk.bad + len(chunk.documents) - len(found)
             index = path.with_suffix(".idx")
             index.write_bytes(index_bytes(np.array(lengths, dtype=np.int64), dtype))
             sync(index)
         return Counts(len(lengths), sum(lengths), skipped)
 
 
-def begun_version(folders: list[Path]) -> int | None:
-    """The version of the data under which a source was tokenized into one of these, if any."""
-    stamps = [path for each in folders if (path := each / TOKENIZED_FILE).exists()]
-    return min(DATA_VERSION, read_json(stamps[0]).get("format_version", 1)) if stamps else None
-
-
 def begun_sources(folders: list[Path]) -> list[str]:
-    """Return the fingerprints of the sources that are tokenized into these, wholly or in part."""
+    """Returns the fingerprints of the sources that are tokenized into these, wholly or in part."""
     stamps = [path for each in folders if (path := each / TOKENIZED_FILE).exists()]
     return [read_json(path).get("source", "") for path in stamps]
 
 
 def check_tokenized(folders: Iterable[Path], rules: Rules, tokenizer: Tokenizer) -> None:
-    """Token files that were written here say whether they are whole, and by which tokenizer."""
+    """Refuses a folder from `maester data tokenize` that is incomplete or for another tokenizer."""
     for folder in sorted(folders):
         if not (path := folder / TOKENIZED_FILE).exists():
             continue
-        stamp = read_stored(path, DATA_VERSION)
+        stamp = read_stored(path, _FORMAT_VERSION)
         is_other = stamp["vocabulary"] != tokenizer.vocabulary_digest
         if is_other and not rules.settings.allow_tokenizer_mismatch:
             raise UserError(
@@ -130,13 +134,13 @@ def check_tokenized(folders: Iterable[Path], rules: Rules, tokenizer: Tokenizer)
 
 
 def _parts(source: Source, reader: SliceReader) -> list[range]:
-    """Runs of slices. They do not depend on the workers, so a restart finds the same ones."""
-    files = [reader.segments(source, file) for file in np.flatnonzero(source.decoded).tolist()]
-    pieces = np.concatenate([np.diff(each.first_slices) for each in files])
+    """Groups the slices into parts. The workers have no say, so a restart finds the same parts."""
+    files = [reader.row_groups(source, file) for file in np.flatnonzero(source.decoded).tolist()]
+    counts = np.concatenate([np.diff(each.first_slices) for each in files])
     sizes = np.concatenate([each.sizes for each in files])
-    ends = (sizes / pieces).repeat(pieces).cumsum()
+    ends = (sizes / counts).repeat(counts).cumsum()
     is_stream = (source.access == Access.STREAM).repeat(np.diff(source.first_slices))
-    ends = np.where(is_stream, sizes.cumsum().repeat(pieces), ends)  # It cannot be split.
+    ends = np.where(is_stream, sizes.cumsum().repeat(counts), ends)  # It cannot be split.
     target = np.clip(sizes.sum() / _PARTS, _SMALLEST_PART, _LARGEST_PART)
     firsts = np.flatnonzero(np.diff(ends // target, prepend=-1)).tolist()
     return [range(*each) for each in zip(firsts, [*firsts[1:], len(ends)], strict=True)]
@@ -146,13 +150,14 @@ def _part(folder: Path, number: int) -> Path:
     return folder / f"part-{number:06}.bin"
 
 
-_own: Any = None
+_tokenization: Any = None
+"""A worker process writes parts of this."""
 
 
-def _start(tokenization: Tokenization, plugins: list[str]) -> None:
-    global _own
+def _start_worker(tokenization: Tokenization, plugins: list[str]) -> None:
+    global _tokenization
     load_plugins(plugins)
-    _own = tokenization
+    _tokenization = tokenization
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()
@@ -165,4 +170,4 @@ def _end_with_parent() -> None:
 
 
 def _write_part(number: int) -> Counts:
-    return _own.write_part(number)
+    return _tokenization.write_part(number)

@@ -12,21 +12,34 @@ from maester.data.text.slices import SliceReader
 def trace(
     corpus: Corpus, names: list[str], batch: Batch, rows: Iterable[int]
 ) -> list[list[Provenance]]:
-    """A file without an index is counted from its start, once for all its documents."""
+    """Says where the documents of those sequences come from. `names` are the sources' in metrics.
+
+    A file without an index is counted from its start, once for all its documents.
+    """
     assert batch.sources is not None
-    samples, marks = [], defaultdict[str, set[int]](set)
+    samples: list[list[tuple[str, str, int]]] = []
+    marks_by_file = defaultdict[str, set[int]](set)
     for row in rows:
-        files = corpus.sources[source := int(batch.sources[row, 0])].files
-        # The last may give the sample only its last label.
-        origins = batch.origins[row][: int(batch["document_ids"][row, -1]) + 1]
-        samples.append([(names[source], files[x % len(files)], x // len(files)) for x in origins])
-        for _, path, mark in samples[-1]:
-            marks[path].add(mark)
-    found, reader = {}, SliceReader(corpus.rules)
-    for path, each in marks.items():
+        source = int(batch.sources[row, 0])
+        files = corpus.sources[source].files
+        # A further document may give the sample only its last label.
+        document_count = int(batch["document_ids"][row, -1]) + 1
+        documents = []
+        for origin in batch.origins[row][:document_count]:
+            mark, file = divmod(origin, len(files))
+            documents.append((names[source], files[file], mark))
+            marks_by_file[files[file]].add(mark)
+        samples.append(documents)
+
+    reader = SliceReader(corpus.rules)
+    row_at = {}
+    for path, marks in marks_by_file.items():
+        ordered = sorted(marks)
         with reading(path):
-            ordered = sorted(each)
-            found[path] = dict(
+            row_at[path] = dict(
                 zip(ordered, reader.reader_of(path).rows(path, ordered), strict=True)
             )
-    return [[Provenance(name, path, found[path][x]) for name, path, x in each] for each in samples]
+    return [
+        [Provenance(name, path, row_at[path][mark]) for name, path, mark in documents]
+        for documents in samples
+    ]

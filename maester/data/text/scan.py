@@ -11,50 +11,52 @@ import numpy as np
 
 from maester.data.copies import empty_files, sample_of
 from maester.data.file_cache import cached_map, spread
-from maester.data.formats.base import Access, Block, Document, Piece, Rules, reading
+from maester.data.formats.base import Access, Chunk, ChunkAddress, Document, Rules, reading
 from maester.data.formats.custom import FORMATS
 from maester.data.formats.lines import codec_of
 from maester.data.listing import format_of, list_files
 from maester.data.text.slices import SliceReader, filled, kind_of
-from maester.data.text.source import FEW_PIECES, SLICES_PER_LANE, Cut, Numbers, Source
+from maester.data.text.source import FEW_SLICES, SLICES_PER_LANE, Numbers, Slicing, Source
 
 SMALL_BYTES = 2**24
 """A source of up to this size is read whole at the start."""
 
 
 class _Summary(NamedTuple):
-    """Of a file, for any number of lanes."""
+    """Describes a file in a way that holds for any number of lanes, so that it can be cached."""
 
     size: int
     digest: str
     is_empty: bool
     decoded: int
-    most_pieces: int
+    most_slices: int
     access: int
-    segments: int
+    row_groups: int
     largest: int
-    """Segment."""
+    """This is the size of its largest row group."""
     fewest_slices: int
 
 
-def scan_source(name: str, rules: Rules, lanes: int, setting: str = "dataset.data_dirs") -> Source:
-    """List a source's files as a new job would, and scan them."""
-    return scan_files(name, *list_files(name, setting, version=rules.version), rules, lanes)
+def scan_source(name: str, rules: Rules, lanes: int) -> Source:
+    """Lists a source's files as a new job would, and scans them."""
+    files, warnings = list_files(name, "dataset.data_dirs")
+    return scan_files(name, files, warnings, rules, lanes)
 
 
 def scan_files(
     name: str, files: list[str], warnings: list[str], rules: Rules, lanes: int
 ) -> Source:
-    """Check the files' descriptions, without reading a large source's records."""
-    reader, kinds = SliceReader(rules), set(map(kind_of, files))
+    """Returns the source of those files. Only a small source has its records read for that."""
+    reader = SliceReader(rules)
+    kinds = set(map(kind_of, files))
     key = "summary", name, sorted(map(str, kinds)), rules.cache_key
     found = [_Summary(*x) for x in cached_map(partial(_summary, reader, rules), files, key)]
     empty = list(compress(files, (each.is_empty for each in found)))
     warnings = [*warnings, *empty_files(name, empty)]
     decoded, access = np.array([(each.decoded, each.access) for each in found], np.int64).T
-    cut = Cut(int(decoded.sum()), lanes, rules.version)
-    slices = _slice_counts(dict(zip(files, found, strict=True)), cut, reader)
-    if cut.total > SMALL_BYTES and (slices[access == Access.STREAM] > 2 * FEW_PIECES).any():
+    slicing = Slicing(int(decoded.sum()), lanes)
+    slices = _slice_counts(dict(zip(files, found, strict=True)), slicing, reader)
+    if slicing.total > SMALL_BYTES and (slices[access == Access.STREAM] > 2 * FEW_SLICES).any():
         warnings.append(
             f"{name} has too few compressed files or JSON arrays for {lanes} lanes, so each is "
             "decoded many times. If that is too slow, split them, or run `maester data tokenize`."
@@ -73,10 +75,10 @@ def scan_files(
         decoded=decoded,
         access=access,
         first_slices=np.r_[0, slices.cumsum()],
-        cut=cut,
+        slicing=slicing,
         warnings=warnings,
     )
-    return source if cut.total > SMALL_BYTES else _read_whole(source, reader, rules, lanes)
+    return source if slicing.total > SMALL_BYTES else _read_whole(source, reader, rules, lanes)
 
 
 def _summary(reader: SliceReader, rules: Rules, path: str) -> _Summary:
@@ -84,58 +86,71 @@ def _summary(reader: SliceReader, rules: Rules, path: str) -> _Summary:
         size, digest = sample_of(path)
     numbers, table = filled(reader.describe(path, size))
     sizes, most, access = table.T
+    has_several = len(numbers) > 1
     return _Summary(
         size,
         digest.hex(),
-        _is_empty(reader, path, size, numbers.tolist()),
+        _is_empty(rules, path, size, numbers.tolist()),
         decoded=int(sizes.sum()),
-        most_pieces=int(most.sum()),
+        most_slices=int(most.sum()),
         access=int(access.max(initial=0)),
-        segments=len(numbers),
+        row_groups=len(numbers),
         largest=int(sizes.max(initial=0)),
-        fewest_slices=int(Cut(0, 0, rules.version).pieces(*table.T).sum()) if sizes[1:].size else 0,
+        fewest_slices=int(Slicing(0, 0).slice_counts(sizes, most, access).sum())
+        if has_several
+        else 0,
     )
 
 
-def _is_empty(reader: SliceReader, path: str, size: int, segments: list[int]) -> bool:
-    """Only a tiny file is read for this."""
+def _is_empty(rules: Rules, path: str, size: int, row_groups: list[int]) -> bool:
+    """Tells whether a file has no records. Only a tiny file is read for that."""
     is_plain = format_of(path) in ("jsonl", "text") and not codec_of(path)
-    if segments and size > (16 if is_plain else 2**12):
+    if row_groups and size > (16 if is_plain else 2**12):
         return False
+    reader = SliceReader(rules, open_streams=0).reader_of(path)  # Threads cannot share streams.
     with reading(path):
-        blocks = [reader.reader_of(path).read(Piece(path, each, 0, 1)) for each in segments]
-    return all(each.is_last and not (each.documents or each.bad) for each in blocks)
+        chunks = [reader.read(ChunkAddress(path, each)) for each in row_groups]
+    return all(each.is_last and not (each.documents or each.bad) for each in chunks)
 
 
-def _slice_counts(files: dict[str, _Summary], cut: Cut, reader: SliceReader) -> Numbers:
-    """A file is opened again only if the lanes may need its row groups cut finer than usual."""
+def _slice_counts(files: dict[str, _Summary], slicing: Slicing, reader: SliceReader) -> Numbers:
+    """Returns how many slices each file gives.
+
+    A file is opened again only if the lanes may need its row groups cut finer than usual.
+    """
     counts = {path: each.fewest_slices for path, each in files.items()}
-    single = {path: each for path, each in files.items() if each.segments == 1}
-    table = np.array([(x.decoded, x.most_pieces, x.access) for x in single.values()], np.int64)
-    counts |= zip(single, cut.pieces(*table.reshape(-1, 3).T).tolist(), strict=True)
+    single = {path: each for path, each in files.items() if each.row_groups == 1}
+    table = np.array([(x.decoded, x.most_slices, x.access) for x in single.values()], np.int64)
+    counts |= zip(single, slicing.slice_counts(*table.reshape(-1, 3).T).tolist(), strict=True)
 
     def count(path: str) -> int:
-        return int(cut.pieces(*filled(reader.describe(path, files[path].size))[1].T).sum())
+        return int(
+            slicing.slice_counts(*filled(reader.describe(path, files[path].size))[1].T).sum()
+        )
 
     finer = [
         path
         for path, each in files.items()
-        if each.segments > 1 and each.largest * cut.lanes * SLICES_PER_LANE >= cut.total
+        if each.row_groups > 1 and each.largest * slicing.lanes * SLICES_PER_LANE >= slicing.total
     ]
     counts |= zip(finer, spread(count, finer), strict=True)
     return np.array(list(counts.values()), np.int64)
 
 
 def _read_whole(source: Source, reader: SliceReader, rules: Rules, lanes: int) -> Source:
-    whole, digest, size = Block(rules), hashlib.sha256(), 0
+    """Returns the source with all its documents in memory, and known by their digest."""
+    whole = Chunk(rules)
+    digest = hashlib.sha256()
+    size = 0
     files = np.flatnonzero(source.decoded).tolist()
-    for file, block in ((x, y) for x in files for y in reader.all_of(source, x)):
-        if rules.version > 1:
-            block.strip_delimiters()
-        whole.documents += block.documents
-        whole.marks += source.origins(file, block.marks)
-        whole.empty, whole.bad = whole.empty + block.empty, whole.bad + block.bad
-        for content in map(_content, block.documents):
+    chunks = ((file, chunk) for file in files for chunk in reader.all_of(source, file))
+    for file, chunk in chunks:
+        chunk.strip_delimiters()
+        whole.documents += chunk.documents
+        whole.marks += source.origins(file, chunk.marks)
+        whole.empty += chunk.empty
+        whole.bad += chunk.bad
+        for content in map(_content, chunk.documents):
             digest.update(b"%d %b" % (len(content), content))
             size += len(content)
         if size > 4 * SMALL_BYTES:  # It was far more compressed than most.
@@ -147,9 +162,12 @@ def _read_whole(source: Source, reader: SliceReader, rules: Rules, lanes: int) -
 
 
 def _deal(lengths: list[int], lanes: int) -> list[list[int]]:
-    """Slices of equal length, as many for each lane: the longest document goes to the shortest."""
-    each = np.clip(len(lengths) // (lanes * SLICES_PER_LANE), 1, SLICES_PER_LANE)
-    dealt: list[list[int]] = [[] for _ in range(min(len(lengths), lanes * each) or 1)]
+    """Deals documents into slices of about equal length, and as many slices for each lane.
+
+    The longest document goes first, each into the slice that is shortest so far.
+    """
+    per_lane = np.clip(len(lengths) // (lanes * SLICES_PER_LANE), 1, SLICES_PER_LANE)
+    dealt: list[list[int]] = [[] for _ in range(min(len(lengths), lanes * per_lane) or 1)]
     shortest = [(0, number) for number in range(len(dealt))]
     for document in sorted(range(len(lengths)), key=lambda number: -lengths[number]):
         length, number = shortest[0]

@@ -6,26 +6,28 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from maester.data.spec import DataSpec
-from maester.data.text.lanes import Cursor
+from maester.data.text.chunks import Cursor
 from maester.data.text.source import Source
-from maester.data.text.survey import survey
+from maester.data.text.survey import estimated_tokens
 from maester.errors import UserError
 
 _SLICES_FOR_A_GLANCE = 8
 _SLACK = 1.02
-"""A lane's mix is only close to the shares."""
+"""A lane's mix is only close to the shares, so a cap may be passed by this factor."""
 
 
 @dataclass(frozen=True)
 class Mix:
+    """Holds the sources' weights, and what they follow from."""
+
     weights: list[float]
     sizes: list[float]
-    """The sources' tokens. One that only the log needs is a rough estimate, or 0 if unknown."""
+    """These are the sources' tokens. One that only the log needs is rough, or 0 if unknown."""
     sizes_decide: bool = False
     """The weights follow from the sizes, which a saved position then keeps."""
     follows_sizes: bool = True
-    """Whether sources without weights are mixed by size. A position without this key was saved
-    by a job that gives them equal shares."""
+    """This says whether sources without weights are mixed by size. A position without this key was
+    saved by a job that gives them equal shares."""
 
     @property
     def shares(self) -> list[float]:
@@ -38,22 +40,26 @@ class Mix:
 
 
 def mix_of(sources: Sequence[Source], spec: DataSpec, saved: dict[str, Any]) -> Mix:
-    """`saved` is the position that the job goes on from, if any."""
-    settings, begun = spec.settings, {x["fingerprint"]: x for x in saved.get("sources", [])}
+    """Decides the sources' weights. `saved` is the position that the job goes on from, if any."""
+    settings = spec.settings
+    begun = {entry["fingerprint"]: entry for entry in saved.get("sources", [])}
     follows_sizes = saved.get("shares_follow_sizes", not begun)
     by_size = follows_sizes and settings.dataset_weights is None and len(sources) > 1
     sizes_decide = by_size or settings.max_epochs is not None
     before = [begun.get(each.fingerprint, {}) for each in sources]
     sizes = [
-        was.get("tokens") or (_size if sizes_decide else _rough_size)(source, spec)
-        for source, was in zip(sources, before, strict=True)
+        entry.get("tokens") or (_size if sizes_decide else _rough_size)(source, spec)
+        for source, entry in zip(sources, before, strict=True)
     ]
     weights = settings.dataset_weights or (sizes if by_size else [1.0] * len(sources))
     mix = Mix(weights, sizes, sizes_decide, follows_sizes)
     if settings.max_epochs is None:
         return mix
     epochs = settings.max_epochs * (len(sources) // len(settings.max_epochs))
-    most = [a * size * bool(b) for a, size, b in zip(epochs, sizes, weights, strict=True)]
+    most = [
+        cap * size if weight else 0.0
+        for cap, size, weight in zip(epochs, sizes, weights, strict=True)
+    ]
     tokens, left = run_tokens(mix, spec)
     if sum(most) * _SLACK < tokens:
         raise UserError(
@@ -61,9 +67,9 @@ def mix_of(sources: Sequence[Source], spec: DataSpec, saved: dict[str, Any]) -> 
             f"about {sum(most):,.0f}. Shorten the run, add data, or raise dataset.max_epochs."
         )
     mix = replace(mix, weights=capped(weights, [each / (tokens or 1) for each in most]))
-    for source, was, share, limit in zip(sources, before, mix.shares, most, strict=True):
-        read = sum(Cursor(*each).tokens for each in was.get("cursors", {}).values())
-        if left and share and was.get("share") != share and read + share * left > limit * _SLACK:
+    for source, entry, share, limit in zip(sources, before, mix.shares, most, strict=True):
+        read = sum(Cursor(*each).tokens for each in entry.get("cursors", {}).values())
+        if left and share and entry.get("share") != share and read + share * left > limit * _SLACK:
             raise UserError(
                 f"The job has read {read:,} tokens of {source.name}, and the rest of the run would "
                 "take it past dataset.max_epochs. Raise that, or lower its dataset_weights."
@@ -75,8 +81,8 @@ def capped(weights: Sequence[float], caps: Sequence[float]) -> list[float]:
     """Returns shares in the proportion of the weights, but for those that their caps hold down."""
     shares, rest = [0.0] * len(weights), 1.0
     waiting = sorted((n for n, x in enumerate(weights) if x), key=lambda n: caps[n] / weights[n])
-    for place, number in enumerate(waiting):
-        fair = rest * weights[number] / sum(weights[each] for each in waiting[place:])
+    for done, number in enumerate(waiting):
+        fair = rest * weights[number] / sum(weights[each] for each in waiting[done:])
         shares[number] = min(fair, caps[number])
         rest -= shares[number]
     return shares
@@ -88,17 +94,16 @@ def run_tokens(mix: Mix, spec: DataSpec) -> tuple[float, float | None]:
         pairs = zip(mix.sizes, mix.weights, strict=True)
         tokens = spec.epochs * sum(size for size, weight in pairs if weight)
         return tokens, None if spec.progress is None else tokens - spec.progress[1]
-    tokens = spec.last_step * (step := spec.global_batch_size * spec.seq_len)
-    return tokens, None if spec.progress is None else tokens - spec.progress[0] * step
+    step_tokens = spec.global_batch_size * spec.seq_len
+    tokens = spec.last_step * step_tokens
+    return tokens, None if spec.progress is None else tokens - spec.progress[0] * step_tokens
 
 
-def _size(source: Source, spec: DataSpec, slices: int | None = None) -> float:
-    # A bad record is for the lane that meets it to report.
-    rules = replace(spec.rules, settings=spec.settings.changed(skip_bad_records=True))
-    return max(1.0, float(survey(source, rules, spec.tokenizer, slices).tokens))
+def _size(source: Source, spec: DataSpec) -> float:
+    return estimated_tokens(source, spec.rules, spec.tokenizer)
 
 
 def _rough_size(source: Source, spec: DataSpec) -> float:
     with suppress(UserError):  # A damaged file is reported by the lane that reads it.
-        return _size(source, spec, _SLICES_FOR_A_GLANCE)
+        return estimated_tokens(source, spec.rules, spec.tokenizer, _SLICES_FOR_A_GLANCE)
     return 0

@@ -1,4 +1,4 @@
-"""Reading a source's slices, block by block."""
+"""Reading a source's slices, chunk by chunk."""
 
 from collections.abc import Iterator
 from functools import lru_cache, partial
@@ -11,13 +11,13 @@ from maester.data import progress
 from maester.data.copies import sample_of
 from maester.data.file_cache import stamp_of
 from maester.data.formats.base import (
-    ALL_SEGMENTS,
+    ALL_ROW_GROUPS,
     Access,
-    Block,
-    Piece,
+    Chunk,
+    ChunkAddress,
     Reader,
+    RowGroupInfo,
     Rules,
-    Segment,
     reading,
 )
 from maester.data.formats.custom import FORMATS, RecordReader, guarded
@@ -28,23 +28,26 @@ from maester.data.formats.streams import OpenStreams
 from maester.data.formats.tables import ArrowReader, ParquetReader
 from maester.data.formats.text import JsonReader, TextReader
 from maester.data.listing import format_of
-from maester.data.text.source import Cut, Source
+from maester.data.text.source import Slicing, Source
 from maester.errors import UserError
 from maester.launcher import node_name
 
 
-class Segments(NamedTuple):
-    """Those of a file that have records."""
+class RowGroups(NamedTuple):
+    """Describes those of a file's row groups that have records."""
 
     numbers: NDArray[np.int64]
     sizes: NDArray[np.int64]
     first_slices: NDArray[np.int64]
-    """Counted from the file's first, and then the number of slices."""
+    """These are each group's first slice, counted within the file, and then the file's count."""
 
 
 class SliceReader:
+    """Reads a source's slices, each with the reader of its file's format."""
+
     def __init__(self, rules: Rules, open_streams: int = 64):
-        self._rules, streams = rules, OpenStreams(open_streams)
+        self._rules = rules
+        self.streams = streams = OpenStreams(open_streams)
         self._readers: dict[str | None, Reader] = {
             "parquet": ParquetReader(rules),
             "arrow": ArrowReader(rules),
@@ -52,62 +55,72 @@ class SliceReader:
             "flat": FlatReader(rules),
             "jsonl": JsonReader(rules, streams),
             "text": TextReader(rules, streams),
-            **{x: RecordReader(rules, partial(guarded, f), streams) for x, f in FORMATS.items()},
+            **{
+                ending: RecordReader(rules, partial(guarded, read), streams)
+                for ending, read in FORMATS.items()
+            },
         }
-        self.streams = streams
         self._unchanged: dict[str, str] = {}
         self._row_groups = lru_cache(256)(self._cut_row_groups)
 
-    def read(self, source: Source, index: int, block: int = 0) -> Block:
-        if source.whole:
-            documents, marks, own = source.whole.documents, source.whole.marks, source.dealt[index]
-            return Block(self._rules, [documents[n] for n in own], marks=[marks[n] for n in own])
-        file, piece = source.file_of(index), self.piece(source, index, block)
-        found = self.read_piece(source, file, piece)
-        if source.access[file] == Access.STREAM and (piece.window[0] or not found.is_last):
-            with reading(path := piece.path):
+    def read(self, source: Source, index: int, chunk: int = 0) -> Chunk:
+        """Returns that chunk of slice `index`."""
+        if whole := source.whole:
+            own = source.dealt[index]
+            return Chunk(
+                self._rules, [whole.documents[n] for n in own], marks=[whole.marks[n] for n in own]
+            )
+        file = source.file_of(index)
+        address = self.address_of(source, index, chunk)
+        found = self.read_at(source, file, address)
+        start, stop = address.window
+        if source.access[file] == Access.STREAM and (start or not found.is_last):
+            path = address.path
+            with reading(path):
                 size = decompressed_size(path) if codec_of(path) else source.sizes[file]
-            found.span = min(1, (piece.window[1] - piece.window[0]) * piece.parts / size)
+            found.span = min(1, (stop - start) * address.parts / size)
         return found
 
-    def read_piece(self, source: Source, file: int, piece: Piece) -> Block:
+    def read_at(self, source: Source, file: int, address: ChunkAddress) -> Chunk:
         self._require_unchanged(source, file)
         progress.report()
-        with reading(piece.path):
-            return self.reader_of(piece.path).read(piece)
+        with reading(address.path):
+            return self.reader_of(address.path).read(address)
 
-    def in_order(self, source: Source, slices: range) -> Iterator[Block]:
-        """The files' records as they stand. A stream comes whole, with its first slice."""
+    def in_order(self, source: Source, slices: range) -> Iterator[Chunk]:
+        """Yields those slices in the files' order. A stream comes whole, with its first slice."""
         for index in slices:
-            file, piece = source.file_of(index), self.piece(source, index)
+            file = source.file_of(index)
+            address = self.address_of(source, index)
             if source.access[file] != Access.STREAM:
-                yield self.read_piece(source, file, piece)
-            elif not piece.number:
+                yield self.read_at(source, file, address)
+            elif not address.number:
                 yield from self.all_of(source, file)
 
-    def all_of(self, source: Source, file: int) -> Iterator[Block]:
-        segment = ALL_SEGMENTS if source.access[file] == Access.DECODE else 0
-        piece = Piece(source.files[file], segment, 0, 1)
-        while not (block := self.read_piece(source, file, piece)).is_last:
-            yield block
-            piece = piece._replace(block=piece.block + 1)
-        yield block
+    def all_of(self, source: Source, file: int) -> Iterator[Chunk]:
+        """Yields all chunks of a file, from its front to its end."""
+        row_group = ALL_ROW_GROUPS if source.access[file] == Access.DECODE else 0
+        address = ChunkAddress(source.files[file], row_group)
+        while not (chunk := self.read_at(source, file, address)).is_last:
+            yield chunk
+            address = address._replace(chunk=address.chunk + 1)
+        yield chunk
 
-    def piece(self, source: Source, index: int, block: int = 0) -> Piece:
-        return self._locate(source, index, block)[0]
+    def address_of(self, source: Source, index: int, chunk: int = 0) -> ChunkAddress:
+        return self._locate(source, index, chunk)[0]
 
     def slice_bytes(self, source: Source, index: int) -> float:
-        piece, size = self._locate(source, index, 0)
-        return size / piece.parts
+        address, size = self._locate(source, index, 0)
+        return size / address.parts
 
-    def segments(self, source: Source, file: int) -> Segments:
+    def row_groups(self, source: Source, file: int) -> RowGroups:
         if source.access[file] == Access.DECODE:
             self._require_unchanged(source, file)
-            return self._row_groups(source.files[file], source.cut)
+            return self._row_groups(source.files[file], source.slicing)
         count = source.first_slices[file + 1] - source.first_slices[file]
-        return Segments(np.array([0]), source.decoded[file : file + 1], np.array([0, count]))
+        return RowGroups(np.array([0]), source.decoded[file : file + 1], np.array([0, count]))
 
-    def describe(self, path: str, size: int) -> list[Segment]:
+    def describe(self, path: str, size: int) -> list[RowGroupInfo]:
         with reading(path):
             return self.reader_of(path).describe(path, size)
 
@@ -119,25 +132,34 @@ class SliceReader:
             )
         return self._readers[kind]
 
-    def _locate(self, source: Source, index: int, block: int) -> tuple[Piece, int]:
-        """Also gives the size of its segment."""
-        numbers, sizes, firsts = self.segments(source, file := source.file_of(index))
-        index -= int(source.first_slices[file])
-        first, end = firsts[(at := firsts.searchsorted(index, side="right") - 1) :][:2].tolist()
-        piece = Piece(source.files[file], int(numbers[at]), index - first, end - first, block)
-        return piece, int(sizes[at])
+    def _locate(self, source: Source, index: int, chunk: int) -> tuple[ChunkAddress, int]:
+        """Returns the address of a slice's chunk, and the size of its row group."""
+        file = source.file_of(index)
+        groups = self.row_groups(source, file)
+        in_file = index - int(source.first_slices[file])
+        group = groups.first_slices.searchsorted(in_file, side="right") - 1
+        first, end = groups.first_slices[group : group + 2].tolist()
+        address = ChunkAddress(
+            source.files[file],
+            row_group=int(groups.numbers[group]),
+            number=in_file - first,
+            parts=end - first,
+            chunk=chunk,
+        )
+        return address, int(groups.sizes[group])
 
-    def _cut_row_groups(self, path: str, cut: Cut) -> Segments:
+    def _cut_row_groups(self, path: str, slicing: Slicing) -> RowGroups:
         numbers, table = filled(self.describe(path, 0))
-        return Segments(numbers, table[:, 0], np.r_[0, cut.pieces(*table.T).cumsum()])
+        return RowGroups(numbers, table[:, 0], np.r_[0, slicing.slice_counts(*table.T).cumsum()])
 
     def _require_unchanged(self, source: Source, file: int) -> None:
-        """A file that was only touched, or put back from a copy, has the same digest."""
-        path, digest = source.files[file], source.digests[file]
-        if self._unchanged.get(path) != (stamp := stamp_of(path)):
+        """Refuses a file that has changed since the job's start. A touch or a copy is no change."""
+        path = source.files[file]
+        stamp = stamp_of(path)
+        if self._unchanged.get(path) != stamp:
             with reading(path):
                 size, found = sample_of(path)
-            if size != source.sizes[file] or not found.hex().startswith(digest):
+            if size != source.sizes[file] or not found.hex().startswith(source.digests[file]):
                 raise UserError(
                     f"{path} has changed while it was being read, or differs on {node_name()}. "
                     "Restore it."
@@ -145,13 +167,14 @@ class SliceReader:
             self._unchanged[path] = stamp
 
 
-def filled(segments: list[Segment]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """The numbers of those that have records, and a line of fields for each."""
-    table = np.array(segments, np.int64).reshape(-1, 3)
+def filled(row_groups: list[RowGroupInfo]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Returns the numbers of the row groups that have records, and their fields as (groups, 3)."""
+    table = np.array(row_groups, np.int64).reshape(-1, 3)
     numbers = np.flatnonzero(table[:, :2].all(axis=1))
     return numbers, table[numbers]
 
 
 def kind_of(path: str) -> str | None:
+    """Returns the key of a file's reader. A `.bin` without an index is a flat token file."""
     kind = format_of(path)
     return "flat" if kind == "megatron" and not index_of(path).exists() else kind

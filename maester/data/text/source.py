@@ -1,7 +1,7 @@
 """A source: data files, cut into slices of bounded size that can be read in any order.
 
-It has a line for each file and none for a row group, as every rank and worker holds it. The
-constants here decide the order of the data, and so are part of the stored format.
+Every rank and worker holds it, so it describes each file and no single row group. The constants
+here decide the order of the data, and so are part of the stored format.
 """
 
 import math
@@ -12,62 +12,67 @@ import numpy as np
 from numpy.typing import NDArray
 
 from maester.data.copies import DataFile
-from maester.data.formats.base import BLOCK_BYTES, Access, Block
+from maester.data.formats.base import CHUNK_BYTES, Access, Chunk
 from maester.data.text.stripes import Stripes
+from maester.seeds import derive_seed, shuffled
 
 Numbers = NDArray[np.int64]
 
 SLICES_PER_LANE = 16
-# Each piece of a row group or stream costs a pass over it, so they get few, and larger ones.
-FEW_PIECES, _LARGEST_PIECE = 8, 2**22
+# Each slice of a row group or stream costs a pass over it, so they get few, and larger ones.
+FEW_SLICES, _LARGEST_SLICE = 8, 2**22
 
 
-class Cut(NamedTuple):
-    """How many slices each segment gives. Every lane should have a fair part of each epoch."""
+class Slicing(NamedTuple):
+    """Decides into how many slices files are cut, so that each lane has a fair part of an epoch."""
 
     total: int
-    """The source's bytes, once decoded."""
+    """These are the source's bytes, once decoded."""
     lanes: int
-    version: int
 
-    def pieces(self, sizes: Numbers, most: Numbers, access: Numbers) -> Numbers:
-        """A source's streams must be given together."""
+    def slice_counts(self, sizes: Numbers, most: Numbers, access: Numbers) -> Numbers:
+        """Returns the slices of each row group, given the fields of their `RowGroupInfo`.
+
+        All of a source's streams must be given in one call.
+        """
         is_group = access == Access.DECODE
-        fewer = np.where(is_group & (self.version > 1), 2, 1)
-        of_groups = (sizes * fewer // FEW_PIECES).clip(BLOCK_BYTES, _LARGEST_PIECE)
-        usual = np.where(is_group, of_groups, BLOCK_BYTES)
+        fewer = np.where(is_group, 2, 1)
+        of_groups = (sizes * fewer // FEW_SLICES).clip(CHUNK_BYTES, _LARGEST_SLICE)
+        usual = np.where(is_group, of_groups, CHUNK_BYTES)
         shares = sizes / max(1, self.total) * self.lanes
         wanted = np.ceil(np.maximum(shares * SLICES_PER_LANE / fewer, sizes / usual))
         if (streams := access == Access.STREAM).any():
             # A lane gets few of these, so all get as many, of about one size.
-            total = math.ceil(FEW_PIECES * streams.sum() / self.lanes) * self.lanes
+            total = math.ceil(FEW_SLICES * streams.sum() / self.lanes) * self.lanes
             ends = (sizes[streams].cumsum() / sizes[streams].sum() * total).round()
-            limit = np.maximum(2 * FEW_PIECES, np.ceil(shares[streams]))
+            limit = np.maximum(2 * FEW_SLICES, np.ceil(shares[streams]))
             wanted[streams] = np.minimum(np.diff(ends, prepend=0), limit)
         return wanted.astype(np.int64).clip(1, most)
 
 
 @dataclass(frozen=True)
 class Source:
+    """Describes one entry of `dataset.data_dirs` or `eval_dirs`. Lists and arrays go by file."""
+
     name: str
     fingerprint: str
     files: list[str]
     sizes: list[int]
     digests: list[str]
-    """Of each file, unless it is empty."""
+    """An empty file has "" as its digest."""
     decoded: Numbers
-    """Each file's bytes once decoded. Of a stream, a guess."""
+    """These are the files' bytes once decoded. For a stream that is a guess."""
     access: Numbers
     first_slices: Numbers
-    """The number of each file's first slice, and then the number of slices."""
-    cut: Cut
+    """These are the number of each file's first slice, and then the number of slices."""
+    slicing: Slicing
     warnings: list[str] = field(default_factory=list)
-    whole: Block | None = None
-    """All of a small source, with origins as its marks."""
+    whole: Chunk | None = None
+    """A small source is held here in full, with its documents' origins as their marks."""
     dealt: list[list[int]] = field(default_factory=list)
-    """Its slices, which depend on its documents alone and not on their files."""
+    """These are the documents in each of a small source's slices, whatever their files."""
     stripes: Stripes | None = None
-    """What the lanes read in the place of the streams' slices."""
+    """The lanes read streams in these slices, and not in those of `first_slices`."""
 
     @property
     def slice_count(self) -> int:
@@ -75,23 +80,35 @@ class Source:
 
     @property
     def epoch_slices(self) -> int:
-        """How many the lanes read in an epoch."""
+        """Returns how many slices the lanes read in an epoch."""
         return self.stripes.with_others if self.stripes else self.slice_count
 
     @property
     def streams(self) -> list[int]:
-        """The numbers of the files that the lanes must read from their start."""
+        """Returns the numbers of the files that can only be read from their start."""
         return [] if self.whole else np.flatnonzero(self.access == Access.STREAM).tolist()
 
     @property
     def data_files(self) -> list[DataFile]:
-        """A small source is one too, as it is known by its documents in any format."""
-        files = [DataFile(*each) for each in zip(self.files, self.digests, strict=True) if each[1]]
-        return files + [DataFile(self.name, self.fingerprint, is_exact=True)] * bool(self.whole)
+        """Returns the files to check for copies. A small source also counts by its documents."""
+        pairs = zip(self.files, self.digests, strict=True)
+        files = [DataFile(path, digest) for path, digest in pairs if digest]
+        if self.whole:
+            files.append(DataFile(self.name, self.fingerprint, is_exact=True))
+        return files
+
+    def slice_at(self, lane: int, count: int, seed: int) -> tuple[int, int]:
+        """Returns the epoch and the number of the slice that a lane reads after `count` others."""
+        epoch, turn = divmod(count * self.slicing.lanes + lane, self.epoch_slices)
+        epoch_seed = derive_seed(seed, epoch)
+        if self.stripes:
+            return epoch, self.stripes.shuffled(turn, epoch_seed)
+        return epoch, shuffled(turn, self.epoch_slices, epoch_seed)
 
     def origins(self, file: int, marks: list[int]) -> list[int]:
-        """One number for both."""
+        """Returns one number for each document, which says both its file and its mark."""
         return [mark * len(self.files) + file for mark in marks]
 
     def file_of(self, index: int) -> int:
+        """Returns the number of the file that has slice `index`."""
         return int(self.first_slices.searchsorted(index, side="right")) - 1

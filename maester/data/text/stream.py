@@ -15,7 +15,10 @@ _STEPS_AHEAD = 4
 
 
 class BatchStream:
-    """Rank r of `ranks` takes every sample, and so every lane, whose number is r mod `ranks`."""
+    """Streams a rank's batches, which its workers make a few steps ahead.
+
+    Rank r of `ranks` takes every sample, and so every lane, whose number is r mod `ranks`.
+    """
 
     def __init__(
         self,
@@ -26,14 +29,22 @@ class BatchStream:
         rank: int = 0,
         ranks: int = 1,
     ):
-        self._lanes, self._size, self._masking = corpus.lanes, global_batch_size, document_masking
+        self._lanes = corpus.lanes
+        self._size = global_batch_size
+        self._masking = document_masking
         self._rank, self._ranks = rank, ranks
-        own = {key: cursor for key, cursor in start.cursors.items() if key[1] % ranks == rank}
-        self._position, self._ordered = replace(start, cursors=own), start.samples
-        count = min(corpus.rules.settings.num_data_workers, corpus.lanes // ranks)
-        kind = Worker if count else NoWorker
-        lanes, count = range(rank, corpus.lanes, ranks), count or 1
-        self._workers = [kind(corpus, own, lanes[n::count], len(lanes)) for n in range(count)]
+        cursors = {key: cursor for key, cursor in start.cursors.items() if key[1] % ranks == rank}
+        self._position = replace(start, cursors=cursors)
+        self._ordered = start.samples
+
+        lanes = range(rank, corpus.lanes, ranks)
+        processes = min(corpus.rules.settings.num_data_workers, corpus.lanes // ranks)
+        worker_class = Worker if processes else NoWorker
+        count = max(1, processes)
+        self._workers = [
+            worker_class(corpus, cursors, lanes[number::count], len(lanes))
+            for number in range(count)
+        ]
         self._pending = deque(self._order_step() for _ in range(_STEPS_AHEAD))
 
     def __iter__(self) -> Self:
@@ -43,8 +54,10 @@ class BatchStream:
         parts = [wait() for wait in self._pending.popleft()]
         self._pending.append(self._order_step())
         moved = {key: cursor for part in parts for key, cursor in part.cursors.items()}
-        at = self._position
-        self._position = Position(at.samples + self._size, at.cursors | moved, at.retired)
+        before = self._position
+        self._position = Position(
+            before.samples + self._size, before.cursors | moved, before.retired
+        )
 
         tokens = np.concatenate([part.tokens for part in parts])
         rows = [row for part in parts for row in part.lengths]
@@ -65,6 +78,7 @@ class BatchStream:
             worker.close()
 
     def _order_step(self) -> list[Pending]:
+        """Orders each of the next step's samples from the worker that has its lane."""
         numbers = own_samples(self._ordered, self._size, self._rank, self._ranks)
         self._ordered += self._size
         shares: list[list[int]] = [[] for _ in self._workers]
@@ -74,13 +88,14 @@ class BatchStream:
 
 
 def make_batch(tokens: Ids, documents: Ids, document_masking: bool, after: Position) -> Batch:
-    """tokens and documents: (sequences, seq_len + 1)."""
-    documents, places = documents[:, :-1], np.arange(tokens.shape[1] - 1)
+    """Makes a batch of tokens and their documents' numbers, both (sequences, seq_len + 1)."""
+    documents = documents[:, :-1]
+    indices = np.arange(tokens.shape[1] - 1)
     if document_masking:  # Each token's distance from the start of its document.
-        starts = np.where(np.diff(documents, prepend=-1) != 0, places, 0)
-        positions = places - np.maximum.accumulate(starts, axis=1)
+        starts = np.where(np.diff(documents, prepend=-1) != 0, indices, 0)
+        positions = indices - np.maximum.accumulate(starts, axis=1)
     else:
-        positions = np.tile(places, (len(tokens), 1))
+        positions = np.tile(indices, (len(tokens), 1))
     arrays = {
         "input_ids": tokens[:, :-1].astype(np.int64),
         "labels": tokens[:, 1:].astype(np.int64),

@@ -21,50 +21,53 @@ from maester.seeds import derive_seed, shuffled
 
 STRIPE_BYTES = 2**17
 _SHARES_OF_A_FILE = 6
-"""Each costs a pass over the file."""
+"""A file is shared among about this many slices. Each costs a pass over the file."""
 _ROUNDS_OF_A_GUESS = 32
 """The last round of a file of unknown size is cut short, and so must be a small part of it."""
 _SLIVER = 32
 """A share of less than a file over this is not worth a pass. It is taken from the file's start."""
 _NEXT_SHARE = 2**32
-"""A slice's blocks are numbered by share, and within that by round."""
+"""A slice's chunks are numbered by share, and within that by round."""
 
 
 class Weight(NamedTuple):
-    """Of a stream. A checkpoint stores it, so that a job never depends on measuring it again."""
+    """Measures a stream. A checkpoint stores this, so that a resume never depends on measuring."""
 
     tokens: int
     size: int
-    """Its bytes once decoded."""
+    """These are its bytes once decoded."""
     is_exact: bool
 
 
 class Stripe(NamedTuple):
-    """A block of a slice: the records that begin in a range of a file."""
+    """Locates a chunk of a slice: the records that begin in a range of one file."""
 
     file: int
     start: int
     stop: int
     is_last: bool
-    """Of its share. So is any that reaches the file's end."""
+    """This ends the slice's share of the file. So does any stripe that reaches the file's end."""
     next_share: int | None
-    """The number of that one's first block, if the slice has another."""
+    """This is the first chunk of the slice's share of the next file, if it has one."""
     done: float
+    """About this share of the slice comes before the stripe."""
     span: float
-    """About how much of the slice comes before it, and how much it is."""
+    """The stripe is about this share of the slice."""
 
 
 @dataclass(frozen=True)
 class Stripes:
+    """Cuts a source's streams into slices. Its other files' slices are numbered after those."""
+
     files: list[int]
     weights: list[Weight]
     others: NDArray[np.int64]
-    """For each file of the source, how many slices that are not of streams come before it."""
+    """For each of the source's files, this counts the earlier slices that are not of streams."""
     lanes: int
 
     @cached_property
     def count(self) -> int:
-        """Of the streams' slices. Each lane has as many."""
+        """Returns the number of the streams' slices, of which each lane has as many."""
         total = self._ends[-1]
         of_usual_size = total**2 * _SHARES_OF_A_FILE // sum(x.tokens**2 for x in self.weights)
         return max(1, of_usual_size // self.lanes) * self.lanes
@@ -73,23 +76,26 @@ class Stripes:
     def with_others(self) -> int:
         return self.count + int(self.others[-1])
 
-    def shuffled(self, place: int, seed: int) -> int:
-        """The slice at that place in an epoch. Those from `count` on are not of streams."""
-        row, column = divmod(place, self.lanes)
+    def shuffled(self, turn: int, seed: int) -> int:
+        """Returns the slice of that turn in an epoch. Those from `count` on are not of streams."""
+        row, column = divmod(turn, self.lanes)
         if row < (rows := self.with_others // self.lanes):
-            place = shuffled(row, rows, derive_seed(seed, column)) * self.lanes + column
-        if place < self.count:
-            return shuffled(place, self.count, seed)
-        return self.count + shuffled(place - self.count, int(self.others[-1]), seed)
+            turn = shuffled(row, rows, derive_seed(seed, column)) * self.lanes + column
+        if turn < self.count:
+            return shuffled(turn, self.count, seed)
+        return self.count + shuffled(turn - self.count, int(self.others[-1]), seed)
 
     def other(self, index: int) -> tuple[int, int]:
-        """The file of such a slice, and which of its slices it is."""
+        """Returns the file of a slice that is not of a stream, and its number within that file."""
         file = int(self.others.searchsorted(index - self.count, side="right")) - 1
         return file, index - self.count - int(self.others[file])
 
-    def stripe(self, index: int, block: int) -> Stripe:
+    def stripe(self, index: int, chunk: int) -> Stripe:
+        """Returns where that chunk of slice `index` lies."""
         # On the line, a slice is as long as all the tokens, and a file its own times the count.
-        ends, length, (share, turn) = self._ends, self._ends[-1], divmod(block, _NEXT_SHARE)
+        ends = self._ends
+        length = ends[-1]
+        share, turn = divmod(chunk, _NEXT_SHARE)
         number = bisect.bisect_right(ends, index * length // self.count) - 1 + share
         begin, end = ends[number] * self.count, ends[number + 1] * self.count
         low, high = max(begin, index * length), min(end, (index + 1) * length)
@@ -98,6 +104,7 @@ class Stripes:
         def in_bytes(part: int) -> int:
             return part * size // (end - begin)
 
+        # The slices at the file's two ends may have only slivers of it, which its head serves.
         first, last = (
             part if part * _SLIVER < end - begin else 0 for part in (-begin % length, end % length)
         )
@@ -106,9 +113,11 @@ class Stripes:
             start, stop = (0, in_bytes(first)) if low == begin else (in_bytes(first), head)
             rounds = max(1, -((start - stop) // STRIPE_BYTES))
             start += turn * STRIPE_BYTES
-            stop, is_last = min(stop, start + STRIPE_BYTES), turn + 1 == rounds
+            stop = min(stop, start + STRIPE_BYTES)
+            is_last = turn + 1 == rounds
         else:
-            begin, rest = begin + first, end - begin - first - last
+            rest = end - begin - first - last
+            begin += first
             widest = (size - head) * min(rest, length) // rest
             rounds = max(-(-widest // STRIPE_BYTES), 1 if is_exact else _ROUNDS_OF_A_GUESS)
             stride = (size - head) // rounds + 1
@@ -118,6 +127,15 @@ class Stripes:
         done = low / length - index + min(turn, rounds) * span
         following = (share + 1) * _NEXT_SHARE if high < (index + 1) * length else None
         return Stripe(self.files[number], start, stop, is_last, following, done, span)
+
+    def chunk_at(self, index: int, done: float) -> int:
+        """Returns the chunk that a lane is in when it has read that share of slice `index`."""
+        first = 0
+        stripe = self.stripe(index, first)
+        while stripe.next_share and self.stripe(index, stripe.next_share).done <= done:
+            first = stripe.next_share
+            stripe = self.stripe(index, first)
+        return first + max(0, int((done - stripe.done) / stripe.span))
 
     @cached_property
     def _ends(self) -> list[int]:

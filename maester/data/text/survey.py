@@ -4,11 +4,11 @@ import bisect
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from maester.data.formats.base import Block, Document, Ids, Rules
+from maester.data.formats.base import Chunk, Document, Ids, Rules
 from maester.data.text.slices import SliceReader
 from maester.data.text.source import Source
 from maester.data.tokenizer import Tokenizer
@@ -18,53 +18,57 @@ from maester.seeds import permutation, shuffled
 _SAMPLED_SLICES, _SAMPLED_TOKENS = 256, 2**13
 
 
-Place = tuple[int, ...]
-"""Sorts as the files have it."""
+FileOrder = tuple[int, ...]
+"""This key sorts chunks or documents as the files have them."""
 
 
-def draw(source: Source, rules: Rules) -> Iterator[tuple[Place, Block]]:
-    """All of the source once, in an order that is random but always the same."""
+def draw(source: Source, rules: Rules) -> Iterator[tuple[FileOrder, Chunk]]:
+    """Yields all of a source's chunks once, in an order that is random but always the same."""
     if source.whole:
         documents = source.whole.documents
         for number in permutation(len(documents), 0):
-            yield (number,), Block(rules, [documents[number]])
+            yield (number,), Chunk(rules, [documents[number]])
         return
-    reader, count = SliceReader(rules), source.slice_count
-    indices: Iterator[int] = (shuffled(place, count, 0) for place in range(count))
+    reader = SliceReader(rules)
+    count = source.slice_count
+    indices: Iterator[int] = (shuffled(turn, count, 0) for turn in range(count))
     for number in itertools.count():
         longer = []
         for index in indices:
-            block = reader.read(source, index, number)
-            yield (source.file_of(index), number, index), block
-            longer += [] if block.is_last else [index]
+            chunk = reader.read(source, index, number)
+            yield (source.file_of(index), number, index), chunk
+            if not chunk.is_last:
+                longer.append(index)
         if not longer:
             return
         indices = iter(longer)
 
 
-def draw_documents(source: Source, rules: Rules, tokens: int) -> Iterator[tuple[Place, Document]]:
-    """The same, but so that the first that many tokens come from many slices."""
+def draw_documents(
+    source: Source, rules: Rules, tokens: int
+) -> Iterator[tuple[FileOrder, Document]]:
+    """Yields all of a source's documents once, so that the first `tokens` are of many slices."""
     quota = tokens / min(source.slice_count, 64)  # In characters, of which a token has a few.
     for done, share in itertools.pairwise([0, 1, 2, 4, 8, math.inf]):
         has_more = False
-        for place, block in draw(source, rules):
-            order = permutation(len(block.documents), place[-1])
-            starts = [0, *itertools.accumulate(len(block.documents[row]) for row in order[:-1])]
+        for key, chunk in draw(source, rules):
+            order = permutation(len(chunk.documents), key[-1])
+            starts = [0, *itertools.accumulate(len(chunk.documents[row]) for row in order[:-1])]
             first, end = (bisect.bisect_left(starts, each * quota) for each in (done, share))
             has_more |= end < len(order)
             for row in order[first:end]:
-                yield (*place, row), block.documents[row]
+                yield (*key, row), chunk.documents[row]
         if not has_more:
             return
 
 
 def require_tokens(source: Source, rules: Rules, tokenizer: Tokenizer, setting: str) -> None:
-    """Else a lane would look for them for ever."""
+    """Refuses a source without any tokens, in which a lane would search for ever."""
     bad = source.whole.bad if source.whole else 0
-    for count, (_, block) in enumerate(draw(source, rules)):
-        if any(len(tokenizer.encode([document])[0]) for document in block.documents):
+    for count, (_, chunk) in enumerate(draw(source, rules)):
+        if any(len(tokenizer.encode([document])[0]) for document in chunk.documents):
             return
-        bad += block.bad
+        bad += chunk.bad
         if count > 10_000:
             break
     hint = " Without dataset.skip_bad_records, it says what is wrong with them." if bad else ""
@@ -82,7 +86,16 @@ class Survey:
     empty: float
     bad: float
     lengths: Ids
-    """In tokens, of the documents that were looked at."""
+    """These are the tokens of each document that was looked at."""
+
+
+def estimated_tokens(
+    source: Source, rules: Rules, tokenizer: Tokenizer, slices: int | None = None
+) -> float:
+    """Returns about how many tokens a source has, and at least 1."""
+    # A bad record is for the lane that meets it to report.
+    lenient = replace(rules, settings=rules.settings.changed(skip_bad_records=True))
+    return max(1.0, float(survey(source, lenient, tokenizer, slices).tokens))
 
 
 def survey(source: Source, rules: Rules, tokenizer: Tokenizer, slices: int | None = None) -> Survey:
@@ -91,22 +104,41 @@ def survey(source: Source, rules: Rules, tokenizer: Tokenizer, slices: int | Non
         documents = source.whole.documents
         runs = (documents[start : start + 256] for start in range(0, len(documents), 256))
         lengths = np.array([len(ids) for run in runs for ids in tokenizer.encode(run)])
-        empty, lengths = source.whole.empty + (lengths == 0).sum(), lengths[lengths > 0]
-        return Survey(True, len(lengths), lengths.sum(), empty, source.whole.bad, lengths)
+        empty = source.whole.empty + (lengths == 0).sum()
+        lengths = lengths[lengths > 0]
+        return Survey(
+            is_exact=True,
+            documents=len(lengths),
+            tokens=lengths.sum(),
+            empty=empty,
+            bad=source.whole.bad,
+            lengths=lengths,
+        )
 
-    reader, count = SliceReader(rules), source.slice_count
-    totals, size, seen = np.zeros(4), 0.0, []
-    for place in range(min(count, slices or _SAMPLED_SLICES)):
-        block = reader.read(source, index := shuffled(place, count, 0))
+    reader = SliceReader(rules)
+    count = source.slice_count
+    totals = np.zeros(4)
+    size = 0.0
+    seen = []
+    for turn in range(min(count, slices or _SAMPLED_SLICES)):
+        index = shuffled(turn, count, 0)
+        chunk = reader.read(source, index)
         size += reader.slice_bytes(source, index)
-        characters = [len(document) for document in block.documents]
+        characters = [len(document) for document in chunk.documents]
         # Every nth, as the longest or the first are not typical.
-        some = block.documents[:: sum(characters) // (4 * _SAMPLED_TOKENS) or 1]
+        some = chunk.documents[:: sum(characters) // (4 * _SAMPLED_TOKENS) or 1]
         found = [len(ids) for ids in tokenizer.encode(some)]
         delimiters = tokenizer.delimiter_count
         rate = (sum(found) - delimiters * len(some)) / (sum(map(len, some)) or 1)
         tokens = rate * sum(characters) + delimiters * len(characters)
-        totals += np.array([len(characters), tokens, block.empty, block.bad]) / block.span
+        totals += np.array([len(characters), tokens, chunk.empty, chunk.bad]) / chunk.span
         seen += [round(rate * each) + delimiters for each in characters]
-    totals *= source.cut.total / size
-    return Survey(False, totals[0], totals[1], totals[2], totals[3], np.array(seen))
+    totals *= source.slicing.total / size
+    return Survey(
+        is_exact=False,
+        documents=totals[0],
+        tokens=totals[1],
+        empty=totals[2],
+        bad=totals[3],
+        lengths=np.array(seen),
+    )

@@ -18,7 +18,7 @@ _SAMPLE_TOKENS, _PASSAGE_TOKENS = 2**14, 64
 
 
 def check_named_tokenizers(files: list[str], rules: Rules, tokenizer: Tokenizer) -> None:
-    """Refuse files whose metadata names a tokenizer that is not the job's under another name."""
+    """Refuses files whose metadata names a tokenizer that is not the job's under another name."""
     checked: set[str] = set()
     for path in (each for each in files if kind_of(each) == "flat"):
         with reading(path):
@@ -27,11 +27,11 @@ def check_named_tokenizers(files: list[str], rules: Rules, tokenizer: Tokenizer)
             if not (ids := FlatReader(rules).first_ids(path, _SAMPLE_TOKENS)):
                 continue
         theirs = _local_tokenizer(name)
-        if not (
-            have_same_ids(theirs.backend, tokenizer.backend)
-            if theirs
-            else _could_have_made(tokenizer, ids)
-        ):
+        if theirs:
+            is_same = have_same_ids(theirs.backend, tokenizer.backend)
+        else:
+            is_same = _could_have_made(tokenizer, ids)
+        if not is_same:
             raise UserError(
                 f"{path} was made with the tokenizer {name}, and its ids mean something else to "
                 f"the job's. Set tokenizer_name to that one, or tokenize the text again. {IF_MEANT}"
@@ -53,7 +53,7 @@ def check_unnamed_tokenizer(corpus: Corpus) -> None:
 
 
 def _local_tokenizer(name: str) -> Tokenizer | None:
-    """Load it if it is on this machine. A name that a data file gives is never downloaded."""
+    """Loads a tokenizer if it is on this machine. A name in a data file is never downloaded."""
     with suppress(UserError, OSError, ValueError):
         if Path(name).exists():
             return load_tokenizer(name, DatasetSettings(eos_token=-1), as_stored=True)
@@ -61,15 +61,15 @@ def _local_tokenizer(name: str) -> Tokenizer | None:
 
 
 def _could_have_made(tokenizer: Tokenizer, ids: list[int]) -> bool:
-    """Tell whether the tokenizer gives most of these ids back from the text that they decode to.
+    """Tells whether the tokenizer gives most of these ids back from the text that they decode to.
 
     Another tokenizer's ids decode to a jumble of word pieces, which this one splits otherwise.
     """
     if not 0 <= min(ids) <= max(ids) < tokenizer.size:
         return False
-    backend, same, total = tokenizer.backend, 0, 0
+    same = total = 0
     for passage in _passages(tokenizer, ids):
-        again = backend.encode(tokenizer.decode(passage), add_special_tokens=False).ids
+        again = tokenizer.backend.encode(tokenizer.decode(passage), add_special_tokens=False).ids
         margin = len(passage) // 8  # Its ends may cut a word or a character in two.
         middle = passage[margin : len(passage) - margin]
         if any(again[start : start + len(middle)] == middle for start in range(len(again))):
@@ -79,7 +79,7 @@ def _could_have_made(tokenizer: Tokenizer, ids: list[int]) -> bool:
 
 
 def _passages(tokenizer: Tokenizer, ids: list[int]) -> Iterator[list[int]]:
-    """Cut the ids into short runs without special tokens, which no text would give back."""
+    """Cuts the ids into short runs without special tokens, which no text would give back."""
     added = tokenizer.backend.get_added_tokens_decoder()
     special = {number for number, token in added.items() if token.special}
     for is_special, group in groupby(ids, special.__contains__):

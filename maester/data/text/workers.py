@@ -23,20 +23,21 @@ from maester.plugin_loader import load_plugins
 WORKER_NAME = "maester data worker"
 
 Pending = Callable[[], Samples]
-"""Waits for the samples. Call them in the order in which they were ordered."""
+"""This waits for samples. Call these in the order in which the samples were ordered."""
 
 _TRIES = 3
-"""Of one order. What kills so many workers in a row will kill the next."""
+"""An order is tried this often. What kills so many workers in a row will kill the next."""
 
 
 class Worker:
-    """If its process dies, another goes on after the last samples that arrived."""
+    """Makes samples in a process. If that dies, another goes on after the last that arrived."""
 
     def __init__(self, corpus: Corpus, cursors: Cursors, lanes: range, lanes_of_rank: int):
         self._cursors = dict(cursors)
-        self._given = corpus, self._cursors, lanes, lanes_of_rank
+        self._sampler_arguments = corpus, self._cursors, lanes, lanes_of_rank
         self._failure: UserError | None = None
-        self._starting, self._is_closed = threading.Lock(), False
+        self._starting = threading.Lock()
+        self._is_closed = False
         self._thread = ThreadPoolExecutor(1)
         self._start()
 
@@ -44,7 +45,7 @@ class Worker:
         return self._thread.submit(self._make, numbers).result
 
     def close(self) -> None:
-        """Does not wait for it: it may be stuck in a file system."""
+        """Kills the process without waiting for it, as it may be stuck in a file system."""
         with self._starting:
             self._is_closed = True
             self._process.kill()
@@ -73,7 +74,8 @@ class Worker:
             if self._failure:
                 break
             with suppress(EOFError, OSError):
-                if isinstance(answer := self._ask(numbers), Samples):
+                answer = self._ask(numbers)
+                if isinstance(answer, Samples):
                     self._cursors |= answer.cursors
                     return answer
                 self._failure = answer
@@ -84,7 +86,7 @@ class Worker:
     def _ask(self, numbers: list[int]) -> Samples | UserError:
         if self._is_new:
             self._is_new = False
-            self._connection.send(self._given)
+            self._connection.send(self._sampler_arguments)
         self._connection.send(numbers)
         while (answer := self._connection.recv()) is None:
             progress.report()
@@ -121,6 +123,7 @@ class NoWorker:
 
 
 def _serve(trainer: "Connection[Any, Any]", plugins: list[str]) -> None:
+    """Answers each order with samples or an error. Until then it sends None, to show progress."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     with suppress(EOFError, ConnectionError):  # The trainer has ended.
         given = trainer.recv_bytes()

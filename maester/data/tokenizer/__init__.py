@@ -29,23 +29,22 @@ from maester.data.tokenizer.files import (
     write_files,
 )
 from maester.data.tokenizer.long_texts import PIECE, in_pieces
-from maester.data.version import DATA_VERSION
 from maester.errors import UserError
 from maester.hub import fetch
 
 
 @dataclass(frozen=True)
 class Tokenizer:
+    """Turns documents into ids. It holds its files, and builds the backend from them."""
+
     files: Files
     bos: int | None
     eos: int | None
-    """The ids around each document."""
+    """BOS and EOS are the ids around each document."""
     dropped: tuple[int, ...] = ()
-    """Ids to strip from a document's ends."""
+    """These ids are stripped from a document's ends."""
     stop: int | None = None
-    """The id that ends an answer, if the job trains with a chat template."""
-    version: int = DATA_VERSION
-    """Of the job's data."""
+    """This id ends an answer, if the job trains with a chat template."""
     warnings: tuple[str, ...] = field(default=(), compare=False)
 
     @cached_property
@@ -55,15 +54,15 @@ class Tokenizer:
         return backend
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Without the backend, which would lose its options."""
+        """Pickles it without the backend, which would lose its options."""
         return Tokenizer, tuple(getattr(self, each.name) for each in fields(self))
 
     def rules(self, settings: DatasetSettings, vocab_size: int) -> Rules:
-        """By which to read data for it."""
-        return Rules(settings, vocab_size, self.bos, self.eos, self.version)
+        """Returns the rules by which to read data for this tokenizer."""
+        return Rules(settings, vocab_size, self.bos, self.eos)
 
     def encode(self, documents: list[Document]) -> list[Ids]:
-        """Each one's ids between one of each delimiter, or no ids if it has none of its own."""
+        """Returns each document's ids between its delimiters, or no ids for an empty document."""
         found = iter(self._ids_of([each for each in documents if isinstance(each, str)]))
         texts_as_ids = (
             self._as_text(x, next(found)) if isinstance(x, str) else x for x in documents
@@ -75,7 +74,7 @@ class Tokenizer:
         return sum(map(len, self._ends[:2]))
 
     def text_of(self, ids: Ids) -> str:
-        """A document's, without its delimiters."""
+        """Returns a document's text, without its delimiters."""
         return self.decode(ids[inside(ids, self._ends[2])].tolist())
 
     def decode(self, ids: list[int]) -> str:
@@ -87,13 +86,14 @@ class Tokenizer:
 
     @cached_property
     def size_in_use(self) -> int:
-        """Without the special tokens at the end that no text yields, such as Gemma 3's image."""
+        """Returns the size without trailing special tokens, such as Gemma 3's image token."""
         ordinary = self.backend.get_vocab(with_added_tokens=False).values()
         added = [i for i, t in self.backend.get_added_tokens_decoder().items() if not t.special]
         return max([*ordinary, *added, self.bos or 0, self.eos or 0]) + 1
 
     @cached_property
     def fingerprint(self) -> str:
+        """Returns a digest of all that decides a document's ids."""
         content = json.dumps(
             [json.loads(self.files[MAIN_FILE]), self.bos, self.eos, self.dropped], sort_keys=True
         )
@@ -101,27 +101,28 @@ class Tokenizer:
 
     @cached_property
     def vocabulary_digest(self) -> str:
-        """The same for tokenizers that give ids the same meaning."""
+        """Returns a digest of what the ids mean, without the added tokens."""
         return _digest(self.backend.get_vocab(with_added_tokens=False))
 
     @cached_property
     def meaning_digest(self) -> str:
-        """The same, but of the added tokens too."""
+        """Returns a digest of what the ids mean, with the added tokens."""
         return _digest(self.backend.get_vocab())
 
     def for_chat(self, templates: dict[str, str], stop: int) -> "Tokenizer":
-        """With those chat templates in its files, which checkpoints and exports get."""
+        """Returns a copy with those chat templates in its files, for checkpoints and exports."""
         return replace(self, files=with_templates(self.files, templates), stop=stop)
 
     @cached_property
     def _ends(self) -> tuple[Ids, Ids, set[int | None]]:
-        ends = delimiters(self.backend, self.bos, self.eos, self.version)
+        """Returns the ids before a document, those after it, and those to strip from its ends."""
+        ends = delimiters(self.backend, self.bos, self.eos)
         before, after = (np.array(each, np.int32) for each in ends)
         return before, after, {self.bos, self.eos, *self.dropped}
 
     @cached_property
     def _special(self) -> tuple[NDArray[np.bool_], re.Pattern[str]]:
-        """Whether each id is special, and the places just inside their spellings in a text."""
+        """Returns whether each id is special, and a pattern that splits their spellings."""
         added = self.backend.get_added_tokens_decoder().items()
         names = {i: token.content for i, token in added if token.special and token.content[1:]}
         is_special = np.zeros(self.size, dtype=bool)
@@ -130,8 +131,7 @@ class Tokenizer:
         return is_special, re.compile("|".join(inside))
 
     def _ids_of(self, texts: list[str]) -> list[Ids]:
-        # Version 1 rules out even a rare other choice between a Unigram model's equal splits.
-        is_long = [len(text) > 2 * PIECE and self.version > 1 for text in texts]
+        is_long = [len(text) > 2 * PIECE for text in texts]
         short = iter(self._at_once([x for x, long in zip(texts, is_long, strict=True) if not long]))
         return [
             in_pieces(text, lambda piece: self._at_once([piece])[0]) if long else next(short)
@@ -143,7 +143,7 @@ class Tokenizer:
         return [np.array(encoding.ids, np.int32) for encoding in found]
 
     def _as_text(self, text: str, ids: Ids) -> Ids:
-        """Some vocabularies can spell a special token, so that a text could end a document."""
+        """Returns a text's ids without special tokens, which some vocabularies can spell."""
         is_special, inside = self._special
         if is_special[ids].any() and len(parts := inside.split(text)) > 1:
             return np.concatenate(self._ids_of(parts))
@@ -160,18 +160,21 @@ class Tokenizer:
         return np.concatenate((before, ids[start:stop], after), dtype=np.int32, casting="unsafe")
 
     def exported(self) -> Files:
-        """Its files as an export has them."""
+        """Returns its files as an export has them."""
         return exported_files(self.files, self._ends[0].tolist() if self.stop is None else None)
 
     def save(self, folder: Path) -> None:
         write_files(self.files, folder)
 
 
-def delimiters(backend: Any, bos: int | None, eos: int | None, version: int) -> list[list[int]]:
-    """What stands before a document, and what after. One token that is both stands once: before
-    it if the tokenizer puts it there, as the model will then be prompted with it."""
+def delimiters(backend: Any, bos: int | None, eos: int | None) -> list[list[int]]:
+    """Returns the ids that stand before a document, and those after it.
+
+    A token that is both BOS and EOS stands once: before the document if the tokenizer puts it
+    there, as the model will then be prompted with it.
+    """
     before, after = ([] if each is None else [each] for each in (bos, eos))
-    if version == 1 or before != after:
+    if before != after:
         return [before, after]
     return [before, []] if opening_of(backend) == before else [[], after]
 
@@ -180,18 +183,18 @@ def _digest(vocabulary: dict[str, int]) -> str:
     return hashlib.sha256(json.dumps(sorted(vocabulary.items())).encode()).hexdigest()[:16]
 
 
-def load_tokenizer(
-    name: str, settings: DatasetSettings, version: int = DATA_VERSION, as_stored: bool = False
-) -> Tokenizer:
-    """`name` is a hub name, a folder, a `tokenizer.json` or a SentencePiece model. A checkpoint's
-    copy is taken `as_stored`, so that no upgrade of transformers changes it."""
+def load_tokenizer(name: str, settings: DatasetSettings, as_stored: bool = False) -> Tokenizer:
+    """Loads a hub name, a folder, a `tokenizer.json` or a SentencePiece model.
+
+    A checkpoint's copy is taken `as_stored`, so that no upgrade of transformers changes it.
+    """
     path = fetch(name, [*PATTERNS, MODEL_CONFIG], "tokenizer_name")
-    as_stored = as_stored or version == 1
     files, named = read_files(path, name, as_stored)
     warnings: list[str] = []
     if MAIN_FILE not in files or not (as_stored or named):
         files, warnings = with_what_transformers_adds(files, path, name)
-    backend, named = backend_of(files), named | named_tokens(files)
+    backend = backend_of(files)
+    named |= named_tokens(files)
     bos = _delimiter("bos_token", settings.bos_token, named, backend, name)
     eos = _delimiter("eos_token", settings.eos_token, named, backend, name)
     if eos is None and settings.eos_token is None:
@@ -204,7 +207,7 @@ def load_tokenizer(
         config = {key: backend.id_to_token(i) for key, i in ids.items() if i is not None}
         files[CONFIG_FILE] = as_file(config | {"tokenizer_class": PLAIN_CLASS})
     dropped = tuple(sorted(set(settings.drop_tokens)))
-    return Tokenizer(files, bos, eos, dropped, version=version, warnings=tuple(warnings))
+    return Tokenizer(files, bos, eos, dropped, warnings=tuple(warnings))
 
 
 def _delimiter(

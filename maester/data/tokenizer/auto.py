@@ -30,12 +30,15 @@ from maester.errors import UserError, first_line
 from maester.files import read_json
 
 MODEL_CONFIG = "config.json"
-"""Its `model_type` has a say in the tokenizer's class."""
+"""The `model_type` in this file has a say in the tokenizer's class."""
 _PROBE = "It's:\n\n1. Two  spaces,\ta tab;\r\n   12,345.6 Cafe\u0301 ﬁ 漢字 🙂 I'LL f(x)/y_1. "
 
 
 def with_what_transformers_adds(files: Files, path: Path, name: str) -> tuple[Files, list[str]]:
-    """Also returns warnings. The class builds the tokenizer only if there is no file to follow."""
+    """Returns the files with transformers' additions written into them, and warnings.
+
+    The class builds the tokenizer only if there is no `tokenizer.json` to follow.
+    """
     is_bare = CONFIG_FILE not in files and not (path / MODEL_CONFIG).is_file()
     if MAIN_FILE in files and (is_bare or _adds_nothing(files)):
         return files, []
@@ -69,7 +72,7 @@ def with_what_transformers_adds(files: Files, path: Path, name: str) -> tuple[Fi
 
 
 def _with_additions(backend: Any, built: Any) -> Any:
-    """Give the file's tokenizer the added tokens and post-processor of transformers' own.
+    """Gives the file's tokenizer the added tokens and post-processor of transformers' own.
 
     A token that the file has keeps its id. The others follow in their order.
     """
@@ -81,7 +84,7 @@ def _with_additions(backend: Any, built: Any) -> Any:
 
 
 def _as_written(token: Any, normalizer: Any) -> Any:
-    """Keep the normalizer from changing a special token's spelling.
+    """Keeps the normalizer from changing a special token's spelling.
 
     With Llama 2's first file, `</s>` would be found only after a space, and so not end an answer.
     """
@@ -93,7 +96,7 @@ def _as_written(token: Any, normalizer: Any) -> Any:
 
 
 def is_same_in(model_type: str, files: Files) -> bool:
-    """Whether `AutoTokenizer` follows those files in the folder of such a model."""
+    """Tells whether `AutoTokenizer` follows those files in the folder of such a model."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, MODEL_CONFIG).write_text(json.dumps({"model_type": model_type}))
         try:
@@ -104,20 +107,17 @@ def is_same_in(model_type: str, files: Files) -> bool:
 
 
 def _adds_nothing(files: Files) -> bool:
-    """As with the demo's tokenizer. It then loads without the seconds of importing transformers."""
+    """Tells whether transformers has nothing to add, which saves the seconds of importing it."""
     config, named = table_of(files), named_tokens(files)
-    if config != named | {"tokenizer_class": PLAIN_CLASS} or files.keys() & {
-        NAMES_FILE,
-        ADDED_FILE,
-    }:
+    is_plain = config == named | {"tokenizer_class": PLAIN_CLASS}
+    if not is_plain or NAMES_FILE in files or ADDED_FILE in files:
         return False
     added = table_of(files, MAIN_FILE).get("added_tokens", [])
     return {each["content"] for each in added if each["special"]} >= set(named.values())
 
 
 def _load_any_way(files: Files, folder: Path, name: str) -> Any:
-    """A class that needs the repository's code gives way to the plain one, which reads the same
-    config."""
+    """Loads the files with transformers, by the plain class if theirs needs remote code."""
     try:
         return _load(files, folder, name)
     except Exception:  # Its classes raise what they like.
@@ -129,7 +129,7 @@ def _load_any_way(files: Files, folder: Path, name: str) -> Any:
 
 
 def _load(files: Files, folder: Path | None, name: str) -> Any:
-    """From a copy, as transformers reads no file with a byte order mark."""
+    """Loads a copy of the files with transformers, which reads none with a byte order mark."""
     from transformers import AutoConfig, AutoTokenizer
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -144,7 +144,7 @@ def _load(files: Files, folder: Path | None, name: str) -> Any:
 
 
 def _agree(given: Any, built: Any) -> bool:
-    """On a sample of text, and on the file's added tokens, which a config's own list replaces."""
+    """Compares two backends on a probe text, and on the added tokens of the `given` file."""
     added = {token.content: i for i, token in given.get_added_tokens_decoder().items()}
     first, second = (x.encode(_PROBE, add_special_tokens=False).ids for x in (given, built))
     return first == second and all(built.token_to_id(text) == i for text, i in added.items())

@@ -6,7 +6,7 @@ IF_MEANT = "If the mismatch is meant, set dataset.allow_tokenizer_mismatch = tru
 
 
 def vocabularies(first: Any, second: Any) -> tuple[dict[str, int], dict[str, int]]:
-    """Return both backends' ids by their tokens.
+    """Returns both backends' ids by their tokens.
 
     A special token that only one of them has is left out, because reserved ones get renamed.
     """
@@ -20,7 +20,7 @@ def vocabularies(first: Any, second: Any) -> tuple[dict[str, int], dict[str, int
 
 
 def have_same_ids(original: Any, backend: Any) -> bool:
-    """Tell whether `backend` is the `original`, but for more tokens or fewer added ones."""
+    """Tells whether `backend` is the `original`, but for more tokens or fewer added ones."""
     theirs, ours = vocabularies(original, backend)
     taken = set(ours.values())
     for number, token in original.get_added_tokens_decoder().items():

@@ -20,7 +20,7 @@ from maester.data.tokenizer.files import (
 )
 
 _ROLES = [f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
-"""Those that every class knows."""
+"""Every tokenizer class knows these roles."""
 _KEPT = (
     "model_max_length",
     "padding_side",
@@ -29,12 +29,14 @@ _KEPT = (
     "response_schema",
     "response_template",
 )
-"""Of the source's config. The other keys would have transformers change `tokenizer.json`."""
+"""These keys of the config are kept. The others would have transformers change `tokenizer.json`."""
 
 
 def exported_files(files: Files, opening: list[int] | None) -> Files:
-    """`opening` is what the job put before a text, if it trained on texts."""
-    backend, source, main = backend_of(files), table_of(files), table_of(files, MAIN_FILE)
+    """Returns the files to export. `opening` is what a job on plain text put before a text."""
+    backend = backend_of(files)
+    source = table_of(files)
+    main = table_of(files, MAIN_FILE)
     added = backend.get_added_tokens_decoder()
     named = {k: v for k, v in named_tokens(files).items() if backend.token_to_id(v) is not None}
     # transformers 5 saves a list under the second key, which version 4 takes for a table.
@@ -66,6 +68,7 @@ def exported_files(files: Files, opening: list[int] | None) -> Files:
 
 
 def _opening_with(ids: list[int], tokens: list[str]) -> dict[str, Any]:
+    """Returns a post-processor that puts those tokens before a text."""
     opening = [{"SpecialToken": {"id": token, "type_id": 0}} for token in tokens]
     own = {x: {"id": x, "ids": [i], "tokens": [x]} for i, x in zip(ids, tokens, strict=True)}
     first, second = ([*opening, {"Sequence": {"id": name, "type_id": 0}}] for name in "AB")
@@ -78,7 +81,7 @@ def _opening_with(ids: list[int], tokens: list[str]) -> dict[str, Any]:
 
 
 def opening_of(backend: Any) -> list[int]:
-    """The ids that the tokenizer itself puts before a text."""
+    """Returns the ids that the tokenizer itself puts before a text."""
     marked = backend.encode("a")
-    own = [place for place, each in enumerate(marked.special_tokens_mask) if not each]
+    own = [index for index, each in enumerate(marked.special_tokens_mask) if not each]
     return marked.ids[: own[0]] if own else []

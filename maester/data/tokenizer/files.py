@@ -11,7 +11,7 @@ from maester.errors import UserError, first_line
 from maester.files import read_json, read_text
 
 Files = dict[str, bytes]
-"""By their paths in the tokenizer's folder. Text is in UTF-8."""
+"""The keys are paths within the tokenizer's folder. Text is in UTF-8."""
 
 MAIN_FILE, CONFIG_FILE, MODEL_FILE = "tokenizer.json", "tokenizer_config.json", "tokenizer.model"
 NAMES_FILE, ADDED_FILE = "special_tokens_map.json", "added_tokens.json"
@@ -22,7 +22,7 @@ PATTERNS = [
     *(TEMPLATE_FILE, f"{TEMPLATES_FOLDER}/*.jinja"),
 ]
 PLAIN_CLASS = "PreTrainedTokenizerFast"
-"""The one with which transformers 4 and 5 both take a `tokenizer.json` as it is."""
+"""With this class, transformers 4 and 5 both take a `tokenizer.json` as it is."""
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -30,9 +30,11 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def read_files(path: Path, name: str, as_stored: bool = True) -> tuple[Files, dict[str, str]]:
-    """Also returns a SentencePiece model's special tokens by their roles, if it stands alone.
-    The files lack a `tokenizer.json` if only transformers can make one. `as_stored`, a template
-    keeps a byte order mark, which version 1 trained on."""
+    """Returns a tokenizer's files, and a lone SentencePiece model's special tokens by role.
+
+    The files lack a `tokenizer.json` if only transformers can make one. `as_stored`, a chat
+    template keeps its very bytes, as a checkpoint's model was trained with those.
+    """
     folder, main = (path, path / MAIN_FILE) if path.is_dir() else (path.parent, path)
     if not (main.is_file() or (folder / CONFIG_FILE).is_file()):
         main = next(folder.glob("*.model"), main)
@@ -70,6 +72,7 @@ def backend_of(files: Files) -> Any:
 
 
 def table_of(files: Files, name: str = CONFIG_FILE) -> dict[str, Any]:
+    """Returns the content of one of the JSON files, or an empty table if it is missing."""
     return json.loads(files.get(name, b"{}"))
 
 
@@ -78,19 +81,23 @@ def as_file(table: dict[str, Any]) -> bytes:
 
 
 def spelling(token: Any) -> Any:
-    """A table gives a token as its text, or with its options."""
+    """Returns a token's text. A config gives either that, or a table with its options too."""
     return token.get("content") if isinstance(token, dict) else token
 
 
 def named_tokens(files: Files) -> dict[str, str]:
-    """The special tokens by their roles, such as `bos_token`."""
-    tables = table_of(files, NAMES_FILE), table_of(files)
-    given = {k: spelling(v) for x in tables for k, v in x.items() if v and k.endswith("_token")}
+    """Returns the special tokens by their roles, such as `bos_token`."""
+    given = {
+        role: spelling(token)
+        for table in (table_of(files, NAMES_FILE), table_of(files))
+        for role, token in table.items()
+        if token and role.endswith("_token")
+    }
     return {role: text for role, text in given.items() if isinstance(text, str)}
 
 
 def chat_templates(files: Files) -> dict[str, str]:
-    """By their names. transformers uses `default`, or `tool_use` where there are tools."""
+    """Returns the templates by name. transformers uses `default`, or `tool_use` with tools."""
     texts = {k: v.decode().replace("\r\n", "\n") for k, v in files.items() if k.endswith(".jinja")}
     found = {"default" if k == TEMPLATE_FILE else Path(k).stem: text for k, text in texts.items()}
     if found or not (given := table_of(files).get("chat_template")):
@@ -101,7 +108,7 @@ def chat_templates(files: Files) -> dict[str, str]:
 
 
 def with_templates(files: Files, templates: dict[str, str]) -> Files:
-    """With those chat templates and no others."""
+    """Returns the files with those chat templates and no others."""
     config = {key: value for key, value in table_of(files).items() if key != "chat_template"}
     own = {
         TEMPLATE_FILE if name == "default" else f"{TEMPLATES_FOLDER}/{Path(name).name}.jinja": text

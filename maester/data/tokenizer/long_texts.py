@@ -15,8 +15,11 @@ _WORD_END = re.compile(r"(?<=\S)\s")
 
 
 def in_pieces(text: str, encode: Callable[[str], Ids]) -> Ids:
-    """The same ids as at once. Each piece is tokenized after some of the text before it, and is cut
-    where the text after it changes no token."""
+    """Returns the same ids as `encode(text)`, in less memory.
+
+    Each piece is tokenized after some of the text before it, and is cut where the text after it
+    changes no token. If the pieces do not fit together, the text is tokenized at once.
+    """
     parts: list[Ids] = []
     context: Ids = np.empty(0, np.int32)
     start = 0
@@ -35,7 +38,7 @@ def in_pieces(text: str, encode: Callable[[str], Ids]) -> Ids:
 
 
 def _cut(text: str, near: int, encode: Callable[[str], Ids]) -> tuple[int, Ids]:
-    """Also gives the ids of the context before it."""
+    """Returns a safe offset to cut at from `near` on, and the ids of the context before it."""
     for start in range(near, len(text) - _CONTEXT, PIECE):
         gaps = (x.start() for x in _WORD_END.finditer(text, start, start + _CONTEXT))
         for at in islice(chain(gaps, range(start, start + _CONTEXT)), _TRIES):

@@ -1,4 +1,9 @@
-"""A SentencePiece model as a `tokenizer.json`, so that training and the export need only that."""
+"""A SentencePiece model as a `tokenizer.json`, so that training and the export need only that.
+
+This is not left to transformers. Its `SpmConverter.converted`, the only converter that all
+supported versions have, drops spaces that the model keeps, as in indented code.
+`tests/data/test_tokenizers.py` shows the difference.
+"""
 
 import re
 from pathlib import Path
@@ -22,7 +27,7 @@ _PROBE = " Two  spaces,\ta tab,\na new line: 12,345.6 naïve Ünï ﬁ 漢字 �
 
 
 def convert_sentencepiece(path: Path) -> tuple[bytes, dict[str, str]]:
-    """The `tokenizer.json`, and the special tokens by their roles."""
+    """Returns the content of the `tokenizer.json`, and the special tokens by their roles."""
     from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 
     original: Any = SentencePieceProcessor()
