@@ -163,7 +163,7 @@ def test_a_job_of_version_1_goes_on_at_the_same_share(name, tmp_path, monkeypatc
     assert main(["verify", "job"]) == 0
     assert main(["export", "job", "out"]) == 0
     exported = load_file("out/model.safetensors")["model.embed_tokens.weight"]
-    stored = StoredWeights(checkpoint).read("embedding.weight", exported.shape)
+    stored = StoredWeights(checkpoint).read("tok_embeddings.weight", exported.shape)
     assert torch.equal(exported, stored.to(exported.dtype))
 
     logged = epochs_in(json.loads(Path("job/metrics.jsonl").read_text().splitlines()[-1]))
