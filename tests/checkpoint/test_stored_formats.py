@@ -188,7 +188,7 @@ def test_a_job_of_version_1_goes_on_at_the_same_share(name, tmp_path, monkeypatc
 @pytest.mark.parametrize("epochs", [0.3, 1.6])
 def test_an_old_position_leaves_as_much_of_its_epoch_to_read(tmp_path, suffix, epochs):
     """Counts the tokens that each lane really reads before its epoch ends."""
-    lanes, seq_len, documents = 4, 64, [[2 + n % 290] * 30 for n in range(1200)]
+    lanes, seq_len, documents = 4, 64, [[100 + n % 200] * 30 for n in range(1200)]
     for number in range(3):
         write(tmp_path / f"{number}.{suffix}", documents[number::3], rows_in_a_group=100)
     tokenizer = load_tokenizer(str(FIXTURES / "format-1/job/export"), DatasetSettings())

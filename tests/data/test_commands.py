@@ -131,7 +131,7 @@ def test_a_job_on_4_then_1_then_2_ranks_sees_the_samples_of_an_unbroken_one(tiny
 
 
 def test_a_source_too_small_for_its_lanes_warns(tiny, tmp_path):
-    dataset = {"data_dirs": [write(tmp_path / "book.txt", ["the cat sees a dog"] * 50)]}
+    dataset = {"data_dirs": [write(tmp_path / "book.txt", ["the cat sees a dog"] * 16)]}
     (warning,) = spec_of(tiny(dataset=dataset)).warnings
     assert "a step repeats samples" in warning
     assert not spec_of(tiny(dataset=dataset | {"text_documents": "paragraph"})).warnings

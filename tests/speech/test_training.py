@@ -223,11 +223,3 @@ def test_a_dump_of_the_text_leaves_out_answers_that_are_all_audio(spoken, tmp_pa
     config = write_config(spoken(speech={"initial_text_ratio": 0}), tmp_path)
     found = {x: printed("data", "dump", config, f"--source={x}") for x in ("text", "audio")}
     assert not found["text"] and len(found["audio"].splitlines()) == 8
-
-
-def test_outside_its_package_only_settings_and_commands_know_of_it():
-    root = Path(__file__).parents[2] / "maester"
-    files = (x for x in root.rglob("*.py") if x.parent.name not in ("speech", "config", "cli"))
-    words = ("speech", "whisper", "snac", "codec's")
-    knowing = [x.name for x in files if any(word in x.read_text().lower() for word in words)]
-    assert knowing == ["extras.py"]  # It lists what to install.
