@@ -85,7 +85,7 @@ def test_files_that_do_not_fit(tmp_path, tiny):
         with pytest.raises(UserError, match=f"{name}.*{message}"):
             documents_of(tmp_path / name)
     data = {"data_dirs": [tmp_path / "running.bin"], "bos_token": -1, "eos_token": -1}
-    (source,) = spec_of(tiny(dataset=data)).data.corpus.sources
+    (source,) = spec_of(tiny(dataset=data, train_num_steps=1)).data.corpus.sources
     np.testing.assert_array_equal(*source.whole.documents, np.concatenate(DOCUMENTS))
 
 
