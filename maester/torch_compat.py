@@ -1,8 +1,8 @@
-"""Every private API of torch that Maester uses, and what differs between its versions.
+"""Every use of a private API of torch, and what differs between its versions.
 
 A new version of torch is checked against this one file. The compiler is slow to import, so each
-function imports what it needs of it. A function that uses a private API also lists it in
-`PRIVATE_APIS`, so that a job on a torch without it stops at its start with a clear error.
+function imports what it needs of it. Each private API that is used here is also listed in
+`private_apis.py`, so that a job on a torch without it stops at its start with a clear error.
 """
 
 import logging
@@ -15,199 +15,24 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from importlib import import_module
-from types import SimpleNamespace
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from maester.errors import UserError
-from maester.private_apis import Api, Call, Defines, Either, Name, Reads
+from maester.private_apis import CHECKPOINT_INDEX_GLOBALS as CHECKPOINT_INDEX_GLOBALS
+from maester.private_apis import MUST_ENABLE_SYMMETRIC_MEMORY, PRIVATE_APIS, Feature
 
 OLDEST_TESTED, NEWEST_TESTED = "2.10", "2.16"
 
 FSDP_SHARDS_BYTES = torch.__version__ >= "2.13"
-"""Whether FSDP2 takes a parameter that is not floating-point."""
-
-# torch 2.13 and 2.14 call that step needless, but without it their Inductor fuses nothing.
-_ENABLES_SYMMETRIC_MEMORY = torch.__version__ < "2.15"
-
-CHECKPOINT_INDEX_GLOBALS = {
-    "torch": {"Size"},
-    "torch.serialization": {"_get_layout"},
-    "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
-    "torch.distributed.checkpoint.metadata": {
-        "ChunkStorageMetadata",
-        "Metadata",
-        "MetadataIndex",
-        "StorageMeta",
-        "TensorProperties",
-        "TensorStorageMetadata",
-        "_MEM_FORMAT_ENCODING",
-    },
-}
-"""What DCP pickles into a checkpoint's index, by module."""
-
-Feature = Literal[
-    "any command",
-    "checkpoints",
-    "training",
-    "sharded weights",
-    "FSDP2",
-    "pipeline parallelism",
-    "async tensor parallelism",
-    "compile",
-    "compiled autograd",
-    "compiled context parallelism",
-    "float8",
-    "flash attention over documents",
-    "the grouped matmul",
-    "memory snapshots",
-]
-
-_COLLECTIVES = "torch.distributed._functional_collectives"
-_C10D = "torch.distributed.distributed_c10d"
-_FSDP = "torch.distributed.fsdp._fully_shard"
-_SCHEDULES = "torch.distributed.pipelining.schedules"
-
-
-def _apis_of_this_build() -> Iterator[Api]:
-    """Yield the APIs that depend on the libraries with which torch was built."""
-    if torch.backends.mkldnn.is_available():
-        yield Name("torch:ops.mkldnn._is_mkldnn_bf16_supported")
-        yield Name("torch:ops.mkldnn._is_mkldnn_fp16_supported")
-    if torch.version.cuda:
-        yield Name("torch:_C._accelerator_setAllocatorSettings")
-    if dist.is_nccl_available():
-        yield Name("torch:_C._distributed_c10d._dump_nccl_trace")
-
-
-PRIVATE_APIS: dict[Feature, list[Api]] = {
-    # These are checked when this module is imported, so none may need a slow import.
-    "any command": [
-        *_apis_of_this_build(),
-        Name("torch:ops.aten._scaled_mm.default"),
-        Name("torch:_check"),
-        Name("torch:_foreach_add_"),
-        Name("torch:_foreach_copy_"),
-        Name("torch:_foreach_lerp"),
-        Name("torch:_foreach_mul_"),
-        Name("torch:_foreach_norm"),
-        Name("torch:_softmax_backward_data"),
-        Defines("torch._library.custom_ops", "_opoverload"),
-        Either(
-            Call(f"{_COLLECTIVES}:all_gather_single", 3),
-            Call(f"{_COLLECTIVES}:all_gather_tensor", 3),
-        ),
-        Either(
-            Call(f"{_COLLECTIVES}:reduce_scatter_single", 4),
-            Call(f"{_COLLECTIVES}:reduce_scatter_tensor", 4),
-        ),
-        Call(f"{_COLLECTIVES}:all_reduce", 3),
-        Call(f"{_COLLECTIVES}:all_to_all_single", 4),
-        Call(f"{_COLLECTIVES}:AsyncCollectiveTensor.wait", 1),
-        Name(f"{_C10D}:_resolve_process_group"),
-        Call(f"{_C10D}:_get_default_store", 0),
-        Name("torch.distributed:ProcessGroupGloo._Options._devices"),
-        Name("torch.distributed:ProcessGroupGloo._Options._threads"),
-        Name("torch.distributed:ProcessGroupGloo._Options._timeout"),
-        Either(Call("torch.distributed:set_timeout", 2), Call(f"{_C10D}:_set_pg_timeout", 2)),
-    ],
-    "checkpoints": [
-        *(Name(f"{module}:{x}") for module, xs in CHECKPOINT_INDEX_GLOBALS.items() for x in xs),
-        Call("torch.distributed.checkpoint.filesystem:_StorageInfo", 3),
-    ],
-    "training": [
-        Name("torch:_amp_update_scale_"),
-        Defines("torch.optim.adam", "_step_supports_amp_scaling"),
-        Reads("torch.optim.adam", "found_inf"),
-        Reads("torch.optim.sgd", "found_inf"),
-        Call("torch._dynamo:callback_handler.register_start_callback", 1),
-        Call("torch._dynamo:callback_handler.register_end_callback", 1),
-        Call("torch._dynamo:callback_handler.remove_start_callback", 1),
-        Call("torch._dynamo:callback_handler.remove_end_callback", 1),
-    ],
-    "sharded weights": [
-        Name("torch.distributed.tensor:DTensor._local_tensor"),
-        Name("torch.distributed.tensor:DTensor._spec"),
-    ],
-    "FSDP2": [
-        Call("torch.distributed.fsdp:FSDPModule._get_fsdp_state", 1),
-        Call(f"{_FSDP}._fsdp_state:FSDPState._register_root_post_backward_final_callback", 1),
-        Call(f"{_FSDP}._fsdp_param_group:FSDPParamGroup.post_backward", 1),
-        Call(f"{_FSDP}._fsdp_param:FSDPParam.init_unsharded_param", 1),
-        Call(f"{_FSDP}._fsdp_param:FSDPParam.alloc_all_gather_outputs", 1),
-        Defines(_FSDP, "_comm_ctx"),
-        Defines(_FSDP, "_fsdp_param_group"),
-        Defines(_FSDP, "_is_root"),
-        Defines(_FSDP, "_module_info"),
-        Defines(_FSDP, "_orig_size"),
-        Defines(_FSDP, "_post_forward_indices"),
-        Defines(_FSDP, "_state_ctx"),
-        Defines(_FSDP, "all_states"),
-        Defines(_FSDP, "fsdp_params"),
-        Defines(_FSDP, "mesh_info"),
-        Defines(_FSDP, "param_name"),
-        Defines(_FSDP, "post_forward_order"),
-        Defines(_FSDP, "shard_mesh_size"),
-        Reads(_FSDP, "_unsharded_param"),
-        Reads(_FSDP, "all_gather_outputs"),
-        Reads(_FSDP, "alloc_all_gather_outputs"),
-        Reads(_FSDP, "init_unsharded_param"),
-        Either(
-            Defines(_FSDP, "unsharded_grad_dtype"), Defines(_FSDP, "to_accumulated_grad_if_needed")
-        ),
-    ],
-    "pipeline parallelism": [
-        Call(f"{_SCHEDULES}:ScheduleGPipe._get_pipeline_order", 1),
-        Call(f"{_SCHEDULES}:Schedule1F1B._get_pipeline_order", 1),
-        Defines(_SCHEDULES, "pipeline_order"),
-        Reads(_SCHEDULES, "_prepare_schedule_with_comms"),
-    ],
-    "async tensor parallelism": [
-        Name("torch._inductor.config:_micro_pipeline_tp"),
-        Reads("torch._inductor.fx_passes", "_micro_pipeline_tp"),
-        Name("torch.distributed._symmetric_memory:enable_symm_mem_for_group")
-        if _ENABLES_SYMMETRIC_MEMORY
-        else Name("torch.distributed._symmetric_memory:is_symm_mem_enabled_for_group"),
-    ],
-    "compile": [
-        Name("torch._dynamo.config:recompile_limit"),
-        Reads("torch._dynamo.cache_size", "recompile_limit"),
-    ],
-    "compiled autograd": [Call("torch._dynamo.compiled_autograd:_enable", 1, ("dynamic",))],
-    "compiled context parallelism": [
-        Name("torch._inductor.config:reorder_for_compute_comm_overlap"),
-        Reads("torch._inductor.comms", "reorder_for_compute_comm_overlap_passes"),
-        Defines("torch._inductor.comms", "raise_comms"),
-        Defines("torch._inductor.comms", "sink_waits"),
-    ],
-    "float8": [
-        Name("torch._inductor.config:emulate_precision_casts"),
-        Either(
-            Reads("torch._inductor", "emulate_precision_casts"),
-            Reads("torch.fx.experimental.proxy_tensor", "emulate_precision_casts"),
-        ),
-        Defines("torchao.float8.fsdp_utils", "_tensor"),
-        Defines("torchao.float8.fsdp_utils", "fsdp_pre_all_gather"),
-        Reads("torchao.float8.fsdp_utils", "_precomputed_scale"),
-    ],
-    "flash attention over documents": [
-        Name("torch:ops.aten._flash_attention_forward"),
-        Name("torch:ops.aten._flash_attention_backward"),
-    ],
-    "the grouped matmul": [Name("torch:_grouped_mm")],
-    "memory snapshots": [
-        Call("torch.cuda.memory:_record_memory_history", 0, ("max_entries",)),
-        Call("torch.cuda.memory:_snapshot", 0),
-    ],
-}
-"""These are by feature, so that an API that has moved stops only the jobs that would use it."""
+"""Says whether FSDP2 can shard a parameter that is not floating-point."""
 
 
 def require_private_apis(*features: Feature) -> None:
-    """Raise a `UserError` that names the APIs of these features that are no longer there."""
+    """Raises a `UserError` that names the APIs of these features that are no longer there."""
     for feature in features:
         if missing := [str(api) for api in PRIVATE_APIS[feature] if not api.is_there()]:
             libraries = f"torch {torch.__version__}"
@@ -223,7 +48,7 @@ def require_private_apis(*features: Feature) -> None:
 
 
 def untested_version_warnings() -> list[str]:
-    """Return one warning if this torch is newer than any that Maester is tested on."""
+    """Returns one warning if this torch is newer than any that Maester is tested on."""
 
     def release(version: str) -> list[int]:
         return [int(number) for number in re.findall(r"\d+", version)[:2]]
@@ -245,6 +70,7 @@ SCALED_MM = torch.ops.aten._scaled_mm.default
 
 
 def checkpoint_extent(file: str, start: int, length: int) -> Any:
+    """Returns DCP's record of where in a file a tensor's bytes lie."""
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 
     return _StorageInfo(file, start, length)
@@ -276,61 +102,96 @@ def foreach_norm(tensors: list[Tensor], order: float) -> list[Tensor]:
 def flash_forward(
     q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, longest: int, window: int, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """Causal attention within each document. The public `varlen_attn` takes other arguments in
-    each version, and in torch 2.10 no window."""
-    sizes, options = (bounds, bounds, longest, longest), _flash_options(window, scale)
-    return torch.ops.aten._flash_attention_forward(q, k, v, *sizes, 0.0, True, False, **options)[:2]
+    """Runs causal flash attention within each document. Returns the result and its log-sum-exps.
+
+    q, k and v are (tokens, heads, head_dim). `bounds` are the documents' cumulative lengths, and no
+    document exceeds `longest`. The public `varlen_attn` takes other arguments in each version, and
+    in torch 2.10 no window.
+    """
+    dropout, is_causal, returns_debug_mask = 0.0, True, False
+    result, log_sums, *_ = torch.ops.aten._flash_attention_forward(
+        q,
+        k,
+        v,
+        bounds,
+        bounds,
+        longest,
+        longest,
+        dropout,
+        is_causal,
+        returns_debug_mask,
+        **_flash_options(window, scale),
+    )
+    return result, log_sums
 
 
 def flash_backward(
     tensors: list[Tensor], log_sums: Tensor, bounds: Tensor, longest: int, window: int, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`tensors` are the result's gradient, q, k, v and the result."""
-    sizes, options = (bounds, bounds, longest, longest), _flash_options(window, scale)
-    unused = bounds.new_empty(2, dtype=torch.uint64)  # Dropout's state.
+    """Returns the gradients of q, k and v in `flash_forward`.
+
+    `tensors` are the result's gradient, q, k, v and the result.
+    """
+    dropout, is_causal = 0.0, True
+    unused_rng_state = bounds.new_empty(2, dtype=torch.uint64)
     return torch.ops.aten._flash_attention_backward(
-        *tensors, log_sums, *sizes, 0.0, True, unused, unused, **options
+        *tensors,
+        log_sums,
+        bounds,
+        bounds,
+        longest,
+        longest,
+        dropout,
+        is_causal,
+        unused_rng_state,
+        unused_rng_state,
+        **_flash_options(window, scale),
     )
 
 
 def _flash_options(window: int, scale: float) -> dict[str, Any]:
-    """The kernel's window counts the keys before the query's own."""
-    sides = {"window_size_left": window - 1, "window_size_right": 0}
-    return {"scale": scale} | (sides if window else {})
+    if not window:
+        return {"scale": scale}
+    # The kernel's window counts only the keys before the query's own.
+    return {"scale": scale, "window_size_left": window - 1, "window_size_right": 0}
 
 
 def grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
+    """Multiplies matrices group by group. `ends` are the cumulative sizes of the groups."""
     return torch._grouped_mm(a, b, ends)
 
 
 def select_rows(x: Tensor, rows: Tensor) -> Tensor:
-    """torch-xla 2.9 aborts on an index that is one of an operator's several results."""
+    """Returns `x[rows]`, in a way that torch-xla 2.9 can run.
+
+    That version aborts on an index that is one of an operator's several results.
+    """
     return x.index_select(0, rows + 0 if rows.device.type == "xla" else rows)
 
 
 def softmax_backward(grad: Tensor, result: Tensor) -> Tensor:
-    """Over the last dimension."""
+    """Returns the input's gradient in a softmax over the last dimension that gave `result`."""
     return torch._softmax_backward_data(grad, result, -1, result.dtype)
 
 
 def update_loss_scale_(scale: Tensor, good_steps: Tensor, overflow: Tensor, interval: int) -> None:
-    """Halve it on an overflow, and double it after `interval` steps without one."""
+    """Halves the scale on an overflow, and doubles it after `interval` steps without one."""
     torch._amp_update_scale_(scale, good_steps, overflow, 2, 0.5, interval)
 
 
 def overload_of(custom_op: Any) -> Any:
-    """What a dispatch mode sees of a `torch.library.custom_op`."""
+    """Returns the operator that a dispatch mode sees for a `torch.library.custom_op`."""
     return custom_op._opoverload
 
 
 class SkipsOnDevice:
-    """An optimizer whose step changes nothing while its tensor `found_inf` is 1."""
+    """Marks an optimizer whose step changes nothing while its tensor `found_inf` is 1."""
 
     _step_supports_amp_scaling = True
 
 
 def skips_on_device(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether it is like `SkipsOnDevice`, as torch's fused optimizers are."""
+    """Says whether the optimizer obeys `found_inf`, as Muon and torch's fused optimizers do."""
     return getattr(optimizer, "_step_supports_amp_scaling", False)
 
 
@@ -338,7 +199,7 @@ def skips_on_device(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def cpu_has_fast_matmul(dtype: torch.dtype) -> bool:
-    """Of a 16-bit type."""
+    """Says whether this CPU has matmul instructions for `dtype`, which is bfloat16 or float16."""
     if not torch.backends.mkldnn.is_available():
         return False
     if dtype == torch.bfloat16:
@@ -358,8 +219,9 @@ def memory_snapshot() -> Any:
     return torch.cuda.memory._snapshot()
 
 
-# Distributed. torch 2.13 renames the first two, and warns of the names that 2.10 has.
+# Collectives and process groups
 
+# torch 2.13 renames these two, and warns of the names that 2.10 has.
 _all_gather: Any = getattr(functional, "all_gather_single", None) or functional.all_gather_tensor
 _reduce_scatter: Any = (
     getattr(functional, "reduce_scatter_single", None) or functional.reduce_scatter_tensor
@@ -368,7 +230,11 @@ _is_async_tensor_parallel = False
 
 
 def all_gather(x: Tensor, dim: int, group: str) -> Tensor:
-    """Like the next three, it compiles, has no gradient, and takes a process group's name."""
+    """Joins the ranks' tensors along `dim`. `group` is the name of a process group.
+
+    This, `reduce_scatter` and `all_reduce` are for use outside autograd.
+    `distributed/collectives.py` gives them their gradients.
+    """
     if dim and _is_async_tensor_parallel:
         # torch 2.13 joins a single sequence's pieces by a view, which its async TP does not match.
         return torch.cat(all_gather(x, 0, group).split(len(x)), dim)
@@ -384,12 +250,21 @@ def all_reduce(x: Tensor, group: Any) -> Tensor:
 
 
 def all_to_all(x: Tensor, arriving: list[int], leaving: list[int], group: Any) -> Tensor:
-    return _finished(functional.all_to_all_single(x.contiguous(), arriving, leaving, group))
+    """Runs torch's differentiable all-to-all over the rows of `x`."""
+    result = functional.all_to_all_single_autograd(x.contiguous(), arriving, leaving, group)
+    if torch.__version__ < "2.11":
+        # In torch 2.10 an explicit wait has no autograd kernel, and makes the backward pass warn.
+        # The result waits by itself when it is first used.
+        return result
+    return _finished(result)
 
 
 def _finished(x: Tensor) -> Tensor:
-    """In torch 2.13, a pending tensor that enters a compiled block silently zeroes the gradients
-    of what came before."""
+    """Waits for a collective's result, and returns it as a plain tensor.
+
+    In torch 2.13, a pending tensor that enters a compiled block silently zeroes the gradients of
+    what came before.
+    """
     return x.wait() if isinstance(x, functional.AsyncCollectiveTensor) else x
 
 
@@ -407,30 +282,33 @@ def gloo_pair(store: dist.Store, is_first: bool, device: Any, timeout: timedelta
     Only the private options let groups share a `device`, and so an address and a listening port.
     """
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    options._devices, options._threads, options._timeout = [device], 1, timeout
-    return dist.ProcessGroupGloo(store, int(not is_first), 2, options)
+    options._devices = [device]
+    options._threads = 1
+    options._timeout = timeout
+    return dist.ProcessGroupGloo(store, 0 if is_first else 1, 2, options)
 
 
 def flight_record() -> bytes | None:
-    """NCCL's last collectives, as its own timeout would dump them."""
+    """Returns NCCL's record of its last collectives, or None if torch has no NCCL."""
     dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace", None)
-    return dump and dump()
+    return dump() if dump else None
 
 
 def set_group_timeout(seconds: int, group: dist.ProcessGroup | None) -> None:
     # It has had a public name since torch 2.14, where the private one warns.
-    limit = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
-    limit(timedelta(seconds=seconds), group)
+    set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+    set_timeout(timedelta(seconds=seconds), group)
 
 
 @contextmanager
 def without_gloo_greetings() -> Iterator[None]:
-    """In torch 2.10, gloo prints a line on each rank for each new group."""
+    """Hides the line that gloo prints in torch 2.10 on each rank for each new group."""
     if torch.__version__ >= "2.13":
         yield
         return
     sys.stdout.flush()
-    screen, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    screen = os.dup(1)
+    nowhere = os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 1)
     try:
         yield
@@ -440,64 +318,80 @@ def without_gloo_greetings() -> Iterator[None]:
         os.close(nowhere)
 
 
+# DTensor and FSDP2
+
+
 def local_values(dtensor: Any) -> Tensor:
-    """A DTensor's part on this rank, outside autograd and torchao's float8 wrapper."""
+    """Returns a DTensor's shard on this rank, outside autograd and torchao's float8 wrapper."""
     return getattr(dtensor._local_tensor, "_tensor", dtensor._local_tensor)
 
 
 def gather_side_by_side(
     unit: Any, layers: list[Any], dtype: torch.dtype, device: torch.device
 ) -> bool:
-    """Make an FSDP2 unit gather these layers' weights into one storage, in this order. False if it
-    does not gather them, or pads them."""
+    """Makes an FSDP2 unit all-gather these layers' weights into one storage, in this order.
+
+    One matmul can then take them as a single matrix without a copy. Returns False, and changes
+    nothing, if the unit does not gather the weights or has to pad them.
+    """
     if not hasattr(unit, "_get_fsdp_state"):
         return False
     members = unit._get_fsdp_state()._fsdp_param_group.fsdp_params
-    known = {(x._module_info.module, x._module_info.param_name): x for x in members}
-    weights = [known[layer, "weight"] for layer in layers]
+    by_owner = {(x._module_info.module, x._module_info.param_name): x for x in members}
+    weights = [by_owner[layer, "weight"] for layer in layers]
     ranks = getattr(weights[0].mesh_info, "shard_mesh_size", 1)
     if ranks == 1 or any(each._orig_size[0] % ranks for each in weights):
         return False
     sizes = [each._orig_size.numel() for each in weights]
     flat = torch.empty(sum(sizes), dtype=dtype, device=device)
-    storage, size = flat.untyped_storage(), flat.nbytes
+    storage = flat.untyped_storage()
+    nbytes = flat.nbytes
 
-    def allocate() -> None:  # FSDP2 frees each by emptying its storage, which frees them all.
-        if storage.size() != size:
-            storage.resize_(size)
+    def allocate() -> None:
+        # FSDP2 frees a weight by emptying its storage, which here frees them all.
+        if storage.size() != nbytes:
+            storage.resize_(nbytes)
 
-    def create(weight: Any, create_at_the_start: Callable[[], None]) -> None:
+    def init_unsharded_param(weight: Any, original_init: Callable[[], None]) -> None:
         if hasattr(weight, "_unsharded_param"):
             return
-        create_at_the_start()  # Of the storage, wherever its place is.
-        first, values = (
-            weight._unsharded_param,
-            weight.all_gather_outputs[0].view(weight._orig_size),
-        )
-        if hasattr(first, "_spec"):  # A DTensor of tensor parallelism.
-            values = type(first)(values, first._spec, requires_grad=False)
-        weight._unsharded_param = torch.nn.Parameter(values, first.requires_grad)
+        # FSDP2 puts the parameter at the start of the storage, so it is made again at its offset.
+        original_init()
+        misplaced = weight._unsharded_param
+        values = weight.all_gather_outputs[0].view(weight._orig_size)
+        if hasattr(misplaced, "_spec"):  # Tensor parallelism has made it a DTensor.
+            values = type(misplaced)(values, misplaced._spec, requires_grad=False)
+        weight._unsharded_param = torch.nn.Parameter(values, misplaced.requires_grad)
         # Since torch 2.15 this is what makes microbatches' gradients add up in float32.
-        weight._unsharded_param.grad_dtype = first.grad_dtype
+        weight._unsharded_param.grad_dtype = misplaced.grad_dtype
 
-    for weight, place in zip(weights, flat.split(sizes), strict=True):
-        weight.all_gather_outputs, weight.alloc_all_gather_outputs = [place], allocate
-        weight.init_unsharded_param = partial(create, weight, weight.init_unsharded_param)
+    for weight, output in zip(weights, flat.split(sizes), strict=True):
+        weight.all_gather_outputs = [output]
+        weight.alloc_all_gather_outputs = allocate
+        weight.init_unsharded_param = partial(
+            init_unsharded_param, weight, weight.init_unsharded_param
+        )
     storage.resize_(0)
     return True
 
 
 def forget_forward_passes(unit: Any) -> None:
-    """FSDP2 lists each unit's forward passes until a backward pass, which may never come."""
+    """Clears FSDP2's record of forward passes, which otherwise only a backward pass does.
+
+    A frozen model never has one, so its record would grow without end.
+    """
     state = unit._get_fsdp_state()
     state._comm_ctx.post_forward_order.clear()
-    for group in filter(None, (x._fsdp_param_group for x in state._state_ctx.all_states)):
-        group._post_forward_indices.clear()
+    for unit_state in state._state_ctx.all_states:
+        if group := unit_state._fsdp_param_group:
+            group._post_forward_indices.clear()
 
 
 def run_post_backward(unit: Any) -> None:
-    """What an FSDP2 unit does with its gradients in backward. The root does it for those that have
-    not yet, and then ends the pass."""
+    """Makes an FSDP2 unit reduce or accumulate its gradients, as it does after its backward pass.
+
+    The root does so for all units that have not yet, and then ends the pass.
+    """
     state = unit._get_fsdp_state()
     if state._is_root:
         # Since torch 2.15 the final callback works only if FSDP2 has queued it, which it can do
@@ -514,31 +408,8 @@ def run_post_backward(unit: Any) -> None:
     state._fsdp_param_group.post_backward()
 
 
-def pipeline_order(name: str, owners: list[int], microbatches: int) -> list[list[tuple[int, Any]]]:
-    """For each rank, the stage and the letter of each pass in one of PyTorch's schedules. `owners`
-    are the stages' ranks. In torch 2.13, 1F1B numbers the last rank's microbatches wrongly."""
-    from torch.distributed import pipelining
-
-    kind: Any = {
-        "gpipe": pipelining.ScheduleGPipe,
-        "1f1b": pipelining.Schedule1F1B,
-        "interleaved_1f1b": pipelining.ScheduleInterleaved1F1B,
-        "zbv": pipelining.ScheduleZBVZeroBubble,
-    }[name]
-    ranks = max(owners) + 1
-    place = {"num_stages": len(owners), "group_size": ranks, "group_rank": 0, "submod": None}
-    stages = [SimpleNamespace(stage_index=n, **place) for n, x in enumerate(owners) if x == 0]
-    if len(stages) == 1:
-        order = kind(stages[0], microbatches)._get_pipeline_order()
-    else:  # Without its sends and receives, which take long to work out.
-        bare = type(name, (kind,), {"_prepare_schedule_with_comms": lambda *_: None})
-        order = bare(stages, microbatches).pipeline_order
-    passes = (re.findall(r"(\d+)([FBIW])\d", repr(order[rank])) for rank in range(ranks))
-    return [[(int(stage), letter) for stage, letter in own] for own in passes]
-
-
 def allow_two_reductions(unit: Any) -> None:
-    """Let two of FSDP2's reduce-scatters be under way at once. Before torch 2.13, one waits."""
+    """Lets two of FSDP2's reduce-scatters be under way at once, if torch is 2.13 or later."""
     if hasattr(unit, "set_reduce_scatter_max_input_buffers"):
         unit.set_reduce_scatter_max_input_buffers(2)
 
@@ -548,7 +419,10 @@ def is_gathered_in_float8(weight: Tensor) -> bool:
 
 
 def set_float8_scale(weight: Any, scale: Tensor) -> None:
-    """Without one, torchao runs a collective for each such weight that FSDP2 gathers."""
+    """Gives a weight the scale with which FSDP2 gathers it in float8.
+
+    Without one, torchao runs a collective for each such weight.
+    """
     weight._local_tensor._precomputed_scale = scale
 
 
@@ -556,7 +430,7 @@ def set_float8_scale(weight: Any, scale: Tensor) -> None:
 
 
 def assume_not_negative(size: Any) -> None:
-    """Of a size that is read from a tensor, which the compiler cannot know."""
+    """Tells the compiler that a size which was read from a tensor is at least 0."""
     torch._check(size >= 0)
 
 
@@ -568,6 +442,7 @@ def compiled_autograd(compiler: Callable[..., Any]) -> AbstractContextManager[No
 
 @contextmanager
 def around_each_compile(before: Callable[..., None], after: Callable[..., None]) -> Iterator[None]:
+    """Calls `before` and `after` around each compilation that happens within the block."""
     from torch._dynamo import callback_handler
 
     callback_handler.register_start_callback(before)
@@ -580,45 +455,45 @@ def around_each_compile(before: Callable[..., None], after: Callable[..., None])
             callback_handler.remove_end_callback(after)
 
 
-_inductor_before: dict[str, Any] = {}
+_original_inductor_options: dict[str, Any] = {}
 
 
 def _turn_on_in_inductor(option: str) -> None:
     from torch._inductor import config
 
-    _inductor_before.setdefault(option, getattr(config, option))
+    _original_inductor_options.setdefault(option, getattr(config, option))
     setattr(config, option, True)
 
 
 def allow_graphs(count: int) -> None:
-    """For one function. torch's default is 8."""
+    """Lets the compiler make that many graphs for one function. torch's default is 8."""
     from torch._dynamo import config
 
     config.recompile_limit = max(count, config.recompile_limit)
 
 
 def reset_compiler() -> None:
-    """Forget the graphs and the options of one job or stage, which the next must not inherit."""
+    """Forgets the graphs and options of one job or stage, which the next must not inherit."""
     from torch._inductor import config
 
     global _is_async_tensor_parallel
     torch.compiler.reset()
-    while _inductor_before:
-        setattr(config, *_inductor_before.popitem())
+    while _original_inductor_options:
+        setattr(config, *_original_inductor_options.popitem())
     _is_async_tensor_parallel = False
 
 
 def emulate_precision_casts() -> None:
-    """Make Inductor round wherever uncompiled code would."""
+    """Makes Inductor round wherever uncompiled code would."""
     _turn_on_in_inductor("emulate_precision_casts")
 
 
 def enable_async_tensor_parallel(group: Any) -> None:
-    """Let Inductor pipeline each of the group's collectives with the matmul beside it."""
+    """Lets Inductor overlap each of the group's collectives with the matmul beside it."""
     global _is_async_tensor_parallel
     _is_async_tensor_parallel = True
     _turn_on_in_inductor("_micro_pipeline_tp")
-    if _ENABLES_SYMMETRIC_MEMORY:
+    if MUST_ENABLE_SYMMETRIC_MEMORY:
         from torch.distributed._symmetric_memory import enable_symm_mem_for_group
 
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
@@ -626,7 +501,7 @@ def enable_async_tensor_parallel(group: Any) -> None:
 
 
 def hide_checkpoint_policy_warning() -> None:
-    """The compiler warns of every selective policy that a block must not change its inputs."""
+    """Hides the compiler's warning that a selectively checkpointed block must not mutate inputs."""
     logging.getLogger("torch._higher_order_ops.wrap").addFilter(_is_not_about_the_policy)
 
 

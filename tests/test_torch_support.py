@@ -19,8 +19,8 @@ from torch.torch_version import TorchVersion
 from maester import private_apis, torch_compat
 from maester.errors import UserError
 from maester.job.folder import JobFolder
-from maester.private_apis import Call, Defines, Either, Name, Reads
-from maester.torch_compat import NEWEST_TESTED, OLDEST_TESTED, PRIVATE_APIS
+from maester.private_apis import PRIVATE_APIS, Call, Defines, Either, Name, Reads
+from maester.torch_compat import NEWEST_TESTED, OLDEST_TESTED
 from tests.support.commands import run_captured
 from tests.support.jobs import layout, spec_of
 from tests.support.live import write_config
@@ -107,7 +107,7 @@ def test_every_private_name_that_is_used_is_listed():
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
             words.add(node.value)
     listed = set(re.findall(r"\w+", repr(PRIVATE_APIS)))
-    listed |= set(re.findall(r"\w+", inspect.getsource(torch_compat._apis_of_this_build)))
+    listed |= set(re.findall(r"\w+", inspect.getsource(private_apis._apis_of_this_build)))
     unlisted = [word for word in words - listed if re.fullmatch(r"_[A-Za-z]\w*", word)]
     assert not unlisted, "Add these to PRIVATE_APIS."
 
@@ -143,7 +143,6 @@ def test_a_name_that_the_import_needs_gives_a_clear_error(tiny, tmp_path, path, 
     ("attribute", "settings"),
     [
         ("alloc_all_gather_outputs", layout(shard=2)),
-        ("_prepare_schedule_with_comms", layout(pipeline=2)),
         ("recompile_limit", {"compile": True}),
         ("_precomputed_scale", {"enable_float8": True, "model": {"dim": 48, "ffn_dim": 64}}),
     ],

@@ -1,8 +1,10 @@
-"""Dealing a model's blocks to a pipeline's stages."""
+"""Splitting a model's blocks into a pipeline's stages."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise, permutations
+from typing import NamedTuple
 
 from maester.config.settings import PipelineSchedule, StepSettings
 from maester.errors import UserError
@@ -12,84 +14,117 @@ from maester.parallel.pipeline.schedules import Cost, stage_ranks
 from maester.parallel.pipeline.weight_gradients import postponable
 
 _EMBEDDING_SHARE = 1 / 16
-"""Of the lm_head's cost. A lookup multiplies nothing, but its gradient is as large as the table."""
+"""The embedding counts as this share of the lm_head's cost. A lookup multiplies nothing, but its
+gradient is as large as the table."""
 
 
 @dataclass(frozen=True)
 class Stages:
+    """Gives the blocks, the rank and the cost of each stage of a pipeline."""
+
     segments: tuple[Segment, ...]
     ranks: tuple[int, ...]
-    """The pipeline rank of each."""
+    """This gives the pipeline rank of each stage."""
     costs: tuple[Cost, ...]
 
     def of_rank(self, rank: int) -> dict[int, Segment]:
-        """By their numbers."""
-        return {n: x for n, x in enumerate(self.segments) if self.ranks[n] == rank}
+        """Returns that rank's segments by the numbers of their stages."""
+        return {
+            stage: each for stage, each in enumerate(self.segments) if self.ranks[stage] == rank
+        }
 
     @cached_property
     def blocks(self) -> list[int]:
-        """How many each rank has."""
-        return [sum(x.size for x in self.of_rank(n).values()) for n in range(max(self.ranks) + 1)]
+        """Counts the blocks of each rank."""
+        return [
+            sum(segment.size for segment in self.of_rank(rank).values())
+            for rank in range(max(self.ranks) + 1)
+        ]
+
+
+class _Flops(NamedTuple):
+    """Gives the FLOPs that a model's parts take for one token, forward and backward."""
+
+    before_block: tuple[int, ...]
+    """Entry n is the sum over the first n blocks."""
+    embedding: int
+    lm_head: int
+
+    def of_stages(self, block_counts: tuple[int, ...]) -> list[int]:
+        bounds = pairwise([0, *accumulate(block_counts)])
+        flops = [self.before_block[stop] - self.before_block[start] for start, stop in bounds]
+        flops[0] += self.embedding
+        flops[-1] += self.lm_head
+        return flops
 
 
 def deal(model: Decoder, ranks: int, schedule: PipelineSchedule, seq_len: int) -> Stages:
-    """So that the ranks have about the same work, and a rank's stages too."""
-    owners, sizes = tuple(stage_ranks(schedule, ranks)), model.architecture
-    blocks = [round(block_flops(each, seq_len)) for each in model.all_blocks]
-    head = 6 * sizes.vocab_size * sizes.dim
-    ends = round(head * _EMBEDDING_SHARE), head
-    sums = (0, *accumulate(blocks))
-    counts = _balanced(sums, ends, owners)
+    """Splits the blocks into stages, so that ranks, and then stages, have about equal work."""
+    owners = tuple(stage_ranks(schedule, ranks))
+    lm_head = 6 * model.architecture.vocab_size * model.architecture.dim
+    of_blocks = [round(block_flops(block, seq_len)) for block in model.all_blocks]
+    flops = _Flops((0, *accumulate(of_blocks)), round(lm_head * _EMBEDDING_SHARE), lm_head)
+    counts = _balanced(flops, owners)
     segments = tuple(
-        Segment(start, stop, number == 0, number == len(owners) - 1)
-        for number, (start, stop) in enumerate(pairwise([0, *accumulate(counts)]))
+        Segment(start, stop, is_first=stage == 0, is_last=stage == len(owners) - 1)
+        for stage, (start, stop) in enumerate(pairwise([0, *accumulate(counts)]))
     )
 
-    def cost(segment: Segment, work: int) -> Cost:
-        layers = model.all_blocks[segment.start : segment.stop] if schedule == "zbv" else []
-        groups = (group for block in layers for group in postponable(block))
-        return Cost(work / 3, work * 2 / 3, 2 * sum(x.weight.numel() for y in groups for x in y))
-
-    return Stages(segments, owners, tuple(map(cost, segments, _works(sums, ends, counts))))
-
-
-def _works(sums: tuple[int, ...], ends: tuple[int, int], counts: tuple[int, ...]) -> list[int]:
-    works = [sums[stop] - sums[start] for start, stop in pairwise([0, *accumulate(counts)])]
-    works[0] += ends[0]
-    works[-1] += ends[1]
-    return works
+    costs = []
+    for segment, work in zip(segments, flops.of_stages(counts), strict=True):
+        postponed_weights = 0
+        if schedule == "zbv":
+            blocks = model.all_blocks[segment.start : segment.stop]
+            layers = (layer for block in blocks for group in postponable(block) for layer in group)
+            postponed_weights = sum(layer.weight.numel() for layer in layers)
+        costs.append(
+            Cost(forward=work / 3, backward=work * 2 / 3, weight_gradients=2 * postponed_weights)
+        )
+    return Stages(segments, owners, tuple(costs))
 
 
 @lru_cache(256)
-def _balanced(
-    sums: tuple[int, ...], ends: tuple[int, int], owners: tuple[int, ...]
-) -> tuple[int, ...]:
-    """Each stage's number of blocks. From an even deal, one block moves at a time while that
-    helps. Among equals the later stages get more, as they hold fewer microbatches."""
-    stages, blocks = len(owners), len(sums) - 1
+def _balanced(flops: _Flops, owners: tuple[int, ...]) -> tuple[int, ...]:
+    """Returns each stage's number of blocks. `owners` are the stages' ranks.
+
+    From an even split, one block moves at a time while that helps. Among equally good splits the
+    later stages get more, as they hold fewer microbatches.
+    """
+    stages = len(owners)
+    blocks = len(flops.before_block) - 1
 
     def unevenness(counts: tuple[int, ...]) -> tuple[int, ...]:
-        works, loads = _works(sums, ends, counts), [0] * (max(owners) + 1)
+        works = flops.of_stages(counts)
+        loads = [0] * (max(owners) + 1)
         for rank, work in zip(owners, works, strict=True):
             loads[rank] += work
         return max(loads), sum(x * x for x in loads), sum(x * x for x in works), *counts
 
-    def moved(counts: tuple[int, ...], giver: int, taker: int) -> tuple[int, ...]:
-        return tuple(x - (n == giver) + (n == taker) for n, x in enumerate(counts))
+    def after_one_move(counts: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
+        for giver, taker in permutations(range(stages), 2):
+            fewest = 0 if giver in (0, stages - 1) else 1  # The ends can do without a block.
+            if counts[giver] > fewest:
+                moved = list(counts)
+                moved[giver] -= 1
+                moved[taker] += 1
+                yield tuple(moved)
 
-    each, left = divmod(blocks, stages)
-    best = tuple(each + ((n - 1) % stages < left) for n in range(stages))
+    share, left_over = divmod(blocks, stages)
+    best = tuple(share + 1 if 1 <= stage <= left_over else share for stage in range(stages))
     while True:
-        pairs = permutations(range(stages), 2)
-        options = [moved(best, a, b) for a, b in pairs if best[a] > (0 < a < stages - 1)]
-        if (better := min([best, *options], key=unevenness)) == best:
+        better = min([best, *after_one_move(best)], key=unevenness)
+        if better == best:
             return best
         best = better
 
 
 def pipeline_problem(model: Decoder, ranks: int, schedule: PipelineSchedule) -> str | None:
-    """Why the model cannot be dealt. The first and the last stage can do without a block."""
-    stages, blocks = len(stage_ranks(schedule, ranks)), len(model.all_blocks)
+    """Says why the model cannot be split into that pipeline, or returns None if it can.
+
+    Each stage but the first and the last needs a block.
+    """
+    stages = len(stage_ranks(schedule, ranks))
+    blocks = len(model.all_blocks)
     if blocks < stages - 2:
         return (
             f'makes {stages} stages with pipeline_schedule = "{schedule}", which need '
