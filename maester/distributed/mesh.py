@@ -1,4 +1,4 @@
-"""The ranks as a grid of pipeline x replicate x shard x context x tensor. The last is inmost."""
+"""The ranks as a grid of pp x dp_replicate x dp_shard x cp x tp, with tp innermost."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -16,21 +16,23 @@ from maester.torch_compat import default_store, set_group_timeout, without_gloo_
 
 @dataclass(frozen=True)
 class Mesh:
+    """Holds this rank's device mesh for each kind of parallelism."""
+
     dims: ParallelDims
     device: torch.device
     weights: DeviceMesh
-    """FSDP2's: (shard x context), or (replicate, shard x context)."""
+    """FSDP2 shards over this: (dp_shard x cp), or with HSDP (dp_replicate, dp_shard x cp)."""
     context: DeviceMesh
     tensor: DeviceMesh
     expert_weights: DeviceMesh
-    """FSDP2's for the experts: the same as `weights`, less the expert ranks."""
+    """FSDP2 shards the experts over this. It is `weights` with the expert ranks divided out."""
     experts: DeviceMesh
-    """What splits the experts before that, if there are expert ranks: those, and tensor ranks."""
+    """With expert parallelism, this splits the experts before FSDP2 does: (ep), or (ep, tp)."""
     data_rank: int
-    """Ranks with the same one get the same samples."""
+    """Ranks with the same data rank get the same samples."""
     pipeline: DeviceMesh | None
     stage: DeviceMesh | None
-    """The ranks that have the same blocks. Without a pipeline those are all."""
+    """In a pipeline, these are the ranks that have the same blocks as this one."""
 
     @property
     def pipeline_rank(self) -> int:
@@ -38,11 +40,14 @@ class Mesh:
 
     @staticmethod
     def build(dims: ParallelDims, device: torch.device, offloads: bool = False) -> "Mesh":
-        """An optimizer may need collectives on offloaded weights. gloo, which runs those, takes a
-        socket for each other rank, so no other job on GPUs has it."""
-        return _mesh(
-            dims, device, backend_with_host(device) if offloads else None, dist.group.WORLD
-        )
+        """Returns the mesh of that layout, and makes its process groups unless they exist.
+
+        If the job `offloads` its weights, their groups also get gloo, as an optimizer may need
+        collectives on the host. gloo takes a socket for each other rank, so no other job on GPUs
+        has it.
+        """
+        backend = backend_with_host(device) if offloads else None
+        return _mesh(dims, device, backend, dist.group.WORLD)
 
     def set_timeout(self, seconds: int) -> None:
         """Sets how long the collectives of a step wait for the other ranks. NCCL sets up a new
@@ -53,33 +58,56 @@ class Mesh:
             set_group_timeout(seconds, group)
 
 
-@cache  # Groups live as long as the world's, and a GPU's hold memory. So stages share them.
+@cache
 @without_gloo_greetings()
 def _mesh(dims: ParallelDims, device: torch.device, backend: str | None, world: object) -> Mesh:
+    """Makes each mesh once for a `world`, which serves only as a key of the cache.
+
+    Groups live as long as the world, and hold memory on a GPU. So a job's stages share them.
+    """
     shard = dims.dp_shard * dims.cp
     grid = _grid(device, backend, dims, replicate=dims.dp_replicate, shard=shard, tensor=dims.tp)
     weights = grid["replicate", "shard"] if dims.dp_replicate > 1 else grid["shard"]
     inputs = _grid(device, None, dims, data=dims.dp, context=dims.cp, same=dims.tp)
-    data_rank = inputs.get_local_rank("data")
-    of_experts = _expert_meshes(dims, device, backend) if dims.ep > 1 else (weights, grid["tensor"])
-    pipeline = grid["pipeline"] if dims.pp > 1 else None
-    stage = _grid(device, None, dims, stage=dims.ranks_per_stage)["stage"] if pipeline else None
-    inner = weights, inputs["context"], grid["tensor"], *of_experts
-    return Mesh(dims, device, *inner, data_rank, pipeline, stage)
+    if dims.ep > 1:
+        expert_weights, experts = _expert_meshes(dims, device, backend)
+    else:
+        expert_weights, experts = weights, grid["tensor"]
+    pipeline = stage = None
+    if dims.pp > 1:
+        pipeline = grid["pipeline"]
+        stage = _grid(device, None, dims, stage=dims.ranks_per_stage)["stage"]
+    return Mesh(
+        dims=dims,
+        device=device,
+        weights=weights,
+        context=inputs["context"],
+        tensor=grid["tensor"],
+        expert_weights=expert_weights,
+        experts=experts,
+        data_rank=inputs.get_local_rank("data"),
+        pipeline=pipeline,
+        stage=stage,
+    )
 
 
 def group_count(dims: ParallelDims) -> int:
-    """Counts a rank's groups: one for each dimension of each of the mesh's grids."""
-    grids = [3, 3, *([4] if dims.ep > 1 else [])]
-    if dims.pp > 1:
-        return sum(dimensions + 1 for dimensions in [*grids, 1])
-    return sum(grids)
+    """Counts a rank's process groups: one for each dimension of each grid that `_mesh` makes."""
+    dimensions = {"weights": 3, "inputs": 3}
+    if dims.ep > 1:
+        dimensions["experts"] = 4
+    if dims.pp == 1:
+        return sum(dimensions.values())
+    dimensions["stage"] = 1
+    return sum(dimensions.values()) + len(dimensions)  # Each grid also has the pipeline's.
 
 
 def _grid(
     device: torch.device, backend: str | None, dims: ParallelDims, **sizes: int
 ) -> DeviceMesh:
-    sizes = {"pipeline": dims.pp} | sizes if dims.pp > 1 else sizes
+    """Arranges all ranks in a grid of those named sizes, with the pipeline outermost if any."""
+    if dims.pp > 1:
+        sizes = {"pipeline": dims.pp} | sizes
     backends: Any = dict.fromkeys(sizes, backend) if backend else None
     return init_device_mesh(
         group_device(device).type,
@@ -92,9 +120,20 @@ def _grid(
 def _expert_meshes(
     dims: ParallelDims, device: torch.device, backend: str | None
 ) -> tuple[DeviceMesh, DeviceMesh]:
-    """Expert ranks are neighbours, so that tokens travel no further than they must."""
-    left = dims.dp_shard * dims.cp // dims.ep
-    shape = (dims.dp_replicate, left, dims.ep, dims.tp)
-    names = ("replicate", "shard", "expert", "tensor")
-    grid = _grid(device, backend, dims, **dict(zip(names, shape, strict=True)))
-    return grid[names[int(dims.dp_replicate == 1) : 2]], grid[names[2 : 3 + (dims.tp > 1)]]
+    """Returns `Mesh.expert_weights` and `Mesh.experts`.
+
+    Expert ranks are neighbours, so that tokens travel no further than they must.
+    """
+    shard = dims.dp_shard * dims.cp // dims.ep
+    grid = _grid(
+        device,
+        backend,
+        dims,
+        replicate=dims.dp_replicate,
+        shard=shard,
+        expert=dims.ep,
+        tensor=dims.tp,
+    )
+    weights = grid["replicate", "shard"] if dims.dp_replicate > 1 else grid["shard"]
+    experts = grid["expert", "tensor"] if dims.tp > 1 else grid["expert"]
+    return weights, experts

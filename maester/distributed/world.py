@@ -33,39 +33,41 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class World:
+    """Lets the ranks exchange Python values between their hosts. All call each method together."""
+
     rank: int
     size: int
     device: torch.device
     tree: Tree
-    """For all that is not part of a step. It waits without limit, as a download may take long."""
+    """This carries all messages outside a step. It has no timeout, as a download may take long."""
     is_one_node: bool = True
 
     def all_reduce(self, value: T, combine: Callable[[T, T], T]) -> T:
         return self.tree.broadcast(self.tree.reduce(value, combine))
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Returns every rank's value, in the order of the ranks."""
         return self.tree.broadcast(self.gather_on_rank0(value))
 
     def gather_on_rank0(self, value: T) -> list[T]:
-        """The others get none."""
+        """Returns every rank's value on rank 0, and an empty list on the others."""
         values = self.tree.reduce({self.rank: value}, operator.or_)
         return [] if self.rank else [values[rank] for rank in range(self.size)]
 
     def scatter(self, values: Sequence[T]) -> T:
-        """Rank 0 has one for each rank."""
+        """Returns this rank's entry of the `values` that rank 0 passes."""
         return self.tree.scatter(dict(enumerate(values)))
 
     def all_reduce_max(self, *values: float) -> list[float]:
-        """The maximum of each value over the ranks."""
+        """Returns the maximum of each value over the ranks."""
         return self.all_reduce(np.array(values, float), np.maximum).tolist()
 
     def all_reduce_sum(self, values: list[list[float]]) -> list[list[float]]:
-        """The sum of each value over the ranks."""
+        """Returns the sum of each value over the ranks."""
         return self.all_reduce(np.array(values, float), np.add).tolist()
 
     def require_a_device_each(self) -> None:
-        """NCCL would abort, later and less clearly."""
+        """Refuses ranks that share a GPU, on which NCCL would abort later and less clearly."""
         devices = self.gather_on_rank0(device_identity(self.device))
         owners: dict[str, int] = {}
         with self.agreeing():
@@ -84,35 +86,40 @@ class World:
         self.all_reduce(True, operator.and_)
 
     def from_rank0(self, work: Callable[[], T]) -> T:
-        """Rank 0 does the work. All get its result, or its `UserError`."""
-        outcome: list[Any] = [None, None]
+        """Runs `work` on rank 0 only. All ranks return its result, or raise its `UserError`."""
+        result: Any = None
+        message = None
         if self.rank == 0:
             try:
-                outcome[0] = work()
+                result = work()
             except UserError as error:
-                outcome[1] = str(error)
-        outcome = self.tree.broadcast(outcome)
-        if outcome[1] is not None:
-            raise SharedError(outcome[1])
-        return outcome[0]
+                message = str(error)
+        result, message = self.tree.broadcast((result, message))
+        if message is not None:
+            raise SharedError(message)
+        return result
 
     @contextmanager
     def agreeing(self) -> Iterator[None]:
-        """If any rank raises a `UserError` in the block, all raise it."""
+        """If any ranks raise a `UserError` in the block, makes all raise that of the lowest."""
         errors = []
         try:
             yield
         except UserError as error:
             errors.append((self.rank, str(error)))
-        if first := self.all_reduce(errors, lambda a, b: sorted(a + b)[:1]):
-            raise SharedError(first[0][1])
+        errors = self.all_reduce(errors, lambda ours, theirs: sorted(ours + theirs)[:1])
+        if errors:
+            _, message = errors[0]
+            raise SharedError(message)
 
 
 @contextmanager
 def join(
     launch: Launch, timeout_seconds: int, wish: DeviceType = "auto", purpose: Purpose | None = None
 ) -> Iterator[World]:
-    yield (world := start_world(launch, timeout_seconds, wish, purpose))
+    """Yields the world of this launch, and closes its process groups if the block succeeds."""
+    world = start_world(launch, timeout_seconds, wish, purpose)
+    yield world
     # Not after an exception: the other ranks may be in a collective, and this would wait for them.
     world.tree.close()
     dist.destroy_process_group()
@@ -125,12 +132,18 @@ def start_world(
     too, so that it needs no other code."""
     if dist.is_initialized():
         launch = replace(launch, rank=dist.get_rank(), size=dist.get_world_size())
-    device, timeout = _start_device(launch, wish), timedelta(seconds=timeout_seconds)
+    device = _start_device(launch, wish)
+    timeout = timedelta(seconds=timeout_seconds)
     with without_gloo_greetings():
         store, tree = meet_other_ranks(launch, purpose or Purpose(), timeout)
         if not dist.is_initialized():
-            place = {"rank": launch.rank, "world_size": launch.size, "store": store}
-            dist.init_process_group(backend_of(device), timeout=timeout, **place)  # type: ignore[arg-type]
+            dist.init_process_group(
+                backend_of(device),
+                timeout=timeout,
+                rank=launch.rank,
+                world_size=launch.size,
+                store=store,
+            )
     return World(launch.rank, launch.size, device, tree, launch.is_one_node)
 
 
@@ -147,12 +160,17 @@ def meet_other_ranks(
     if dist.is_initialized():  # The caller has chosen the ranks, and may have run other jobs.
         admission = shake_hands(default_store(), launch, purpose, is_reused=True, is_chosen=True)
     else:
-        is_torchruns = launcher_has_the_store()
-        is_chosen = is_torchruns and launch.is_one_node  # One torchrun has started all ranks.
+        is_torchrun_store = launcher_has_the_store()
+        is_chosen = is_torchrun_store and launch.is_one_node  # One torchrun has started all ranks.
         admission = shake_hands(
-            open_store(launch, timeout), launch, purpose, is_torchruns, is_chosen
+            open_store(launch, timeout),
+            launch,
+            purpose,
+            is_reused=is_torchrun_store,
+            is_chosen=is_chosen,
         )
-    choose_interfaces(address := own_address(admission.master))
+    address = own_address(admission.master)
+    choose_interfaces(address)
     tree = connect(admission.store, launch.rank, launch.size, address, admission.secret, timeout)
     return admission.store, tree
 

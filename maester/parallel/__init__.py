@@ -1,1 +1,1 @@
-"""Ranks, their mesh, and the ways in which a plain decoder is spread over it."""
+"""The ways in which a plain decoder is spread over ranks. `parallelize.py` applies them."""

@@ -24,9 +24,10 @@ from maester.torch_compat import (
 )
 
 Checkpointing = Literal["none", "op", "full"]
+"""A block keeps all its activations, the results of some operators, or only its inputs."""
 
-# Costly to repeat, or, as a router's choice, bound to come out the same. They are matched by
-# name, as each backend has its own attention.
+# These operators are costly to repeat or, like a router's choice, must not come out differently.
+# They are matched by name, as each backend has its own attention.
 _ALWAYS_SAVED = ("attention", "reduce_scatter", "all_to_all", "topk", "sort")
 _MATMULS = (
     torch.ops.aten.mm.default,
@@ -36,31 +37,41 @@ _MATMULS = (
 
 
 def checkpoint_and_compile(model: Decoder, settings: StepSettings) -> None:
+    """Wraps each block's forward pass in activation checkpointing and `torch.compile`."""
     forced = _forced_shapes(model, settings.per_op_sac_force_recompute_mm_shapes_by_fqns)
-    modes, options = checkpointing_of(settings, len(model.blocks)), block_options(settings)
+    modes = checkpointing_of(settings, len(model.blocks))
+    options = block_options(settings)
     for block, mode in zip(model.blocks, modes, strict=True):
         if mode == "op":
             hide_checkpoint_policy_warning()
             block.wrap(partial(_checkpointed, context_fn=partial(_selective_contexts, forced)))
         block.wrap(partial(compiled, settings=settings, options=options))
-        if mode == "full":  # Around the compiler, so that all share one graph.
+        if mode == "full":  # This goes outside the compiler, so that all blocks share one graph.
             block.wrap(_checkpointed)
     if settings.compile and model.norm.kind == "compiled_rmsnorm":
         model.norm.compile(**compile_options(settings))
 
 
 def checkpointing_of(settings: StepSettings, blocks: int) -> list[Checkpointing]:
-    """Of each block. "auto" takes the first ones, whose activations would be kept the longest."""
+    """Returns how each of that many blocks is checkpointed."""
     if settings.ac_mode == "auto":
-        level = settings.ac_level
-        return [
-            "full" if n < level - blocks else "op" if n < level else "none" for n in range(blocks)
-        ]
+        return [_auto_mode(block, blocks, settings.ac_level) for block in range(blocks)]
     if settings.ac_mode != "selective":
         return [settings.ac_mode] * blocks
-    if (every := settings.selective_ac_option) == "op":
+    if settings.selective_ac_option == "op":
         return ["op"] * blocks
-    return ["none" if (n + 1) % int(every) else "full" for n in range(blocks)]
+    every = int(settings.selective_ac_option)
+    return ["full" if (block + 1) % every == 0 else "none" for block in range(blocks)]
+
+
+def _auto_mode(block: int, blocks: int, level: int) -> Checkpointing:
+    """Each level turns one more block to "op", and once all have that, one more to "full".
+
+    The first blocks go first, as their activations would be kept the longest.
+    """
+    if block < level - blocks:
+        return "full"
+    return "op" if block < level else "none"
 
 
 def _checkpointed(forward: Function, **options: Any) -> Function:
@@ -71,17 +82,25 @@ def _checkpointed(forward: Function, **options: Any) -> Function:
 
 
 def linear_layers(model: Decoder, name_part: str) -> list[Linear]:
-    return [m for name, m in model.named_modules() if isinstance(m, Linear) and name_part in name]
+    return [
+        module
+        for name, module in model.named_modules()
+        if isinstance(module, Linear) and name_part in name
+    ]
 
 
 def _forced_shapes(model: Decoder, names: list[str]) -> tuple[tuple[int, ...], ...]:
-    """The shapes of those layers' weights as a matmul's second operand."""
+    """Returns the shapes that those layers' weights have as a matmul's second operand."""
     layers = [layer for name in names for layer in linear_layers(model, name)]
     return tuple({tuple(local(layer.weight).shape[::-1]) for layer in layers})
 
 
 def _selective_contexts(forced: tuple[tuple[int, ...], ...]) -> Any:
-    matmuls = {False: 0, True: 0}  # Forward and its repetition each count their own.
+    """Makes a policy that saves `_ALWAYS_SAVED` and every second matmul.
+
+    A matmul whose weight has one of the `forced` shapes is always recomputed.
+    """
+    matmuls = {False: 0, True: 0}  # The forward pass and its recomputation count separately.
 
     def policy(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
         keep = any(name in str(operator) for name in _ALWAYS_SAVED)

@@ -30,10 +30,12 @@ _ELEMENTWISE = ("Adam", "AdamW", "SGD")
 
 
 class Communicator(NamedTuple):
+    """Describes one of a rank's process groups."""
+
     name: GroupName
     size: int
     stride: int
-    """How far apart the numbers of two neighbouring members are in the world."""
+    """The global ranks of two neighbouring members differ by this."""
     collectives: tuple[Collective, ...]
 
 
@@ -44,40 +46,48 @@ def communicators_of(
     groups: Sequence[OptimizerGroup],
     teacher: Decoder | None = None,
 ) -> list[Communicator]:
-    """Lists the world's, and those of more than one rank. `model` is the whole model, and `groups`
-    are those of the optimizers, if it is trained."""
-    sharers = dims.dp_shard * dims.cp
-    of_optimizers = tuple(sorted({x for group in groups for x in _collectives_of(group)}))
+    """Lists the world's group, and each other group that has more than one rank.
+
+    `model` is the whole model, and `groups` are its optimizer groups, if it is trained.
+    """
+    shard_ranks = dims.dp_shard * dims.cp
+    of_optimizers = tuple(sorted({each for group in groups for each in _collectives_of(group)}))
     of_weights: tuple[Collective, ...] = ("all-gather", "reduce-scatter", *of_optimizers)
     of_keys: tuple[Collective, ...] = ("all-gather", "reduce-scatter")
-    blocks = [*model.all_blocks, *(teacher.all_blocks if teacher else [])]
+    blocks = list(model.all_blocks)
+    if teacher:
+        blocks += teacher.all_blocks
     if any(0 < block.window < step.seq_len for block in blocks):
         of_keys += ("all-to-all",)
     of_tensor: tuple[Collective, ...] = tuple(dict.fromkeys([*of_weights, "all-reduce"]))
-    replicate = Communicator("replicate", dims.dp_replicate, sharers * dims.tp, ("all-reduce",))
-    found = [
+    replicate = Communicator("replicate", dims.dp_replicate, shard_ranks * dims.tp, ("all-reduce",))
+    communicators = [
         replicate,
-        Communicator("shard", sharers, dims.tp, of_weights),
+        Communicator("shard", shard_ranks, dims.tp, of_weights),
         Communicator("context", dims.cp, dims.tp, of_keys),
         Communicator("tensor", dims.tp, 1, of_tensor),
         Communicator("pipeline", dims.pp, dims.ranks_per_stage, ("send", "broadcast")),
     ]
     if dims.ep > 1:
-        expert_sharers = sharers // dims.ep
-        # Muon sends nothing between ranks that have whole matrices of a stack.
-        has_whole_matrices = experts_of(model) % sharers == 0
-        of_stacks = tuple(x for x in of_weights if x != "all-to-all" or not has_whole_matrices)
+        expert_shard_ranks = shard_ranks // dims.ep
+        # Muon sends nothing between ranks that each hold whole experts.
+        of_experts = of_weights
+        if experts_of(model) % shard_ranks == 0:
+            of_experts = tuple(each for each in of_weights if each != "all-to-all")
+        of_expert_tensor: tuple[Collective, ...] = tuple(
+            dict.fromkeys([*of_optimizers, "all-reduce"])
+        )
         of_tokens: tuple[Collective, ...] = tuple(dict.fromkeys(["all-to-all", *of_optimizers]))
-        found += [
+        communicators += [
             Communicator("expert", dims.ep, dims.tp, of_tokens),
             replicate._replace(name="expert replicate"),
-            Communicator("expert shard", expert_sharers, dims.ep * dims.tp, of_stacks),
-            Communicator("expert tensor", dims.tp, 1, of_tensor[2:]),
+            Communicator("expert shard", expert_shard_ranks, dims.ep * dims.tp, of_experts),
+            Communicator("expert tensor", dims.tp, 1, of_expert_tensor),
         ]
     if dims.pp > 1 and step.enable_float8:  # Its ranks agree on the weights' scales.
-        found.append(Communicator("stage", dims.ranks_per_stage, 1, ("all-reduce",)))
+        communicators.append(Communicator("stage", dims.ranks_per_stage, 1, ("all-reduce",)))
     world = Communicator("world", dims.world, 1, ("all-reduce",))
-    return [world, *(each for each in found if each.size > 1)]
+    return [world, *(each for each in communicators if each.size > 1)]
 
 
 def _collectives_of(group: OptimizerGroup) -> tuple[Collective, ...]:

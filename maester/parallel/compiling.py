@@ -11,33 +11,36 @@ from torch import Tensor
 from maester import kernels
 from maester.config.settings import ParallelSettings
 from maester.models.layers.block import Function
-from maester.torch_compat import (
-    allow_graphs,
-    compiled_autograd,
-)
+from maester.torch_compat import allow_graphs, compiled_autograd
 
 
 def compiled(function: Function, settings: ParallelSettings, **more: Any) -> Function:
+    """Compiles the function if the job compiles. `more` goes to `torch.compile`."""
     if not settings.compile:
         return function
     return torch.compile(function, **compile_options(settings), **more)
 
 
 def compile_options(settings: ParallelSettings) -> dict[str, Any]:
-    allow_graphs(64)  # One for each kind of block, with and without gradients.
+    """Prepares the compiler, and returns the arguments for `torch.compile`."""
+    allow_graphs(64)  # Each kind of block needs one with gradients and one without.
     torch.compiler.config.cache_key_tag = _kernels_digest()
     return {"backend": settings.compile_backend, "dynamic": False, "fullgraph": True}
 
 
 @functools.cache
 def _kernels_digest() -> str:
-    """PyTorch's caches know a custom operator by name, and would outlive a fix of its gradient."""
+    """Hashes the source of the custom operators, as a key for PyTorch's caches.
+
+    Those know an operator only by its name, and would outlive a fix of its gradient.
+    """
     folders = Path(kernels.__file__).parent, Path(__file__).parent
     sources = sorted(path for folder in folders for path in folder.glob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
 def backward(loss: Tensor, settings: ParallelSettings) -> None:
+    """Runs the backward pass, under compiled autograd if the job asks for that."""
     if not (settings.compile and settings.enable_compiled_autograd):
         loss.backward()
         return
@@ -47,9 +50,13 @@ def backward(loss: Tensor, settings: ParallelSettings) -> None:
 
 
 def block_options(settings: ParallelSettings) -> dict[str, Any] | None:
-    """Inductor starts context parallelism's collectives early, and waits for them late."""
+    """Returns Inductor's options for a block.
+
+    They start context parallelism's collectives early and wait for them late.
+    """
     if settings.context_parallel_degree == 1 or settings.compile_backend != "inductor":
         return None
-    passes = ["sink_waits", "raise_comms"]
-    name = "reorder_for_compute_comm_overlap"
-    return {name: True, f"{name}_passes": passes}
+    return {
+        "reorder_for_compute_comm_overlap": True,
+        "reorder_for_compute_comm_overlap_passes": ["sink_waits", "raise_comms"],
+    }

@@ -1,4 +1,23 @@
-"""Expert parallelism: a rank has some of each layer's experts, and tokens travel to them."""
+"""Expert parallelism: a rank has some of each layer's experts, and tokens travel to them.
+
+Of E experts, expert rank r holds the E / ep from number r * E / ep on. A token takes this way
+through an MoE layer, whose steps 2 to 6 are `_dispatch_over_ranks`:
+
+1. On the token's own rank, the router (`models/layers/moe.py`) chooses its experts and their
+   routing weights. The token becomes one row for each choice.
+2. The rank sorts its rows by expert, and so by the rank that they go to. In a small all-to-all the
+   ranks exchange their counts of rows. The host waits for those, as it needs them as sizes.
+3. Dispatch: one all-to-all sends the rows' routing weights, and another the rows.
+4. The rows arrive ordered by sender, and are sorted by the receiver's experts.
+5. The experts run as grouped matmuls, and scale each row by its routing weight.
+6. Combine: that sorting is undone, an all-to-all returns the rows to the ranks that they came from,
+   and each token's rows are summed.
+
+No token is dropped or padded. The backward pass takes the same way in reverse, so an expert's
+gradient has the tokens of all expert ranks without any further sum over those. `token_exchange.py`
+runs the all-to-alls beside compute. Without expert parallelism the layer sorts its rows and runs
+all experts itself.
+"""
 
 from functools import partial
 
@@ -17,25 +36,37 @@ from maester.torch_compat import assume_not_negative, group_named
 
 
 def apply_expert_parallel(model: Decoder, mesh: Mesh, chunks: int) -> None:
-    """Stacks are split over the expert ranks by matrix, and over the tensor ranks as declared."""
-    by_expert, by_feature = mesh.dims.ep > 1, mesh.dims.tp > 1
-    dealt = {x for experts in modules_of(model, Experts) for x in experts.modules() if by_expert}
-    for stack in (each for each in declared(model).values() if each.spec.role == "stack"):
-        if stack.layer in dealt:
-            distribute(stack, mesh.experts, 0, *[stack.spec.split_dim] * by_feature)
-        elif by_feature:
+    """Splits the experts' stacked weights, and makes each MoE layer send its tokens to them.
+
+    The expert ranks split a stack between its experts, and the tensor ranks split each expert's
+    matrix as its layer declares. A microbatch's tokens travel in that many `chunks`.
+    """
+    has_ep, has_tp = mesh.dims.ep > 1, mesh.dims.tp > 1
+    expert_layers = {layer for experts in modules_of(model, Experts) for layer in experts.modules()}
+    for stack in declared(model).values():
+        if stack.spec.role != "stack":
+            continue
+        if has_ep and stack.layer in expert_layers:
+            dims = (0, stack.spec.split_dim) if has_tp else (0,)
+            distribute(stack, mesh.experts, *dims)
+        elif has_tp:
             distribute(stack, mesh.tensor, stack.spec.split_dim)
-    for moe in modules_of(model, MoE) if by_expert else []:
+    if has_ep:
         group = mesh.experts.get_group("expert").group_name
-        moe.use_dispatcher(partial(_dispatch_over_ranks, group=group, chunks=chunks))
+        for moe in modules_of(model, MoE):
+            moe.use_dispatcher(partial(_dispatch_over_ranks, group=group, chunks=chunks))
 
 
 def expert_units(model: Decoder, mesh: Mesh) -> list[InnerUnit]:
-    """Split experts are sharded over fewer ranks than the rest of their block."""
-    blocks = model.blocks if mesh.dims.ep > 1 else []
+    """Lists the experts as FSDP2 units of their own, if there is expert parallelism.
+
+    They are then sharded over fewer ranks than the rest of their block.
+    """
+    if mesh.dims.ep == 1:
+        return []
     return [
         InnerUnit(block, experts, mesh.expert_weights)
-        for block in blocks
+        for block in model.blocks
         for experts in modules_of(block, Experts)
     ]
 
@@ -45,9 +76,9 @@ def _dispatch_over_ranks(
 ) -> Tensor:
     """Sends each token to the ranks of its experts, runs those, and sums what comes back.
 
-    A token travels as one row for each expert that it has chosen. Every rank takes part in each
-    all-to-all, also one that sends or gets no row. With two chunks of tokens, one travels while the
-    experts work on the other.
+    `x` and the result are (tokens, dim), and `weights` and `chosen` are (tokens, active experts).
+    Every rank takes part in each all-to-all, also one that sends or gets no row. With two chunks of
+    tokens, one travels while the experts work on the other.
     """
     token_chunks, weight_chunks, choices = (each.chunk(chunks) for each in (x, weights, chosen))
     active = chosen.size(1)
@@ -55,11 +86,13 @@ def _dispatch_over_ranks(
     # The ranks first tell each other how many rows they have for each expert.
     sortings = [sorted_by_expert(each, moe.n_experts) for each in choices]
     counts = torch.stack([counts for _, _, counts in sortings])
-    arriving, split_sizes, totals = _swap_counts(counts, group)
+    arriving, split_sizes, totals = _exchange_counts(counts, group)
     token_routes, weight_routes = [], []
     for number, (order, inverse, _) in enumerate(sortings):
-        assume_not_negative(rows := totals[number].item())
-        sizes, by_expert = split_sizes[number], _by_expert(arriving[number], rows)
+        rows = totals[number].item()
+        assume_not_negative(rows)
+        sizes = split_sizes[number]
+        by_expert = _order_by_expert(arriving[number], rows)
         token_routes.append(Route(sizes, order // active, inverse.view(-1, active), by_expert))
         weight_routes.append(Route(sizes, order, inverse[:, None], by_expert))
 
@@ -74,30 +107,34 @@ def _dispatch_over_ranks(
     ]
     combined = []
     for number, route in enumerate(token_routes):
-        own_rows, own_weights = (
-            exchange.wait(sent_tokens[number]),
-            exchange.wait(sent_weights[number]),
-        )
+        own_rows = exchange.wait(sent_tokens[number])
+        own_weights = exchange.wait(sent_weights[number])
         results = moe.experts.compute(own_rows, own_weights, arriving[number].sum(0))
         combined.append(exchange.combine(results, route))
     return torch.cat([exchange.wait(each) for each in combined])
 
 
 @torch.library.custom_op("maester::all_to_all_counts", mutates_args=())
-def _swap_counts(counts: Tensor, group: str) -> tuple[Tensor, Tensor, Tensor]:
-    """For each chunk, how many rows each rank has for each of this one's experts: (chunks, ranks,
-    own experts). And on the host, which waits for that: each chunk's plan, and its rows in all."""
+def _exchange_counts(counts: Tensor, group: str) -> tuple[Tensor, Tensor, Tensor]:
+    """Tells each rank how many rows this one has for its experts. `counts` is (chunks, experts).
+
+    Returns the counts that arrive, (chunks, ranks, own experts). The other two results are on the
+    host, which waits for them: each chunk's `Route.split_sizes`, and its total of arriving rows.
+    """
     ranks = group_named(group)
     leaving = counts.view(len(counts), ranks.size(), -1).transpose(0, 1).contiguous()
     arriving = torch.empty_like(leaving)
     dist.all_to_all_single(arriving, leaving, group=ranks)
-    plans = torch.stack([leaving, arriving]).sum(3).cpu().movedim(2, 0).contiguous()
-    return arriving.transpose(0, 1).contiguous(), plans, plans[:, 1].sum(1)
+    split_sizes = torch.stack([leaving, arriving]).sum(3).cpu().movedim(2, 0).contiguous()
+    return arriving.transpose(0, 1).contiguous(), split_sizes, split_sizes[:, 1].sum(1)
 
 
-def _by_expert(arriving: Tensor, rows: int) -> Tensor:
-    """The order that sorts rows by expert, which have arrived rank by rank. Each rank's rows for
-    an expert stay together, and only move by as much as their run's end does."""
+def _order_by_expert(arriving: Tensor, rows: int) -> Tensor:
+    """Returns the order that sorts by expert the rows that have arrived sorted by sender.
+
+    `arriving` counts them, (ranks, own experts). One sender's rows for one expert stay together as
+    a run, so no sort is needed: each row moves by as much as the end of its run does.
+    """
     ends_before = arriving.flatten().cumsum(0).view(arriving.shape).T.flatten()
     ends = arriving.T.flatten().cumsum(0)
     return _shifted_runs(ends, ends_before - ends, rows)
@@ -105,13 +142,15 @@ def _by_expert(arriving: Tensor, rows: int) -> Tensor:
 
 @torch.library.custom_op("maester::sorting_order", mutates_args=())
 def _shifted_runs(ends: Tensor, shifts: Tensor, rows: int) -> Tensor:
+    """Returns the numbers up to `rows`, each plus the shift of the run that it lies in."""
     places = torch.arange(rows, device=ends.device)
     return places.add_(shifts.take(torch.searchsorted(ends, places, right=True)))
 
 
-@_swap_counts.register_fake
+@_exchange_counts.register_fake
 def _(counts: Tensor, group: str) -> tuple[Tensor, Tensor, Tensor]:
-    on_host, chunks = partial(counts.new_empty, device="cpu"), len(counts)
+    on_host = partial(counts.new_empty, device="cpu")
+    chunks = len(counts)
     ranks = group_named(group).size()
     return (
         torch.empty_like(counts).view(chunks, ranks, -1),

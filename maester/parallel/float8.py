@@ -19,23 +19,34 @@ from maester.torch_compat import foreach_norm, is_gathered_in_float8, set_float8
 
 
 def gathers_in_float8(model: Decoder, settings: ParallelSettings, dims: ParallelDims) -> bool:
-    """Rows' scales differ between forward and backward. Offloaded weights would lose theirs on
-    the way, and gloo cannot gather a block of nothing but float8."""
-    wanted = settings.enable_float8 and settings.enable_float8_all_gather
-    able = settings.float8_recipe == "tensorwise" and model.norm.has_gain
-    is_adapted = any(each.spec.is_added for each in declared(model).values())
-    plain = not (settings.enable_cpu_offload or is_adapted)
-    return wanted and able and plain and dims.dp_shard * dims.cp > 1
+    """Says whether FSDP2 all-gathers the weights in float8."""
+    has_lora = any(each.spec.is_added for each in declared(model).values())
+    return (
+        settings.enable_float8
+        and settings.enable_float8_all_gather
+        and dims.dp_shard * dims.cp > 1
+        # Scales by row differ between the forward and the backward pass.
+        and settings.float8_recipe == "tensorwise"
+        # gloo cannot gather a block that has nothing but float8.
+        and model.norm.has_gain
+        # An offloaded weight would lose its scale on the way.
+        and not settings.enable_cpu_offload
+        and not has_lora
+    )
 
 
 def mark_weights(model: Decoder, dims: ParallelDims) -> None:
-    """Between tensor parallelism and FSDP2. A weight that would be padded stays as it is."""
+    """Wraps the weights of float8 layers, so that FSDP2 gathers them in float8.
+
+    This comes after tensor parallelism and before FSDP2. A weight that the tensor ranks replicate,
+    or that FSDP2 would pad, stays as it is.
+    """
     for layer in model.modules():
         if not (isinstance(layer, Linear) and isinstance(layer.matmul, Float8Matmul)):
             continue
         weight: Tensor = layer.weight.detach()
-        is_copied = isinstance(weight, DTensor) and weight.placements[0].is_replicate()
-        if is_copied or len(local(weight)) % (dims.dp_shard * dims.cp):
+        is_replicated = isinstance(weight, DTensor) and weight.placements[0].is_replicate()
+        if is_replicated or len(local(weight)) % (dims.dp_shard * dims.cp):
             continue
         marked = layer.matmul.for_all_gather(local(weight))
         if isinstance(weight, DTensor):
@@ -44,16 +55,18 @@ def mark_weights(model: Decoder, dims: ParallelDims) -> None:
 
 
 def agree_on_scales(model: Decoder, mesh: Mesh) -> None:
-    """Before each forward pass, in one collective, where each weight would make its own.
+    """Makes the ranks compute all weights' float8 scales before each forward pass.
 
-    torchao's function for this finds only its own linear layers, and does not round to powers of
-    two, without which the layout would show in the result.
+    That takes one all-reduce, where each weight would otherwise make its own. torchao's function
+    for this finds only its own linear layers, and does not round to powers of two, without which
+    the layout would show in the result.
     """
     layers = [each for each in model.modules() if isinstance(each, Linear)]
-    marked = [x for x in layers if is_gathered_in_float8(x.weight)]
+    marked = [layer for layer in layers if is_gathered_in_float8(layer.weight)]
     if not marked:
         return
-    weights, matmul = [each.weight for each in marked], marked[0].matmul
+    weights = [layer.weight for layer in marked]
+    matmul = marked[0].matmul
     assert isinstance(matmul, Float8Matmul)
     group = mesh.stage.get_group() if mesh.stage else None
 

@@ -18,25 +18,32 @@ from maester.torch_compat import gather_side_by_side
 
 
 def fuse_projections(model: Decoder, mesh: Mesh, settings: StepSettings) -> None:
-    """After FSDP2. They stay apart where joining would copy more bytes than it saves."""
-    dims, precision = mesh.dims, getattr(torch, settings.mixed_precision_param)
+    """Makes the projections of one input, such as q, k and v, share a matmul.
+
+    This comes after FSDP2. They stay apart where fusing would copy more bytes than it saves.
+    """
+    precision = getattr(torch, settings.mixed_precision_param)
     is_upcast = upcast(torch.empty(0, dtype=precision, device=mesh.device)).dtype != precision
     if is_upcast or not abilities_of(mesh.device).tuned_kernels:
         return
-    is_cast = settings.compile and precision != torch.float32 and not needs_fsdp(settings, dims)
+    # Compiled code can join the weights in the same copy that casts them.
+    is_cast = (
+        settings.compile and precision != torch.float32 and not needs_fsdp(settings, mesh.dims)
+    )
     modes = checkpointing_of(settings, len(model.blocks))
-    # Selective checkpointing keeps every second matmul, and so would keep much more of joined ones.
-    for block in (x for x, mode in zip(model.blocks, modes, strict=True) if mode != "op"):
+    for block, mode in zip(model.blocks, modes, strict=True):
+        if mode == "op":  # It keeps every second matmul, and would keep much more of fused ones.
+            continue
         for layer in modules_of(block, SharedInput):
-            names = _joinable(layer, settings)
-            linears = [getattr(layer, name) for name in names]
+            names = _fusable(layer, settings)
             if not names:
                 continue
+            linears = [getattr(layer, name) for name in names]
             if settings.enable_async_tensor_parallel:  # It only finds torch's own matmul.
                 kernel = fused_matmul.matmul_with_passing_copy
             elif is_cast:
                 kernel = fused_matmul.matmul_with_copy
-            elif any(each.specs["weight"].shares_heads(dims.tp) for each in linears):
+            elif any(each.specs["weight"].shares_heads(mesh.dims.tp) for each in linears):
                 continue
             elif gather_side_by_side(block, linears, precision, mesh.device):
                 kernel = fused_matmul.matmul_in_place
@@ -45,7 +52,8 @@ def fuse_projections(model: Decoder, mesh: Mesh, settings: StepSettings) -> None
             layer.use_fused_matmul(names, kernel)
 
 
-def _joinable(layer: SharedInput, settings: StepSettings) -> tuple[str, ...]:
+def _fusable(layer: SharedInput, settings: StepSettings) -> tuple[str, ...]:
+    """Returns the names of the layer's projections that can share a matmul, if any."""
     names = layer.projections
     if isinstance(layer, Attention) and settings.context_parallel_degree > 1:
         names = names[1:]  # The queries' matmul runs while the keys and values travel.
@@ -53,8 +61,7 @@ def _joinable(layer: SharedInput, settings: StepSettings) -> tuple[str, ...]:
         return ()  # Its gate would copy the two halves.
     linears = [getattr(layer, name) for name in names]
     are_plain = all(type(each) is Linear and each.matmul is matmul for each in linears)
-    return (
-        names
-        if are_plain and names[1:] and len({x.weight.requires_grad for x in linears}) == 1
-        else ()
-    )
+    if len(names) < 2 or not are_plain:
+        return ()
+    are_trained_alike = len({each.weight.requires_grad for each in linears}) == 1
+    return names if are_trained_alike else ()

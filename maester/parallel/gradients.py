@@ -17,8 +17,11 @@ _GOOD_STEPS_TO_DOUBLE = 2000
 
 
 def gradient_norm(parameters: Iterable[Tensor], mesh: Mesh) -> Tensor:
-    """The norm of all gradients together, with one collective. The same on every rank, and beside
-    its gradients. A pipeline's rank may have none."""
+    """Returns the norm of all ranks' gradients together, with one all-reduce.
+
+    The result is the same on every rank, and lies on the gradients' device. A shard that several
+    ranks hold counts once. In a pipeline, a rank may have no `parameters`.
+    """
     by_copies: dict[int, list[Tensor]] = {}
     for parameter in parameters:
         assert parameter.grad is not None
@@ -26,25 +29,30 @@ def gradient_norm(parameters: Iterable[Tensor], mesh: Mesh) -> Tensor:
         by_copies.setdefault(copies, []).append(local(parameter.grad))
     squares = [sum_of_squares(gradients) / copies for copies, gradients in by_copies.items()]
     total = torch.stack(squares).sum() if squares else torch.zeros((), device=mesh.device)
-    reduce_over_world(shared := total.to(mesh.device))
+    shared = total.to(mesh.device)
+    reduce_over_world(shared)
     return shared.sqrt().to(total.device)
 
 
 def unscale_and_clip(
     parameters: list[Tensor], norm: Tensor, scale: Tensor | None, max_norm: float
 ) -> Tensor:
-    """Divide out the loss scale and clip, in one pass. Returns the unscaled norm before that."""
+    """Divides the gradients by the loss scale and clips them, in one pass.
+
+    Returns their unscaled norm before clipping. A `max_norm` of 0 turns clipping off.
+    """
     factor = torch.ones_like(norm) if scale is None else 1 / scale.to(norm.device)
     norm = norm * factor
     if max_norm:
         factor = factor * (max_norm / (norm + 1e-6)).clamp(max=1)
     if parameters and (max_norm or scale is not None):
-        foreach_mul_([local(p.grad) for p in parameters if p.grad is not None], factor)
+        foreach_mul_([local(each.grad) for each in parameters if each.grad is not None], factor)
     return norm
 
 
 class LossScale:
-    """Keeps float16 gradients in range: halves on an overflow, and doubles after a calm stretch."""
+    """Keeps float16 gradients in range: it halves on an overflow, and doubles after many good
+    steps."""
 
     def __init__(self, device: torch.device, saved: dict[str, Any] | None = None):
         saved = saved or {"value": _FIRST_SCALE, "good_steps": 0}
@@ -52,9 +60,9 @@ class LossScale:
         self.good_steps = torch.tensor(saved["good_steps"], dtype=torch.int32, device=device)
 
     def update(self, loss: Tensor, norm: Tensor) -> None:
-        """A loss that is not finite is not the scale's fault."""
-        found = (loss.isfinite() & ~norm.isfinite().to(loss.device)).float()
-        update_loss_scale_(self.value, self.good_steps, found, _GOOD_STEPS_TO_DOUBLE)
+        """Adjusts the scale after a step. Only gradients that overflow beside a finite loss count."""
+        overflow = (loss.isfinite() & ~norm.isfinite().to(loss.device)).float()
+        update_loss_scale_(self.value, self.good_steps, overflow, _GOOD_STEPS_TO_DOUBLE)
         self.value.clamp_(min=1)
 
     def state(self) -> dict[str, Any]:

@@ -24,7 +24,7 @@ SETTING_NAMES = {
     "ep": "expert_parallel_degree",
     "pp": "pipeline_parallel_degree",
 }
-"""The setting for each field of `ParallelDims`."""
+"""This names the setting for each field of `ParallelDims`."""
 
 
 def dims_used_by(dims: ParallelDims, model: Decoder) -> ParallelDims:
@@ -33,83 +33,101 @@ def dims_used_by(dims: ParallelDims, model: Decoder) -> ParallelDims:
 
 
 def resolve_dims(settings: ParallelSettings, world_size: int) -> ParallelDims:
-    replicate, shard = settings.data_parallel_replicate_degree, settings.data_parallel_shard_degree
-    context, tensor = settings.context_parallel_degree, settings.tensor_parallel_degree
-    expert, pipeline = settings.expert_parallel_degree, settings.pipeline_parallel_degree
-    left = max(1, world_size // (replicate * context * tensor * pipeline))
-    dims = ParallelDims(
-        replicate, left if shard == -1 else shard, context, tensor, expert, pipeline
-    )
+    """Returns the settings' layout on that many ranks, or raises a `UserError` if it does not fit.
+
+    A shard degree of -1 takes the ranks that the other degrees leave.
+    """
+    dims = ParallelDims(**{field: getattr(settings, name) for field, name in SETTING_NAMES.items()})
+    takes_the_rest = dims.dp_shard == -1
+    other_degrees = dims.dp_replicate * dims.cp * dims.tp * dims.pp
+    if takes_the_rest:
+        dims = replace(dims, dp_shard=max(1, world_size // other_degrees))
     if settings.expert_parallel_chunks and dims.ep == 1:
         raise UserError(
             "expert_parallel_chunks needs an expert_parallel_degree above 1. Remove it."
         )
-    if dims.world != world_size:
-        given = {name: value for name, value in settings if name.endswith("_degree") and value > 1}
-        given.pop("expert_parallel_degree", None)
-        factors = " x ".join(f"{name} ({value})" for name, value in given.items())
-        if shard == -1:
-            raise UserError(
-                f"{factors} does not divide the number of ranks, {world_size}. Start a multiple "
-                f"of {dims.world // left} ranks, or use degrees whose product is one of "
-                f"{listed(divisors(world_size))}."
-            )
+    if dims.world == world_size:
+        return dims
+
+    given = {name: value for name, value in settings if name.endswith("_degree") and value > 1}
+    given.pop("expert_parallel_degree", None)
+    factors = " x ".join(f"{name} ({value})" for name, value in given.items())
+    if takes_the_rest:
         raise UserError(
-            f"The degrees multiply to {dims.world}{f', as {factors}' if factors else ''}, but "
-            f"the number of ranks is {world_size}. Start {dims.world}, or set "
-            "data_parallel_shard_degree = -1 to take the ranks that are left."
+            f"{factors} does not divide the number of ranks, {world_size}. Start a multiple "
+            f"of {other_degrees} ranks, or use degrees whose product is one of "
+            f"{listed(divisors(world_size))}."
         )
-    return dims
+    explanation = f", as {factors}" if factors else ""
+    raise UserError(
+        f"The degrees multiply to {dims.world}{explanation}, but the number of ranks is "
+        f"{world_size}. Start {dims.world}, or set data_parallel_shard_degree = -1 to take the "
+        "ranks that are left."
+    )
 
 
 def for_ranks(settings: S, ranks: int, kept: Collection[str]) -> S:
-    """A layout that is for another number of ranks gives way, but for the `kept` settings."""
+    """Returns the settings as they are if their layout fits that many ranks.
+
+    Otherwise the layout's settings go back to their defaults, except for those named in `kept`.
+    """
     with suppress(UserError):
-        if (dims := resolve_dims(settings, ranks)).dp_shard * dims.cp % dims.ep == 0:
+        dims = resolve_dims(settings, ranks)
+        if dims.dp_shard * dims.cp % dims.ep == 0:
             return settings
     names = {*SETTING_NAMES.values(), "expert_parallel_chunks"} - {*kept}
-    return settings.changed(**{x: ParallelSettings.model_fields[x].default for x in names})
+    return settings.changed(**{name: ParallelSettings.model_fields[name].default for name in names})
 
 
 def chunks_of(settings: ParallelSettings, on_cpu: bool) -> int:
-    """In which tokens travel to their experts. A CPU has no spare cores for them to travel on."""
+    """Returns in how many chunks a microbatch's tokens travel to their experts.
+
+    Two let one travel during the other's compute, for which a CPU has no spare cores.
+    """
     return settings.expert_parallel_chunks or (1 if on_cpu else 2)
 
 
 def other_chunks(settings: ParallelSettings, on_cpu: bool) -> dict[str, list[int]]:
-    """For `maester tune` to try."""
-    has_choice = settings.expert_parallel_degree > 1
-    return {"expert_parallel_chunks": [3 - chunks_of(settings, on_cpu)] * has_choice}
+    """Returns the other values of `expert_parallel_chunks` that `maester tune` can try."""
+    if settings.expert_parallel_degree == 1:
+        return {"expert_parallel_chunks": []}
+    return {"expert_parallel_chunks": [2 if chunks_of(settings, on_cpu) == 1 else 1]}
 
 
 def fewest_ranks(settings: ParallelSettings) -> int:
-    shared = max(settings.data_parallel_shard_degree, 1) * settings.context_parallel_degree
-    others = settings.data_parallel_replicate_degree * settings.tensor_parallel_degree
+    """Returns the smallest number of ranks that the settings' degrees fit."""
+    shard_ranks = max(settings.data_parallel_shard_degree, 1) * settings.context_parallel_degree
     return (
-        math.lcm(shared, settings.expert_parallel_degree)
-        * others
+        math.lcm(shard_ranks, settings.expert_parallel_degree)
+        * settings.data_parallel_replicate_degree
+        * settings.tensor_parallel_degree
         * settings.pipeline_parallel_degree
     )
 
 
 def check_layout(dims: ParallelDims, model: Decoder, seq_len: int, infers: bool = False) -> None:
-    """Refuse a layout that cannot work, and name the degrees that would."""
+    """Refuses a layout that cannot work, and names the degrees that would.
+
+    `infers` says that the job also scores tasks or generates text.
+    """
     _check_experts(dims, experts_of(model))
     _check_token_mixing(dims, model, infers)
     if reason := _tensor_problem(dims.tp, model):
         fitting = [n for n in divisors(model.architecture.n_heads) if not _tensor_problem(n, model)]
-        fitting = [n for n in fitting if _splits(seq_len, dims.cp, n)] or fitting
+        fitting = [n for n in fitting if _sequence_splits(seq_len, dims.cp, n)] or fitting
         raise UserError(
             f"tensor_parallel_degree ({dims.tp}) {reason}. Use one of {listed(fitting)}."
         )
-    if not _splits(seq_len, dims.cp, dims.tp):
+    if not _sequence_splits(seq_len, dims.cp, dims.tp):
         pairs = [
             f"{context} and {tensor}"
             for context in divisors(dims.ranks_per_stage // dims.dp_replicate)
             for tensor in divisors(dims.ranks_per_stage // dims.dp_replicate // context)
-            if _splits(seq_len, context, tensor) and not _tensor_problem(tensor, model)
+            if _sequence_splits(seq_len, context, tensor) and not _tensor_problem(tensor, model)
         ]
-        multiple = next(n for n in range(1, 2 * dims.world + 1) if _splits(n, dims.cp, dims.tp))
+        multiple = next(
+            n for n in range(1, 2 * dims.world + 1) if _sequence_splits(n, dims.cp, dims.tp)
+        )
         raise UserError(
             f"seq_len ({seq_len}) cannot be split by context_parallel_degree ({dims.cp}) "
             f"and tensor_parallel_degree ({dims.tp}). Make it a multiple of {multiple}, or "
@@ -118,26 +136,33 @@ def check_layout(dims: ParallelDims, model: Decoder, seq_len: int, infers: bool 
 
 
 def layouts(world: int, model: Decoder, seq_len: int) -> Iterator[ParallelDims]:
-    """All without a pipeline that `check_layout` accepts."""
-    for tensor in (each for each in divisors(world) if not _tensor_problem(each, model)):
-        for context in divisors(world // tensor):
+    """Yields every layout of `world` ranks that has no pipeline and that `check_layout` accepts."""
+    experts = experts_of(model) or 1
+    for tp in divisors(world):
+        if _tensor_problem(tp, model):
+            continue
+        for cp in divisors(world // tp):
             try:
-                check_layout(ParallelDims(cp=context, tp=tensor), model, seq_len)
+                check_layout(ParallelDims(cp=cp, tp=tp), model, seq_len)
             except UserError:
                 continue
-            data, experts = world // tensor // context, experts_of(model) or 1
-            for shard in reversed(divisors(data)):
-                for expert in divisors(math.gcd(shard * context, experts)):
-                    yield ParallelDims(data // shard, shard, context, tensor, expert)
+            dp = world // tp // cp
+            for dp_shard in reversed(divisors(dp)):
+                for ep in divisors(math.gcd(dp_shard * cp, experts)):
+                    yield ParallelDims(
+                        dp_replicate=dp // dp_shard, dp_shard=dp_shard, cp=cp, tp=tp, ep=ep
+                    )
 
 
 def experts_of(model: Decoder) -> int:
+    """Counts the experts in each MoE layer. A dense model has 0."""
     sizes = model.architecture
     return sizes.n_experts if sizes.n_dense_layers < sizes.n_layers else 0
 
 
 def _check_experts(dims: ParallelDims, experts: int) -> None:
-    setting, ranks = f"expert_parallel_degree ({dims.ep})", dims.dp_shard * dims.cp
+    setting = f"expert_parallel_degree ({dims.ep})"
+    ranks = dims.dp_shard * dims.cp
     if dims.ep > 1 and not experts:
         raise UserError(f"{setting} needs experts, and this model is dense. Set it to 1.")
     for what, count in {"model.n_experts": experts, "the shard x context ranks": ranks}.items():
@@ -147,26 +172,36 @@ def _check_experts(dims: ParallelDims, experts: int) -> None:
 
 
 def _tensor_problem(degree: int, model: Decoder) -> str | None:
-    parts = [*model.block_kinds, model.tok_embeddings] if degree > 1 else []
-    for layer in (each for part in parts for each in modules_of(part, Layer)):
-        if problem := layer.tensor_parallel_problem(degree):
-            return problem
-    for name, each in (item for part in parts for item in declared(part).items()):
-        if (dim := each.spec.split_dim) is not None and not each.spec.shares_heads(degree):
-            size = each.spec.shape[dim]
+    """Says why that many tensor ranks cannot split the model, or returns None if they can."""
+    if degree == 1:
+        return None
+    parts = [*model.block_kinds, model.tok_embeddings]
+    for part in parts:
+        for layer in modules_of(part, Layer):
+            if problem := layer.tensor_parallel_problem(degree):
+                return problem
+    for part in parts:
+        for name, parameter in declared(part).items():
+            spec = parameter.spec
+            if spec.split_dim is None or spec.shares_heads(degree):
+                continue
+            size = spec.shape[spec.split_dim]
             if chunk(size, degree, degree - 1).start == size:
-                what = "vocab_size" if each.spec.split == "vocab" else f"a block's {name}"
+                what = "vocab_size" if spec.split == "vocab" else f"a block's {name}"
                 return f"leaves the last rank nothing of {what} ({size})"
-    for sublayer in (each for block in model.block_kinds for each in block.sublayers if parts):
-        splits = {each.spec.split for each in declared(sublayer).values()}
-        if "colwise" in splits and "rowwise" not in splits:
-            return f"cannot split {type(sublayer).__name__}, which has no rowwise parameter"
+    for block in model.block_kinds:
+        for sublayer in block.sublayers:
+            splits = {each.spec.split for each in declared(sublayer).values()}
+            if "colwise" in splits and "rowwise" not in splits:
+                return f"cannot split {type(sublayer).__name__}, which has no rowwise parameter"
     return None
 
 
 def token_boundaries(dims: ParallelDims, masks_documents: bool, infers: bool) -> list[str]:
-    """The job's features under which only a `DotProduct` may mix tokens. It alone gets other ranks'
-    tokens, and knows where documents begin."""
+    """Names the job's features under which no layer but a `DotProduct` may mix tokens.
+
+    Only that layer gets other ranks' tokens, and knows where documents begin.
+    """
     features = {
         "context_parallel_degree above 1": dims.cp > 1,
         "document_masking, which fine-tuning always has,": masks_documents,
@@ -183,6 +218,6 @@ def _check_token_mixing(dims: ParallelDims, model: Decoder, infers: bool) -> Non
                 raise UserError(f"{feature} does not work with {kind}, which has no DotProduct.")
 
 
-def _splits(seq_len: int, context: int, tensor: int) -> bool:
-    """A context rank takes two equal pieces, and its tensor ranks share those equally."""
+def _sequence_splits(seq_len: int, context: int, tensor: int) -> bool:
+    """Says whether each context rank gets two equal pieces, for its tensor ranks to share."""
     return seq_len % (context * tensor) == 0 and (context == 1 or seq_len % (2 * context) == 0)

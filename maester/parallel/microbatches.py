@@ -1,7 +1,6 @@
-"""Running a step's microbatches one after the other. A pipeline is the other way."""
+"""Gradient accumulation without a pipeline. With one, `pipeline/runner.py` takes its place."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,7 +16,7 @@ from maester.parallel.pipeline.schedules import usable_microbatches
 
 MicrobatchAt = Callable[[int], Microbatch]
 Losses = Callable[[Microbatch], list[Tensor]]
-"""Runs a forward pass. The first is the one that is logged."""
+"""Runs a forward pass. Returns the loss that is logged, and then the auxiliary losses."""
 
 
 def run_in_turn(
@@ -28,7 +27,7 @@ def run_in_turn(
     losses: Losses,
     on_progress: Callable[[], None],
 ) -> Tensor:
-    """Forward and backward. Returns the sum of the logged loss."""
+    """Runs forward and backward on `count` microbatches, and returns the sum of the logged loss."""
     total = torch.zeros_like(microbatch_at(0).factor)
     end_graph(model.mesh.device)
     for number in range(count):
@@ -42,9 +41,10 @@ def run_in_turn(
 
 
 def microbatch_sizes(step: StepSettings, dims: ParallelDims) -> list[int]:
-    """Those that keep the global batch, in rising order."""
-    rows, usable = (
-        step.global_batch // dims.dp,
-        partial(usable_microbatches, step.pipeline_schedule, dims.pp),
-    )
-    return [size for size in divisors(rows) if usable(rows // size) == rows // size]
+    """Lists, in rising order, the microbatch sizes that suit the global batch and the pipeline."""
+    rows = step.global_batch // dims.dp
+    return [
+        size
+        for size in divisors(rows)
+        if usable_microbatches(step.pipeline_schedule, dims.pp, rows // size) == rows // size
+    ]

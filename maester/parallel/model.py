@@ -1,5 +1,6 @@
 """A parallel decoder as an objective sees it: from a microbatch to a rank's share of a loss."""
 
+import math
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -45,6 +46,8 @@ class StageInput(NamedTuple):
 
 @dataclass(frozen=True)
 class Microbatch:
+    """Holds the sequences of one forward pass, and how their losses are weighted."""
+
     arrays: Mapping[str, Tensor]
     """These are the batch's arrays on the device, each (sequences, this context rank's tokens)."""
     factor: Tensor
@@ -74,12 +77,17 @@ class HeadInputs(NamedTuple):
 
 
 class ParallelModel:
-    """Each of its losses is one forward pass. The ranks' results sum to the global batch's."""
+    """Computes losses with a parallel decoder, each in one forward pass.
+
+    A loss is this rank's share: the ranks' results sum to the loss of the global batch.
+    """
 
     def __init__(
         self, decoder: Decoder, mesh: Mesh, settings: StepSettings, frozen: Decoder | None = None
     ):
-        self.decoder, self.frozen, self.mesh = decoder, frozen, mesh
+        self.decoder = decoder
+        self.frozen = frozen
+        self.mesh = mesh
         self.links = Links(decoder, mesh, settings)
         self._vocab = decoder.architecture.vocab_size
         self._softcap = decoder.architecture.logit_softcap
@@ -117,7 +125,7 @@ class ParallelModel:
         It gets some tokens' float32 logits, (sequences, tokens, vocabulary), and their arrays. With
         a frozen model, those include its `frozen_logits`.
         """
-        arrays = {x: self.decoder.own_tokens(y) for x, y in _by_token(microbatch).items()}
+        arrays = {name: self.decoder.own_tokens(x) for name, x in _by_token(microbatch).items()}
         if self.frozen:
             arrays["frozen_logits"] = _logits(
                 *self._with_whole_vocabulary(self.frozen_head(microbatch))
@@ -139,7 +147,7 @@ class ParallelModel:
         and the whole arrays. With a frozen model, those include its `frozen_log_probs`.
         """
         arrays = {
-            x: whole_sequences(y, self.mesh.context) for x, y in _by_token(microbatch).items()
+            name: whole_sequences(x, self.mesh.context) for name, x in _by_token(microbatch).items()
         }
         labels = self.decoder.own_tokens(microbatch["labels"])
         if self.frozen:
@@ -240,7 +248,10 @@ class ParallelModel:
         )
 
     def _require_one_plain_pass(self, microbatch: Microbatch, stage: StageInput) -> None:
-        """The earlier stages have run once, on the batch's own inputs, before the objective did."""
+        """Refuses an objective that changes the inputs or makes a second pass in a pipeline.
+
+        The earlier stages have already run once, on the batch's own inputs.
+        """
         if stage.hidden is None:
             return
         is_changed = any(microbatch[name] is not stage.arrays[name] for name in _MODEL_INPUTS)
@@ -256,7 +267,10 @@ class ParallelModel:
         return head._replace(weight=weight)
 
     def _log_probs(self, head: HeadInputs, labels: Tensor) -> Tensor:
-        """Takes the tokens in chunks, whose logits are computed again in the backward pass."""
+        """Returns the labels' log-probabilities, in the shape of `labels`.
+
+        It takes the tokens in chunks, whose logits are computed again in the backward pass.
+        """
         hidden, weight, softcap = self._with_whole_vocabulary(head)
 
         def of_chunk(rows: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
@@ -288,7 +302,7 @@ def _logits(hidden: Tensor, weight: Tensor, softcap: float) -> Tensor:
 
 
 def _require_shape(losses: Tensor, shape: torch.Size, unit: str) -> None:
-    """A mean would differ from layout to layout."""
+    """Refuses losses that are already reduced, as a mean would differ from layout to layout."""
     if losses.shape != shape:
         raise UserError(
             f"{unit}_loss needs each {unit}'s loss, of the shape {tuple(shape)}, and got "
@@ -302,14 +316,13 @@ def has_compiled_loss(settings: StepSettings) -> bool:
 
 
 def loss_maker(settings: StepSettings, softcap: float = 0.0) -> Callable[..., LinearCrossEntropy]:
-    """Takes the `part` of the vocabulary, if that is split."""
-    compiler, plain = partial(compiled, settings=settings), "loss" in settings.plain_kernels
+    """Returns a function that makes the loss, and takes the vocabulary's `part` if it is split."""
     return partial(
         LinearCrossEntropy,
         settings,
-        compiler,
+        partial(compiled, settings=settings),
         with_liger=settings.enable_liger,
-        plain=plain,
+        plain="loss" in settings.plain_kernels,
         is_compiled=has_compiled_loss(settings),
         softcap=softcap,
     )
@@ -318,6 +331,6 @@ def loss_maker(settings: StepSettings, softcap: float = 0.0) -> Callable[..., Li
 def loss_chunk(
     step: StepSettings, dims: ParallelDims, vocab: int, on_cpu: bool, has_teacher: bool = False
 ) -> int:
-    """The tokens whose logits the loss makes at once, for the whole model's `vocab`."""
-    own = -(-vocab // dims.tp) if step.enable_loss_parallel else vocab
+    """Counts the tokens whose logits the loss makes at once. `vocab` is the whole model's."""
+    own = math.ceil(vocab / dims.tp) if step.enable_loss_parallel else vocab
     return step.loss_chunk_tokens or chunk_tokens(own, on_cpu, has_compiled_loss(step), has_teacher)

@@ -26,7 +26,7 @@ from maester.torch_compat import enable_async_tensor_parallel
 
 
 def build_model(spec: ModelSpec, mesh: Mesh, settings: StepSettings) -> Decoder:
-    """This rank's part of the model, with memory but no values yet."""
+    """Builds this rank's part of the model, with memory but no values yet."""
     model = spec.build(mesh.device)
     choose_kernels(model, settings, mesh.device)
     if settings.qk_clip_threshold:
@@ -42,12 +42,17 @@ def build_model(spec: ModelSpec, mesh: Mesh, settings: StepSettings) -> Decoder:
 
 def build_frozen_model(spec: ModelSpec, mesh: Mesh, settings: StepSettings) -> Decoder:
     """Builds a model that has no backward pass, takes no float8, and keeps its end gathered."""
-    plain = {"ac_mode": "none", "enable_float8": False, "qk_clip_threshold": None}
-    return build_model(spec, mesh, settings.changed(**plain, fsdp_reshard_after_forward="default"))
+    settings = settings.changed(
+        ac_mode="none",
+        enable_float8=False,
+        qk_clip_threshold=None,
+        fsdp_reshard_after_forward="default",
+    )
+    return build_model(spec, mesh, settings)
 
 
 def parallelize(model: Decoder, mesh: Mesh, settings: StepSettings) -> None:
-    """Takes a model on the meta device, and leaves it there."""
+    """Applies each kind of parallelism to a model that is on the meta device, and stays there."""
     if mesh.dims.pp > 1:
         _keep_own_stages(model, mesh, settings)
     if mesh.dims.tp > 1:
@@ -65,10 +70,13 @@ def parallelize(model: Decoder, mesh: Mesh, settings: StepSettings) -> None:
 
 
 def _keep_own_stages(model: Decoder, mesh: Mesh, settings: StepSettings) -> None:
-    dims, precision = mesh.dims, getattr(torch, settings.mixed_precision_param)
-    stages = deal(model, dims.pp, settings.pipeline_schedule, settings.seq_len)
+    """Drops the other pipeline ranks' blocks, and for ZB-V splits the backward pass of the rest."""
+    stages = deal(model, mesh.dims.pp, settings.pipeline_schedule, settings.seq_len)
     model.keep_only(stages.of_rank(mesh.pipeline_rank))
-    tokens = settings.microbatch_size * settings.seq_len // dims.cp
+    if settings.pipeline_schedule != "zbv":
+        return
+    tokens = settings.microbatch_size * settings.seq_len // mesh.dims.cp
+    precision = getattr(torch, settings.mixed_precision_param)
     placeholder = partial(make_placeholder, tokens, precision, mesh.device)
-    for block in model.blocks if settings.pipeline_schedule == "zbv" else []:
-        block.use_split_backward(WeightGradients(block, placeholder, dims.tp))
+    for block in model.blocks:
+        block.use_split_backward(WeightGradients(block, placeholder, mesh.dims.tp))

@@ -11,69 +11,75 @@ from maester.models.layers.base import chunk
 from maester.torch_compat import local_values
 
 Part = tuple[slice, ...]
-"""A start and a stop in each dimension."""
+"""A part of a tensor is given by a start and a stop in each dimension."""
 Reader = Callable[[str, tuple[int, ...], Part], Tensor]
-"""Gives that part of the parameter with that name and unsharded shape."""
+"""Takes a parameter's name, its unsharded shape and a part, and returns that part's values."""
 
 
-class Cut(NamedTuple):
+class MeshSplit(NamedTuple):
+    """Says what one dimension of a mesh does to a tensor."""
+
     mesh_dim: int
     dim: int | None
-    """The tensor's dimension that is split, or None where the ranks hold copies."""
+    """This dimension of the tensor is split. It is None where the ranks hold copies."""
 
 
 def local(tensor: Tensor) -> Tensor:
-    """The rank's part, sharing its memory."""
+    """Returns this rank's part of the tensor, which shares its memory."""
     return local_values(tensor) if isinstance(tensor, DTensor) else tensor
 
 
 def compute_device(tensor: Tensor) -> torch.device:
-    """An offloaded tensor lies on the host, but its mesh is of GPUs."""
-    return (
-        torch.device(tensor.device_mesh.device_type)
-        if isinstance(tensor, DTensor)
-        else tensor.device
-    )
+    """Returns the device of the tensor's mesh, which is a GPU even if the tensor is offloaded."""
+    if isinstance(tensor, DTensor):
+        return torch.device(tensor.device_mesh.device_type)
+    return tensor.device
 
 
-def cuts(tensor: Tensor) -> list[Cut]:
-    """What each mesh dimension does to the tensor, in the order in which it was split."""
+def cuts(tensor: Tensor) -> list[MeshSplit]:
+    """Lists what each mesh dimension does to the tensor, in the order in which it was split."""
     if not isinstance(tensor, DTensor):
         return []
     if any(placement.is_partial() for placement in tensor.placements):
         raise ValueError("A partial DTensor has no parts.")
     found = [
-        Cut(i, getattr(placement, "dim", None)) for i, placement in enumerate(tensor.placements)
+        MeshSplit(mesh_dim, getattr(placement, "dim", None))
+        for mesh_dim, placement in enumerate(tensor.placements)
     ]
-    # A strided shard is FSDP2's cut of what tensor parallelism, further right, has cut already.
+    # A strided shard is FSDP2's split of what tensor parallelism, further right, has split already.
     strided = any(hasattr(placement, "split_factor") for placement in tensor.placements)
     return found[::-1] if strided else found
 
 
-def own_part(tensor: Tensor, steps: Sequence[Cut] | None = None) -> Part:
-    """Where the rank's part lies in the unsharded tensor, after all its cuts or after `steps`."""
+def own_part(tensor: Tensor, splits: Sequence[MeshSplit] | None = None) -> Part:
+    """Returns where this rank's part lies in the unsharded tensor.
+
+    If `splits` are given, it is the part after only those.
+    """
     part = [slice(0, size) for size in tensor.shape]
-    for mesh_dim, dim in cuts(tensor) if steps is None else steps:
+    for mesh_dim, dim in cuts(tensor) if splits is None else splits:
         if dim is not None:
             assert isinstance(tensor, DTensor)
-            mesh, (start, stop) = tensor.device_mesh, (part[dim].start, part[dim].stop)
+            mesh = tensor.device_mesh
+            start, stop = part[dim].start, part[dim].stop
             piece = chunk(stop - start, mesh.size(mesh_dim), mesh.get_local_rank(mesh_dim))
             part[dim] = slice(start + piece.start, start + piece.stop)
     return tuple(part)
 
 
 def piece_count(tensor: Tensor) -> int:
-    """Into how many different parts the tensor is split."""
+    """Counts the different parts into which the tensor is split. Copies do not count."""
     count = 1
     for mesh_dim, dim in cuts(tensor):
         assert isinstance(tensor, DTensor)
-        count *= 1 if dim is None else tensor.device_mesh.size(mesh_dim)
+        if dim is not None:
+            count *= tensor.device_mesh.size(mesh_dim)
     return count
 
 
 @torch.no_grad()
 def fill(parameters: Mapping[str, Tensor], read: Reader) -> None:
-    """Give every parameter its values. A rank reads only its own parts."""
+    """Gives every parameter its values. A rank reads only its own parts."""
     for name, parameter in parameters.items():
         if local(parameter).numel():
             local(parameter).copy_(read(name, tuple(parameter.shape), own_part(parameter)))

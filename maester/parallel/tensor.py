@@ -26,16 +26,22 @@ from maester.models.layers.base import Declared, Layer, chunk, declared, modules
 from maester.models.layers.embedding import Embedding
 
 Loss = Callable[..., Tensor]
-"""From `hidden`, the lm_head's `weight`, `labels` and a `factor` to a rank's share of the loss."""
+"""Returns a rank's loss, given `hidden`, the lm_head's `weight`, `labels` and `factor`."""
 
 _SEQUENCE = 1
 
 
 def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh) -> None:
-    """Leaves stacks of matrices alone, which have a mesh of their own."""
-    group, rank, ranks = mesh.get_group().group_name, mesh.get_local_rank(), mesh.size()
+    """Splits the weights as their layers declare, and adds the collectives around each sublayer.
+
+    The experts' stacked weights are left to `expert.py`, as they have a mesh of their own.
+    """
+    group = mesh.get_group().group_name
+    rank, ranks = mesh.get_local_rank(), mesh.size()
     for each in declared(model).values():
-        if (spec := each.spec).shares_heads(ranks):  # Each keeps all, and computes with one.
+        spec = each.spec
+        if spec.shares_heads(ranks):
+            # With fewer heads than ranks, each rank keeps all heads and computes with one.
             distribute(each, mesh, None)
             width = spec.shape[0] // spec.heads
             start = rank * spec.heads // ranks * width
@@ -45,15 +51,15 @@ def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh) -> None:
     for layer in modules_of(model, Layer):
         layer.use_tensor_ranks(rank, ranks, partial(all_reduce, group=group))
 
-    summed = partial(reduce_scatter, dim=_SEQUENCE, group=group)
+    sum_and_scatter = partial(reduce_scatter, dim=_SEQUENCE, group=group)
     for embedding in modules_of(model, Embedding):
-        embedding.register_forward_hook(partial(_leave, combine=summed))
+        embedding.register_forward_hook(partial(_scatter_output, scatter=sum_and_scatter))
     for sublayer in (each for block in model.blocks for each in block.sublayers):
-        # One with no split parameter gives every rank the whole result, and not a share of it.
+        # A sublayer that is not split gives every rank the whole result, and not a partial sum.
         is_split = any(each.spec.split == "rowwise" for each in declared(sublayer).values())
-        sublayer.register_forward_pre_hook(partial(_enter, group=group))
+        sublayer.register_forward_pre_hook(partial(_gather_input, group=group))
         sublayer.register_forward_hook(
-            partial(_leave, combine=summed if is_split else model.own_tokens)
+            partial(_scatter_output, scatter=sum_and_scatter if is_split else model.own_tokens)
         )
 
 
@@ -63,37 +69,46 @@ def split_loss(
     mesh: DeviceMesh,
     by_vocabulary: bool,
 ) -> Loss:
-    """The loss of a rank that has a piece of the sequence and a piece of the vocabulary."""
-    group, rank, size = mesh.get_group().group_name, mesh.get_local_rank(), mesh.size()
+    """Returns the loss of a rank that has a piece of the sequence and a piece of the lm_head.
+
+    `by_vocabulary` gathers the sequence, and each rank computes its piece of the logits. Otherwise
+    the lm_head is gathered, and each rank computes the logits of its own tokens.
+    """
+    group = mesh.get_group().group_name
+    rank, size = mesh.get_local_rank(), mesh.size()
     if by_vocabulary:
         part = VocabularyPart(
             chunk(vocab, size, rank).start, vocab, partial(all_gather, dim=0, group=group)
         )
         loss = make_loss(part=part)
-        whole = partial(all_gather, dim=_SEQUENCE, group=group)
+        gather_sequence = partial(all_gather, dim=_SEQUENCE, group=group)
 
-        def by_parts(hidden: Tensor, *args: Any, **kw: Any) -> Tensor:
-            if teacher := kw.get("teacher"):
-                kw["teacher"] = teacher._replace(hidden=whole(teacher.hidden))
-            return loss(whole(hidden), *args, **kw)
+        def vocabulary_parallel_loss(hidden: Tensor, *args: Any, **options: Any) -> Tensor:
+            if teacher := options.get("teacher"):
+                options["teacher"] = teacher._replace(hidden=gather_sequence(teacher.hidden))
+            return loss(gather_sequence(hidden), *args, **options)
 
-        return by_parts
+        return vocabulary_parallel_loss
 
     loss = make_loss()
 
-    def by_tokens(
-        hidden: Tensor, weight: Tensor, labels: Tensor, tally: Tally | None = None, **kw: Any
+    def sequence_parallel_loss(
+        hidden: Tensor, weight: Tensor, labels: Tensor, tally: Tally | None = None, **options: Any
     ) -> Tensor:
-        tally = tally and tally._replace(groups=_own_tokens(tally.groups, rank, size))
-        if teacher := kw.get("teacher"):
-            kw["teacher"] = teacher._replace(weight=gather_lm_head(teacher.weight, vocab, mesh))
+        if tally:
+            tally = tally._replace(groups=_own_tokens(tally.groups, rank, size))
+        if teacher := options.get("teacher"):
+            options["teacher"] = teacher._replace(
+                weight=gather_lm_head(teacher.weight, vocab, mesh)
+            )
         unsharded = gather_lm_head(weight.to(hidden.dtype), vocab, mesh)
-        return loss(hidden, unsharded, _own_tokens(labels, rank, size), tally=tally, **kw)
+        return loss(hidden, unsharded, _own_tokens(labels, rank, size), tally=tally, **options)
 
-    return by_tokens
+    return sequence_parallel_loss
 
 
 def gather_lm_head(weight: Tensor, vocab: int, mesh: DeviceMesh) -> Tensor:
+    """Joins the tensor ranks' rows of the lm_head into (vocab, dim). The last may have fewer."""
     if mesh.size() == 1:
         return weight
     padded = F.pad(weight, (0, 0, 0, chunk(vocab, mesh.size(), 0).stop - len(weight)))
@@ -101,7 +116,10 @@ def gather_lm_head(weight: Tensor, vocab: int, mesh: DeviceMesh) -> Tensor:
 
 
 def align_gradients(parameters: Iterable[Tensor]) -> None:
-    """Without FSDP2, torch 2.10 replicates the gradient of a matrix with unevenly split columns."""
+    """Gives each gradient the placements of its weight.
+
+    Without FSDP2, torch 2.10 replicates the gradient of a matrix with unevenly split columns.
+    """
     for weight in parameters:
         gradient: Any = weight.grad
         if isinstance(weight, DTensor) and gradient.placements != weight.placements:
@@ -109,18 +127,23 @@ def align_gradients(parameters: Iterable[Tensor]) -> None:
 
 
 def distribute(target: Declared, mesh: DeviceMesh, *dims: int | None) -> None:
-    """Split that dimension of the parameter along each of the mesh's. None copies it instead."""
+    """Turns a parameter into a DTensor, of which its layer sees the local part.
+
+    `dims` names the parameter's dimension that each of the mesh's splits, or None to replicate it.
+    If the last replicates it, each backward pass all-reduces the gradient over those ranks.
+    """
     placements = [Replicate() if dim is None else Shard(dim) for dim in dims]
-    weight, transforms = target.parameter, target.layer.transforms[target.key]
+    weight = target.parameter
+    transforms = target.layer.transforms[target.key]
     split = distribute_tensor(weight, mesh, placements, src_data_rank=None)
     target.layer.register_parameter(target.key, nn.Parameter(split, weight.requires_grad))
-    transforms.append(_own)
+    transforms.append(_to_local)
     if dims[-1] is None and weight.requires_grad:
         group = mesh.get_group(mesh.ndim - 1).group_name
         transforms.append(partial(all_reduce_gradient, group=group))
 
 
-def _own(weight: Tensor) -> Tensor:
+def _to_local(weight: Tensor) -> Tensor:
     assert isinstance(weight, DTensor)
     return weight.to_local()
 
@@ -133,11 +156,11 @@ def _own_tokens(x: Tensor, rank: int, ranks: int) -> Tensor:
     return x.chunk(ranks, _SEQUENCE)[rank]
 
 
-def _enter(module: nn.Module, args: tuple[Any, ...], group: str) -> tuple[Any, ...]:
+def _gather_input(module: nn.Module, args: tuple[Any, ...], group: str) -> tuple[Any, ...]:
     return all_gather(args[0], _SEQUENCE, group), *args[1:]
 
 
-def _leave(
-    module: nn.Module, args: tuple[Any, ...], output: Any, combine: Callable[[Tensor], Tensor]
+def _scatter_output(
+    module: nn.Module, args: tuple[Any, ...], output: Any, scatter: Callable[[Tensor], Tensor]
 ) -> Any:
-    return (combine(output[0]), output[1]) if isinstance(output, tuple) else combine(output)
+    return (scatter(output[0]), output[1]) if isinstance(output, tuple) else scatter(output)

@@ -18,13 +18,13 @@ class Route(NamedTuple):
     """Says how tokens are dispatched as rows to other ranks, and how the results are combined."""
 
     split_sizes: Tensor
-    """On the host, (2, ranks): how many rows leave for each rank, and arrive from each."""
+    """Counts the rows that leave for each rank and arrive from each: (2, ranks), on the host."""
     tokens: Tensor
-    """The token of each row that leaves."""
+    """Gives the token of each row that leaves: (rows,)."""
     rows: Tensor
-    """(tokens, rows of each): the reverse."""
+    """Gives the rows of each token: (tokens, rows of a token)."""
     order: Tensor
-    """Sorts the rows that arrive into their groups."""
+    """Sorts the rows that arrive by their experts."""
 
 
 class TokenExchange:
@@ -57,10 +57,10 @@ class TokenExchange:
 
     def _advance(self, x: Tensor | None, route: Route | None, is_dispatch: bool) -> None:
         inputs = [self._dependency] if x is None else [self._dependency, x]
-        now = list(route or ())
-        self._dependency, *finished = _swap(
+        new_route = list(route or ())
+        self._dependency, *finished = _start_and_finish(
             inputs,
-            now,
+            new_route,
             self._route,
             is_dispatch,
             self._is_dispatch,
@@ -68,77 +68,109 @@ class TokenExchange:
             self._group,
         )
         self._results += finished
-        self._route, self._is_dispatch = now, is_dispatch
+        self._route = new_route
+        self._is_dispatch = is_dispatch
         if x is not None:
             self._width_and_dtype = x.size(1), x.dtype
 
 
-_under_way: dict[str, tuple[Any, Tensor, Tensor]] = {}
-"""A group's work and its two buffers. The compiler never sees those, and so cannot reuse them."""
+class _Transfer(NamedTuple):
+    """Keeps an all-to-all's buffers alive. The compiler never sees them, and cannot reuse them."""
+
+    work: Any
+    sent: Tensor
+    received: Tensor
+
+
+_under_way: dict[str, _Transfer] = {}
+"""This holds the one unfinished all-to-all of each process group."""
 
 
 @torch.library.custom_op("maester::all_to_all_rows", mutates_args=())
-def _swap(
+def _start_and_finish(
     inputs: list[Tensor],
     route: list[Tensor],
-    earlier: list[Tensor],
+    earlier_route: list[Tensor],
     is_dispatch: bool,
     was_dispatch: bool,
     width: int,
     dtype: torch.dtype,
     group: str,
 ) -> list[Tensor]:
-    """`inputs` are a dependency, which only orders the calls, and what is to go by `route`, if any.
-    Returns a new one, and what went by the `earlier` route, with that `width` and `dtype`."""
-    last, results = _under_way.pop(group, None), [torch.empty_like(inputs[0])]
+    """Starts an all-to-all along `route`, and then finishes the one along `earlier_route`.
+
+    Each route is a `Route` as a list, or is empty if there is nothing to start or to finish.
+    `inputs` are a dependency, which only orders the calls, and the tensor to send, if any. Returns
+    a new dependency and the finished result, if any, which has that `width` and `dtype`.
+    """
+    earlier = _under_way.pop(group, None)
+    results = [torch.empty_like(inputs[0])]
     if route:
         _under_way[group] = _start(inputs[1], Route(*route), is_dispatch, group)
-    if last:  # Without an `earlier` route, it is left from a pass that was cut short.
-        last[0].wait()
-    if earlier:
-        assert last
-        way, rows = Route(*earlier), last[2]
+    if earlier:  # Without an `earlier_route`, it is left from a pass that was cut short.
+        earlier.work.wait()
+    if earlier_route:
+        assert earlier
+        finished = Route(*earlier_route)
         if was_dispatch:
-            results.append(rows.index_select(0, way.order))
+            results.append(earlier.received.index_select(0, finished.order))
         else:
-            results.append(F.embedding_bag(way.rows, rows, mode="sum"))
+            results.append(F.embedding_bag(finished.rows, earlier.received, mode="sum"))
     return results
 
 
-def _start(x: Tensor, route: Route, is_dispatch: bool, group: str) -> tuple[Any, Tensor, Tensor]:
-    leaving, arriving = route.split_sizes.tolist()[:: 1 if is_dispatch else -1]
+def _start(x: Tensor, route: Route, is_dispatch: bool, group: str) -> _Transfer:
     if is_dispatch:
+        leaving, arriving = route.split_sizes.tolist()
         sent = x.index_select(0, route.tokens)
     else:
+        arriving, leaving = route.split_sizes.tolist()
         sent = x.new_empty(x.shape).index_copy_(0, route.order, x)
-    received, ranks = x.new_empty(sum(arriving), x.size(1)), group_named(group)
-    work = dist.all_to_all_single(received, sent, arriving, leaving, group=ranks, async_op=True)
-    return work, sent, received
+    received = x.new_empty(sum(arriving), x.size(1))
+    work = dist.all_to_all_single(
+        received, sent, arriving, leaving, group=group_named(group), async_op=True
+    )
+    return _Transfer(work, sent, received)
 
 
-@_swap.register_fake
-def _(inputs: list[Tensor], route: list[Tensor], earlier: list[Tensor], *rest: Any) -> list[Tensor]:
+@_start_and_finish.register_fake
+def _(
+    inputs: list[Tensor], route: list[Tensor], earlier_route: list[Tensor], *rest: Any
+) -> list[Tensor]:
     _, was_dispatch, width, dtype, _ = rest
     results = [torch.empty_like(inputs[0])]
-    if earlier:
-        count = (Route(*earlier).order if was_dispatch else Route(*earlier).rows).size(0)
+    if earlier_route:
+        finished = Route(*earlier_route)
+        count = (finished.order if was_dispatch else finished.rows).size(0)
         results.append(inputs[0].new_empty(count, width, dtype=dtype))
     return results
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    sent, route, earlier, ctx.is_dispatch, ctx.was_dispatch, _, _, ctx.group = inputs
-    ctx.like, ctx.count = (sent[-1].size(-1), sent[-1].dtype), len(route)
-    ctx.save_for_backward(*route, *earlier)
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    sent, route, earlier_route, ctx.is_dispatch, ctx.was_dispatch, _, _, ctx.group = inputs
+    ctx.width, ctx.dtype = sent[-1].size(-1), sent[-1].dtype
+    ctx.route_length = len(route)
+    ctx.save_for_backward(*route, *earlier_route)
 
 
-def _differentiate(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
-    """The gradient of what arrived goes back, and that of what was sent arrives."""
+def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+    """Starts sending back the gradient of what arrived, and receives that of what was sent.
+
+    The gradient of a dispatch is a combine, and that of a combine is a dispatch.
+    """
     saved = list(ctx.saved_tensors)
-    route, earlier = saved[: ctx.count], saved[ctx.count :]
-    back = not ctx.was_dispatch, not ctx.is_dispatch
-    results = _swap(grads, earlier, route, *back, *ctx.like, ctx.group)
-    return results, [None] * len(route), [None] * len(earlier), *[None] * 5
+    route, earlier_route = saved[: ctx.route_length], saved[ctx.route_length :]
+    results = _start_and_finish(
+        grads,
+        route=earlier_route,
+        earlier_route=route,
+        is_dispatch=not ctx.was_dispatch,
+        was_dispatch=not ctx.is_dispatch,
+        width=ctx.width,
+        dtype=ctx.dtype,
+        group=ctx.group,
+    )
+    return results, [None] * len(route), [None] * len(earlier_route), None, None, None, None, None
 
 
-_swap.register_autograd(_differentiate, setup_context=_save)
+_start_and_finish.register_autograd(_backward, setup_context=_setup_context)

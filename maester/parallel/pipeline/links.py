@@ -17,29 +17,38 @@ from maester.parallel.shards import local
 
 
 class Links:
-    """Stages are named by their numbers. Without a pipeline there is one, and nothing travels."""
+    """Sends tensors between a pipeline's stages, which are named by their numbers.
+
+    Without a pipeline there is one stage, and nothing travels.
+    """
 
     def __init__(self, model: Decoder, mesh: Mesh, settings: StepSettings):
-        self._model, self._mesh = model, mesh
+        self._model = model
+        self._mesh = mesh
         self._dtype = getattr(torch, settings.mixed_precision_param)
         self._ranks = stage_ranks(settings.pipeline_schedule, mesh.dims.pp)
         self._group = mesh.pipeline.get_group() if mesh.pipeline else None
         self._sending: dist.Work | None = None
 
     def send(self, x: Tensor, stage: int) -> None:
-        """It travels beside the work that follows, until the next is sent."""
+        """Waits for the last send, and starts sending `x` to that stage beside the work that
+        follows."""
         if x.dtype != self._dtype:
             raise UserError(f"In a pipeline a block must return {self._dtype}, not {x.dtype}.")
         self.flush()
         self._sending = self._start(dist.isend, x.detach().contiguous(), stage)
 
     def flush(self) -> None:
+        """Waits for the last send."""
         if self._sending:
             self._sending.wait()
         self._sending = None
 
     def receive(self, positions: Tensor, stage: int, width: int) -> tuple[Tensor, dist.Work]:
-        """Those tokens' hidden states, or their gradient, once the work is done."""
+        """Starts receiving hidden states, or their gradient, for those positions from that stage.
+
+        Returns a tensor of (sequences, this rank's tokens, width), and the work that fills it.
+        """
         x = self._empty_hidden(positions, width)
         return x, self._start(dist.irecv, x, stage)
 
@@ -55,16 +64,22 @@ class Links:
         return torch.empty(shape, dtype=self._dtype, device=self._mesh.device)
 
     def _start(self, transfer: Callable[..., Any], x: Tensor, stage: int) -> dist.Work:
-        """As a batch, or else NCCL would make a communicator for each two ranks."""
+        """Starts a send or a receive as a batch of one.
+
+        Otherwise NCCL would make a communicator for each pair of ranks.
+        """
         operation = dist.P2POp(transfer, x, group=self._group, group_peer=self._ranks[stage])
         return dist.batch_isend_irecv([operation])[0]
 
     def forward(
         self, ids: Tensor, positions: Tensor, lm_head: LMHeadFunction | None, **more: Any
     ) -> Tensor | None:
-        """As the decoder's, but stage by stage, and with no gradient between ranks. Only the
-        rank that has the lm_head gets a result."""
-        segments, x = self._model.segments, None
+        """Runs the decoder forward stage by stage, with no gradient between the ranks.
+
+        Only the rank that has the lm_head gets a result, and the others get None.
+        """
+        segments = self._model.segments
+        x = None
         for stage, segment in segments.items():
             if not (segment.is_first or stage - 1 in segments):
                 x, work = self.receive(positions, stage - 1, self._model.architecture.dim)
@@ -76,30 +91,38 @@ class Links:
         return x if segment.is_last else None
 
     def from_last(self, x: Tensor) -> Tensor:
-        """Fill it with what the rank of the last stage has."""
+        """Fills `x` with the values that it has on the last stage's rank, and returns it."""
         if self._group:
             dist.broadcast(x, group=self._group, group_src=self._ranks[-1])
         return x
 
     @property
     def tied_copies(self) -> dict[str, Tensor]:
-        """The parameters of which the first stage's rank has the originals."""
+        """Returns this rank's tied parameters whose originals are on the first stage's rank."""
         model = self._model
         is_copy = model.holds(model.tok_embeddings) and 0 not in model.segments
         return dict(model.tok_embeddings.named_parameters("tok_embeddings")) if is_copy else {}
 
     def sum_tied_gradients(self) -> None:
-        """Both ends get the same sum, so that their copies stay equal."""
-        model, first, last = self._model, self._ranks[0], self._ranks[-1]
-        if first == last or model.output or not model.holds(model.tok_embeddings):
+        """Adds up a tied embedding's gradients from the two ends of the pipeline.
+
+        Both get the same sum, so that their copies stay equal. Each rank sends only its own shard.
+        """
+        model = self._model
+        is_on_two_ranks = self._ranks[0] != self._ranks[-1] and not model.output
+        if not (is_on_two_ranks and model.holds(model.tok_embeddings)):
             return
-        for weight in (each for each in model.tok_embeddings.parameters() if each.requires_grad):
+        for weight in model.tok_embeddings.parameters():
+            if not weight.requires_grad:
+                continue
             assert weight.grad is not None
-            if not (own := local(weight.grad)).numel():
+            own = local(weight.grad)
+            if own.numel() == 0:
                 continue
             total = own.to(self._mesh.device).contiguous()
             if 0 in model.segments:
-                self._start(dist.irecv, theirs := torch.empty_like(total), -1).wait()
+                theirs = torch.empty_like(total)
+                self._start(dist.irecv, theirs, -1).wait()
                 self._start(dist.isend, total.add_(theirs), -1).wait()
             else:
                 self._start(dist.isend, total, 0).wait()

@@ -23,30 +23,43 @@ from maester.models.layers.linear import Linear
 
 
 def postponable(block: Block) -> Iterator[list[Linear]]:
-    """Groups of plain, trained layers with the same input, which each run once on all tokens."""
+    """Yields the layers whose weight gradients can wait, in groups that share their input.
+
+    Those are the plain, trained projections, which each run once on all tokens.
+    """
     for layer in block.sublayers:
-        if isinstance(layer, Attention | FeedForward) and type(layer) in (Attention, FeedForward):
-            last = layer.o_proj if isinstance(layer, Attention) else layer.down_proj
-            for group in [getattr(layer, name) for name in layer.projections], [last]:
-                plain = [x for x in group if type(x) is Linear and x.matmul is matmul]
-                if trained := [x for x in plain if x.weight.requires_grad]:
-                    yield trained
+        if type(layer) is Attention:
+            last = layer.o_proj
+        elif type(layer) is FeedForward:
+            last = layer.down_proj
+        else:
+            continue
+        first = [getattr(layer, name) for name in layer.projections]
+        for group in first, [last]:
+            plain = [each for each in group if type(each) is Linear and each.matmul is matmul]
+            if trained := [each for each in plain if each.weight.requires_grad]:
+                yield trained
 
 
 class WeightGradients:
-    """The weight gradients that a block still owes, microbatch by microbatch."""
+    """Postpones a block's weight gradients, and later computes them microbatch by microbatch."""
 
     def __init__(self, block: Block, placeholder: partial[Tensor], tensor_ranks: int):
-        """`placeholder` makes one of a given width. The block is not yet parallel."""
+        """`placeholder` takes a width and makes one. The block must not be parallel yet."""
         self._groups: list[tuple[Tensor, dict[Linear, Tensor]]] = []
+        """Each group has a placeholder for its input, and one for each layer's result."""
         self._edges: dict[Linear, GradientEdge] = {}
-        self._owed: deque[list[tuple[Linear, Tensor, Tensor]]] = deque()
+        self._pending: deque[list[tuple[Linear, Tensor, Tensor]]] = deque()
+        """For each microbatch, this lists each layer with its input and its result's gradient."""
         for group in list(postponable(block)):
-            shapes = [x.specs["weight"].shape_on_rank(tensor_ranks) for x in group]
+            shapes = [layer.specs["weight"].shape_on_rank(tensor_ranks) for layer in group]
             if any(size % 1 for shape in shapes for size in shape):
                 continue  # The ranks' widths differ.
             of_input = placeholder(int(shapes[0][1]))
-            of_results = {x: placeholder(int(y[0])) for x, y in zip(group, shapes, strict=True)}
+            of_results = {
+                layer: placeholder(int(shape[0]))
+                for layer, shape in zip(group, shapes, strict=True)
+            }
             self._groups.append((of_input, of_results))
             for layer in group:
                 layer.use_matmul(
@@ -55,39 +68,44 @@ class WeightGradients:
         block.register_forward_pre_hook(self._find_weights)
 
     def _find_weights(self, *_: object) -> None:
-        """FSDP2 shows autograd's end of a weight only during a forward pass."""
+        """Notes where autograd takes each weight's gradient, which FSDP2 shows only in forward."""
         if torch.is_grad_enabled() and not self._edges:
             layers = (layer for _, of_results in self._groups for layer in of_results)
             self._edges = {layer: get_gradient_edge(layer.value()) for layer in layers}
 
     def after_input_gradient_pass(self) -> None:
         """Keeps the two factors of each weight's gradient."""
-        self._owed.append([])
+        self._pending.append([])
         for of_input, of_results in self._groups:
-            x = _taken(of_input)
-            self._owed[-1] += [(layer, x, _taken(each)) for layer, each in of_results.items()]
+            x = _take_grad(of_input)
+            self._pending[-1] += [
+                (layer, x, _take_grad(each)) for layer, each in of_results.items()
+            ]
 
     def run_weight_gradient_pass(self) -> None:
         """Multiplies the factors of the oldest microbatch."""
-        owed = self._owed.popleft()
-        while owed:
-            layer, x, grad = owed.pop()
+        factors = self._pending.popleft()
+        while factors:
+            layer, x, grad = factors.pop()
             torch.autograd.backward(self._edges[layer], matmul(grad.T, x), retain_graph=True)
 
 
 def make_placeholder(tokens: int, dtype: torch.dtype, device: torch.device, width: int) -> Tensor:
-    """It takes no memory."""
+    """Makes a (tokens, width) tensor that takes no memory, and only receives a gradient."""
     shape = tokens, width
     return torch.empty_strided(shape, (0, 0), dtype=dtype, device=device, requires_grad=True)
 
 
-def _taken(placeholder: Tensor) -> Tensor:
-    found, placeholder.grad = placeholder.grad, None
-    assert found is not None
-    return found
+def _take_grad(placeholder: Tensor) -> Tensor:
+    grad = placeholder.grad
+    assert grad is not None
+    placeholder.grad = None
+    return grad
 
 
 class _Matmul:
+    """Stands in for a linear layer's matmul, and leaves out the weight's gradient."""
+
     def __init__(self, of_result: Tensor, of_input: Tensor | None):
         self.of_result, self.of_input = of_result, of_input
 
@@ -101,11 +119,16 @@ class _Matmul:
 
 
 class _WithoutWeightGradient(torch.autograd.Function):
+    """Multiplies, and in backward hands the weight gradient's factors to the placeholders."""
+
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, matrix: Tensor, of_result: Tensor, of_input: Tensor | None
     ) -> Tensor:
-        ctx.save_for_backward(matrix, *([] if of_input is None else [x]))
+        if of_input is None:  # Another layer of the group hands out the input.
+            ctx.save_for_backward(matrix)
+        else:
+            ctx.save_for_backward(matrix, x)
         return matmul(x, matrix)
 
     @staticmethod
