@@ -22,15 +22,17 @@ class Objective:
     """Errors about that model begin with this name."""
 
     def begin_step(self, batch: Mapping[str, Tensor]) -> None:
-        """`batch` has this rank's arrays of all the step's microbatches."""
+        """Runs before a step's microbatches. `batch` has this rank's arrays of them all."""
 
     def loss(self, model: ParallelModel, microbatch: Microbatch) -> Tensor:
-        """This rank's share of the step's loss, times the loss scale. It must be a sum over tokens,
-        so that neither the layout nor accumulation can change it."""
+        """Returns this rank's share of the step's loss, times the loss scale.
+
+        It must be a sum over tokens, so that neither the layout nor accumulation can change it.
+        """
         raise NotImplementedError
 
     def end_step(self, skip: Tensor) -> None:
-        """After the update. If `skip` is 1.0, the step has changed no weight."""
+        """Runs after the update. If `skip` is 1.0, the step has changed no weight."""
 
     def metrics(self) -> dict[str, Any]:
         """Returns what to log at a logged step."""
@@ -40,9 +42,14 @@ class Objective:
         """Returns what a checkpoint keeps, as JSON."""
 
     def load_state(self, state: Any, weights_only: bool) -> None:
-        """With `weights_only`, the job takes a checkpoint's weights but does not go on from it."""
+        """Takes back what `state` has returned.
+
+        With `weights_only`, the job takes a checkpoint's weights but does not go on from it.
+        """
 
 
 class NextToken(Objective):
+    """Minimizes the cross-entropy of each label."""
+
     def loss(self, model: ParallelModel, microbatch: Microbatch) -> Tensor:
         return model.cross_entropy(microbatch)

@@ -9,10 +9,13 @@ from maester.parallel.model import Microbatch, ParallelModel
 
 
 class Distillation(Objective):
+    """Mixes the labels' cross-entropy with the divergence from the teacher's distribution."""
+
     frozen_setting = "distillation.teacher"
 
     def __init__(self, settings: DistillationSettings):
-        self.frozen_weights, self._settings = settings.teacher, settings
+        self.frozen_weights = settings.teacher
+        self._settings = settings
 
     def loss(self, model: ParallelModel, microbatch: Microbatch) -> Tensor:
         head = model.frozen_head(microbatch)

@@ -22,15 +22,21 @@ from maester.torch_compat import foreach_add_
 
 
 class LoadBalancing(Objective):
+    """Adds the routers' auxiliary loss, and adjusts their biases after each step."""
+
     def __init__(self, model: Decoder, device: torch.device, pipeline_ranks: int = 1):
-        self._sizes, self._pipeline_ranks = (sizes := model.architecture), pipeline_ranks
+        self._sizes = model.architecture
+        self._pipeline_ranks = pipeline_ranks
         by_block = [modules_of(block, Router) for block in model.all_blocks]
-        self._routers, self._held = [x for y in by_block for x in y], {*model.modules()}
+        self._routers = [router for routers in by_block for router in routers]
+        """These are the whole model's. Each has a row in the (routers, experts) tables below."""
+        self._own_modules = set(model.modules())
         self._first_rows = [0, *accumulate(map(len, by_block))]
-        """Of each block, in the tables of all routers."""
-        self._load = torch.ones(len(self._routers), sizes.n_experts, device=device)
-        """Each expert's tokens in the last step, as a multiple of its fair share."""
+        """This gives the row of each block's first router."""
+        self._load = torch.ones(len(self._routers), self._sizes.n_experts, device=device)
+        """This gives each expert's tokens in the last step, as a multiple of its fair share."""
         self._counts = torch.zeros_like(self._load, dtype=torch.int64)
+        """This counts each expert's tokens in the present step."""
         self._loss = self._tokens = self._load.new_zeros(())
 
     @staticmethod
@@ -45,16 +51,18 @@ class LoadBalancing(Objective):
         self._loss = torch.zeros_like(self._loss)
 
     def loss(self, model: ParallelModel, microbatch: Microbatch) -> Tensor:
-        """Count a microbatch, and return its share of the auxiliary loss.
+        """Counts the microbatch's tokens for each expert, and returns its share of the auxiliary
+        loss.
 
-        That is transformers' for each layer on its own, averaged over the layers.
+        That is transformers' loss for each layer on its own, averaged over the layers.
         """
         routings = [each for each in microbatch.side_outputs if isinstance(each, Routing)]
         if not routings:
             return self._load.new_zeros(())
         segment = model.segment_of(microbatch)
         first = self._first_rows[segment.start if segment else 0]
-        rows, is_real = slice(first, first + len(routings)), microbatch["document_ids"] >= 0
+        rows = slice(first, first + len(routings))
+        is_real = microbatch["document_ids"] >= 0  # Padding does not count.
         chosen = torch.stack([each.chosen for each in routings])
         ones = is_real[..., None].long().expand_as(chosen)
         self._counts[rows].scatter_add_(1, chosen.flatten(1), ones.flatten(1))
@@ -66,15 +74,18 @@ class LoadBalancing(Objective):
         return share * self._sizes.router_aux_loss_coef * microbatch.loss_scale
 
     def end_step(self, skip: Tensor) -> None:
+        """Updates the load, and moves each router's bias towards its underused experts."""
         reduce_over_world(self._counts)
         reduce_over_world(self._loss)
-        totals, keeps = self._counts.sum(1, keepdim=True), skip.to(self._load.device).bool()
+        totals = self._counts.sum(1, keepdim=True)
+        is_skipped = skip.to(self._load.device).bool()
         wide = torch.float64 if abilities_of(self._load.device).float64 else torch.float32
-        scaled = self._counts * self._sizes.n_experts
-        self._load = torch.where(keeps, self._load, (scaled / totals.to(wide)).float())
-        if (rate := self._sizes.router_bias_rate) and (biases := self._biases()):
-            changes = (totals - scaled).sign() * rate * ~keeps
-            foreach_add_([*biases.values()], [changes[row] for row in biases])
+        scaled = self._counts * self._sizes.n_experts  # An even load makes this equal `totals`.
+        self._load = torch.where(is_skipped, self._load, (scaled / totals.to(wide)).float())
+        rate = self._sizes.router_bias_rate
+        if rate and (biases := self._biases()):
+            changes = (totals - scaled).sign() * rate * ~is_skipped
+            foreach_add_(list(biases.values()), [changes[row] for row in biases])
 
     def metrics(self) -> dict[str, Any]:
         return {
@@ -89,11 +100,16 @@ class LoadBalancing(Objective):
 
     def load_state(self, state: dict[str, Any], weights_only: bool) -> None:
         # Format version 1 has the biases here, and not among the tensors.
-        for row, bias in self._biases().items() if state.get("bias") else []:
-            bias.copy_(torch.tensor(state["bias"][row]))
+        if state.get("bias"):
+            for row, bias in self._biases().items():
+                bias.copy_(torch.tensor(state["bias"][row]))
         if not weights_only:
             self._load = self._load.new_tensor(state["load"])
 
     def _biases(self) -> dict[int, Tensor]:
-        """The rank's own, by their rows."""
-        return {n: x.bias for n, x in enumerate(self._routers) if x.has_bias and x in self._held}
+        """Returns the biases of this rank's routers, by their rows."""
+        return {
+            row: router.bias
+            for row, router in enumerate(self._routers)
+            if router.has_bias and router in self._own_modules
+        }

@@ -14,11 +14,11 @@ from maester.objectives.distillation import Distillation
 from maester.objectives.load_balancing import LoadBalancing
 
 OBJECTIVES: dict[str, Callable[..., Objective]] = {"next_token": NextToken}
-"""Plug-ins add to it."""
+"""This has each objective by the name that the settings use. Plug-ins add to it."""
 BUILT_IN = frozenset(OBJECTIVES)
 
 Objectives = dict[str, Objective]
-"""By the keys of their states in a checkpoint."""
+"""The keys are those under which a checkpoint keeps the objectives' states."""
 
 
 def objective_of(settings: Config) -> tuple[str, Objective]:
@@ -27,7 +27,8 @@ def objective_of(settings: Config) -> tuple[str, Objective]:
         if settings.objective != ObjectiveSettings().objective:
             raise UserError("[distillation] is an objective. Remove it, or the setting objective.")
         return "distillation", Distillation(settings.distillation)
-    if (name := settings.objective) not in OBJECTIVES:
+    name = settings.objective
+    if name not in OBJECTIVES:
         raise UserError(
             f"objective {name!r} is unknown. Use one of {', '.join(OBJECTIVES)}, or name the file "
             "that adds it in plugins."
@@ -36,12 +37,12 @@ def objective_of(settings: Config) -> tuple[str, Objective]:
         objective = OBJECTIVES[name](**settings.objective_cfg)
     except (TypeError, ValueError) as error:
         raise UserError(f"objective_cfg does not suit {name}: {first_line(error)}") from None
-    state_of(objective)
+    state_of(objective)  # A state that is not JSON should fail now, and not at the first save.
     return f"objective.{name}", objective
 
 
 def state_of(objective: Objective) -> Any:
-    """A copy, as the objective goes on changing while a checkpoint is written."""
+    """Returns a copy of the objective's state, which goes on changing while it is saved."""
     try:
         return json.loads(json.dumps(objective.state()))
     except TypeError as error:
@@ -49,7 +50,7 @@ def state_of(objective: Objective) -> Any:
 
 
 def auxiliary_objectives(model: Decoder, mesh: Mesh) -> Objectives:
-    """Returns those that add to the loss what a forward pass has left, on every pipeline stage."""
+    """Returns the objectives that the model itself brings. They run on every pipeline stage."""
     if not LoadBalancing.applies_to(model):
         return {}
     return {"routers": LoadBalancing(model, mesh.device, mesh.dims.pp)}

@@ -18,7 +18,7 @@ def trial_optimizers(
     steps: int,
     specs: Specs | None = None,
 ) -> Optimizers:
-    """For tiny parameters of the same names, with their state."""
+    """Builds the optimizers, with their state, for tiny parameters of the same names."""
     tiny = {name: tiny_like(each) for name, each in parameters.items()}
     optimizers = Optimizers(tiny, settings, steps, specs)
     try:
@@ -34,7 +34,7 @@ def dry_run(
     steps: int,
     specs: Specs | None = None,
 ) -> dict[str, str]:
-    """Try the groups and the schedule. Returns `Optimizers.classes()`."""
+    """Tries the groups and the schedule on tiny parameters, and returns `Optimizers.classes()`."""
     optimizers = trial_optimizers(parameters, settings, steps, specs)
     try:
         json.dumps(optimizers.values())
@@ -52,7 +52,10 @@ def dry_run(
 
 
 def refuse_unshardable(groups: list[OptimizerGroup]) -> None:
-    """In torch 2.13 these use operators that DTensors lack. The dry run has plain tensors."""
+    """Refuses optimizers that use operators which DTensors lack in torch 2.13.
+
+    The dry run cannot find those, as it has plain tensors.
+    """
     for group in groups:
         name = group.opt_class.rpartition(".")[2]
         if name in ("Adafactor", "Rprop"):
@@ -69,12 +72,16 @@ def refuse_unshardable(groups: list[OptimizerGroup]) -> None:
 
 
 def refuse_coupled(groups: list[OptimizerGroup]) -> None:
-    """In a pipeline each rank's optimizer sees only its own parameters. One that also goes by
-    the others, as Prodigy does for its step size, would make another run."""
+    """Refuses optimizers whose update of one parameter depends on the others.
+
+    In a pipeline each rank's optimizer sees only its own parameters. One that also goes by the
+    others, as Prodigy does for its step size, would make another run.
+    """
     for number, group in enumerate(groups):
         if group.is_frozen:
             continue
-        alone, beside_another = (_after_some_steps(group, number, count) for count in (1, 2))
+        alone = _after_some_steps(group, number, count=1)
+        beside_another = _after_some_steps(group, number, count=2)
         if not torch.allclose(alone, beside_another, rtol=1e-4, atol=0, equal_nan=True):
             raise UserError(
                 f"optimizer_groups.{number}: {group.opt_class} updates a parameter by what it sees "
@@ -84,26 +91,32 @@ def refuse_coupled(groups: list[OptimizerGroup]) -> None:
 
 
 def _after_some_steps(group: OptimizerGroup, number: int, count: int) -> Tensor:
-    """The first of so many matrices. The others have larger gradients, which change their sign."""
+    """Trains `count` small matrices together, and returns the first.
+
+    The others have larger gradients, which change their sign in every step.
+    """
     matrices: list[Tensor] = [nn.Parameter(torch.zeros(2, 2 + n)) for n in range(count)]
     optimizer = build_optimizer(group, number, matrices)
     with torch.random.fork_rng(devices=[]):
         for step in range(10):
-            torch.default_generator.manual_seed(step)  # For one that draws random numbers.
-            for n, matrix in enumerate(matrices):
-                matrix.grad = (torch.eye(*matrix.shape) + 0.5) * (-1) ** (n * step) * 10**n
+            torch.default_generator.manual_seed(step)  # The optimizer may draw random numbers.
+            for index, matrix in enumerate(matrices):
+                sign = (-1) ** (index * step)
+                matrix.grad = (torch.eye(*matrix.shape) + 0.5) * sign * 10**index
             optimizer.step()
     return matrices[0].detach()
 
 
 def idle_groups(parameters: Mapping[str, Tensor], groups: list[OptimizerGroup]) -> list[int]:
-    """Those whose parameters adapters leave frozen."""
+    """Returns the numbers of the groups whose parameters LoRA leaves all frozen."""
     members = members_of(parameters, groups)
-    return [n for n, group in enumerate(groups) if not (members[n] or group.is_frozen)]
+    return [
+        number for number, group in enumerate(groups) if not (members[number] or group.is_frozen)
+    ]
 
 
 def fresh_muon_groups(parameters: Mapping[str, Tensor], groups: list[OptimizerGroup]) -> list[int]:
-    """Those that train with Muon at a learning rate for fresh weights."""
+    """Returns the numbers of the groups that use Muon at a learning rate for fresh weights."""
     members = members_of(parameters, groups)
     return [
         number

@@ -7,6 +7,7 @@ from maester.errors import UserError, first_line, suggest
 
 
 def import_class(path: str, base: type, setting: str) -> Any:
+    """Imports a subclass of `base` from a dotted path. Its errors begin with the `setting`."""
     module_name, _, name = path.rpartition(".")
     try:
         module = importlib.import_module(module_name)

@@ -2,8 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
-from itertools import compress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,7 +20,16 @@ from maester.torch_compat import skips_on_device
 Specs = Mapping[str, ParameterSpec]
 
 
+class _Subgroup(NamedTuple):
+    """Stands for the parameters of a group that share a muP scale, and so an optimizer."""
+
+    group: int
+    lr_scale: float
+
+
 class Optimizers:
+    """Steps the optimizers and learning rate schedules of all groups together."""
+
     def __init__(
         self,
         parameters: Mapping[str, Tensor],
@@ -31,66 +39,73 @@ class Optimizers:
         held: Mapping[str, Tensor] | None = None,
         rewarm: Rewarm | None = None,
     ):
-        """A group has an optimizer for each scale that `specs` give its learning rate. It trains
-        the `held` parameters of those names, which in a pipeline are not all."""
-        held, groups = parameters if held is None else held, settings.optimizer_groups
-        self.parameters, self.trained = held, [x for x in held.values() if x.requires_grad]
-        parts: dict[tuple[int, float], list[str]] = {}
-        for number, names in enumerate(members_of(parameters, groups)):
-            for name in names:
-                if not groups[number].is_frozen:
-                    scale = lr_scale(groups[number], (specs or {}).get(name))
-                    parts.setdefault((number, scale), []).append(name)
-        if not parts:
-            raise UserError("optimizer_groups leave no parameter to train.")
-        self.names = [[name for name in names if name in held] for names in parts.values()]
-        self._numbers, self._scales = zip(*parts, strict=True)
-        self.optimizers = [
-            # One with nothing to train still follows its schedule.
-            build_optimizer(
-                groups[number], number, [held[x] for x in own] or [tiny_like(parameters[names[0]])]
-            )
-            for ((number, _), names), own in zip(parts.items(), self.names, strict=True)
-        ]
-        pairs = zip(self.optimizers, parts.values(), strict=True)
-        kinds = {name: type(optimizer).__name__ for optimizer, names in pairs for name in names}
-        self._classes = dict.fromkeys(parameters, "frozen") | kinds
+        """Makes an optimizer for each group, and for each muP scale that `specs` give within it.
+
+        The whole model's `parameters` decide the groups. What is trained are the `held` parameters
+        of the same names, which in a pipeline are not all.
+        """
+        self.parameters = parameters if held is None else held
+        self.trained = [each for each in self.parameters.values() if each.requires_grad]
+        groups = settings.optimizer_groups
+        subgroups = _subgroups_of(parameters, groups, specs or {})
+        self._subgroups = list(subgroups)
+        self.optimizers: list[Optimizer] = []
+        self.names: list[list[str]] = []
+        """These name the parameters that each optimizer trains on this rank."""
+        self._classes = dict.fromkeys(parameters, "frozen")
+        for (number, _), names in subgroups.items():
+            own = [name for name in names if name in self.parameters]
+            # An optimizer with nothing to train gets a stand-in, and still follows its schedule.
+            tensors = [self.parameters[name] for name in own] or [tiny_like(parameters[names[0]])]
+            optimizer = build_optimizer(groups[number], number, tensors)
+            self.optimizers.append(optimizer)
+            self.names.append(own)
+            self._classes |= dict.fromkeys(names, type(optimizer).__name__)
         self._schedulers = [
-            make_scheduler(optimizer, number, settings, steps, rewarm)
-            for number, optimizer in zip(self._numbers, self.optimizers, strict=True)
+            make_scheduler(optimizer, subgroup.group, settings, steps, rewarm)
+            for subgroup, optimizer in zip(self._subgroups, self.optimizers, strict=True)
         ]
         self._scheduled_step = 1
-        self._configured = [_numbers(optimizer) for optimizer in self.optimizers]
+        self._configured = [_numeric_options(optimizer) for optimizer in self.optimizers]
 
     def schedule(self, step: int) -> list[float]:
-        """Move the schedules on to this step, and return each group's learning rate."""
+        """Moves the schedules on to this step, and returns each group's learning rate."""
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Detected call of|Seems like")  # Of steps replayed.
+            # torch warns when a schedule advances without its optimizer, as it does in a resume.
+            warnings.filterwarnings("ignore", "Detected call of|Seems like")
             for _ in range(self._scheduled_step, step):
                 for scheduler in self._schedulers:
                     scheduler.step()
         self._scheduled_step = step
-        one_each = dict(zip(self._numbers, self.optimizers, strict=True)).values()
-        return [float(optimizer.param_groups[0]["lr"]) for optimizer in one_each]
+        by_group = {
+            subgroup.group: optimizer
+            for subgroup, optimizer in zip(self._subgroups, self.optimizers, strict=True)
+        }
+        return [float(optimizer.param_groups[0]["lr"]) for optimizer in by_group.values()]
 
     def step(self, skip: Tensor) -> None:
-        """Update the weights and free the gradients. If `skip` is 1.0, only free them."""
-        for optimizer, scale in compress(
-            zip(self.optimizers, self._scales, strict=True), self.names
+        """Updates the weights and frees the gradients. If `skip` is 1.0, it only frees them."""
+        for optimizer, subgroup, names in zip(
+            self.optimizers, self._subgroups, self.names, strict=True
         ):
+            if not names:
+                continue
             # If fused SGD skips its first step itself, its momentum stays uninitialized.
             is_new_sgd = isinstance(optimizer, torch.optim.SGD) and not optimizer.state
             can_skip = skips_on_device(optimizer) and not is_new_sgd
             if can_skip:
-                vars(optimizer)["found_inf"] = skip  # It decides on the device.
+                # It decides on the device, so the host need not wait for `skip`.
+                optimizer.found_inf = skip  # type: ignore[attr-defined]
             if can_skip or not skip.item():
-                with scaled(optimizer, scale):
+                with scaled(optimizer, subgroup.lr_scale):
                     optimizer.step()
             optimizer.zero_grad()
 
     def create_state(self) -> None:
-        """Most optimizers make their state in their first step, and a checkpoint needs it to load
-        into. So take a step on zeros. It may change the weights."""
+        """Makes the optimizers' state, which a checkpoint needs to load into, by a step on zeros.
+
+        Most optimizers make their state only in their first step. That step may change the weights.
+        """
         for optimizer, names in zip(self.optimizers, self.names, strict=True):
             if names and not optimizer.state:
                 for name in names:
@@ -99,7 +114,7 @@ class Optimizers:
                 optimizer.zero_grad()
 
     def states(self) -> dict[str, dict[str, Any]]:
-        """Each parameter's state by its name: the optimizers' own dictionaries, not copies."""
+        """Returns each parameter's state by its name. These are the optimizers' own dicts."""
         return {
             name: optimizer.state[self.parameters[name]]
             for optimizer, names in zip(self.optimizers, self.names, strict=True)
@@ -108,11 +123,11 @@ class Optimizers:
         }
 
     def values(self) -> dict[str, Any]:
-        """The state that is no tensor. Some optimizers keep it among their options."""
+        """Returns the state that is not a tensor, with any options that have changed."""
         groups = [
             {
                 key: value
-                for key, value in _numbers(optimizer).items()
+                for key, value in _numeric_options(optimizer).items()
                 if value != configured.get(key)
             }
             for optimizer, configured in zip(self.optimizers, self._configured, strict=True)
@@ -124,7 +139,10 @@ class Optimizers:
         return {"groups": groups, "parameters": parameters}
 
     def restore_values(self, saved: dict[str, Any]) -> None:
-        """After `create_state`. A parameter that had no state yet loses it again."""
+        """Takes back what `values` has returned. Call it after `create_state`.
+
+        A parameter that had no state when it was saved loses its state again.
+        """
         for number, optimizer in enumerate(self.optimizers):
             changed = saved["groups"][number] if number < len(saved["groups"]) else {}
             optimizer.param_groups[0].update(self._configured[number] | changed)
@@ -135,27 +153,47 @@ class Optimizers:
                 state.clear()
 
     def classes(self) -> dict[str, str]:
-        """The name of each parameter's optimizer."""
+        """Returns the name of each parameter's optimizer class, or "frozen"."""
         return self._classes
 
 
+def _subgroups_of(
+    parameters: Mapping[str, Tensor], groups: list[OptimizerGroup], specs: Specs
+) -> dict[_Subgroup, list[str]]:
+    """Returns the names of the trained parameters, by their group and muP scale."""
+    subgroups: dict[_Subgroup, list[str]] = {}
+    for number, names in enumerate(members_of(parameters, groups)):
+        if groups[number].is_frozen:
+            continue
+        for name in names:
+            subgroup = _Subgroup(number, lr_scale(groups[number], specs.get(name)))
+            subgroups.setdefault(subgroup, []).append(name)
+    if not subgroups:
+        raise UserError("optimizer_groups leave no parameter to train.")
+    return subgroups
+
+
 def merged_values(ours: dict[str, Any], theirs: dict[str, Any]) -> dict[str, Any]:
-    """Of two ranks' `Optimizers.values()`."""
-    groups = [b | a for a, b in zip(ours["groups"], theirs["groups"], strict=True)]
+    """Merges two ranks' `Optimizers.values()`. Where an option differs, ours wins."""
+    groups = [other | own for own, other in zip(ours["groups"], theirs["groups"], strict=True)]
     return {"groups": groups, "parameters": ours["parameters"] | theirs["parameters"]}
 
 
 def tiny_like(like: Tensor) -> Tensor:
+    """Makes a parameter with as many dimensions, each of size 2."""
     return nn.Parameter(torch.zeros([2] * like.ndim), like.requires_grad)
 
 
-def _numbers(optimizer: Optimizer) -> dict[str, float]:
+def _numeric_options(optimizer: Optimizer) -> dict[str, float]:
     options = optimizer.param_groups[0].items()
     return {key: value for key, value in options if key != "lr" and isinstance(value, int | float)}
 
 
 def members_of(parameters: Mapping[str, Tensor], groups: list[OptimizerGroup]) -> list[list[str]]:
-    """The names that each group trains."""
+    """Returns the names of each group's trainable parameters, and refuses groups that cannot work.
+
+    A parameter joins the first group that takes it.
+    """
     members: list[list[str]] = [[] for _ in groups]
     unused = set(range(len(groups)))
     for name, parameter in parameters.items():
@@ -185,7 +223,10 @@ def members_of(parameters: Mapping[str, Tensor], groups: list[OptimizerGroup]) -
 
 def build_optimizer(group: OptimizerGroup, number: int, parameters: list[Tensor]) -> Optimizer:
     kind = import_class(group.opt_class, Optimizer, f"optimizer_groups.{number}.opt_class")
-    arguments = {key: tuple(v) if isinstance(v, list) else v for key, v in group.opt_cfg.items()}
+    arguments = {
+        key: tuple(value) if isinstance(value, list) else value
+        for key, value in group.opt_cfg.items()
+    }
     if not abilities_of(parameters[0].device).fused_optimizers:
         arguments.pop("fused", None)
     try:

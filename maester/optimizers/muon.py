@@ -16,8 +16,8 @@ from maester.optimizers.updates import converted, descend_
 from maester.parallel.shards import compute_device, local
 from maester.torch_compat import SkipsOnDevice, foreach_lerp
 
-# Matrices of one shape are orthogonalized together, up to this many elements.
 BATCH_ELEMENTS = 2**26
+"""Matrices of one shape are orthogonalized together, up to this many elements."""
 
 DEFAULT_LR = 0.02
 
@@ -35,7 +35,7 @@ class Muon(SkipsOnDevice, Optimizer):
     """
 
     iteration_dtype: torch.dtype | None = None
-    """What the Newton-Schulz iteration computes in. Unset, that follows from the device."""
+    """The Newton-Schulz iteration computes in this type. If unset, it follows from the device."""
 
     def __init__(
         self,
@@ -53,8 +53,15 @@ class Muon(SkipsOnDevice, Optimizer):
             raise ValueError("lr and wd must be at least 0, and momentum from 0 to below 1")
         if not isinstance(ns_steps, int) or ns_steps < 1:
             raise ValueError("ns_steps must be a whole number above 0")
-        options = {"lr": lr, "momentum": momentum, "ns_steps": ns_steps, "wd": wd}
-        super().__init__(params, options | {"cautious": cautious, "normuon_beta": normuon_beta})
+        options = {
+            "lr": lr,
+            "momentum": momentum,
+            "ns_steps": ns_steps,
+            "wd": wd,
+            "cautious": cautious,
+            "normuon_beta": normuon_beta,
+        }
+        super().__init__(params, options)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)
@@ -73,43 +80,58 @@ class Muon(SkipsOnDevice, Optimizer):
         with torch.enable_grad():
             loss = closure() if closure else None
         for group in self.param_groups:
-            matrices = [p for p in group["params"] if p.grad is not None]
+            matrices = [each for each in group["params"] if each.grad is not None]
             for bucket in plan_buckets(matrices):
                 self._update(bucket, group)
         return loss
 
     def _update(self, bucket: list[Matrix], group: dict[str, Any]) -> None:
-        matrices, directions = [each.tensor for each in bucket], dict[int, Tensor]()
-        for batch in _batches(matrices):
-            found = self._advance([matrices[n] for n in batch], group["momentum"])
-            directions |= dict(zip(batch, found, strict=True))
-        function = partial(_orthogonalize_all, steps=group["ns_steps"])
-        updates = map_unsharded(function, bucket, [directions[n] for n in range(len(bucket))])
-        del directions, found
+        """Updates a bucket of matrices, which share their collectives."""
+        matrices = [each.tensor for each in bucket]
+        updates = map_unsharded(
+            partial(_orthogonalize_all, steps=group["ns_steps"]),
+            bucket,
+            self._directions(matrices, group["momentum"]),
+        )
         if (beta := group.get("normuon_beta")) is not None:
             moments = [self._row_moments(each) for each in matrices]
             updates = scale_rows(matrices, updates, moments, beta, self._skip)
         for batch in _batches(matrices):
-            weights, scale = [local(matrices[n]) for n in batch], _scale(matrices[batch[0]])
-            wide = converted([updates[n] for n in batch], weights[0].dtype, weights[0].device)
-            decay = group["wd"] / scale
+            weights = [local(matrices[index]) for index in batch]
+            steps = converted(
+                [updates[index] for index in batch], weights[0].dtype, weights[0].device
+            )
+            scale = _scale(matrices[batch[0]])
+            decay = group["wd"] / scale  # The scale below is not to change the decay.
             if group.get("cautious"):
-                pairs = zip(weights, wide, strict=True)
-                wide, decay = [u.addcmul(w, u * w >= 0, value=decay) for w, u in pairs], 0
-            descend_(weights, wide, group["lr"] * scale, decay, self._skip)
+                steps = [
+                    step.addcmul(weight, step * weight >= 0, value=decay)
+                    for weight, step in zip(weights, steps, strict=True)
+                ]
+                decay = 0
+            descend_(weights, steps, rate=group["lr"] * scale, decay=decay, skip=self._skip)
+
+    def _directions(self, matrices: list[Tensor], momentum: float) -> list[Tensor]:
+        """Advances the momentum, and returns this rank's parts of the Nesterov directions."""
+        directions: dict[int, Tensor] = {}
+        for batch in _batches(matrices):
+            advanced = self._advance([matrices[index] for index in batch], momentum)
+            directions |= dict(zip(batch, advanced, strict=True))
+        return [directions[index] for index in range(len(matrices))]
 
     def _row_moments(self, matrix: Tensor) -> Tensor:
-        if ROW_MOMENTS not in (state := self.state[matrix]):
+        state = self.state[matrix]
+        if ROW_MOMENTS not in state:
             state[ROW_MOMENTS] = torch.zeros(matrix.shape[:-1], device=local(matrix).device)
         return state[ROW_MOMENTS]
 
     def _advance(self, matrices: list[Any], momentum: float) -> list[Tensor]:
-        """Update the rank's parts of the momentum, and return their Nesterov directions."""
+        """Does the work of `_directions` for matrices of one shape and type, in few launches."""
         gradients = [local(each.grad) for each in matrices]
         averages = [local(self.state[each]["momentum_buffer"]) for each in matrices]
         if (scale := getattr(self, "grad_scale", None)) is not None:
             gradients = [each / scale for each in gradients]
-        descend_(averages, gradients, 1 - momentum, 1, self._skip, towards=True)
+        descend_(averages, gradients, rate=1 - momentum, decay=1, skip=self._skip, towards=True)
         device = compute_device(matrices[0])
         dtype = self.iteration_dtype or working_dtype(device)
         return converted(foreach_lerp(gradients, averages, momentum), dtype, device)
@@ -124,24 +146,30 @@ def _scale(matrix: Tensor) -> float:
 
 
 def _batches(matrices: list[Tensor]) -> Iterator[list[int]]:
-    """The numbers of those whose parts one launch can update."""
-    kinds = defaultdict(list)
-    for number, matrix in enumerate(matrices):
-        kinds[matrix.shape, matrix.dtype].append(number)
-    for numbers in kinds.values():
-        part = local(matrices[numbers[0]])
+    """Yields the indices of matrices of one shape and type, as many as one launch can update."""
+    by_kind = defaultdict(list)
+    for index, matrix in enumerate(matrices):
+        by_kind[matrix.shape, matrix.dtype].append(index)
+    for indices in by_kind.values():
+        part = local(matrices[indices[0]])
         size = max(1, batch_elements(part) // max(1, part.numel()))
-        yield from (numbers[i : i + size] for i in range(0, len(numbers), size))
+        yield from _chunks(indices, size)
+
+
+def _chunks(indices: list[int], size: int) -> Iterator[list[int]]:
+    for start in range(0, len(indices), size):
+        yield indices[start : start + size]
 
 
 def _orthogonalize_all(matrices: list[Tensor], steps: int) -> list[Tensor]:
+    """Orthogonalizes whole matrices or stacks, in batches of one shape."""
     by_shape = defaultdict(list)
     for index, matrix in enumerate(matrices):
         by_shape[matrix.shape].append(index)
     results: dict[int, Tensor] = {}
     for shape, indices in by_shape.items():
         size = max(1, BATCH_ELEMENTS // max(1, shape.numel()))
-        for batch in (indices[i : i + size] for i in range(0, len(indices), size)):
+        for batch in _chunks(indices, size):
             stack = torch.stack([matrices[index] for index in batch])
             done = orthogonalize(stack.flatten(0, -3), steps).contiguous().view(stack.shape)
             results |= dict(zip(batch, done, strict=True))

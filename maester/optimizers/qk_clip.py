@@ -17,13 +17,16 @@ from maester.parallel.shards import local, own_part
 
 
 def check_qk_clip(model: Decoder) -> None:
+    """Refuses a model whose attention logits cannot be lowered by scaling trained weights."""
     for layer in (block.attention for block in model.blocks if modules_of(block, DotProduct)):
-        if not (powers := layer.logit_powers()):
+        powers = layer.logit_powers()
+        if not powers:
             raise UserError(
                 f"qk_clip_threshold does not apply to {model.architecture.model_name}, whose "
                 "queries and keys are normalized or have no rule for it. Remove it."
             )
-        if not all(x.requires_grad for name in powers for x in getattr(layer, name).parameters()):
+        weights = [each for name in powers for each in getattr(layer, name).parameters()]
+        if not all(each.requires_grad for each in weights):
             raise UserError("qk_clip_threshold would change frozen queries and keys. Remove it.")
 
 
@@ -32,11 +35,17 @@ class QkClip:
 
     def __init__(self, model: Decoder, mesh: Mesh, threshold: float):
         blocks = [each for each in model.all_blocks if modules_of(each, DotProduct)]
-        self._layers = {n: x.attention for n, x in enumerate(blocks) if x in model.blocks}
-        self._threshold, heads = threshold, model.architecture.n_heads
+        self._layers = {
+            row: block.attention for row, block in enumerate(blocks) if block in model.blocks
+        }
+        """These are this rank's attention layers, by their rows in `_peaks`."""
+        self._threshold = threshold
+        heads = model.architecture.n_heads
         self._peaks = torch.zeros(len(blocks), heads, device=mesh.device)
+        """This has the largest logit of each block and head so far in the step."""
         own = chunk(heads, mesh.dims.tp, mesh.tensor.get_local_rank())
         for row, layer in self._layers.items():
+            # A layer reports its peaks as this tensor's gradient, which also works when compiled.
             peaks = torch.zeros_like(self._peaks[row, own], requires_grad=True)
             peaks.register_post_accumulate_grad_hook(partial(_keep_largest, self._peaks[row, own]))
             modules_of(layer, DotProduct)[0].use_peaks(peaks)
@@ -46,6 +55,8 @@ class QkClip:
 
     @torch.no_grad()
     def after_update(self, skip: Tensor) -> None:
+        """Scales each head's query and key weights, so that its peak would be the threshold at
+        most."""
         reduce_over_world(self._peaks, dist.ReduceOp.MAX)
         is_clipped = (self._peaks > self._threshold) & (skip.to(self._peaks.device) == 0)
         factors = torch.where(is_clipped, self._threshold / self._peaks, 1)

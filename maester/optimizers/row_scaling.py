@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 from maester.parallel.shards import compute_device, own_part, piece_count
 
 ROW_MOMENTS = "row_moments"
-"""In a parameter's state: each row's running mean square. Every rank has all of them."""
+"""A parameter's state has each row's running mean square under this key, whole on every rank."""
 
 
 def scale_rows(
@@ -18,29 +18,44 @@ def scale_rows(
     beta: float,
     skip: Tensor | None,
 ) -> list[Tensor]:
-    """`updates` are this rank's parts, of matrices on one mesh. Each keeps its Frobenius norm."""
+    """Advances the rows' `moments`, and returns the updates with each row divided by its root.
+
+    `updates` are this rank's parts, of matrices that are on one mesh. Each whole update keeps its
+    Frobenius norm. If `skip` is 1, the moments stay as they are.
+    """
     results = []
     for matrix, update, moment, squares in zip(
         matrices, updates, moments, _row_squares(matrices, updates), strict=True
     ):
-        now = moment.to(squares.device).lerp(squares / matrix.size(-1), 1 - beta)
-        moment.copy_(now if skip is None else now.where(skip.to(now.device) == 0, moment.to(now)))
-        factors = 1 / (now.sqrt() + 1e-10)
-        before, after = (x.sum(-1, keepdim=True).sqrt() for x in (squares, squares * factors**2))
-        factors = factors * (before / (after + 1e-10))
+        updated = moment.to(squares.device).lerp(squares / matrix.size(-1), 1 - beta)
+        if skip is None:
+            moment.copy_(updated)
+        else:
+            moment.copy_(updated.where(skip.to(updated.device) == 0, moment.to(updated)))
+        factors = 1 / (updated.sqrt() + 1e-10)
+        norm_before = squares.sum(-1, keepdim=True).sqrt()
+        norm_after = (squares * factors**2).sum(-1, keepdim=True).sqrt()
+        factors = factors * (norm_before / (norm_after + 1e-10))
         results.append(update * factors[own_part(matrix)[:-1]][..., None])
     return results
 
 
 def _row_squares(matrices: list[Tensor], updates: list[Tensor]) -> list[Tensor]:
-    """Of the unsharded updates, with one collective for each dimension of the mesh."""
+    """Returns each row's sum of squares in the unsharded updates.
+
+    That takes one all-reduce for each dimension of the mesh.
+    """
     mesh = matrices[0].device_mesh if isinstance(matrices[0], DTensor) else None
     sizes = [each.shape[:-1].numel() for each in matrices]
     flat = torch.zeros(sum(sizes), device=compute_device(matrices[0]))
-    squares = [x.view(y.shape[:-1]) for x, y in zip(flat.split(sizes), matrices, strict=True)]
+    squares = [
+        piece.view(matrix.shape[:-1])
+        for piece, matrix in zip(flat.split(sizes), matrices, strict=True)
+    ]
     for matrix, update, rows in zip(matrices, updates, squares, strict=True):
         copies = mesh.size() // piece_count(matrix) if mesh else 1
         rows[own_part(matrix)[:-1]] = update.float().square().sum(-1) / copies
-    for group in mesh.get_all_groups() if mesh else []:
-        dist.all_reduce(flat, group=group)
+    if mesh:
+        for group in mesh.get_all_groups():
+            dist.all_reduce(flat, group=group)
     return squares

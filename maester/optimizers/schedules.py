@@ -13,7 +13,7 @@ from maester.optimizers.classes import import_class
 
 _COOLDOWN = "linear_warmup_constant_sqrt_decay"
 
-# What is left of the rate above its minimum, as the decay goes from 0 to 1.
+# Each gives what is left of the rate above its minimum, as the progress goes from 0 to 1.
 _DECAYS = {
     "constant": lambda progress: 1.0,
     "linear_warmup_constant": lambda progress: 1.0,
@@ -27,21 +27,29 @@ _MOST_WARMUP_STEPS = 2000
 
 
 class Rewarm(NamedTuple):
-    """A longer run has a higher rate at the same step. The job climbs to that as in a warmup."""
+    """Says where the learning rate stood when a job was made longer.
+
+    The longer run's schedule has a higher rate at the same step, which the job climbs to as in a
+    warmup.
+    """
 
     step: int
-    """The last one of the shorter run."""
+    """This was the last step of the shorter run."""
     share: float
-    """Of the peak rate, at that step."""
+    """The learning rate was this share of its peak at that step."""
 
 
 def rewarm_after(
     step: int, settings: OptimizerSettings, steps: int, earlier: Rewarm | None
 ) -> Rewarm | None:
-    """Takes the schedule that the job had until that step."""
+    """Returns where the rewarming starts if a job is made longer after that `step`.
+
+    The other arguments describe the schedule that it had until then. Returns None during the
+    warmup, and for torch's schedulers.
+    """
     if settings.scheduler not in _DECAYS or step < warmup_steps(settings, steps):
         return None
-    return Rewarm(step, _share(step - 1, settings, steps, earlier))
+    return Rewarm(step, _share_of_peak(step - 1, settings, steps, earlier))
 
 
 def make_scheduler(
@@ -51,8 +59,9 @@ def make_scheduler(
     steps: int,
     rewarm: Rewarm | None = None,
 ) -> LRScheduler:
-    """The scheduler of the optimizer of that group, at step 1 of `steps`."""
-    name, warmup = settings.scheduler, warmup_steps(settings, steps)
+    """Makes the scheduler for an optimizer of that group, at step 1 of `steps`."""
+    name = settings.scheduler
+    warmup = warmup_steps(settings, steps)
     if name not in _DECAYS:
         return _torch_scheduler(optimizer, group, settings)
     if settings.scheduler_cfg:
@@ -62,7 +71,9 @@ def make_scheduler(
             f"The warmup ({warmup} steps) and cooldown_steps ({settings.cooldown_steps}) do not "
             f"fit in train_num_steps ({steps}). Shorten one of them."
         )
-    return LambdaLR(optimizer, partial(_share, settings=settings, steps=steps, rewarm=rewarm))
+    return LambdaLR(
+        optimizer, partial(_share_of_peak, settings=settings, steps=steps, rewarm=rewarm)
+    )
 
 
 def warmup_steps(settings: OptimizerSettings, steps: int) -> int:
@@ -76,10 +87,12 @@ def warmup_steps(settings: OptimizerSettings, steps: int) -> int:
     return min(_MOST_WARMUP_STEPS, math.ceil(steps / 10))
 
 
-def _share(
+def _share_of_peak(
     steps_done: int, settings: OptimizerSettings, steps: int, rewarm: Rewarm | None
 ) -> float:
-    step, warmup = steps_done + 1, warmup_steps(settings, steps)
+    """Returns the next step's learning rate as a share of the peak rate."""
+    step = steps_done + 1
+    warmup = warmup_steps(settings, steps)
     if step <= warmup:
         share = step / warmup
     else:

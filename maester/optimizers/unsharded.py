@@ -9,6 +9,7 @@ import heapq
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,56 +18,82 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from maester.models.layers.base import chunk
-from maester.parallel.shards import Cut, cuts, own_part, piece_count
+from maester.parallel.shards import MeshSplit, cuts, own_part, piece_count
 
-# The most that a rank sends or owns in one bucket, unless a single matrix is larger.
 BUCKET_ELEMENTS = 2**28
+"""A rank sends or owns at most this many elements in a bucket, unless one matrix is larger."""
 
 
 @dataclass(frozen=True)
 class Matrix:
     tensor: Tensor
     owner: tuple[int, ...]
-    """A coordinate in the tensor's mesh."""
+    """The rank at this coordinate of the tensor's mesh applies the function."""
 
 
 def plan_buckets(tensors: Sequence[Tensor]) -> list[list[Matrix]]:
-    """Give each matrix, costliest first, to the rank with the least work in its bucket."""
+    """Groups the tensors into buckets that share their collectives, and gives each an owner.
+
+    The costliest matrices come first, and each goes to the rank with the least work in its bucket.
+    """
     by_mesh: dict[tuple[object, frozenset[int]], list[Tensor]] = {}
     for tensor in sorted(tensors, key=_cost, reverse=True):
         mesh = getattr(tensor, "device_mesh", tensor.device)
-        by_mesh.setdefault((mesh, _stacked(tensor)), []).append(tensor)
+        by_mesh.setdefault((mesh, _stack_mesh_dims(tensor)), []).append(tensor)
     buckets: list[list[Matrix]] = []
-    for (mesh, stacked), waiting in by_mesh.items():
-        sizes = getattr(mesh, "shape", ())
-        shape = [1 if dim in stacked else size for dim, size in enumerate(sizes)]
-        stacks = math.prod(sizes[dim] for dim in stacked)
-        loads: list[tuple[int, int, int]] = []  # A heap of each rank's work, rank and elements.
-        held = 0
-        for tensor in waiting:
-            share = tensor.numel() // piece_count(tensor)
-            owned, whole = loads[0][2] if loads else 0, tensor.numel() // stacks
-            too_much = held + share > BUCKET_ELEMENTS or (owned and owned + whole > BUCKET_ELEMENTS)
-            if not loads or too_much:
-                buckets.append([])
-                loads, held = [(0, rank, 0) for rank in range(math.prod(shape))], 0
-            work, rank, owned = loads[0]
-            heapq.heapreplace(loads, (work + _cost(tensor), rank, owned + whole))
-            held += share
-            buckets[-1].append(
-                Matrix(tensor, tuple(map(int, np.unravel_index(rank, shape, order="F"))))
-            )
+    for (mesh, stack_dims), alike in by_mesh.items():
+        buckets += _fill_buckets(alike, getattr(mesh, "shape", ()), stack_dims)
+    return buckets
+
+
+class _Load(NamedTuple):
+    """Says what a rank owns in a bucket so far. Loads are ordered by their work."""
+
+    work: int
+    rank: int
+    elements: int
+
+
+def _fill_buckets(
+    tensors: list[Tensor], mesh_shape: Sequence[int], stack_dims: frozenset[int]
+) -> list[list[Matrix]]:
+    # Along a mesh dimension that splits a stack, each rank is the owner of its own matrices.
+    owners_shape = [1 if dim in stack_dims else size for dim, size in enumerate(mesh_shape)]
+    stack_pieces = math.prod(mesh_shape[dim] for dim in stack_dims)
+    buckets: list[list[Matrix]] = []
+    loads: list[_Load] = []  # This is a heap.
+    sent = 0
+    for tensor in tensors:
+        to_send = tensor.numel() // piece_count(tensor)
+        to_own = tensor.numel() // stack_pieces
+        owned = loads[0].elements if loads else 0
+        sends_too_much = sent + to_send > BUCKET_ELEMENTS
+        owns_too_much = owned > 0 and owned + to_own > BUCKET_ELEMENTS
+        if not buckets or sends_too_much or owns_too_much:
+            buckets.append([])
+            loads = [
+                _Load(work=0, rank=rank, elements=0) for rank in range(math.prod(owners_shape))
+            ]
+            sent = 0
+        work, rank, owned = loads[0]
+        heapq.heapreplace(loads, _Load(work + _cost(tensor), rank, owned + to_own))
+        sent += to_send
+        owner = np.unravel_index(rank, owners_shape, order="F")
+        buckets[-1].append(Matrix(tensor, tuple(map(int, owner))))
     return buckets
 
 
 def _cost(tensor: Tensor) -> int:
+    """Returns a number that is proportional to the FLOPs of orthogonalizing the tensor."""
     short, long = sorted(tensor.shape[-2:])
     return math.prod(tensor.shape[:-2]) * short * short * (2 * long + short)
 
 
-def _stacked(tensor: Tensor) -> frozenset[int]:
-    """The mesh dimensions that split a stack between its matrices."""
-    return frozenset(cut.mesh_dim for cut in cuts(tensor) if tensor.ndim == 3 and cut.dim == 0)
+def _stack_mesh_dims(tensor: Tensor) -> frozenset[int]:
+    """Returns the mesh dimensions that split a stack between its matrices."""
+    return frozenset(
+        split.mesh_dim for split in cuts(tensor) if tensor.ndim == 3 and split.dim == 0
+    )
 
 
 def map_unsharded(
@@ -75,16 +102,16 @@ def map_unsharded(
     parts: list[Tensor],
     mesh_dim: int = 0,
 ) -> list[Tensor]:
-    """This rank's parts of `function(whole matrices)`, given its `parts` of those matrices.
+    """Returns this rank's parts of `function(whole matrices)`, given its `parts` of the matrices.
 
     The parts are already whole along the mesh dimensions before `mesh_dim`.
     """
     if not matrices or mesh_dim == len(matrices[0].owner):
         return function(parts)
-    if (
-        mesh_dim in _stacked(matrices[0].tensor)
-        or (exchange := _Exchange(matrices, mesh_dim)).size == 1
-    ):
+    if mesh_dim in _stack_mesh_dims(matrices[0].tensor):
+        return map_unsharded(function, matrices, parts, mesh_dim + 1)
+    exchange = _Exchange(matrices, mesh_dim)
+    if exchange.size == 1:
         return map_unsharded(function, matrices, parts, mesh_dim + 1)
     mine = [matrices[index] for index in exchange.owned_by[exchange.rank]]
     results = map_unsharded(function, mine, exchange.collect(parts), mesh_dim + 1)
@@ -92,7 +119,7 @@ def map_unsharded(
 
 
 class _Exchange:
-    """The traffic along one mesh dimension."""
+    """Moves matrices to their owners along one mesh dimension, and the results back."""
 
     def __init__(self, matrices: list[Matrix], mesh_dim: int):
         first = matrices[0].tensor
@@ -100,19 +127,24 @@ class _Exchange:
         self.group = first.device_mesh.get_group(mesh_dim)
         self.rank, self.size = self.group.rank(), self.group.size()
         self.owned_by: list[list[int]] = [[] for _ in range(self.size)]
+        """This has the indices of the matrices that each rank owns."""
         self.dims: list[int | None] = []
-        self.joined: list[list[int]] = []
+        """This has the dimension of each matrix that the ranks split, or None if they copy it."""
+        self.joined_shapes: list[list[int]] = []
         for index, matrix in enumerate(matrices):
             self.owned_by[matrix.owner[mesh_dim]].append(index)
-            cut, later = _last_cut(matrix.tensor, mesh_dim)
-            self.dims.append(cut.dim)
-            self.joined.append([s.stop - s.start for s in own_part(matrix.tensor, later)])
-        # For each owner, the matrices that this dimension splits. Of the others it has a copy.
+            split, remaining = _split_along(matrix.tensor, mesh_dim)
+            self.dims.append(split.dim)
+            self.joined_shapes.append(
+                [each.stop - each.start for each in own_part(matrix.tensor, remaining)]
+            )
+        # An owner has to collect only the matrices that are split, as it has a copy of the others.
         self.split = [[i for i in owned if self.dims[i] is not None] for owned in self.owned_by]
 
     def collect(self, parts: list[Tensor]) -> list[Tensor]:
-        """The matrices that this rank owns, joined along this dimension."""
-        mine, joined = self.split[self.rank], dict(enumerate(parts))
+        """Returns the matrices that this rank owns, joined along this mesh dimension."""
+        mine = self.split[self.rank]
+        joined = dict(enumerate(parts))
         if any(self.split):
             outgoing = [[parts[index] for index in indices] for indices in self.split]
             shapes = [[self._shape(index, rank) for index in mine] for rank in range(self.size)]
@@ -122,7 +154,7 @@ class _Exchange:
         return [joined[index] for index in self.owned_by[self.rank]]
 
     def hand_back(self, results: list[Tensor], parts: list[Tensor]) -> list[Tensor]:
-        """Every matrix's result, cut as its entry in `parts` is."""
+        """Returns this rank's part of every matrix's result, in the shapes of `parts`."""
         whole = dict(zip(self.owned_by[self.rank], results, strict=True))
         back: dict[int, Tensor] = {}
         if any(self.split):
@@ -131,9 +163,8 @@ class _Exchange:
                 for rank in range(self.size)
             ]
             shapes = [[list(parts[index].shape) for index in indices] for indices in self.split]
-            for indices, row in zip(
-                self.split, self._all_to_all(outgoing, shapes, parts[0]), strict=True
-            ):
+            received = self._all_to_all(outgoing, shapes, parts[0])
+            for indices, row in zip(self.split, received, strict=True):
                 back |= dict(zip(indices, row, strict=True))
         if copied := [index for index, dim in enumerate(self.dims) if dim is None]:
             # A sum with zeros is a broadcast from many owners at once.
@@ -146,9 +177,10 @@ class _Exchange:
         return [back[index] for index in range(len(parts))]
 
     def _slices(self, index: int, rank: int) -> tuple[slice, ...]:
+        """Returns where that rank's part lies in the joined matrix of that index."""
         return tuple(
             chunk(size, self.size, rank) if dim == self.dims[index] else slice(0, size)
-            for dim, size in enumerate(self.joined[index])
+            for dim, size in enumerate(self.joined_shapes[index])
         )
 
     def _shape(self, index: int, rank: int) -> list[int]:
@@ -157,8 +189,8 @@ class _Exchange:
     def _all_to_all(
         self, outgoing: list[list[Tensor]], shapes: list[list[list[int]]], like: Tensor
     ) -> list[list[Tensor]]:
-        """Send `outgoing[r]` to rank r, and receive tensors of `shapes[r]` from it."""
-        sent = torch.cat([like.new_empty(0), *(t.flatten() for row in outgoing for t in row)])
+        """Sends `outgoing[r]` to rank r, and returns the tensors of `shapes[r]` that it sends."""
+        sent = torch.cat([like.new_empty(0), *(each.flatten() for row in outgoing for each in row)])
         sent_sizes = [sum(tensor.numel() for tensor in row) for row in outgoing]
         sizes = [sum(map(math.prod, row)) for row in shapes]
         received = like.new_empty(sum(sizes))
@@ -168,15 +200,18 @@ class _Exchange:
         ]
 
 
-def _last_cut(tensor: Tensor, mesh_dim: int) -> tuple[Cut, list[Cut]]:
-    """The cut of this mesh dimension, and the cuts that remain once it is undone."""
+def _split_along(tensor: Tensor, mesh_dim: int) -> tuple[MeshSplit, list[MeshSplit]]:
+    """Returns the split of this mesh dimension, and the splits that remain once it is undone."""
     remaining = [
-        cut for cut in cuts(tensor) if cut.mesh_dim >= mesh_dim or cut.mesh_dim in _stacked(tensor)
+        split
+        for split in cuts(tensor)
+        if split.mesh_dim >= mesh_dim or split.mesh_dim in _stack_mesh_dims(tensor)
     ]
-    cut = next(cut for cut in remaining if cut.mesh_dim == mesh_dim)
-    if cut.dim is not None and cut.dim in [c.dim for c in remaining[remaining.index(cut) + 1 :]]:
+    split = next(split for split in remaining if split.mesh_dim == mesh_dim)
+    applied_later = remaining[remaining.index(split) + 1 :]
+    if split.dim is not None and any(other.dim == split.dim for other in applied_later):
         raise ValueError("Muon cannot join a dimension that two plain shards have split.")
-    return cut, [other for other in remaining if other != cut]
+    return split, [other for other in remaining if other != split]
 
 
 def _unflatten(flat: Tensor, shapes: list[list[int]]) -> list[Tensor]:

@@ -16,11 +16,16 @@ def descend_(
     skip: Tensor | None,
     towards: bool = False,
 ) -> None:
-    """tensor -= rate * (decay * tensor + direction), or less the direction if it moves `towards`.
+    """Does `tensor -= rate * (decay * tensor + direction)` for each pair, in one launch.
 
-    If `skip` is 1, nothing changes, whatever the directions hold.
+    With `towards`, the direction has the opposite sign. If `skip` is 1, nothing changes, whatever
+    the directions hold.
     """
-    pairs = [pair for pair in zip(tensors, directions, strict=True) if pair[0].numel()]
+    pairs = [
+        (tensor, direction)
+        for tensor, direction in zip(tensors, directions, strict=True)
+        if tensor.numel()
+    ]
     if not pairs:
         return
     if not abilities_of(tensors[0].device).fused_optimizers:
@@ -30,9 +35,21 @@ def descend_(
         return
     # The fused kernel takes both as flat memory. On a CPU, torch 2.13's leaves 16 bits unchanged.
     dtype = torch.promote_types(tensors[0].dtype, torch.float32)
-    flat, others = ([x.to(dtype).contiguous() for x in side] for side in zip(*pairs, strict=True))
-    options = {"momentum": 0, "dampening": 0, "nesterov": False, "fused": True, "found_inf": skip}
-    sgd(flat, others, [None] * len(flat), lr=rate, weight_decay=decay, maximize=towards, **options)  # type: ignore[arg-type]
+    flat = [tensor.to(dtype).contiguous() for tensor, _ in pairs]
+    flat_directions = [direction.to(dtype).contiguous() for _, direction in pairs]
+    sgd(
+        flat,
+        flat_directions,
+        [None] * len(flat),
+        lr=rate,
+        weight_decay=decay,
+        maximize=towards,
+        momentum=0,
+        dampening=0,
+        nesterov=False,
+        fused=True,
+        found_inf=skip,
+    )
     for (tensor, _), result in zip(pairs, flat, strict=True):
         if result is not tensor:
             tensor.copy_(result)
@@ -40,7 +57,10 @@ def descend_(
 
 
 def converted(tensors: list[Tensor], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-    """Contiguous tensors of that kind, in one launch if they are on that device already."""
+    """Returns the tensors as contiguous ones of that type and device, copying only if it must.
+
+    The copy takes one launch if they are on that device already.
+    """
     if all(
         x.dtype == dtype and x.device.type == device.type and x.is_contiguous() for x in tensors
     ):
