@@ -218,16 +218,23 @@ def _gathers_and_masks(world, config):
     return sum(gathers) / 2, trainer.model.make_mask.call_count
 
 
-def test_microbatches_repeat_only_the_gathers_and_masks_that_they_must(tiny):
-    def counts(**settings):
-        return run_ranks(2, _gathers_and_masks, tiny(**layout(shard=2), **settings))[0]
+def _for_each(world, function, configs):
+    return [function(world, config) for config in configs]
 
-    # Of 4 microbatches, with the units: embedding, two blocks, last norm, and head.
-    assert counts(fsdp_reshard_after_forward="never") == (5, 1)
-    assert counts() == (3 + 4 * 3, 1)
+
+def test_microbatches_repeat_only_the_gathers_and_masks_that_they_must(tiny):
+    never = {"fsdp_reshard_after_forward": "never"}
     eager = {"gradient_accumulation_sync_each_step": True, "document_masking": True}
-    assert counts(**eager, fsdp_reshard_after_forward="never") == (5, 2 * 4)
-    assert counts(**eager) == (4 * (3 + 3), 2 * 4)
+    # There are 4 microbatches, and the units are the embedding, two blocks, last norm and lm_head.
+    cases = [
+        (never, (5, 1)),
+        ({}, (3 + 4 * 3, 1)),
+        (eager | never, (5, 2 * 4)),
+        (eager, (4 * (3 + 3), 2 * 4)),
+    ]
+    configs = [tiny(**layout(shard=2), **settings) for settings, _ in cases]
+    found = run_ranks(2, _for_each, _gathers_and_masks, configs)[0]
+    assert found == [counts for _, counts in cases]
 
 
 def _compile_and_stop(world, config):

@@ -65,17 +65,20 @@ def test_update_matches_torch_exactly_where_neither_rounds():
         assert_all_close(plain_changes(Muon, wd=0.3), theirs, 1e-5)
 
 
-def _sharded_changes(world, mesh_shape, placements, bucket):
+def _sharded_changes(world, mesh_shape, placements):
+    """Returns the changes with one bucket, and with many."""
     mesh = init_device_mesh(world.device.type, mesh_shape)
-    parameters = [
-        nn.Parameter(distribute_tensor(random(shape, 0), mesh, placements[n % len(placements)]))
-        for n, shape in enumerate(SHAPES)
-    ]
-    with in_precision(torch.float32), mock.patch.object(exchange, "BUCKET_ELEMENTS", bucket):
-        return whole(world, three_steps(Muon(parameters, **OPTIONS), parameters))
+    changes = []
+    for bucket in (2**28, 1500):
+        parameters = [
+            nn.Parameter(distribute_tensor(random(shape, 0), mesh, placements[n % len(placements)]))
+            for n, shape in enumerate(SHAPES)
+        ]
+        with in_precision(torch.float32), mock.patch.object(exchange, "BUCKET_ELEMENTS", bucket):
+            changes.append(whole(world, three_steps(Muon(parameters, **OPTIONS), parameters)))
+    return changes
 
 
-@pytest.mark.parametrize("bucket", [2**28, 1500])
 @pytest.mark.parametrize(
     ("mesh_shape", "placements"),
     [
@@ -84,10 +87,11 @@ def _sharded_changes(world, mesh_shape, placements, bucket):
         ((2, 2), [[Replicate(), Shard(0)], [Shard(0), Shard(1)], [Shard(0), Replicate()]]),
     ],
 )
-def test_sharded_update_is_the_whole_matrix_update(mesh_shape, placements, bucket):
-    found = run_ranks(math.prod(mesh_shape), _sharded_changes, mesh_shape, placements, bucket)[0]
+def test_sharded_update_is_the_whole_matrix_update(mesh_shape, placements):
     with in_precision(torch.float32):
-        assert_all_close(found, plain_changes(Muon), 1e-5)
+        expected = plain_changes(Muon)
+    for found in run_ranks(math.prod(mesh_shape), _sharded_changes, mesh_shape, placements)[0]:
+        assert_all_close(found, expected, 1e-5)
 
 
 def _model_changes(world, config):
@@ -129,11 +133,17 @@ def costs(config, *args):
     return list(zip(*run_ranks(ranks_of(config), _cost_of_a_step, config, *args), strict=True))
 
 
+def _collectives_of_steps(world, configs):
+    return [_cost_of_a_step(world, config)[0] for config in configs]
+
+
 @pytest.mark.parametrize(
     ("degrees", "most"), [(layout(shard=4), 2), (layout(2, 2, tensor=2), 6)], ids=str
 )
 def test_collectives_do_not_grow_with_the_layers(tiny, degrees, most):
-    few, many = (max(costs(tiny("gemma3", model={"n_layers": n}, **degrees))[0]) for n in (4, 16))
+    configs = [tiny("gemma3", model={"n_layers": layers}, **degrees) for layers in (4, 16)]
+    by_rank = run_ranks(ranks_of(configs[0]), _collectives_of_steps, configs)
+    few, many = map(max, zip(*by_rank, strict=True))
     assert 0 < few == many <= most
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from functools import partial
 from itertools import cycle
 from unittest import mock
 
@@ -10,8 +11,17 @@ import pytest
 import torch
 import torch.distributed._symmetric_memory as symmetric_memory
 
+from maester.torch_compat import reset_compiler
 from tests.support.compare import assert_all_close, assert_all_equal, relative_error
-from tests.support.jobs import column, first_step, first_step_on, layout, run_job, uneven_mask
+from tests.support.jobs import (
+    column,
+    first_step,
+    first_step_on,
+    layout,
+    ranks_of,
+    run_job,
+    uneven_mask,
+)
 from tests.support.marks import slow
 from tests.support.ranks import run_ranks
 from tests.support.tiny import FAMILIES
@@ -32,7 +42,6 @@ LAYOUTS = {
     "replicate2-shard2-tensor2": layout(replicate=2, shard=2, tensor=2),
     "shard4-tensor2": layout(shard=4, tensor=2),
 }
-every_family = pytest.mark.parametrize("family", FAMILIES)
 every_layout = pytest.mark.parametrize("name", LAYOUTS)
 
 
@@ -65,13 +74,42 @@ def rows_of_a_rank(name):
     return 8 // (degrees["data_parallel_replicate_degree"] * degrees["data_parallel_shard_degree"])
 
 
-def check(tiny, family, settings, masked=False, **shared):
-    """`settings` must change nothing, compared with the whole batch in one plain process."""
-    mask = uneven_mask() if masked else None
-    plain = tiny(family, train_batch_size=8, enable_cut_cross_entropy=False, **shared)
-    expected = once((family, masked, str(shared)), lambda: first_step(plain, mask))
-    found = first_step(config := tiny(family, **{"train_batch_size": 2} | settings, **shared), mask)
+def _first_steps_on(world, configs, mask):
+    steps = []
+    for config in configs:
+        reset_compiler()
+        torch._dynamo.utils.counters.clear()
+        steps.append(first_step_on(world, config, mask))
+    return steps
 
+
+def first_steps(configs, mask=None):
+    """Runs them on one set of ranks, as starting those takes longer than a tiny step."""
+    return run_ranks(ranks_of(configs[0]), _first_steps_on, configs, mask)[0]
+
+
+def check(tiny, family, settings, masked=False, **shared):
+    check_each(tiny, [(family, settings, shared)], masked)
+
+
+def check_each(tiny, cases, masked=False):
+    """A case's `settings` must change nothing, compared with the whole batch in one plain process.
+
+    Both jobs have its `shared` settings.
+    """
+    mask = uneven_mask() if masked else None
+    configs = [
+        tiny(family, **{"train_batch_size": 2} | settings, **shared)
+        for family, settings, shared in cases
+    ]
+    steps = first_steps(configs, mask)
+    for (family, _, shared), config, found in zip(cases, configs, steps, strict=True):
+        plain = tiny(family, train_batch_size=8, enable_cut_cross_entropy=False, **shared)
+        expected = once((family, masked, str(shared)), partial(first_step, plain, mask))
+        assert_same_step(found, expected, config)
+
+
+def assert_same_step(found, expected, config):
     assert {kind: count > 0 for kind, count in found["compiled"].items()} == {
         "traced": config.compile,
         "inductor": config.compile and config.compile_backend == "inductor",
@@ -86,10 +124,10 @@ def check(tiny, family, settings, masked=False, **shared):
     assert found["norm"] == pytest.approx(norm.item(), rel=1e-4)
 
 
-@every_family
 @every_layout
-def test_gradients(tiny, family, name):
-    check(tiny, family, LAYOUTS[name] | {"train_batch_size": rows_of_a_rank(name)})
+def test_gradients(tiny, name):
+    settings = LAYOUTS[name] | {"train_batch_size": rows_of_a_rank(name)}
+    check_each(tiny, [(family, settings, {}) for family in FAMILIES])
 
 
 @taking_turns("gemma3", "llama3")
@@ -112,17 +150,20 @@ def test_twenty_steps(tiny, family, name):
 
 
 @pytest.mark.parametrize(
-    ("family", "name", "mode"),
-    [*(("llama3", "shard2", x) for x in RECOMPUTING), slow("gemma3", "context2-tensor2", "every2")],
+    ("family", "name", "modes"),
+    [("llama3", "shard2", list(RECOMPUTING)), slow("gemma3", "context2-tensor2", ["every2"])],
 )
-def test_compiled_under_each_checkpointing_mode(tiny, family, name, mode):
-    check(tiny, family, LAYOUTS[name] | TRACED | RECOMPUTING[mode], document_masking=True)
+def test_compiled_under_each_checkpointing_mode(tiny, family, name, modes):
+    shared = {"document_masking": True}
+    check_each(
+        tiny, [(family, LAYOUTS[name] | TRACED | RECOMPUTING[mode], shared) for mode in modes]
+    )
 
 
-@pytest.mark.parametrize("mode", ["full", "every2", "op"])
 @pytest.mark.parametrize("name", ["tensor2", "shard2-context2-tensor2"])
-def test_eager_under_each_checkpointing_mode(tiny, name, mode):
-    check(tiny, "llama3", LAYOUTS[name] | RECOMPUTING[mode])
+def test_eager_under_each_checkpointing_mode(tiny, name):
+    modes = ["full", "every2", "op"]
+    check_each(tiny, [("llama3", LAYOUTS[name] | RECOMPUTING[mode], {}) for mode in modes])
 
 
 @pytest.mark.parametrize(
@@ -134,7 +175,6 @@ def test_inductor(tiny, family, name, mode):
     check(tiny, family, settings, masked=True, document_masking=True)
 
 
-@every_family
 @pytest.mark.parametrize(
     "settings",
     [
@@ -155,8 +195,8 @@ def test_inductor(tiny, family, name, mode):
     ],
     ids=lambda settings: ",".join(f"{k}={v}" for k, v in settings.items() if v != 1 or v is True),
 )
-def test_options(tiny, family, settings):
-    check(tiny, family, settings, masked=True)
+def test_options(tiny, settings):
+    check_each(tiny, [(family, settings, {}) for family in FAMILIES], masked=True)
 
 
 @pytest.mark.parametrize("settings", [{}, layout(tensor=2)], ids=["alone", "tensor2"])
@@ -196,29 +236,39 @@ def test_async_tensor_parallelism_fuses_all_eight_collectives_of_a_block(tiny, o
     assert_all_close(gradients, first_step(tiny(**shared))["gradients"], 1e-4)
 
 
-@pytest.mark.parametrize("window", [1, 2, 7, 13, 30, 47])
-def test_context_ranks_fetch_enough_keys_for_any_window(tiny, window):
-    shared = {"model": {"sliding_window": window}, "document_masking": window in (7, 30)}
-    config = tiny("gemma3", **shared, train_batch_size=8)
-    found = first_step(config.changed(**layout(context=4)))["gradients"]
-    expected = first_step(config)["gradients"]
-    if window == 1:  # A token sees only itself, so its query and key count for nothing.
-        expected = {k: v for k, v in expected.items() if not re.search(r"\.[qk]_", k)}
-    assert_all_close({name: found[name] for name in expected}, expected, 1e-4)
+def test_context_ranks_fetch_enough_keys_for_any_window(tiny):
+    windows = [1, 2, 7, 13, 30, 47]
+    configs = [
+        tiny(
+            "gemma3",
+            model={"sliding_window": window},
+            document_masking=window in (7, 30),
+            train_batch_size=8,
+        )
+        for window in windows
+    ]
+    split = first_steps([config.changed(**layout(context=4)) for config in configs])
+    for window, found, alone in zip(windows, split, first_steps(configs), strict=True):
+        expected = alone["gradients"]
+        if window == 1:  # A token sees only itself, so its query and key count for nothing.
+            expected = {k: v for k, v in expected.items() if not re.search(r"\.[qk]_", k)}
+        assert_all_close({name: found["gradients"][name] for name in expected}, expected, 1e-4)
 
 
-@pytest.mark.parametrize("norm_type", ["rmsnorm", "layernorm", "np_layernorm"])
-def test_norm_types(tiny, norm_type):
-    check(tiny, "gemma3", layout(shard=2, tensor=2), norm_type=norm_type)
+def test_norm_types(tiny):
+    kinds = ["rmsnorm", "layernorm", "np_layernorm"]
+    check_each(tiny, [("gemma3", layout(shard=2, tensor=2), {"norm_type": each}) for each in kinds])
 
 
-@every_family
 @pytest.mark.parametrize("name", ["shard2", "tensor2", "shard2-context2-tensor2"])
-def test_bfloat16_rounds_about_as_much_as_in_one_process(tiny, family, name):
+def test_bfloat16_rounds_about_as_much_as_in_one_process(tiny, name):
     def gradients(**settings):
-        return first_step(tiny(family, train_batch_size=4, **settings))["gradients"]
+        configs = [tiny(family, train_batch_size=4, **settings) for family in FAMILIES]
+        steps = zip(FAMILIES, first_steps(configs), strict=True)
+        return {(family, k): x for family, step in steps for k, x in step["gradients"].items()}
 
-    exact, alone = gradients(), gradients(mixed_precision_param="bfloat16")
+    exact = once("float32", gradients)
+    alone = once("bfloat16", partial(gradients, mixed_precision_param="bfloat16"))
     # A sum over ranks rounds once more than the same sum inside a product.
     for key, found in gradients(mixed_precision_param="bfloat16", **LAYOUTS[name]).items():
         rounding = relative_error(alone[key], exact[key])

@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from maester.hardware import device
-from maester.kernels import fused_matmul as joint
+from maester.kernels import fused_matmul
 from maester.resolve.run import resolve
 from maester.training.trainer import Trainer
 from tests.support.compare import assert_all_close
@@ -35,13 +35,13 @@ def _second_step(world, config, decided):
     with closing(trainer.batches()) as batches:
         trainer.accumulate_gradients(next(batches))
         gradients = whole(world, {name: x.grad for name, x in trainer.parameters.items()})
-        as_one, views = joint.as_one_matrix, []
+        as_one, views = fused_matmul.as_one_matrix, []
 
         def noted(weights):
             views.append((matrix := as_one(weights)).data_ptr() == weights[0].data_ptr())
             return matrix
 
-        joint.as_one_matrix = noted
+        fused_matmul.as_one_matrix = noted
         with Note():
             trainer.accumulate_gradients(next(batches))
     return calls, gradients, views
@@ -98,9 +98,9 @@ def test_joined_weights_accumulate_their_gradients_in_the_type_of_the_others(tin
 
 def test_weights_that_lie_apart_are_copied():
     block = torch.arange(24.0).view(6, 4)
-    assert joint.as_one_matrix(list(block.split([1, 5]))).data_ptr() == block.data_ptr()
+    assert fused_matmul.as_one_matrix(list(block.split([1, 5]))).data_ptr() == block.data_ptr()
     for weights in ([block[3:], block[:3]], [block[:2], block[3:]], [block[:2], block[2:].clone()]):
-        assert torch.equal(joint.as_one_matrix(weights), torch.cat(weights))
+        assert torch.equal(fused_matmul.as_one_matrix(weights), torch.cat(weights))
 
 
 @pytest.mark.parametrize(("units", "gathers"), [(0, 4 * 8), (1, 3 + 4 * 5), (3, 5 + 4), (4, 6)])

@@ -25,7 +25,7 @@ def _train_with_a_compiler_that_waits_for_all(world, config, folder):
         while len(list(folder.glob(f"{kind}-*"))) < RANKS:
             assert time.monotonic() < deadline, f"Rank {world.rank} compiles alone for {kind}."
             time.sleep(0.01)
-        were_rehearsed.append("rehearse" in running)
+        were_rehearsed.append(bool(running & {"rehearse", "rehearse_once"}))
         return graph
 
     def watched(method):
@@ -38,7 +38,7 @@ def _train_with_a_compiler_that_waits_for_all(world, config, folder):
         return call
 
     ParallelModel.rehearse = watched(ParallelModel.rehearse)
-    PipelineRunner.rehearse = watched(PipelineRunner.rehearse)
+    PipelineRunner.rehearse_once = watched(PipelineRunner.rehearse_once)
     Validator.run = watched(Validator.run)
     torch._dynamo.register_backend(backend, name="waiting")
     assert train_on(world, config) == 0

@@ -15,6 +15,7 @@ from tests.support.ranks import run_ranks
 SCHEDULES = ("gpipe", "1f1b", "interleaved_1f1b", "zbv")
 TRACED = {"compile": True, "compile_backend": "aot_eager"}
 SYNCING = {"gradient_accumulation_sync_each_step": True}
+_references = {}
 
 
 def _first_steps(world, configs, mask, adjust):
@@ -25,7 +26,10 @@ def _first_steps(world, configs, mask, adjust):
 
 
 def check(make, family, settings, schedules=SCHEDULES, mask=None, adjust=None, **shared):
-    expected = first_step(make(family, train_batch_size=8, **shared), mask, adjust)
+    key = make.func, family, mask is None, adjust, str(shared)
+    if key not in _references:
+        _references[key] = first_step(make(family, train_batch_size=8, **shared), mask, adjust)
+    expected = _references[key]
     configs = [make(family, pipeline_schedule=x, **settings | shared) for x in schedules]
     for found in run_ranks(ranks_of(configs[0]), _first_steps, configs, mask, adjust)[0]:
         assert_all_equal(found["weights"], expected["weights"])

@@ -22,6 +22,7 @@ from tests.support.jobs import (
     spec_of,
 )
 from tests.support.live import LiveJob, before_call
+from tests.support.tiny import tiny_config
 
 ADAMW = [{"opt_class": "torch.optim.AdamW", "opt_cfg": {"lr": 0.003}}]
 OF_THE_MACHINE = ("seconds", "tokens_per_second", "tflops", "memory", "time")
@@ -92,20 +93,28 @@ def _fault(number, rank, pids):
         before_call(target, 2 * 8 + 3, partial(os.kill, os.getpid(), number))
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
-def test_a_middle_stage_ends_the_job_and_the_restart_is_bit_for_bit(tiny, number):
+@pytest.fixture(scope="module")
+def three_stages(toy, tmp_path_factory):
+    """Returns a job's settings, and the metrics and last tensors that it has if it is unbroken."""
     settings = layout(pipeline=3) | {"checkpoint_interval": 2, "checkpoint_async": False}
     settings |= {"model": {"n_layers": 4}, "train_num_steps": 4}
+    config = tiny_config(toy, tmp_path_factory.mktemp("unbroken"), "gemma3", **settings)
+    return settings, repeatable(run_job(config)), last_tensors(config)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP])
+def test_a_middle_stage_ends_the_job_and_the_restart_is_bit_for_bit(tiny, three_stages, number):
+    settings, metrics, tensors = three_stages
     limit = {"train_timeout_seconds": 5} if number == signal.SIGSTOP else {}
     with LiveJob(tiny("gemma3", **settings, **limit), partial(_fault, number)) as live:
         live.wait_for_step(2)
         began = time.monotonic()
         assert live.statuses([0, 2]) == [int(number != signal.SIGTERM)] * 2
         assert time.monotonic() - began < 60  # The default of train_timeout_seconds is 100.
-    assert live.folder.saved_steps() == [2, 3][: 1 + (number == signal.SIGTERM)]
-    config, unbroken = tiny("gemma3", **settings), tiny("gemma3", job_name="unbroken", **settings)
-    assert repeatable(run_job(config)) == repeatable(run_job(unbroken))
-    assert_all_equal(last_tensors(config), last_tensors(unbroken))
+    assert live.folder.saved_steps() == ([2, 3] if number == signal.SIGTERM else [2])
+    config = tiny("gemma3", **settings)
+    assert repeatable(run_job(config)) == metrics
+    assert_all_equal(last_tensors(config), tensors)
 
 
 def _spoil_a_gradient(rank, pids):

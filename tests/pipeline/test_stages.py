@@ -44,17 +44,17 @@ def test_the_bubbles_of_equal_stages_are_the_papers(ranks, count):
 
 
 def _costs(world, config):
-    return loaded_trainer(world, config).run_microbatches._costs
+    return loaded_trainer(world, config).pipeline._costs
 
 
 def test_all_ranks_go_by_one_timeline(tiny):
     ours, theirs = run_ranks(2, _costs, tiny(pipeline_schedule="zbv", **layout(pipeline=2)))
-    assert ours == theirs and any(each.postponed for each in ours)
+    assert ours == theirs and any(each.weight_gradients for each in ours)
 
 
 def _flops(world, config):
     trainer, in_second_halves = loaded_trainer(world, config), []
-    second_half = PipelineRunner._backward_for_weights
+    second_half = PipelineRunner._weight_gradient_pass
 
     def counted(*args):
         before = counter.get_total_flops()
@@ -63,7 +63,7 @@ def _flops(world, config):
 
     with closing(trainer.batches()) as batches:
         trainer.accumulate_gradients(next(batches))  # The first step has a rehearsal too.
-        PipelineRunner._backward_for_weights = counted
+        PipelineRunner._weight_gradient_pass = counted
         with FlopCounterMode(display=False) as counter:
             trainer.accumulate_gradients(next(batches))
     return counter.get_total_flops(), sum(in_second_halves)
