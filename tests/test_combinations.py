@@ -95,6 +95,23 @@ def covering_rows():
     return [tuple(row[feature] for feature in FEATURES) for row in rows]
 
 
+def grouped(rows):
+    """Puts together the plain rows of each layout, which differ only in their family.
+
+    They can share their ranks, whose start takes longer than such a job.
+    """
+    plain = tuple(next(iter(choices)) for choices in FEATURES.values())
+    groups = {}
+    for row in rows:
+        _, layout_name, *others = row
+        groups.setdefault(layout_name if tuple(others) == plain[2:] else row, []).append(row)
+    return list(groups.values())
+
+
+def _train_each_twice(world, configs):
+    return [_train_twice(world, config) for config in configs]
+
+
 def _train_twice(world, config):
     """Whole, and then from step 1 again. The second finds the first one's compiled graphs."""
     gradients._FIRST_SCALE = 256.0  # From its usual start, fp16 would skip the only two steps.
@@ -122,6 +139,7 @@ def teacher(tmp_path_factory):
 def combined(tiny, chatty, spoken, toy, teacher, tmp_path):
     def make(names):
         settings = {"model_name": "llama3", "flavor": "debugmodel", "seq_len": 160}
+        settings |= {"job_name": named(names)}
         settings |= {"train_num_steps": 2, "checkpoint_interval": 1, "global_batch_size": 2}
         settings |= {key: value for name in names for key, value in SETTINGS[name].items()}
         sizes = {"n_layers": 1 + (settings["model_name"] in LEADING_DENSE_BLOCK)}
@@ -153,10 +171,21 @@ def named(names):
     return "-".join(filter(None, names))
 
 
-@pytest.mark.parametrize("row", covering_rows(), ids=named)
-def test_it_trains_resumes_and_exports(combined, row):
-    job = JobFolder.of(config := combined(row))
-    unbroken, expected = run_ranks(ranks_of(config), _train_twice, config)[0]
+def group_name(rows):
+    return named(rows[0]) if len(rows) == 1 else named(("families", *rows[0][1:]))
+
+
+@pytest.mark.parametrize("rows", grouped(covering_rows()), ids=group_name)
+def test_it_trains_resumes_and_exports(combined, rows):
+    configs = [combined(row) for row in rows]
+    first_runs = run_ranks(ranks_of(configs[0]), _train_each_twice, configs)[0]
+    for row, config, (unbroken, expected) in zip(rows, configs, first_runs, strict=True):
+        check_job(row, config, unbroken, expected)
+
+
+def check_job(row, config, unbroken, expected):
+    """Compares the resumed job with the metrics and last tensors of its first, unbroken run."""
+    job = JobFolder.of(config)
     assert column(unbroken, "skipped_steps") == [0, 0]
     assert "stays off" not in job.log(0).read_text()
     assert any(".lora_" in name for name in expected) == bool({"lora", "qlora"} & {*row})

@@ -51,8 +51,7 @@ def unscale_and_clip(
 
 
 class LossScale:
-    """Keeps float16 gradients in range: it halves on an overflow, and doubles after many good
-    steps."""
+    """Keeps float16 gradients in range: halves on an overflow, and doubles after good steps."""
 
     def __init__(self, device: torch.device, saved: dict[str, Any] | None = None):
         saved = saved or {"value": _FIRST_SCALE, "good_steps": 0}
@@ -60,7 +59,7 @@ class LossScale:
         self.good_steps = torch.tensor(saved["good_steps"], dtype=torch.int32, device=device)
 
     def update(self, loss: Tensor, norm: Tensor) -> None:
-        """Adjusts the scale after a step. Only gradients that overflow beside a finite loss count."""
+        """Adjusts the scale after a step. A loss that is not finite is not the scale's fault."""
         overflow = (loss.isfinite() & ~norm.isfinite().to(loss.device)).float()
         update_loss_scale_(self.value, self.good_steps, overflow, _GOOD_STEPS_TO_DOUBLE)
         self.value.clamp_(min=1)
