@@ -15,29 +15,36 @@ from maester.models.layers.parameters import ParameterSpec
 from maester.models.spec import ModelSpec
 from maester.parallel.layouts import token_boundaries
 
-_TOKENS, _TOLERANCE = 4, 1e-3
+_TOKENS = 4
+_TOLERANCE = 1e-3
 
 
 @torch.no_grad()
 def probe_layers(spec: ModelSpec, dims: ParallelDims, infers: bool) -> list[str]:
-    """Refuses what would train wrongly. Returns warnings about what cannot be tried."""
-    boundaries, warnings = token_boundaries(dims, spec.masks_documents, infers), []
-    if not (boundaries or dims.tp > 1):
+    """Refuses a plug-in's sublayers if they would train wrongly on this layout.
+
+    Returns warnings about those that cannot run on the CPU, and so cannot be checked.
+    """
+    boundaries = token_boundaries(dims, spec.masks_documents, infers)
+    if not boundaries and dims.tp == 1:
         return []
+    warnings = []
     for block in ModelSpec(spec.architecture).build().block_kinds:
-        for layer in filter(_is_a_plugins, block.sublayers):
-            kind, run = type(layer).__name__, _runner(block, layer)
+        for layer in filter(_is_from_a_plugin, block.sublayers):
+            kind = type(layer).__name__
+            run = _runner(block, layer)
             try:
                 x = torch.randn(1, _TOKENS, block.dim, generator=torch.Generator().manual_seed(0))
                 expected = run(x, 0, 1)
-                mixes = boundaries and _differs(run(x.flip(1), 0, 1).flip(1), expected)
+                # If each token is treated by itself, their order does not matter.
+                mixes_tokens = bool(boundaries) and _differs(run(x.flip(1), 0, 1).flip(1), expected)
                 is_split = any(each.spec.split == "rowwise" for each in declared(layer).values())
                 ranks = dims.tp if is_split else 1
                 total = torch.stack([run(x, rank, ranks) for rank in range(ranks)]).sum(0)
             except Exception as error:  # It may need a GPU.
                 warnings.append(f"{kind} could not be checked on a CPU: {first_line(error)}")
                 continue
-            if mixes:
+            if mixes_tokens:
                 raise UserError(
                     f"{boundaries[0]} does not work with {kind}, which mixes tokens outside a "
                     "DotProduct."
@@ -51,34 +58,41 @@ def probe_layers(spec: ModelSpec, dims: ParallelDims, infers: bool) -> list[str]
     return warnings
 
 
-def _is_a_plugins(layer: Layer) -> bool:
+def _is_from_a_plugin(layer: Layer) -> bool:
     return not all(type(x).__module__.startswith(("maester.", "torch.")) for x in layer.modules())
 
 
 def _runner(block: Block, layer: Layer) -> Callable[[Tensor, int, int], Tensor]:
-    """Gives a tensor rank's result for x, in which each token is a document of its own."""
+    """Returns `run(x, rank, ranks)`, which computes one tensor rank's result with random weights.
+
+    Each token of x is a document of its own.
+    """
     positions = torch.zeros(1, _TOKENS, dtype=torch.long)
     mask = make_mask(positions, 0, torch.float32, documents=True, plain=True)
-    more = (*block.rope.table(positions), mask) if layer is block.attention else ()
+    rope_and_mask = (*block.rope.table(positions), mask) if layer is block.attention else ()
     specs = {name: each.spec for name, each in declared(layer).items()}
     generator = torch.Generator().manual_seed(1)
     weights = {name: torch.randn(spec.shape, generator=generator) for name, spec in specs.items()}
-    for matrix in (each for each in weights.values() if each.ndim > 1):
-        matrix /= matrix.size(-1) ** 0.5
+    for weight in weights.values():
+        if weight.ndim > 1:
+            weight /= weight.size(-1) ** 0.5
 
     def run(x: Tensor, rank: int, ranks: int) -> Tensor:
         own = copy.deepcopy(layer)
-        for each in modules_of(own, Layer) if ranks > 1 else []:
-            each.on_tensor_parallel(rank, ranks)
-        parts = {name: _part(weights[name], spec, rank, ranks) for name, spec in specs.items()}
-        result = torch.func.functional_call(own, parts, (x, *more))
+        if ranks > 1:
+            for each in modules_of(own, Layer):
+                each.on_tensor_parallel(rank, ranks)
+        parts = {name: _rank_part(weights[name], spec, rank, ranks) for name, spec in specs.items()}
+        result = torch.func.functional_call(own, parts, (x, *rope_and_mask))
         return result[0] if isinstance(result, tuple) else result
 
     return run
 
 
-def _part(weight: Tensor, spec: ParameterSpec, rank: int, ranks: int) -> Tensor:
-    if (dim := spec.split_dim) is None:
+def _rank_part(weight: Tensor, spec: ParameterSpec, rank: int, ranks: int) -> Tensor:
+    """Returns the part of a whole weight that one tensor rank would have."""
+    dim = spec.split_dim
+    if dim is None:
         return weight
     if spec.shares_heads(ranks):
         rank, ranks = rank * spec.heads // ranks, spec.heads

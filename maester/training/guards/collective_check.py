@@ -25,7 +25,10 @@ _ELEMENTS = (2**8, 2**14, 2**19, 2**24)
 
 
 def connect(communicators: Sequence[Communicator], mesh: Mesh, world: World) -> None:
-    """All ranks must call this together. If a result is wrong, they raise a `SharedError`."""
+    """Runs each communicator's collectives once, and raises a `SharedError` if one is wrong.
+
+    All ranks must call this together.
+    """
     if not abilities_of(world.device).collectives:
         return
     world.barrier()
@@ -36,9 +39,10 @@ def connect(communicators: Sequence[Communicator], mesh: Mesh, world: World) -> 
     ]
     forget_peak_memory(world.device)
     place = f"rank {world.rank} ({node_name()})"
-    own = [(world.rank, f"{fault} gives a wrong result on {place}") for fault in faults[:1]]
-    if found := world.all_reduce(own, lambda ours, theirs: sorted(ours + theirs)):
-        others = f", and {len(found) - 1} more rank(s) get a wrong one" if found[1:] else ""
+    own = [(world.rank, f"{faults[0]} gives a wrong result on {place}")] if faults else []
+    found = world.all_reduce(own, lambda ours, theirs: sorted(ours + theirs))
+    if found:
+        others = f", and {len(found) - 1} more rank(s) get a wrong one" if len(found) > 1 else ""
         raise SharedError(f"{found[0][1]}{others}. A device or the network is broken.")
 
 
@@ -65,14 +69,14 @@ def _group(mesh: Mesh, name: GroupName) -> dist.ProcessGroup:
 def wrong_collectives(
     group: dist.ProcessGroup, collectives: Iterable[Collective], device: torch.device
 ) -> list[Collective]:
-    """Runs each at several sizes, and returns those whose result on this rank was wrong."""
+    """Runs each collective at several sizes, and returns those that were wrong on this rank."""
     has_algorithms = group.size() > 1 and not has_host_memory_only(device)
     sizes = _ELEMENTS if has_algorithms else _ELEMENTS[:1]
     wrong: list[Collective] = []
     for collective in collectives:
         lengths = (max(1, size // group.size()) for size in sizes)
         results = (_run(collective, group, length, device) for length in lengths)
-        # Not any(), which would leave the other ranks alone in the later ones.
+        # any() would stop early, and leave the other ranks waiting in the later sizes.
         if sum(bool((found != expected).any()) for found, expected in results):
             wrong.append(collective)
     return wrong
@@ -81,8 +85,11 @@ def wrong_collectives(
 def _run(
     collective: Collective, group: dist.ProcessGroup, length: int, device: torch.device
 ) -> tuple[Tensor, Tensor]:
-    """Returns this rank's result and the right one. What rank a has for rank b is `senders[a]`
-    times `pieces[b]`: small whole numbers, whose sums are exact."""
+    """Runs one collective, and returns this rank's result and the right one.
+
+    Rank a has `senders[a]` times `pieces[b]` for rank b. These are small whole numbers, whose sums
+    are exact.
+    """
     rank, size, name = group.rank(), group.size(), group.group_name
     ranks = torch.arange(size, dtype=torch.int32, device=device)[:, None]
     senders = (ranks % 13 + 1).float()

@@ -1,6 +1,6 @@
 """Each kernel that a job will use, with small inputs of the job's own widths.
 
-A trial's inputs are in float32, and exact in 16 bits.
+A case's inputs are in float32, and exact in 16 bits.
 """
 
 import math
@@ -32,10 +32,14 @@ from maester.parallel.compiling import compiled
 from maester.parallel.model import loss_chunk, loss_maker
 
 # FlexAttention's blocks have 128 tokens. Four of them can be full, cut and empty under one mask.
-_BLOCK, _TOKENS, _WINDOW, _DOCUMENT = 128, 512, 300, 330
+_BLOCK = 128
+_TOKENS = 512
+_WINDOW = 300
+_DOCUMENT = 330
 _ROWS_OF_GROUPS = [90, 0, 7, 159]
 # Each leaves one token for the last of a kernel's blocks of 64 or 128, or of a tree's tiles.
-_TREE_TOKENS, _TREE_WINDOW = (65, 129, 1025), 24
+_TREE_TOKENS = (65, 129, 1025)
+_TREE_WINDOW = 24
 _REFERENCE = {
     "plain_kernels": list(get_args(Kernel)),
     "compile": False,
@@ -44,7 +48,9 @@ _REFERENCE = {
 }
 
 
-class Trial(NamedTuple):
+class KernelCase(NamedTuple):
+    """Holds one call of a kernel, whose result and gradients are compared with a reference."""
+
     function: Callable[..., Tensor]
     inputs: list[Tensor]
     has_backward: bool = True
@@ -54,27 +60,33 @@ class _TwoPrompts:
     """A tree of this many tokens has a shared beginning, and then a short and a long branch."""
 
     def __init__(self, tokens: int):
-        self.tokens, self._fork, self._second = tokens, tokens // 2, tokens * 5 // 8
+        self.tokens = tokens
+        self._fork = tokens // 2
+        self._second_branch = tokens * 5 // 8
 
     def paths(self) -> list[Numbers]:
-        """Return the places of each prompt's tokens in the tree."""
-        return [np.arange(self._second), np.r_[: self._fork, self._second : self.tokens]]
+        """Returns the places of each prompt's tokens in the tree."""
+        return [
+            np.arange(self._second_branch),
+            np.r_[: self._fork, self._second_branch : self.tokens],
+        ]
 
     def ends(self) -> Numbers:
         ends = np.full(self.tokens, self.tokens)
-        ends[self._fork : self._second] = self._second
+        ends[self._fork : self._second_branch] = self._second_branch
         return ends
 
     def depths(self) -> Numbers:
         depths = np.arange(self.tokens)
-        depths[self._second :] -= self._second - self._fork
+        depths[self._second_branch :] -= self._second_branch - self._fork
         return depths
 
 
-class Trials:
-    """With `is_reference`, the same inputs go to the plain forms, uncompiled, on the `host`.
+class KernelCases:
+    """Makes the cases for each kernel that a job with these settings uses.
 
-    If the job `infers`, there are also trials of the attention that scores and generates.
+    With `is_reference`, the same inputs go to the plain forms, uncompiled, on the `host`. If the
+    job `infers`, there are also cases for the attention that scores and generates.
     """
 
     def __init__(
@@ -87,77 +99,100 @@ class Trials:
         is_reference: bool = False,
         host: torch.device | None = None,
     ):
-        self._is_tuned, device = abilities_of(device).tuned_kernels, host or device
-        self.step, self._dims, self._device = step, dims, device
-        self._infers, self._is_reference = infers, is_reference
+        self._is_tuned = abilities_of(device).tuned_kernels
+        self.step = step
+        self._dims = dims
+        self._device = host or device
+        self._infers = infers
+        self._is_reference = is_reference
         self.dtype: torch.dtype = getattr(torch, step.mixed_precision_param)
-        self._chosen = step.changed(**_REFERENCE) if is_reference else step
-        self._decoder = ModelSpec(model.architecture, None, model.masks_documents).build()
-        choose_kernels(self._decoder, self._chosen, device)
+        self._settings = step.changed(**_REFERENCE) if is_reference else step
+        self._decoder = ModelSpec(model.architecture, masks_documents=model.masks_documents).build()
+        choose_kernels(self._decoder, self._settings, self._device)
 
     def kernels(self) -> list[Kernel]:
-        """The norm is first: if the compiler is at fault, the others are tried without it."""
-        used: dict[Kernel, object] = {
-            "norm": True,
-            "attention": modules_of(self._decoder, DotProduct),
-            "inference_attention": self._infers and modules_of(self._decoder, DotProduct),
-            "gate": self.step.enable_liger and modules_of(self._decoder, FeedForward),
-            "grouped_matmul": modules_of(self._decoder, GroupedLinear),
-            "float8_matmul": self.step.enable_float8 and projections(self._decoder),
-            "loss": True,
-        }
-        return [kernel for kernel, is_used in used.items() if is_used]
+        """Lists the kernels that the job uses.
 
-    def of(self, kernel: Kernel) -> Iterator[Trial]:
-        return getattr(self, f"_{kernel}")()
+        The norm is first, so that if the compiler is at fault, the others are checked without it.
+        """
+        step, decoder = self.step, self._decoder
+        kernels: list[Kernel] = ["norm"]
+        if modules_of(decoder, DotProduct):
+            kernels.append("attention")
+            if self._infers:
+                kernels.append("inference_attention")
+        if step.enable_liger and modules_of(decoder, FeedForward):
+            kernels.append("gate")
+        if modules_of(decoder, GroupedLinear):
+            kernels.append("grouped_matmul")
+        if step.enable_float8 and projections(decoder):
+            kernels.append("float8_matmul")
+        return [*kernels, "loss"]
+
+    def of(self, kernel: Kernel) -> Iterator[KernelCase]:
+        """Yields a kernel's cases one by one, so that their inputs do not all exist at once."""
+        makers: dict[Kernel, Callable[[], Iterator[KernelCase]]] = {
+            "norm": self._norm,
+            "attention": self._attention,
+            "inference_attention": self._inference_attention,
+            "gate": self._gate,
+            "grouped_matmul": self._grouped_matmul,
+            "float8_matmul": self._float8_matmul,
+            "loss": self._loss,
+        }
+        return makers[kernel]()
 
     def group_shape(self) -> tuple[int, int]:
-        """The outputs and inputs of a grouped matmul."""
-        return self._shape(modules_of(self._decoder, GroupedLinear)[0])
+        """Returns the outputs and the inputs of one expert's matrix on a rank."""
+        return self._weight_shape(modules_of(self._decoder, GroupedLinear)[0])
 
-    def _norm(self) -> Iterator[Trial]:
+    def _norm(self) -> Iterator[KernelCase]:
         for dim, norm in {each.dim: each for each in modules_of(self._decoder, Norm)}.items():
             function = self._compiled(partial(_normalize, eps=norm.eps, kind=norm.kind))
-            x, gain = self._draw((2, _BLOCK, dim), (dim,))
-            yield Trial(function, [x, gain] if norm.has_gain else [x])
+            x, gain = self._random_inputs((2, _BLOCK, dim), (dim,))
+            yield KernelCase(function, [x, gain] if norm.has_gain else [x])
 
-    def _attention(self) -> Iterator[Trial]:
+    def _attention(self) -> Iterator[KernelCase]:
         kinds = {
             (0 < block.window < self.step.seq_len, layer.head_dim, layer.kv_heads): layer
             for block in self._decoder.block_kinds
             for layer in modules_of(block, DotProduct)
         }
-        return (self._attention_of(kinds[each], each[0]) for each in sorted(kinds))
+        for (is_windowed, _, _), layer in sorted(kinds.items()):
+            yield self._attention_of(layer, is_windowed)
 
-    def _attention_of(self, layer: DotProduct, is_windowed: bool) -> Trial:
+    def _attention_of(self, layer: DotProduct, is_windowed: bool) -> KernelCase:
         step, dims = self.step, self._dims
-        own, rows = step.seq_len // dims.cp, min(2, step.microbatch_size)
-        queries = min(own, _TOKENS + own % _BLOCK)
-        keys, places, split = queries, torch.arange(queries), {}
-        if dims.cp > 1:  # A piece from each end of a longer sequence.
-            keys, places = 2 * queries, torch.where(places < queries // 2, places, places + queries)
+        length = step.seq_len // dims.cp
+        rows = min(2, step.microbatch_size)
+        queries = keys = min(length, _TOKENS + length % _BLOCK)
+        places = torch.arange(queries)
+        split = {}
+        if dims.cp > 1:  # The queries are a piece from each end of a longer sequence.
+            keys = 2 * queries
+            places = torch.where(places < queries // 2, places, places + queries)
             split = {"places": places.to(self._device), "keys": keys}
         on_host = places.repeat(rows, 1)
         if self._decoder.masks_documents:
             on_host %= 1 + keys * _DOCUMENT // _TOKENS
         positions = on_host.to(self._device)
         heads, kv_heads = self._heads(layer)
-        shapes = [(queries, heads), (keys, kv_heads), (keys, kv_heads)]
-        inputs = self._draw(*((rows, *shape, layer.head_dim) for shape in shapes))
-        window = is_windowed * max(1, keys * _WINDOW // _TOKENS)
+        kv_shape = rows, keys, kv_heads, layer.head_dim
+        inputs = self._random_inputs((rows, queries, heads, layer.head_dim), kv_shape, kv_shape)
+        window = max(1, keys * _WINDOW // _TOKENS) if is_windowed else 0
         starts = on_host.numpy() == 0
         mask = self._decoder.make_mask(positions, window, self.dtype, starts=starts, **split)
         attend = self._compiled(layer.forward)
-        return Trial(partial(attend, mask=mask), inputs)
+        return KernelCase(partial(attend, mask=mask), inputs)
 
     def _heads(self, layer: DotProduct) -> tuple[int, int]:
-        """Return the numbers of query heads and key heads in at most two of a rank's groups."""
+        """Returns the numbers of query heads and key heads in at most two of a rank's groups."""
         kv_heads = max(1, layer.kv_heads // self._dims.tp)
         group = layer.heads // self._dims.tp // kv_heads
         return group * min(2, kv_heads), min(2, kv_heads)
 
-    def _inference_attention(self) -> Iterator[Trial]:
-        """A request may be longer than `seq_len`, so every window counts here."""
+    def _inference_attention(self) -> Iterator[KernelCase]:
+        """Yields cases with every window, as a request may be longer than `seq_len`."""
         kinds = {
             (block.window > 0, layer.head_dim, layer.kv_heads): layer
             for block in self._decoder.block_kinds
@@ -170,20 +205,21 @@ class Trials:
             for tokens in _TREE_TOKENS:
                 shapes = ((tokens + 3, count, width) for count in (heads, kv_heads, kv_heads))
                 function = partial(attend, layer, window, _TwoPrompts(tokens))
-                yield Trial(function, self._draw(*shapes), has_backward=False)
+                yield KernelCase(function, self._random_inputs(*shapes), has_backward=False)
 
     def _attend_as_generation_does(
         self, layer: DotProduct, window: int, prompts: _TwoPrompts, *inputs: Tensor
     ) -> Tensor:
-        """Run the tree into a cache, extend both sequences, drop the first, and extend the other.
+        """Runs the tree into a cache, extends both sequences, drops one, and extends the other.
 
         The inputs are q, k and v. They and the result have the shape (tokens, heads, dim).
         """
-        device, plain = self._device, "inference_attention" in self._chosen.plain_kernels
+        device = self._device
+        plain = "inference_attention" in self._settings.plain_kernels
 
-        def attend(how: Inference, start: int, stop: int) -> Tensor:
+        def attend(inference: Inference, start: int, stop: int) -> Tensor:
             q, k, v = (each[None, start:stop] for each in inputs)
-            return layer(q, k, v, Inferring(how, window))[0]
+            return layer(q, k, v, Inferring(inference, window))[0]
 
         paths, tokens = prompts.paths(), prompts.tokens
         lengths = np.array([len(path) for path in paths])
@@ -199,8 +235,9 @@ class Trials:
     def _attend_one_by_one(
         self, layer: DotProduct, window: int, prompts: _TwoPrompts, *inputs: Tensor
     ) -> Tensor:
-        """Compute the same by training's plain attention, which knows no tree and no cache."""
-        result, tokens = torch.empty_like(inputs[0]), prompts.tokens
+        """Computes generation's results by training's plain attention, without a tree or cache."""
+        result = torch.empty_like(inputs[0])
+        tokens = prompts.tokens
         for path, new in zip(prompts.paths(), ([tokens], [tokens + 1, tokens + 2]), strict=True):
             sequence = torch.tensor([*path.tolist(), *new], device=self._device)
             positions = torch.arange(len(sequence), device=self._device)[None]
@@ -208,53 +245,60 @@ class Trials:
             result[sequence] = layer(*(each[sequence][None] for each in inputs), mask)[0]
         return result
 
-    def _gate(self) -> Iterator[Trial]:
+    def _gate(self) -> Iterator[KernelCase]:
         layer = modules_of(self._decoder, FeedForward)[0]
-        shape = (2, _BLOCK, self._shape(layer.gate_proj)[0])
-        yield Trial(self._compiled(layer.gated), self._draw(shape, shape))
+        shape = (2, _BLOCK, self._weight_shape(layer.gate_proj)[0])
+        yield KernelCase(self._compiled(layer.gated), self._random_inputs(shape, shape))
 
-    def _grouped_matmul(self) -> Iterator[Trial]:
-        counts, shape = torch.tensor(_ROWS_OF_GROUPS, device=self._device), self.group_shape()
+    def _grouped_matmul(self) -> Iterator[KernelCase]:
+        counts = torch.tensor(_ROWS_OF_GROUPS, device=self._device)
+        shape = self.group_shape()
         matmul = modules_of(self._decoder, GroupedLinear)[0].matmul
-        inputs = self._draw((sum(_ROWS_OF_GROUPS), shape[1]), (len(counts), *shape))
-        yield Trial(self._compiled(lambda x, stack: matmul(x, stack.mT, counts)), inputs)
+        inputs = self._random_inputs((sum(_ROWS_OF_GROUPS), shape[1]), (len(counts), *shape))
+        yield KernelCase(self._compiled(lambda x, stack: matmul(x, stack.mT, counts)), inputs)
 
-    def _float8_matmul(self) -> Iterator[Trial]:
+    def _float8_matmul(self) -> Iterator[KernelCase]:
         layer = next(iter(projections(self._decoder).values()))
-        matmul, shape = layer.matmul, self._shape(layer)
-        inputs = self._draw((2, _BLOCK, shape[1]), shape)
-        yield Trial(self._compiled(lambda x, weight: matmul(x, weight.t())), inputs)
+        matmul = layer.matmul
+        shape = self._weight_shape(layer)
+        inputs = self._random_inputs((2, _BLOCK, shape[1]), shape)
+        yield KernelCase(self._compiled(lambda x, weight: matmul(x, weight.t())), inputs)
 
-    def _loss(self) -> Iterator[Trial]:
-        """Chunks of the job's own shape, whose compiled kernel the job then finds ready. There are
-        two if the job has several, so that the second is added to the first's gradient."""
+    def _loss(self) -> Iterator[KernelCase]:
+        """Yields a case with the job's own chunks, whose compiled kernel the job then finds ready.
+
+        It has two chunks if the job has several, so that one is added to the other's gradient.
+        """
         vocab, tokens, part = self._loss_shape()
         # With signs alone the logits are exact, and far enough apart for the softmax to count.
-        hidden, weight = (each.sign() for each in self._draw((tokens, 64), (vocab, 64)))
+        hidden, weight = (each.sign() for each in self._random_inputs((tokens, 64), (vocab, 64)))
         places = torch.arange(tokens, device=self._device)
         labels = torch.where(places % 5 == 4, IGNORED, places * 7919 % vocab)
         factor = torch.full((), 16.0, device=self._device)  # In place of float16's loss scale.
-        loss = loss_maker(self._chosen, self._decoder.architecture.logit_softcap)(part=part)
-        yield Trial(partial(loss, labels=labels, factor=factor), [hidden / 2, weight])
+        loss = loss_maker(self._settings, self._decoder.architecture.logit_softcap)(part=part)
+        yield KernelCase(partial(loss, labels=labels, factor=factor), [hidden / 2, weight])
 
     def _loss_shape(self) -> tuple[int, int, VocabularyPart | None]:
-        step, tensor, part = self.step, self._dims.tp, None
+        """Returns a rank's size of the vocabulary, the case's tokens, and the vocabulary's part."""
+        step, tp = self.step, self._dims.tp
         vocab = self._decoder.architecture.vocab_size
         chunk = loss_chunk(step, self._dims, vocab, has_host_memory_only(self._device))
-        tokens = step.microbatch_size * step.seq_len // self._dims.cp // tensor
-        if tensor > 1 and step.enable_loss_parallel:
-            vocab, tokens = -(-vocab // tensor), tokens * tensor
+        tokens = step.microbatch_size * step.seq_len // self._dims.cp // tp
+        part = None
+        if tp > 1 and step.enable_loss_parallel:
+            vocab = -(-vocab // tp)
+            tokens *= tp
             part = VocabularyPart(0, vocab, torch.clone)
         return vocab, min(tokens, 2 * chunk if self._is_tuned else _TOKENS), part
 
-    def _shape(self, layer: Layer) -> tuple[int, int]:
+    def _weight_shape(self, layer: Layer) -> tuple[int, int]:
         *_, outputs, inputs = layer.specs["weight"].shape_on_rank(self._dims.tp)
         return math.ceil(outputs), math.ceil(inputs)
 
     def _compiled(self, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        return compiled(function, self._chosen)
+        return compiled(function, self._settings)
 
-    def _draw(self, *shapes: tuple[int, ...]) -> list[Tensor]:
+    def _random_inputs(self, *shapes: tuple[int, ...]) -> list[Tensor]:
         source = self._device if self._is_tuned else torch.device("cpu")
         generator = torch.Generator(source).manual_seed(0)
         drawn = (torch.randn(shape, generator=generator, device=source) for shape in shapes)
