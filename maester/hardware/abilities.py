@@ -7,24 +7,28 @@ import torch
 
 class Abilities(NamedTuple):
     tuned_kernels: bool = False
-    """Else every kernel takes its plain form, with shapes that the data does not change."""
+    """Without these, every kernel takes its plain form, whose shapes do not depend on the data."""
     collectives: bool = True
-    """With them and with streams, which FSDP2 needs. Else a job has one rank."""
+    """It has collectives and streams, which FSDP2 needs. Without them a job has one rank."""
     float64: bool = False
     float16: bool = False
-    """With the operator that scales the loss."""
+    """It has float16, and the operator that loss scaling needs."""
     fused_optimizers: bool = False
     pinned_memory: bool = False
-    """And a stream that copies from it."""
+    """It has pinned memory, and a stream that copies from it."""
     memory_cap: bool = False
     compile_backend: str | None = None
-    """Which takes the place of the default."""
+    """This back end takes the place of the default one."""
     is_lazy: bool = False
     """It records operations, and compiles and runs them together."""
 
 
 _TUNED = Abilities(
-    True, float64=True, float16=True, fused_optimizers=True, compile_backend="inductor"
+    tuned_kernels=True,
+    float64=True,
+    float16=True,
+    fused_optimizers=True,
+    compile_backend="inductor",
 )
 ABILITIES = {
     "cpu": _TUNED,
@@ -44,5 +48,5 @@ def abilities_of(device: torch.device) -> Abilities:
 
 
 def abilities_of_kind(kind: str) -> Abilities:
-    """A plan may be for one that this PyTorch does not know."""
+    """Takes the kind by name, as a plan may be for one that this PyTorch does not know."""
     return ABILITIES.get(kind, _UNKNOWN)

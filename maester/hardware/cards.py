@@ -6,25 +6,25 @@ from typing import NamedTuple
 from maester.errors import UserError
 
 USUAL_MFU = 0.4
-"""The share of a card's peak that estimates of time assume."""
+"""Estimates of time assume this share of a card's peak."""
 
 
 class Card(NamedTuple):
     name: str
     memory_gib: float
     teraflops: float | None
-    """Dense, in 16 bits with float32 sums."""
+    """This is the dense peak, in 16 bits with float32 sums."""
     has_bfloat16: bool = True
     has_float8: bool = True
 
 
 # The first pattern that is found in a device's name counts.
 _CARDS = {
-    r"\bV100-SXM.*16GB": Card("V100-16GB", 15.8, 125, False, False),
-    r"\bV100-SXM": Card("V100", 31.7, 125, False, False),
-    r"\bV100-PCIE-32GB": Card("V100-PCIe", 31.7, 112, False, False),
-    r"\bV100-PCIE-16GB": Card("V100-PCIe-16GB", 15.8, 112, False, False),
-    r"\bT4$": Card("T4", 14.6, 65, False, False),
+    r"\bV100-SXM.*16GB": Card("V100-16GB", 15.8, 125, has_bfloat16=False, has_float8=False),
+    r"\bV100-SXM": Card("V100", 31.7, 125, has_bfloat16=False, has_float8=False),
+    r"\bV100-PCIE-32GB": Card("V100-PCIe", 31.7, 112, has_bfloat16=False, has_float8=False),
+    r"\bV100-PCIE-16GB": Card("V100-PCIe-16GB", 15.8, 112, has_bfloat16=False, has_float8=False),
+    r"\bT4$": Card("T4", 14.6, 65, has_bfloat16=False, has_float8=False),
     r"\bA100\b.*40GB": Card("A100-40GB", 39.4, 312, has_float8=False),
     # Leonardo's has 124 SMs where the others have 108, and this is their peak in that ratio.
     r"\bA100\b.*64GB": Card("A100-64GB", 63.4, 358, has_float8=False),
@@ -50,7 +50,7 @@ _CARDS = {
     r"\bRTX 4090$": Card("RTX-4090", 23.5, 165),
     r"\bRTX 5060 Ti$": Card("RTX-5060-Ti", 15.5, 47.4),
     r"\bMI210\b": Card("MI210", 64.0, 181, has_float8=False),
-    # One of the card's two dies, which is what a rank has.
+    # This is one of the card's two dies, which is what a rank has.
     r"\bMI250X\b": Card("MI250X", 64.0, 191.5, has_float8=False),
     # Its CPU cores share this memory.
     r"\bMI300A\b": Card("MI300A", 128.0, 980.6),
@@ -62,16 +62,17 @@ _CARDS = {
     r"^TPU v5(e| lite)$": Card("TPU-v5e", 16.0, 197, has_float8=False),
     r"^TPU v5p?$": Card("TPU-v5p", 95.0, 459, has_float8=False),
     r"^TPU v6(e| lite)$": Card("TPU-v6e", 32.0, 918, has_float8=False),
-    # One of the chip's two devices, which is what a rank has.
+    # This is one of the chip's two devices, which is what a rank has.
     r"^TPU( v7|7x)$": Card("TPU-v7", 96.0, 1153.5, has_float8=False),
 }
 LARGEST = max(_CARDS.values(), key=lambda card: card.memory_gib)
 
 
 def recognize(device_name: str) -> Card | None:
-    """None for an unknown card, or a slice of one: no figure is better than another's."""
-    found = (card for pattern, card in _CARDS.items() if re.search(pattern, device_name))
-    return None if "MIG" in device_name else next(found, None)
+    """Returns the card that a driver's name stands for, or None if it is unknown or a MIG slice."""
+    if "MIG" in device_name:
+        return None
+    return next((card for pattern, card in _CARDS.items() if re.search(pattern, device_name)), None)
 
 
 def peak_flops(device_name: str) -> float | None:
@@ -80,13 +81,14 @@ def peak_flops(device_name: str) -> float | None:
 
 
 def card_named(name: str) -> Card:
-    """By its name in the table or its driver's. A100 is that of 80 GB, and H100 the SXM."""
+    """Finds a card by its name in the table or its driver's. A100 has 80 GB, and H100 is SXM."""
 
-    def plain(text: str) -> str:
+    def normalized(text: str) -> str:
         return re.sub(r"[\W_]|rtx|sxm$|80gb$", "", text.lower())
 
-    same = (card for card in _CARDS.values() if plain(card.name) == plain(name))
-    if (card := next(same, None) or recognize(name)) is None:
+    same = (card for card in _CARDS.values() if normalized(card.name) == normalized(name))
+    card = next(same, None) or recognize(name)
+    if card is None:
         known = ", ".join(sorted(each.name for each in _CARDS.values()))
         raise UserError(f"gpu: {name!r} is unknown. Use one of {known}.")
     return card

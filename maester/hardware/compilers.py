@@ -13,7 +13,10 @@ from maester.hardware.abilities import abilities_of
 
 
 def missing_compiler(device: torch.device) -> str | None:
-    """What is missing here, and the fix. Triton builds its launchers as Python extensions."""
+    """Returns what is missing to compile for this device and how to get it, or None.
+
+    Triton needs a C compiler and Python's headers, as it builds its launchers as extensions.
+    """
     if device.type == "cpu":
         default = "clang++" if sys.platform == "darwin" else "g++"
         found = shutil.which(os.environ.get("CXX", default))
@@ -22,7 +25,8 @@ def missing_compiler(device: torch.device) -> str | None:
         return None
     if find_spec("triton") is None:
         return "Triton is not installed. Install the version that this build of torch requires"
-    if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
+    c_compilers = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    if not any(shutil.which(name) for name in c_compilers):
         return "there is no C compiler for Triton. Install gcc, or name one in CC"
     if not _has_python_headers():
         return "Triton's C compiler has no Python.h. Install Python's headers, as python3-dev"

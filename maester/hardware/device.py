@@ -33,34 +33,40 @@ _CPU_MULTIPLIES = {dtype: cpu_has_fast_matmul(dtype) for dtype in (torch.bfloat1
 
 
 def device_type(wish: DeviceType = "auto") -> str:
-    """Apple's MPS has to be asked for, as it takes only one rank."""
+    """Returns the kind of device to use. Apple's MPS has to be asked for, as it takes one rank."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    found = "xla" if xla.is_asked_for() else accelerator.type if accelerator else "cpu"
-    if wish not in ("auto", "cpu", found):
-        needs = ", which needs torch-xla and PJRT_DEVICE" * (wish == "xla")
+    found = accelerator.type if accelerator else "cpu"
+    if xla.is_asked_for():
+        found = "xla"
+    if wish == "auto":
+        return "cpu" if found == "mps" else found
+    if wish not in ("cpu", found):
+        needs = ", which needs torch-xla and PJRT_DEVICE" if wish == "xla" else ""
         raise UserError(f'device is "{wish}"{needs}, and there is none here. Give --device auto.')
-    return wish if wish != "auto" else "cpu" if found == "mps" else found
+    return wish
 
 
 def gpu_count(wish: DeviceType = "auto") -> int:
-    """Or of other accelerators."""
-    if (kind := device_type(wish)) == "xla":
+    """Counts the GPUs or other accelerators that this process sees."""
+    kind = device_type(wish)
+    if kind == "xla":
         return xla.count()
     return 0 if kind == "cpu" else torch.accelerator.device_count()
 
 
 def ranks_to_spawn(device: torch.device) -> int:
-    """The most that are worth starting here without a launcher, whose help TPUs need."""
-    if not abilities_of(device).collectives:
+    """Returns the most ranks that are worth starting without a launcher. TPUs need one."""
+    if not abilities_of(device).collectives or device.type == "tpu":
         return 1
-    return {"cpu": 2, "tpu": 1}.get(device.type) or gpu_count()
+    return 2 if device.type == "cpu" else gpu_count()
 
 
 def select_device(local_rank: int, wish: DeviceType = "auto") -> torch.device:
-    """Make this rank's device the current one, and set its threads and allocator."""
+    """Makes this rank's device the current one, and sets its threads and allocator."""
     if threads := threads_to_use():
         torch.set_num_threads(threads)
-    if (kind := device_type(wish)) == "cpu":
+    kind = device_type(wish)
+    if kind == "cpu":
         _keep_freed_memory()
         return torch.device("cpu")
     if kind == "xla":
@@ -79,7 +85,7 @@ def select_device(local_rank: int, wish: DeviceType = "auto") -> torch.device:
 
 
 def group_device(device: torch.device) -> torch.device:
-    """Whose process groups and meshes a rank has. The host's stand in for those it lacks."""
+    """Returns the device for process groups and meshes: the CPU, if this one has no collectives."""
     return device if abilities_of(device).collectives else torch.device("cpu")
 
 
@@ -90,7 +96,7 @@ def backend_of(device: torch.device) -> str:
 
 
 def _keep_freed_memory() -> None:
-    """glibc returns each large tensor to the kernel, and faulting it in again halves the speed."""
+    """Stops glibc from returning large tensors to the kernel. Faulting them in halves the speed."""
     if platform.libc_ver()[0] == "glibc" and "MALLOC_MMAP_MAX_" not in os.environ:
         trim_threshold, mmap_max = -1, -4  # The parameters' numbers in malloc.h.
         mallopt = ctypes.CDLL(None).mallopt
@@ -99,8 +105,10 @@ def _keep_freed_memory() -> None:
 
 
 def _configure_allocator() -> None:
-    """Segments that grow leave fewer gaps between a GPU's tensors. ROCm has no such segments, and
-    settings of the user's own take their place."""
+    """Turns on expandable segments, which leave fewer gaps between a GPU's tensors.
+
+    ROCm has no such segments, and settings of the user's own take their place.
+    """
     own = users_allocator_settings()
     if own is None:
         own = "expandable_segments:True" if torch.version.cuda else ""
@@ -109,7 +117,7 @@ def _configure_allocator() -> None:
 
 
 def backend_with_host(device: torch.device) -> str | None:
-    """One that also takes host tensors, or None if the device's own does."""
+    """Returns a back end that also takes host tensors, or None if the device's own does."""
     return None if device.type == "cpu" else f"cpu:gloo,{device.type}:{backend_of(device)}"
 
 
@@ -121,7 +129,7 @@ def device_name(device: torch.device) -> str:
 
 
 def device_memory_bytes(device: torch.device) -> int | None:
-    """None if it computes in the host's memory, or does not say."""
+    """Returns the device's memory, or None if it computes in the host's or does not say."""
     if device.type == "xla":
         return xla.memory(device).get("bytes_limit")
     if device.type == "mps":
@@ -131,10 +139,10 @@ def device_memory_bytes(device: torch.device) -> int | None:
 
 
 def device_identity(device: torch.device) -> str | None:
-    """Equal for two ranks that use the same GPU. None for another device, such as a CPU."""
+    """Returns a text that is equal for two ranks on one GPU, or None for other kinds of device."""
     if device.type != "cuda":
         return None
-    # Not the card's UUID, which the two halves of an AMD MI250X may share.
+    # The card's UUID would not do, as the two halves of an AMD MI250X may share it.
     kinds = ("CUDA", "HIP", "ROCR")
     visible = [os.environ.get(f"{kind}_VISIBLE_DEVICES") for kind in kinds]
     properties = torch.get_device_module(device).get_device_properties(device)
@@ -143,7 +151,7 @@ def device_identity(device: torch.device) -> str | None:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether the device multiplies bfloat16 matrices in hardware."""
+    """Returns whether the device multiplies bfloat16 matrices in hardware."""
     if device.type == "cpu":
         return _CPU_MULTIPLIES[torch.bfloat16]
     if device.type != "cuda":
@@ -153,14 +161,16 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def is_emulated(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's device lacks a fast matmul for its precision."""
+    """Returns whether the tensor's device lacks a fast matmul for its precision."""
     return tensor.device.type == "cpu" and not _CPU_MULTIPLIES.get(tensor.dtype, True)
 
 
 @functools.cache
 def has_matmul_into_float32(device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether it adds a matmul of 16-bit matrices into a float32 one. That depends on the card,
-    its libraries and torch, so this tries."""
+    """Returns whether the device can add a matmul of 16-bit matrices into a float32 one.
+
+    That depends on the card, its libraries and torch, so this tries it.
+    """
     if device.type != "cuda":
         return False
     a = torch.ones(32, 16, device=device, dtype=dtype)
@@ -173,12 +183,12 @@ def has_matmul_into_float32(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def has_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:
-    """With documents and windows. ROCm's kernel takes other shapes."""
+    """Returns whether flash attention takes documents and windows here. ROCm's has other shapes."""
     return is_nvidia_gpu(device) and dtype.itemsize == 2 and has_bfloat16(device)
 
 
 def has_grouped_matmul(tensor: torch.Tensor) -> bool:
-    """Whether one kernel multiplies runs of its rows with different matrices."""
+    """Returns whether one kernel can multiply runs of the tensor's rows by different matrices."""
     return tensor.is_cpu or tensor.dtype == torch.bfloat16
 
 
@@ -202,10 +212,11 @@ class PeerAccess(NamedTuple):
 
 
 def peer_access_of(device: torch.device) -> PeerAccess | None:
-    """Ask the driver, which creates no context on the other GPUs. Only NVIDIA's have an answer."""
+    """Asks NVIDIA's driver, which creates no context on the other GPUs. Other devices get None."""
     if not is_nvidia_gpu(device):
         return None
-    count, own = torch.cuda.device_count(), device.index
+    count = torch.cuda.device_count()
+    own = device.index
     uuids = [str(torch.cuda.get_device_properties(index).uuid) for index in range(count)]
     others = (index for index in range(count) if index != own)
     peers = frozenset(uuids[x] for x in others if torch.cuda.can_device_access_peer(own, x))
@@ -213,7 +224,7 @@ def peer_access_of(device: torch.device) -> PeerAccess | None:
 
 
 def has_symmetric_memory(group: Sequence[PeerAccess | None]) -> bool:
-    """Return whether these ranks' GPUs can map each other's memory, as async TP needs.
+    """Returns whether these ranks' GPUs can map each other's memory, as async TP needs.
 
     torch hands the memory over by a Unix socket, which stays within a node. It also refuses two
     ranks whose GPUs have the same index, as they do when each task sees only its own.
@@ -226,26 +237,27 @@ def has_symmetric_memory(group: Sequence[PeerAccess | None]) -> bool:
 
 
 def architecture_of(device: torch.device) -> str:
-    """A GPU's instruction set, as compilers name it: `sm_90` or `gfx90a`."""
+    """Returns a GPU's instruction set as compilers name it, such as `sm_90` or `gfx90a`."""
     if device.type != "cuda":
         return device.type
     card = torch.cuda.get_device_properties(device)
-    return (
-        card.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{card.major}{card.minor}"
-    )
+    if torch.version.hip:
+        return card.gcnArchName.partition(":")[0]
+    return f"sm_{card.major}{card.minor}"
 
 
 def makes_the_host_wait(work: Callable[[], object], device: torch.device) -> bool:
+    """Runs `work`, and returns whether it synchronized the host with the GPU."""
     if device.type != "cuda":
         return False
     before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(record=True, action="always") as said:
+    with warnings.catch_warnings(record=True, action="always") as caught:
         torch.cuda.set_sync_debug_mode("warn")
         try:
             work()
         finally:
             torch.cuda.set_sync_debug_mode(before)
-    return any("called a synchronizing" in str(each.message) for each in said or [])
+    return any("called a synchronizing" in str(each.message) for each in caught or [])
 
 
 def free_cached_memory(device: torch.device) -> None:
@@ -254,19 +266,19 @@ def free_cached_memory(device: torch.device) -> None:
 
 
 def _has_allocator(device: torch.device) -> bool:
-    """One that `torch.accelerator` can ask."""
+    """Returns whether the device has an allocator that `torch.accelerator` can ask."""
     return device.type not in ("cpu", "xla", "mps")
 
 
 def forget_peak_memory(device: torch.device) -> None:
-    """On a GPU. A process's peak resident size cannot be reset."""
+    """Frees a GPU's cache and resets its peak. A CPU's peak resident size cannot be reset."""
     free_cached_memory(device)
     if _has_allocator(device):
         torch.accelerator.reset_peak_memory_stats(device)
 
 
 def peak_memory_bytes(device: torch.device) -> int:
-    """The most that tensors have taken on a GPU; on a CPU, the process's peak resident size."""
+    """Returns the most that tensors have taken on a GPU, or on a CPU the peak resident size."""
     if _has_allocator(device):
         return torch.accelerator.max_memory_allocated(device)
     if device.type == "mps":  # It keeps no peak, but seldom gives memory back.
@@ -278,10 +290,11 @@ def peak_memory_bytes(device: torch.device) -> int:
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Copy from pinned memory on a stream of its own, beside the work that is still queued."""
+    """Copies from pinned memory on a stream of its own, beside the work that is still queued."""
     if not abilities_of(device).pinned_memory:
         return tensor.to(device)
-    streams, copying = torch.get_device_module(device), _copying_stream(device)
+    streams = torch.get_device_module(device)
+    copying = _copying_stream(device)
     with streams.stream(copying):
         copy = tensor.pin_memory().to(device, non_blocking=True)
     streams.current_stream(device).wait_stream(copying)
@@ -295,7 +308,7 @@ def _copying_stream(device: torch.device) -> torch.Stream:
 
 
 def host_buffer(like: torch.Tensor) -> torch.Tensor:
-    """Host memory into which the tensor's device copies quickly."""
+    """Returns an empty host tensor of the same shape, into which the device copies quickly."""
     is_pinned = abilities_of(like.device).pinned_memory
     return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=is_pinned)
 
@@ -308,20 +321,23 @@ def wait_for_device(device: torch.device) -> None:
 
 
 def end_graph(device: torch.device) -> None:
-    """A lazy device compiles and starts what it has recorded. Call it where work repeats."""
+    """Has a lazy device compile and start what it has recorded. Call it where work repeats."""
     if device.type == "xla":
         xla.run_recorded(wait=False)
 
 
 def read_scalars(tensors: list[torch.Tensor]) -> list[float]:
-    """With one wait. But a lazy device would compile a graph for each number of tensors."""
+    """Brings scalars to the host with a single wait.
+
+    A lazy device reads them one by one, as it would compile a graph for each number of tensors.
+    """
     if not tensors or abilities_of(tensors[0].device).is_lazy:
         return [each.item() for each in tensors]
     return torch.stack(tensors).tolist()
 
 
 def record_allocations(device: torch.device) -> bool:
-    """Start the allocator's history. False if the device's allocator keeps none."""
+    """Starts the allocator's history, and returns False if the device's allocator keeps none."""
     if device.type != "cuda":
         return False
     record_memory_history(entries=100_000)
@@ -329,5 +345,5 @@ def record_allocations(device: torch.device) -> bool:
 
 
 def dump_allocations(path: Path) -> None:
-    """Write that history in the format of PyTorch's memory viewer."""
+    """Writes the allocator's history in the format of PyTorch's memory viewer."""
     path.write_bytes(pickle.dumps(memory_snapshot()))

@@ -14,8 +14,11 @@ def users_allocator_settings() -> str | None:
 
 
 def rounds_pinned_memory() -> bool:
-    """A threshold of the user's own is taken to round. Before torch 2.15 none is safe: the
-    allocator may then hand out a freed block that is too small (pytorch#192722)."""
+    """Returns whether pinned allocations will be rounded up. A user's own threshold counts so.
+
+    Before torch 2.15 no threshold is safe: the allocator may then hand out a freed block that is
+    too small (pytorch#192722).
+    """
     return torch.__version__ < "2.15" or _NO_ROUNDING in (users_allocator_settings() or "")
 
 
@@ -26,6 +29,6 @@ def pinned_memory_settings() -> list[str]:
 
 
 def free_cached_pinned_memory(device: torch.device) -> None:
-    """The next stage's tensors may have other sizes. Older versions of torch cannot do this."""
+    """Frees the cache between stages, whose tensors may differ in size, if torch is able to."""
     if device.type == "cuda" and hasattr(torch.accelerator, "empty_host_cache"):
         torch.accelerator.empty_host_cache()

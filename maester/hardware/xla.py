@@ -19,14 +19,15 @@ def is_asked_for() -> bool:
 
 
 def _module(name: str = "") -> Any:
-    # Else a number that happens to be 0 or 1 in some step makes a graph of its own.
+    # Without this, a number that happens to be 0 or 1 in some step makes a graph of its own.
     os.environ.setdefault("XLA_NO_SPECIAL_SCALARS", "1")
     return importlib.import_module(f"torch_xla{name}")
 
 
 @functools.cache  # torch-xla warns of a precision that is set twice.
 def select() -> torch.device:
-    _module(".backends").set_mat_mul_precision("highest")  # Of float32. Else a TPU takes bfloat16.
+    # By default, a TPU multiplies float32 matrices in bfloat16.
+    _module(".backends").set_mat_mul_precision("highest")
     return _module().device()
 
 
@@ -40,14 +41,14 @@ def name(device: torch.device) -> str:
 
 
 def memory(device: torch.device) -> dict[str, int]:
-    """`bytes_used`, `peak_bytes_used` and `bytes_limit`, or none if it computes in the host's."""
+    """Returns `bytes_used`, `peak_bytes_used` and `bytes_limit`, or nothing for host memory."""
     with suppress(RuntimeError):
         return dict(_module(".core.xla_model").get_memory_info(device))
     return {}
 
 
 def run_recorded(wait: bool) -> None:
-    """This compiles, if the graph is new."""
+    """Runs the operations that have been recorded, and compiles them if their graph is new."""
     with ExitStack() as afterwards:
         for before, after in _listeners:
             before(None)
@@ -57,6 +58,7 @@ def run_recorded(wait: bool) -> None:
 
 @contextmanager
 def around_each_graph(before: _Listener, after: _Listener) -> Iterator[None]:
+    """Has `run_recorded` call these two around each graph, while the context is open."""
     _listeners.append((before, after))
     try:
         yield

@@ -26,7 +26,8 @@ from maester.kernels.plain_attention import plain_attention
 from maester.kernels.tiled_attention import tiled_attention
 from maester.kernels.varlen import Documents, varlen_attention
 
-_FLEX_BLOCK, _FLEX_NARROWEST_HEAD = 128, 16
+_FLEX_BLOCK = 128
+_FLEX_NARROWEST_HEAD = 16
 FLASH_WIDEST_HEAD = 256
 _SDPA_BACKENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,
@@ -37,7 +38,7 @@ _SDPA_BACKENDS = {
 
 @dataclass(frozen=True)
 class _Spans:
-    """For the tiled kernel, or the plain one. Both are (batch or 1, queries)."""
+    """This mask is for the tiled or the plain kernel. Its tensors are (batch or 1, queries)."""
 
     first: Tensor
     last: Tensor
@@ -46,24 +47,24 @@ class _Spans:
 
 @dataclass(frozen=True)
 class _Causal:
-    """For SDPA."""
+    """This mask is for SDPA's own causal attention."""
 
     shares_heads: bool
-    """Whether its fast kernel takes fewer key heads than query heads."""
+    """If true, the fast kernel takes fewer key heads than query heads."""
     backend: AttentionBackend = "auto"
 
 
 @dataclass(frozen=True)
 class Inferring:
-    """In place of a mask, in a pass that does not train."""
+    """This takes the place of a mask in a pass that scores or generates."""
 
-    how: Inference
+    inference: Inference
     window: int
 
 
 @dataclass(frozen=True)
 class Watched:
-    """A mask, with its runs of keys, for measuring the logits that it lets through."""
+    """This wraps a mask with its runs of keys, so that QK-clip can measure the visible logits."""
 
     mask: "Mask"
     first: Tensor
@@ -74,6 +75,7 @@ Mask = _Spans | _Causal | Documents | BlockMask | Inferring | Watched
 
 
 def watched(make: Callable[..., Mask], *args: Any, **options: Any) -> Watched:
+    """Makes the mask that `make` would, and wraps it as `Watched`."""
     spans = make(*args, **options | {"plain": True})
     assert isinstance(spans, _Spans)
     return Watched(make(*args, **options), spans.first, spans.last)
@@ -90,20 +92,22 @@ def make_mask(
     backend: AttentionBackend = "auto",
     starts: NDArray[Any] | None = None,
 ) -> Mask:
-    """The mask in the form that the device's kernel for `dtype` takes, or the `plain` one.
+    """Returns a mask in the form that the device's kernel for `dtype` takes, or the `plain` one.
 
-    positions: (batch, queries). With `documents` they restart at each document, and a query sees
-    back to its document's start. A `window` of 0 sets no other limit. If the queries are only some
-    of a sequence of `keys` tokens, `places`, (queries,), says which. Documents can take
-    flash attention if the host knows their `starts`.
+    `positions` are (batch, queries). With `documents` they restart at each document, and a query
+    sees back to its document's start. A `window` of 0 sets no other limit. If the queries are only
+    some of a sequence of `keys` tokens, `places`, (queries,), says which. Documents can take flash
+    attention if the host knows their `starts`.
     """
-    device, keys = positions.device, keys or positions.size(1)
+    device = positions.device
+    keys = keys or positions.size(1)
     plain = plain or not abilities_of(device).tuned_kernels
-    on_gpu, windowed = device.type == "cuda", 0 < window < keys
-    is_general = plain or places is not None or (on_gpu and backend == "flex")
-    if documents and starts is not None and not is_general and has_flash_attention(device, dtype):
-        return Documents.of(starts, window * windowed, device)
-    if not (is_general or windowed or documents):
+    on_gpu = device.type == "cuda"
+    windowed = 0 < window < keys
+    needs_spans = plain or places is not None or (on_gpu and backend == "flex")
+    if documents and starts is not None and not needs_spans and has_flash_attention(device, dtype):
+        return Documents.of(starts, window if windowed else 0, device)
+    if not (needs_spans or windowed or documents):
         in_16_bits = upcast(positions.new_empty(0, dtype=dtype)).dtype != torch.float32
         if on_gpu:  # Only its flash kernels share heads, and they came with bfloat16's cards.
             return _Causal(shares_heads=in_16_bits and has_bfloat16(device), backend=backend)
@@ -118,9 +122,13 @@ def make_mask(
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> Tensor:
-    """q and the result: (batch, queries, heads, dim). k, v: (batch, keys, kv_heads, dim)."""
+    """Runs the kernel that the mask is for, and returns (batch, queries, heads, dim).
+
+    q has that shape too. k and v are (batch, keys, kv_heads, dim).
+    """
     assert not isinstance(mask, (Inferring, Watched))
-    precision, q, k, v = q.dtype, upcast(q), upcast(k), upcast(v)
+    precision = q.dtype
+    q, k, v = upcast(q), upcast(k), upcast(v)
     if isinstance(mask, _Spans):
         kernel = plain_attention if mask.is_plain else tiled_attention
         return kernel(q, k, v, mask.first, mask.last, scale).to(precision)
@@ -128,15 +136,24 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> Tens
         return varlen_attention(q, k, v, mask, scale)
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if isinstance(mask, BlockMask):
-        # Uncompiled, FlexAttention builds the whole square of scores.
-        flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
-        if (width := q.size(-1)) < _FLEX_NARROWEST_HEAD:
-            q, k, v = (F.pad(x, (0, _FLEX_NARROWEST_HEAD - width)) for x in (q, k, v))
-        options = dict(flex_options(q.device, q.size(-1), q.dtype))
-        result = flex(
-            q, k, v, block_mask=mask, scale=scale, enable_gqa=True, kernel_options=options
-        )
-        return result[..., :width].transpose(1, 2)
+        return _flex(q, k, v, mask, scale).transpose(1, 2)
+    return _sdpa(q, k, v, mask, scale).transpose(1, 2).to(precision)
+
+
+def _flex(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float) -> Tensor:
+    """Runs FlexAttention on tensors of (batch, heads, length, dim)."""
+    # Uncompiled, FlexAttention builds the whole square of scores.
+    flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
+    width = q.size(-1)
+    if width < _FLEX_NARROWEST_HEAD:
+        q, k, v = (F.pad(x, (0, _FLEX_NARROWEST_HEAD - width)) for x in (q, k, v))
+    options = dict(flex_options(q.device, q.size(-1), q.dtype))
+    result = flex(q, k, v, block_mask=mask, scale=scale, enable_gqa=True, kernel_options=options)
+    return result[..., :width]
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: _Causal, scale: float) -> Tensor:
+    """Runs causal SDPA on tensors of (batch, heads, length, dim)."""
     is_wide = q.is_cuda and q.size(-1) > FLASH_WIDEST_HEAD
     if is_wide or not mask.shares_heads:
         k, v = (x.repeat_interleave(q.size(1) // x.size(1), dim=1) for x in (k, v))
@@ -147,17 +164,23 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> Tens
     else:
         with sdpa_kernel(_SDPA_BACKENDS[mask.backend]):
             result = attend(q, k, v)
-    return result.transpose(1, 2).to(precision)
+    return result
 
 
 @functools.cache
 def _compiled_flex() -> Callable[..., Any]:
-    """Also where the blocks are told to run uncompiled, as for the coordinate check."""
+    """Returns a FlexAttention that stays compiled when blocks are told to run eagerly.
+
+    muP's coordinate check tells them that.
+    """
     return torch.compiler.set_stance("default")(torch.compile(flex_attention, dynamic=False))
 
 
 def block_mask(first: Tensor, last: Tensor, keys: int) -> BlockMask:
-    """FlexAttention's mask, made block by block and without waiting for the device."""
+    """Builds FlexAttention's mask block by block, and without waiting for the device.
+
+    `first` and `last`, (batch, queries), are each query's first and last visible key.
+    """
     batch, queries = first.shape
     padding = -queries % _FLEX_BLOCK
     # A padded query repeats the last real one, so it changes no block's kind.
@@ -168,7 +191,7 @@ def block_mask(first: Tensor, last: Tensor, keys: int) -> BlockMask:
     touched = (firsts.amin(3) <= ends) & (starts <= lasts.amax(3))
     full = (firsts.amax(3) <= starts) & (ends <= lasts.amin(3))
 
-    def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    def counts_and_indices(blocks: Tensor) -> tuple[Tensor, Tensor]:
         order = blocks.int().argsort(dim=-1, descending=True, stable=True)
         return blocks.sum(-1, dtype=torch.int32), order.int()
 
@@ -177,8 +200,8 @@ def block_mask(first: Tensor, last: Tensor, keys: int) -> BlockMask:
         return (first[row, query] <= key) & (key <= last[row, query])
 
     return BlockMask.from_kv_blocks(
-        *listed(touched & ~full),
-        *listed(full),
+        *counts_and_indices(touched & ~full),
+        *counts_and_indices(full),
         BLOCK_SIZE=_FLEX_BLOCK,
         mask_mod=visible,
         seq_lengths=(queries, keys),

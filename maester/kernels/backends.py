@@ -12,7 +12,7 @@ from maester.hardware.device import architecture_of, has_bfloat16, has_host_memo
 
 
 def obstacle(backend: AttentionBackend, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why it cannot run here."""
+    """Returns why the back end cannot run on this device in this precision, or None."""
     if backend == "auto":
         return None
     if has_host_memory_only(device):
@@ -37,7 +37,8 @@ def obstacle(backend: AttentionBackend, device: torch.device, dtype: torch.dtype
 
 
 def activate(backend: AttentionBackend) -> None:
-    """FlashAttention 3 takes the place of torch's flash kernels, in the whole process."""
+    """Switches FlashAttention 3 on or off. It replaces torch's flash kernels in the whole
+    process."""
     is_active = _has_flash3() and registry.current_flash_attention_impl() == "FA3"
     if backend == "flash3" and not is_active:
         registry.activate_flash_attention_impl("FA3")
@@ -46,4 +47,6 @@ def activate(backend: AttentionBackend) -> None:
 
 
 def _has_flash3() -> bool:
-    return "FA3" in getattr(registry, "list_flash_attention_impls", list)()
+    if not hasattr(registry, "list_flash_attention_impls"):
+        return False
+    return "FA3" in registry.list_flash_attention_impls()

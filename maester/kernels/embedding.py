@@ -8,8 +8,11 @@ from torch import Tensor
 
 
 def look_up(ids: Tensor, table: Tensor, precision: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The rows, and the table again. If a tied head takes that one, the rows' gradient is added
-    into the head's, and needs no table of its own."""
+    """Returns the ids' rows in that precision, and the table again.
+
+    If a tied lm_head uses the returned table, the rows' gradient is added into the lm_head's, and
+    needs no table of its own.
+    """
     return _LookUp.apply(ids, table, precision)
 
 
@@ -29,9 +32,9 @@ class _LookUp(torch.autograd.Function):
         # The gradients of a token meet at one of its places, in float32: in bfloat16 a common
         # token loses 7%. Its other places then add zeros, so the order of adding cannot matter.
         places = torch.arange(len(ids), device=ids.device)
-        meeting = ids.new_zeros(ctx.shape[0]).scatter_reduce(0, ids, places, "amax").take(ids)
+        last_places = ids.new_zeros(ctx.shape[0]).scatter_reduce(0, ids, places, "amax").take(ids)
         sums = torch.ops.aten.embedding_dense_backward(
-            grad.flatten(0, -2).float(), meeting, len(ids), -1, False
+            grad.flatten(0, -2).float(), last_places, len(ids), -1, False
         )
         if grad_table is None:
             grad_table = grad.new_zeros(ctx.shape, dtype=ctx.dtype)

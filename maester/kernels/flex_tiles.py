@@ -14,15 +14,15 @@ from maester.hardware.device import architecture_of
 
 class Tiles(NamedTuple):
     held: int
-    """Tokens that a program keeps: queries, or for the keys' and values' gradients, keys."""
+    """A program keeps this many queries, or this many keys for the keys' and values' gradients."""
     streamed: int
-    """Those of the other kind that it takes at a time."""
+    """It takes this many tokens of the other kind at a time."""
     stages: int
     warps: int
 
 
 Table = dict[int, tuple[Tiles, Tiles]]
-"""Forward's and backward's in 16 bits, for heads up to each width."""
+"""This has the tiles of forward and of backward in 16 bits, for heads up to each width."""
 
 _A100: Table = {
     64: (Tiles(128, 64, 3, 8), Tiles(128, 32, 3, 8)),
@@ -50,7 +50,7 @@ _INSTINCT: Table = {
     256: (Tiles(64, 32, 1, 4), Tiles(64, 16, 1, 4)),
 }
 _SMALLEST = Tiles(16, 16, 1, 4), Tiles(16, 16, 1, 8)
-# By the start of an architecture's name. The first that matches counts.
+# A key is the start of an architecture's name. The first that matches counts.
 _TABLES: dict[str, Table] = {
     "sm_7": {},
     "sm_80": _A100,
@@ -62,17 +62,17 @@ _TABLES: dict[str, Table] = {
 
 
 def tiles_for(architecture: str, width: int, dtype: torch.dtype) -> tuple[Tiles, Tiles] | None:
-    """None leaves the choice to torch."""
+    """Returns the tiles of forward and of backward, or None to leave the choice to torch."""
     table = next((x for start, x in _TABLES.items() if architecture.startswith(start)), None)
     if table is None:
         return None
-    fitting = (tiles for most, tiles in table.items() if width <= most and dtype.itemsize == 2)
+    fitting = (tiles for widest, tiles in table.items() if width <= widest and dtype.itemsize == 2)
     return next(fitting, _SMALLEST)
 
 
 @torch.compiler.assume_constant_result
 def flex_options(device: torch.device, width: int, dtype: torch.dtype) -> tuple[Any, ...]:
-    """The items of `kernel_options`. torch 2.13 cannot trace a constant dictionary."""
+    """Returns the items of `kernel_options`, as torch 2.13 cannot trace a constant dictionary."""
     # Fewer than 128 queries would go to the decoding kernel, which in torch 2.11 and 2.13 may find
     # no configuration.
     options: dict[str, Any] = {"BACKEND": "TRITON"}

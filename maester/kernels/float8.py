@@ -10,7 +10,7 @@ from maester.kernels.libraries import import_quietly
 from maester.torch_compat import emulate_precision_casts
 
 MULTIPLE = 16
-"""Of which every size of a float8 matmul must be one."""
+"""Every size of a float8 matmul must be a multiple of this."""
 
 
 class Float8Matmul:
@@ -25,7 +25,7 @@ class Float8Matmul:
             emulate=plain or device.type == "cpu",
         )
         sample = library.Float8Linear(MULTIPLE, MULTIPLE, config=self._config, device="meta")
-        self._products = sample.linear_mm_config
+        self._linear_mm_config = sample.linear_mm_config
         self._function = library.matmul_with_hp_or_float8_args
         if recipe == "rowwise":  # Else inductor may round a row and its scale differently.
             emulate_precision_casts()
@@ -33,14 +33,14 @@ class Float8Matmul:
             warnings.filterwarnings("ignore", ".*using Triton's bundled libdevice")
 
     def __call__(self, a: Tensor, b: Tensor) -> Tensor:
-        return self._function.apply(a, b, self._products, self._config)
+        return self._function.apply(a, b, self._linear_mm_config, self._config)
 
     def for_all_gather(self, weight: Tensor) -> Tensor:
-        """`weight` as a tensor that FSDP2 rounds to float8 before it gathers it."""
+        """Wraps a weight in a tensor that FSDP2 rounds to float8 before it gathers it."""
         kind = import_quietly("torchao.float8.fsdp_utils").WeightWithDynamicFloat8CastTensor
-        return kind(weight, self._products, self._config.cast_config_weight.target_dtype)
+        return kind(weight, self._linear_mm_config, self._config.cast_config_weight.target_dtype)
 
     def scales(self, largest: Tensor) -> Tensor:
-        """For weights with these largest magnitudes."""
+        """Returns the float8 scales of weights with these largest magnitudes."""
         to_scale = import_quietly("torchao.float8.float8_utils").amax_to_scale
         return to_scale(largest, self._config.cast_config_weight.target_dtype, True)

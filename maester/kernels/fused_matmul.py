@@ -12,23 +12,24 @@ from torch.utils.checkpoint import checkpoint
 
 
 def matmul_with_copy(x: Tensor, weights: list[Tensor]) -> Tensor:
-    """For weights that the compiler casts anyway: it then writes them side by side for nothing."""
+    """Concatenates the weights, which is free where the compiler has to cast them anyway."""
     return x @ torch.cat(weights).T
 
 
 def matmul_with_passing_copy(x: Tensor, weights: list[Tensor]) -> Tensor:
-    """The same, but backward makes the copy again, so that it takes no memory in between."""
+    """Concatenates the weights again in backward, so that the copy takes no memory in between."""
     return x @ checkpoint(torch.cat, weights, use_reentrant=False, preserve_rng_state=False).T
 
 
 def matmul_in_place(x: Tensor, weights: list[Tensor]) -> Tensor:
-    """For weights that follow each other in one storage, which are not copied."""
+    """Multiplies without a copy by weights that follow each other in one storage."""
     return _matmul(x.flatten(0, -2), weights, False).unflatten(0, x.shape[:-1])
 
 
 def as_one_matrix(weights: list[Tensor]) -> Tensor:
-    """`torch.cat(weights)`, as a view if they lie that way already."""
-    first, end = weights[0], weights[0].data_ptr()
+    """Returns `torch.cat(weights)`, as a view if they lie that way already."""
+    first = weights[0]
+    end = first.data_ptr()
     for each in weights:
         is_shared = each.untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
         if not (is_shared and each.is_contiguous() and each.data_ptr() == end):
@@ -37,7 +38,7 @@ def as_one_matrix(weights: list[Tensor]) -> Tensor:
     return first.as_strided((sum(map(len, weights)), first.size(1)), (first.size(1), 1))
 
 
-# An operator, because the compiler cannot know where its inputs lie.
+# This is a custom operator because the compiler cannot know where its inputs lie.
 @torch.library.custom_op("maester::joint_matmul", mutates_args=())
 def _matmul(x: Tensor, weights: list[Tensor], is_backward: bool) -> Tensor:
     matrix = as_one_matrix(weights)
@@ -58,8 +59,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     x, *weights = ctx.saved_tensors
     sizes = [len(each) for each in weights]
-    of_weights = (grad.T @ x).split(sizes) if ctx.is_trained else [None] * len(sizes)
-    return _matmul(grad, weights, True), list(of_weights), None
+    grad_weights = (grad.T @ x).split(sizes) if ctx.is_trained else [None] * len(sizes)
+    return _matmul(grad, weights, True), list(grad_weights), None
 
 
 _matmul.register_autograd(_differentiate, setup_context=_save)

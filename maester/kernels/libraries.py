@@ -9,7 +9,7 @@ from typing import Any
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Without the notices that torchao logs as it loads, of parts that are not used here."""
+    """Hides the notices that torchao logs as it loads, about parts that are not used here."""
     logging.disable(logging.WARNING)
     try:
         yield

@@ -17,7 +17,7 @@ _IN_FLOAT32 = 1  # Liger's casting mode for Gemma, which is how every norm here 
 
 
 def obstacle(device: torch.device) -> str | None:
-    """Why the kernels cannot run."""
+    """Returns why the kernels cannot run on this device, or None."""
     if device.type != "cuda" and os.environ.get("TRITON_INTERPRET") != "1":
         return "Liger's kernels need a GPU"
     if device.type == "cuda" and (why := missing_compiler(device)):
@@ -25,8 +25,9 @@ def obstacle(device: torch.device) -> str | None:
     try:
         _module("rms_norm")
     except ImportError as error:
-        # On ROCm, its dependencies would replace torch's own triton.
-        command = install_command("liger") + " --no-deps" * bool(torch.version.hip)
+        command = install_command("liger")
+        if torch.version.hip:  # There its dependencies would replace torch's own triton.
+            command += " --no-deps"
         return f"Liger does not import ({first_line(error)}). Run `{command}`"
     return None
 
@@ -42,7 +43,7 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
 
 @torch.library.custom_op("maester::liger_norm", mutates_args=())
 def _norm(x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """The result, and the factor of each row."""
+    """Returns the result, and the factor by which each row was multiplied."""
     result, _, factors, *_ = _module("rms_norm").rms_norm_forward(
         x, gain, eps, 0.0, _IN_FLOAT32, None
     )
@@ -68,15 +69,21 @@ def _(x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     return x.new_empty(x.shape), x.new_empty(x.numel() // len(gain), dtype=torch.float32)
 
 
-_norm_backward.register_fake(lambda _, x, gain, __: (x.new_empty(x.shape), torch.empty_like(gain)))
-_norm.register_autograd(
-    lambda ctx, grad, _: (*_norm_backward(grad.contiguous(), *ctx.saved_tensors), None),
-    setup_context=_save_for_norm,
-)
+@_norm_backward.register_fake
+def _(grad: Tensor, x: Tensor, gain: Tensor, factors: Tensor) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), torch.empty_like(gain)
+
+
+def _differentiate_norm(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor, Tensor, None]:
+    grad_x, grad_gain = _norm_backward(grad.contiguous(), *ctx.saved_tensors)
+    return grad_x, grad_gain, None
+
+
+_norm.register_autograd(_differentiate_norm, setup_context=_save_for_norm)
 
 
 def gated(gate: Tensor, up: Tensor, is_silu: bool) -> Tensor:
-    """SiLU or tanh GELU of `gate`, times `up`."""
+    """Returns the SiLU or the tanh GELU of `gate`, times `up`."""
     return _gated(gate.contiguous(), up.contiguous(), "swiglu" if is_silu else "geglu")
 
 
@@ -86,7 +93,7 @@ def _gated(gate: Tensor, up: Tensor, kind: str) -> Tensor:
 
 
 @torch.library.custom_op("maester::liger_gated_backward", mutates_args=("gate", "up"))
-def _become_gradients(gate: Tensor, up: Tensor, grad: Tensor, kind: str) -> None:
+def _overwrite_with_gradients(gate: Tensor, up: Tensor, grad: Tensor, kind: str) -> None:
     getattr(_module(kind), f"{kind}_backward")(gate.flatten(0, -2), up.flatten(0, -2), grad)
 
 
@@ -97,7 +104,7 @@ def _save_for_gated(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _differentiate_gated(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
     gate, up = (each.clone() for each in ctx.saved_tensors)  # Checkpointing may hold them too.
-    _become_gradients(gate, up, grad.contiguous(), ctx.kind)
+    _overwrite_with_gradients(gate, up, grad.contiguous(), ctx.kind)
     return gate, up, None
 
 
@@ -108,12 +115,12 @@ _gated.register_autograd(_differentiate_gated, setup_context=_save_for_gated)
 def loss_and_gradient(
     logits: Tensor, labels: Tensor, factor: Tensor, smoothing: float, z_weight: float
 ) -> tuple[Tensor, Tensor]:
-    """The gradient takes the logits' memory. This launches the kernel itself, as Liger's own
-    function makes the host wait three times."""
-    kernels, losses = _module("cross_entropy"), logits.new_zeros(len(logits), dtype=torch.float32)
-    absent = ("weight_ptr", "z_loss_ptr", "token_accuracy_ptr", "predicted_tokens_ptr", "softcap")
-    off = "RETURN_Z_LOSS RETURN_TOKEN_ACCURACY RETURN_PREDICTED_TOKENS HAS_WEIGHT HAS_SOFTCAPPING"
-    idle = "token_accuracy_stride predicted_tokens_stride sum_non_ignore_weight weight_sum"
+    """Returns each token's loss, and the logits' gradient in the logits' own memory.
+
+    This launches the kernel itself, as Liger's own function makes the host wait three times.
+    """
+    kernels = _module("cross_entropy")
+    losses = logits.new_zeros(len(logits), dtype=torch.float32)
     kernels.liger_cross_entropy_kernel[(len(logits),)](
         logits,
         logits.stride(0),
@@ -130,9 +137,21 @@ def loss_and_gradient(
         BLOCK_SIZE=min(kernels.MAX_FUSED_SIZE, 1 << (logits.size(1) - 1).bit_length()),
         HAS_GRADIENTS=True,
         num_warps=16,  # The most that AMD's cards take.
-        **dict.fromkeys(absent),
-        **dict.fromkeys(off.split(), False),
-        **dict.fromkeys(idle.split(), 0),
+        # The rest turns off the features that are not used.
+        weight_ptr=None,
+        z_loss_ptr=None,
+        token_accuracy_ptr=None,
+        predicted_tokens_ptr=None,
+        softcap=None,
+        RETURN_Z_LOSS=False,
+        RETURN_TOKEN_ACCURACY=False,
+        RETURN_PREDICTED_TOKENS=False,
+        HAS_WEIGHT=False,
+        HAS_SOFTCAPPING=False,
+        token_accuracy_stride=0,
+        predicted_tokens_stride=0,
+        sum_non_ignore_weight=0,
+        weight_sum=0,
     )
     # With no dimension, a GPU would round the factor to the logits' precision.
     return losses * factor, logits.mul_(factor.view(1))

@@ -9,17 +9,17 @@ _ROWS = 4096
 
 
 def upcast(x: Tensor) -> Tensor:
-    """`x` in a precision that its device multiplies quickly."""
+    """Returns `x` in a precision that its device multiplies quickly."""
     return x.float() if is_emulated(x) else x
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b`, summed in float32 and rounded once, as 16-bit hardware does it."""
+    """Returns `a @ b`, summed in float32 and rounded once, as 16-bit hardware does it."""
     return (upcast(a) @ upcast(b)).to(a.dtype)
 
 
 def add_matmul(total: Tensor | None, a: Tensor, b: Tensor, plain: bool = False) -> Tensor:
-    """`total + a @ b` in float32, and in `total`'s memory."""
+    """Returns `total + a @ b` in float32, and in `total`'s memory. None stands for zeros."""
     if a.dtype == torch.float32:
         return a @ b if total is None else total.addmm_(a, b)
     if plain or not has_matmul_into_float32(a.device, a.dtype):
@@ -30,9 +30,12 @@ def add_matmul(total: Tensor | None, a: Tensor, b: Tensor, plain: bool = False) 
 
 
 def _add_by_rows(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
-    """A CPU would hold the whole matmul twice more: as it is, and in float32."""
+    """Adds some rows at a time on a CPU, which would otherwise hold the product twice more."""
     result = a.new_empty(len(a), b.size(1), dtype=torch.float32) if total is None else total
     rows = _ROWS if a.is_cpu else len(a)
     for part, factor in zip(result.split(rows), a.split(rows), strict=True):
-        (part.copy_ if total is None else part.add_)(factor @ b)
+        if total is None:
+            part.copy_(factor @ b)
+        else:
+            part.add_(factor @ b)
     return result

@@ -16,10 +16,15 @@ from maester.kernels.grouped import grouped_matmul
 from maester.kernels.libraries import import_quietly
 from maester.kernels.matmul import matmul
 
-_LEVELS, _BLOCK, _SCALES = 16, 64, 256
+_LEVELS = 16
+_BLOCK = 64
+"""This many elements share a scale."""
+_SCALES = 256
+"""This many scales share a factor."""
 
 
 def _sections(elements: int) -> list[int]:
+    """Returns the bytes that a matrix has for its float32 numbers, its scales and its codes."""
     groups = -(-elements // (_BLOCK * _SCALES))
     return [4 * (_LEVELS + 1 + groups), groups * _SCALES, groups * _SCALES * _BLOCK // 2]
 
@@ -33,9 +38,9 @@ def quantize(matrix: Tensor) -> Tensor:
     flat = matrix.float().flatten()
     # Zeros would stretch the range of the last scales, so it is padded with its own values.
     padding = torch.arange(-len(flat) % (_BLOCK * _SCALES), device=flat.device) % len(flat)
-    done = to_nf4(torch.cat([flat, flat[padding]]), _BLOCK, _SCALES)
-    floats = torch.cat([done.nf4, done.scaler_mean[None], done.quantization_factor])
-    parts = floats, done.quantized_scalers, done.quantized_data
+    quantized = to_nf4(torch.cat([flat, flat[padding]]), _BLOCK, _SCALES)
+    floats = torch.cat([quantized.nf4, quantized.scaler_mean[None], quantized.quantization_factor])
+    parts = floats, quantized.quantized_scalers, quantized.quantized_data
     return torch.cat([part.view(torch.uint8) for part in parts])
 
 
@@ -44,7 +49,7 @@ def dequantize(stored: Tensor, rows: int, columns: int, dtype: torch.dtype) -> T
 
 
 def shape_in_stack(elements: int) -> tuple[int, int]:
-    """Of one matrix's bytes, padded so that up to 256 ranks can share them equally."""
+    """Returns the shape of one expert's bytes, padded so that up to 256 ranks get equal shares."""
     return -(-quantized_size(elements) // (256 * 16)) * 256, 16
 
 
@@ -55,8 +60,9 @@ def quantize_stack(stack: Tensor) -> Tensor:
 
 
 def dequantize_stack(stored: Tensor, rows: int, columns: int, dtype: torch.dtype) -> Tensor:
-    """All at once, with the levels of the first, which are those of all."""
-    count, sections = len(stored), _sections(rows * columns)
+    """Returns all experts' matrices, (experts, rows, columns). All have the first one's levels."""
+    count = len(stored)
+    sections = _sections(rows * columns)
     floats, scales, codes = stored.flatten(1)[:, : sum(sections)].split(sections, 1)
     levels, mean, factors = floats.view(torch.float32).tensor_split([_LEVELS, _LEVELS + 1], 1)
     scales = (
@@ -69,8 +75,10 @@ def dequantize_stack(stored: Tensor, rows: int, columns: int, dtype: torch.dtype
 
 @torch.library.custom_op("maester::nf4_matmul", mutates_args=())
 def nf4_matmul(x: Tensor, stored: Tensor, outputs: int, transposed: bool) -> Tensor:
-    """`x @ matrix`, or `x @ matrix.T`. An operator of its own, as the compiler would keep the
-    dequantized matrix for backward."""
+    """Returns `x @ matrix`, or `x @ matrix.T` if it is `transposed`.
+
+    This is a custom operator because the compiler would keep the dequantized matrix for backward.
+    """
     if transposed:
         return matmul(x, dequantize(stored, outputs, x.size(-1), x.dtype).T)
     return matmul(x, dequantize(stored, x.size(-1), outputs, x.dtype))
@@ -94,20 +102,23 @@ nf4_matmul.register_autograd(_differentiate, setup_context=_save)
 def grouped_nf4_matmul(
     x: Tensor, stored: Tensor, counts: Tensor, outputs: int, transposed: bool, plain: bool
 ) -> Tensor:
-    """The same for a stack, of which each matrix takes its `counts` of rows."""
+    """Multiplies each expert's `counts` of rows by that expert's dequantized matrix."""
     shape = (outputs, x.size(1)) if transposed else (x.size(1), outputs)
     stack = dequantize_stack(stored, *shape, x.dtype).contiguous()
     return grouped_matmul(x, stack.mT if transposed else stack, counts, plain)
 
 
 def _save_grouped(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, stored, counts, _, transposed, plain = inputs
-    ctx.back = x.size(1), not transposed, plain
+    x, stored, counts, _, ctx.transposed, ctx.plain = inputs
+    ctx.inputs = x.size(1)
     ctx.save_for_backward(stored, counts)
 
 
+def _differentiate_grouped(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    stored, counts = ctx.saved_tensors
+    grad_x = grouped_nf4_matmul(grad, stored, counts, ctx.inputs, not ctx.transposed, ctx.plain)
+    return grad_x, None, None, None, None, None
+
+
 grouped_nf4_matmul.register_fake(lambda x, _, __, outputs, *more: x.new_empty(x.size(0), outputs))
-grouped_nf4_matmul.register_autograd(
-    lambda ctx, grad: (grouped_nf4_matmul(grad, *ctx.saved_tensors, *ctx.back), *[None] * 5),
-    setup_context=_save_grouped,
-)
+grouped_nf4_matmul.register_autograd(_differentiate_grouped, setup_context=_save_grouped)

@@ -11,17 +11,17 @@ _A, _B, _C = 3.4445, -4.7750, 2.0315
 
 
 def working_dtype(device: torch.device) -> torch.dtype:
-    """The iteration is stable in bfloat16. float16 has too little range for gradients."""
+    """Returns bfloat16 if it is fast, and else float32. float16 has too little range."""
     return torch.bfloat16 if has_bfloat16(device) else torch.float32
 
 
 def batch_elements(like: Tensor) -> int:
-    """How many an elementwise update takes at once. A CPU does best with what its caches hold."""
+    """Returns how many elements an update takes at once. A CPU takes what its caches hold."""
     return 2**18 if like.is_cpu else 2**26
 
 
 def orthogonalize(matrices: Tensor, steps: int) -> Tensor:
-    """Push the singular values of each of (count, rows, columns) matrices towards 1."""
+    """Pushes the singular values of each matrix in (count, rows, columns) towards 1."""
     tall = matrices.size(1) > matrices.size(2)
     x = matrices.mT if tall else matrices  # So that the Gram matrix is the smaller one.
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp(min=1e-7)
@@ -34,13 +34,15 @@ def orthogonalize(matrices: Tensor, steps: int) -> Tensor:
 
 
 def _higher_terms(gram: Tensor) -> Tensor:
-    """A step multiplies the matrix by this plus `_A`."""
+    """Returns `_B` G + `_C` G G. A step multiplies the matrix by this plus `_A` times I."""
     return torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C)
 
 
 def _two_steps(gram: Tensor) -> Tensor:
-    """What two steps multiply an oblong matrix by, from matmuls of its small Gram matrix alone.
-    A third in a row would round up to three times worse in bfloat16."""
+    """Returns what two steps multiply an oblong matrix by, from its small Gram matrix alone.
+
+    A third step in a row would round up to three times worse in bfloat16.
+    """
     first = _higher_terms(gram)
     half = torch.baddbmm(gram, first, gram, beta=_A)
     second = _higher_terms(torch.baddbmm(half, half, first, beta=_A))

@@ -17,7 +17,10 @@ from maester.kernels.plain_attention import TILE_SCORES
 def report_peaks(
     q: Tensor, k: Tensor, peaks: Tensor | None, first: Tensor, last: Tensor, scale: float
 ) -> Tensor:
-    """Returns `q`. The arguments are those of `plain_attention`, and `peaks` is (heads,)."""
+    """Returns `q`, and makes each head's largest logit the gradient of `peaks`, (heads,).
+
+    The other arguments are those of `plain_attention`.
+    """
     return _Report.apply(q, k, peaks, first, last, scale)
 
 
@@ -37,15 +40,19 @@ class _Report(torch.autograd.Function):
 
 
 def largest_products(q: Tensor, k: Tensor, first: Tensor, last: Tensor) -> Tensor:
-    (batch, queries, heads, _), keys = q.shape, torch.arange(k.size(1), device=k.device)
+    """Returns each head's largest product of a query and a key that it sees, (heads,)."""
+    batch, queries, heads, _ = q.shape
+    keys = torch.arange(k.size(1), device=k.device)
     q, k = upcast(q).unflatten(2, (k.size(2), -1)), upcast(k)
-    size, found = max(1, 4 * TILE_SCORES // (batch * heads * len(keys))), []
-    for tile in (slice(start, start + size) for start in range(0, queries, size)):
+    size = max(1, 4 * TILE_SCORES // (batch * heads * len(keys)))
+    maxima = []
+    for start in range(0, queries, size):
+        tile = slice(start, start + size)
         seen = slice(tile.stop if queries == len(keys) else None)
-        hidden = (keys[seen] < first[:, tile, None]) | (keys[seen] > last[:, tile, None])
+        is_masked = (keys[seen] < first[:, tile, None]) | (keys[seen] > last[:, tile, None])
         scores = torch.einsum("bqhgd,bkhd->bhgqk", q[:, tile], k[:, seen])
-        found.append(scores.masked_fill_(hidden[:, None, None], -torch.inf).amax((0, 3, 4)))
-    return torch.stack(found).amax(0).flatten().float()
+        maxima.append(scores.masked_fill_(is_masked[:, None, None], -torch.inf).amax((0, 3, 4)))
+    return torch.stack(maxima).amax(0).flatten().float()
 
 
 _operator = torch.library.custom_op("maester::largest_products", largest_products, mutates_args=())

@@ -28,37 +28,47 @@ def plain_attention(
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, first: Tensor, last: Tensor, scale: float) -> Tensor:
-    tiles, values = _tiles(q, k.float(), first, last, scale), v.float()
-    results = [torch.einsum("bhgqk,bkhd->bqhgd", x, values).to(q.dtype) for *_, x in tiles]
+    tiles = _tiles(q, k.float(), first, last, scale)
+    values = v.float()
+    results = [
+        torch.einsum("bhgqk,bkhd->bqhgd", weights, values).to(q.dtype) for _, _, weights in tiles
+    ]
     return torch.cat(results, 1).flatten(2, 3).contiguous()
 
 
 def _backward(
     grad: Tensor, q: Tensor, k: Tensor, v: Tensor, first: Tensor, last: Tensor, scale: float
 ) -> tuple[Tensor, Tensor, Tensor]:
-    k, v, grad = k.float(), v.float(), grad.unflatten(2, (k.size(2), -1))
-    of_q, of_k, of_v = [], k.new_zeros(k.shape), v.new_zeros(v.shape)
+    k, v = k.float(), v.float()
+    grad = grad.unflatten(2, (k.size(2), -1))
+    grad_q = []
+    grad_k, grad_v = k.new_zeros(k.shape), v.new_zeros(v.shape)
     for tile, queries, weights in _tiles(q, k, first, last, scale):
-        own = grad[:, tile].float()
-        of_weights = torch.einsum("bqhgd,bkhd->bhgqk", own, v)
-        of_scores = weights * (of_weights - (weights * of_weights).sum(-1, keepdim=True))
-        of_q.append((torch.einsum("bhgqk,bkhd->bqhgd", of_scores, k) * scale).to(q.dtype))
-        of_k += torch.einsum("bhgqk,bqhgd->bkhd", of_scores, queries)
-        of_v += torch.einsum("bhgqk,bqhgd->bkhd", weights, own)
-    return torch.cat(of_q, 1).flatten(2, 3).contiguous(), of_k.to(q.dtype), of_v.to(q.dtype)
+        grad_tile = grad[:, tile].float()
+        grad_weights = torch.einsum("bqhgd,bkhd->bhgqk", grad_tile, v)
+        grad_scores = weights * (grad_weights - (weights * grad_weights).sum(-1, keepdim=True))
+        grad_q.append((torch.einsum("bhgqk,bkhd->bqhgd", grad_scores, k) * scale).to(q.dtype))
+        grad_k += torch.einsum("bhgqk,bqhgd->bkhd", grad_scores, queries)
+        grad_v += torch.einsum("bhgqk,bqhgd->bkhd", weights, grad_tile)
+    return torch.cat(grad_q, 1).flatten(2, 3).contiguous(), grad_k.to(q.dtype), grad_v.to(q.dtype)
 
 
 def _tiles(
     q: Tensor, k: Tensor, first: Tensor, last: Tensor, scale: float
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Each one's place, scaled queries, and weights of (batch, kv_heads, group, tile, keys)."""
-    (batch, length, heads, _), keys = q.shape, torch.arange(k.size(1), device=k.device)
+    """Yields each tile's slice of the queries, its scaled queries, and its attention weights.
+
+    The weights are (batch, kv_heads, group, tile, keys).
+    """
+    batch, length, heads, _ = q.shape
+    keys = torch.arange(k.size(1), device=k.device)
     size = max(1, TILE_SCORES // (batch * heads * len(keys)))
-    for tile in (slice(start, start + size) for start in range(0, length, size)):
-        hidden = (keys < first[:, tile, None]) | (keys > last[:, tile, None])
+    for start in range(0, length, size):
+        tile = slice(start, start + size)
+        is_masked = (keys < first[:, tile, None]) | (keys > last[:, tile, None])
         queries = q[:, tile].float().unflatten(2, (k.size(2), -1)) * scale
         scores = torch.einsum("bqhgd,bkhd->bhgqk", queries, k)
-        yield tile, queries, scores.masked_fill(hidden[:, None, None], -math.inf).softmax(-1)
+        yield tile, queries, scores.masked_fill(is_masked[:, None, None], -math.inf).softmax(-1)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -67,7 +77,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 class _Traced(torch.autograd.Function):
-    forward, setup_context = staticmethod(_forward), staticmethod(_save)
+    """Computes the same as the custom operator, for devices on which those go wrong."""
+
+    forward = staticmethod(_forward)
+    setup_context = staticmethod(_save)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -76,7 +89,10 @@ class _Traced(torch.autograd.Function):
 
 
 def register_attention(forward: Any, backward: Any) -> None:
-    """Join two operators that have the arguments of `_forward` and `_backward`."""
+    """Registers one custom operator as the backward pass of another.
+
+    They take the arguments of `_forward` and `_backward`.
+    """
 
     def differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return *backward(grad, *ctx.saved_tensors, ctx.scale), None, None, None

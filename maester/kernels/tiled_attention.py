@@ -25,7 +25,7 @@ def tiled_attention(
         values = v[row].transpose(0, 1).contiguous()
         keys = k[row].transpose(0, 1).contiguous()
         for tile, seen, _, weights in _tiles(q[row], keys, first, last, row, scale):
-            _scatter(weights @ values[:, seen], result[row, tile])
+            _unfold_heads(weights @ values[:, seen], result[row, tile])
     return result
 
 
@@ -40,11 +40,11 @@ def _backward(
         keys = k[row].transpose(0, 1).contiguous()
         sum_k, sum_v = torch.zeros(2, *keys.shape, dtype=torch.float32, device=k.device)
         for tile, seen, queries, weights in _tiles(q[row], keys, first, last, row, scale):
-            grad_tile = _gather(grad[row, tile], keys.size(0))
+            grad_tile = _fold_heads(grad[row, tile], keys.size(0))
             sum_v[:, seen].add_(weights.mT @ grad_tile)
             grad_weights = grad_tile @ values[:, seen].mT
             grad_scores = softmax_backward(grad_weights, weights)
-            _scatter(_scaled_matmul(grad_scores, keys[:, seen], scale), grad_q[row, tile])
+            _unfold_heads(_scaled_matmul(grad_scores, keys[:, seen], scale), grad_q[row, tile])
             sum_k[:, seen].add_(_scaled_matmul(grad_scores.mT, queries, scale))
         grad_k[row], grad_v[row] = sum_k.transpose(0, 1), sum_v.transpose(0, 1)
     return grad_q, grad_k, grad_v
@@ -53,24 +53,25 @@ def _backward(
 def _tiles(
     q: Tensor, keys: Tensor, first: Tensor, last: Tensor, row: int, scale: float
 ) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
-    """Each tile's place, the keys that it sees, its queries, and their attention weights.
+    """Yields each tile's slice, the keys that it sees, its queries, and its attention weights.
 
-    q: (queries, heads, dim). keys: (kv_heads, keys, dim). Weights: (kv_heads, tile * group, seen).
+    q is (queries, heads, dim), and `keys` are (kv_heads, keys, dim). The weights are (kv_heads,
+    tile * group, seen keys).
     """
     first, last = first[row % first.size(0), :, None], last[row % last.size(0), :, None]
     for start in range(0, q.size(0), _TILE):
         tile = slice(start, start + _TILE)
         low, all_from = map(int, first[tile].aminmax())
         all_until, high = map(int, last[tile].aminmax())
-        queries = _gather(q[tile], keys.size(0))
+        queries = _fold_heads(q[tile], keys.size(0))
         scores = _scaled_matmul(queries, keys[:, low : high + 1].mT, scale)
         by_query = scores.view(keys.size(0), len(first[tile]), -1, scores.size(-1))
         # All of the tile sees the keys in the middle; only the two edges need a mask.
         for begin, end in ((low, all_from), (all_until + 1, high + 1)):
             if begin < end:
                 edge = torch.arange(begin, end, device=q.device)
-                hidden = (edge < first[tile]) | (edge > last[tile])
-                bias = torch.where(hidden, -torch.inf, 0).to(q.dtype)
+                is_masked = (edge < first[tile]) | (edge > last[tile])
+                bias = torch.where(is_masked, -torch.inf, 0).to(q.dtype)
                 by_query[..., begin - low : end - low].add_(bias[:, None])
         yield tile, slice(low, high + 1), queries, scores.softmax(-1)
 
@@ -79,13 +80,13 @@ def _scaled_matmul(a: Tensor, b: Tensor, scale: float) -> Tensor:
     return a.new_empty(*a.shape[:2], b.size(2)).baddbmm_(a, b, beta=0, alpha=scale)
 
 
-def _gather(x: Tensor, kv_heads: int) -> Tensor:
-    """(tile, heads, dim) to (kv_heads, tile * group, dim): one matmul for each key head."""
+def _fold_heads(x: Tensor, kv_heads: int) -> Tensor:
+    """Turns (tile, heads, dim) into (kv_heads, tile * group, dim), for one matmul a key head."""
     return x.unflatten(1, (kv_heads, -1)).transpose(0, 1).flatten(1, 2).contiguous()
 
 
-def _scatter(x: Tensor, out: Tensor) -> None:
-    """The inverse of `_gather`, written into `out`."""
+def _unfold_heads(x: Tensor, out: Tensor) -> None:
+    """Undoes `_fold_heads`, and writes the result into `out`."""
     out.unflatten(1, (x.size(0), -1)).copy_(x.unflatten(1, (out.size(0), -1)).transpose(0, 1))
 
 

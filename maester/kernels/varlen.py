@@ -13,43 +13,53 @@ from maester import torch_compat
 from maester.hardware.device import to_device
 
 DOCUMENTS_AT_ONCE = 256
-"""The kernel's backward takes 128 tokens' worth of float32 memory for each, however short."""
+"""One launch takes at most this many documents. The kernel's backward needs 128 tokens' worth of
+float32 memory for each, however short it is."""
 
 
 @dataclass(frozen=True)
 class Documents:
+    """This is the mask for flash attention over packed documents."""
+
     bounds: Tensor
-    """Where each begins among all the microbatch's tokens, and then their number, repeated up to a
-    fixed length so that the compiler sees one shape."""
+    """This has each document's start among all the microbatch's tokens, and then their number. That
+    is repeated up to a fixed length, so that the compiler sees one shape."""
     on_host: Tensor
-    """The same, from which the host sizes the launches."""
+    """This is the host's copy of `bounds`, from which it sizes the launches."""
     window: int
 
     @classmethod
     def of(cls, is_start: NDArray[Any], window: int, device: torch.device) -> "Documents":
-        """is_start: (batch, length). A document also begins at the start of each sequence."""
+        """Makes the mask from booleans of (batch, length). Each sequence also starts a document."""
         begins = torch.tensor(is_start)
         begins[:, 0] = True
-        starts, tokens = begins.flatten().nonzero()[:, 0], begins.numel()
+        starts = begins.flatten().nonzero()[:, 0]
+        tokens = begins.numel()
         bounds = torch.full((tokens + 1,), tokens, dtype=torch.int32)
         bounds[: len(starts)] = starts
         return cls(to_device(bounds, device), bounds, window)
 
 
 def varlen_attention(q: Tensor, k: Tensor, v: Tensor, mask: Documents, scale: float) -> Tensor:
-    """q and the result: (batch, length, heads, dim). k, v: (batch, length, kv_heads, dim)."""
+    """Attends within each document, and returns the shape of q, (batch, length, heads, dim).
+
+    k and v are (batch, length, kv_heads, dim).
+    """
     flat = [each.flatten(0, 1) for each in (q, k, v)]
     return _forward(*flat, mask.bounds, mask.on_host, mask.window, scale)[0].view(q.shape)
 
 
 def _launches(bounds: Tensor, on_host: Tensor) -> Iterator[tuple[slice, Tensor, int]]:
-    """The tokens of each, its documents' bounds within those, and its longest document."""
-    places = on_host[: int(torch.searchsorted(on_host, on_host[-1])) + 1].tolist()
-    for first in range(0, len(places) - 1, DOCUMENTS_AT_ONCE):
-        own = places[first : first + DOCUMENTS_AT_ONCE + 1]
+    """Yields each launch's tokens, its documents' bounds within them, and its longest document."""
+    documents = int(torch.searchsorted(on_host, on_host[-1]))
+    host_bounds = on_host[: documents + 1].tolist()
+    for first in range(0, documents, DOCUMENTS_AT_ONCE):
+        own = host_bounds[first : first + DOCUMENTS_AT_ONCE + 1]
         within = bounds[first : first + len(own)]
-        longest = max(b - a for a, b in pairwise(own))
-        yield slice(own[0], own[-1]), within - own[0] if first else within, longest
+        if first:
+            within = within - own[0]
+        longest = max(end - start for start, end in pairwise(own))
+        yield slice(own[0], own[-1]), within, longest
 
 
 def _joined(parts: tuple[Tensor, ...], dim: int = 0) -> Tensor:
@@ -60,12 +70,12 @@ def _joined(parts: tuple[Tensor, ...], dim: int = 0) -> Tensor:
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, bounds: Tensor, on_host: Tensor, window: int, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """Also returns the log of each softmax's sum, (heads, tokens)."""
-    found = [
+    """Returns the result, (tokens, heads, dim), and each softmax's log-sum, (heads, tokens)."""
+    per_launch = [
         torch_compat.flash_forward(q[part], k[part], v[part], within, longest, window, scale)
         for part, within, longest in _launches(bounds, on_host)
     ]
-    results, log_sums = zip(*found, strict=True)
+    results, log_sums = zip(*per_launch, strict=True)
     return _joined(results), _joined(log_sums, 1)
 
 
@@ -79,7 +89,7 @@ def _backward(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`tensors` are the result's gradient, q, k, v and the result."""
-    found = [
+    per_launch = [
         torch_compat.flash_backward(
             [each[part] for each in tensors],
             log_sums[:, part].contiguous(),
@@ -90,8 +100,8 @@ def _backward(
         )
         for part, within, longest in _launches(bounds, on_host)
     ]
-    q, k, v = map(_joined, zip(*found, strict=True))
-    return q, k, v
+    grad_q, grad_k, grad_v = map(_joined, zip(*per_launch, strict=True))
+    return grad_q, grad_k, grad_v
 
 
 @_forward.register_fake
@@ -109,7 +119,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _differentiate(ctx: Any, grad: Tensor, _: None) -> tuple[Tensor | None, ...]:
     q, k, v, bounds, on_host, result, log_sums = ctx.saved_tensors
     tensors = [grad.contiguous(), q, k, v, result]
-    return *_backward(tensors, log_sums, bounds, on_host, ctx.window, ctx.scale), *[None] * 4
+    grad_q, grad_k, grad_v = _backward(tensors, log_sums, bounds, on_host, ctx.window, ctx.scale)
+    return grad_q, grad_k, grad_v, None, None, None, None
 
 
 _backward.register_fake(lambda tensors, *_: tuple(x.new_empty(x.shape) for x in tensors[1:4]))
