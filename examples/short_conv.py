@@ -19,15 +19,15 @@ class ShortConv(Layer):
         self.width = int(model.options["conv_width"])
         self.in_proj = Linear(model.dim, model.dim, "colwise", bias=True)
         self.gate_proj = Linear(model.dim, model.dim, "colwise")
-        start = {
-            "std": self.width**-0.5,
-            "has_fixed_width": True,
-        }  # Its inputs do not grow with dim.
-        self.declare("taps", (model.dim, self.width), "matrix", "colwise", **start)
+        # The taps do not get more inputs when dim grows, so muP must leave them alone.
+        shape = (model.dim, self.width)
+        std = self.width**-0.5
+        self.declare("taps", shape, "matrix", "colwise", std=std, has_fixed_width=True)
+        # Linear adds this bias once, although every tensor rank runs it.
         self.out_proj = Linear(model.dim, model.dim, "rowwise", bias=True)
 
     def forward(self, x: Tensor, *rope_and_mask: object) -> Tensor:
-        """x and the result: (batch, length, dim)."""
+        """Takes and returns (batch, length, dim)."""
         padded = F.pad(self.in_proj(x), (0, 0, self.width - 1, 0))
         windows = padded.unfold(1, self.width, 1)  # (batch, length, channels, width)
         mixed = (windows * self.value("taps")).sum(-1)

@@ -18,20 +18,27 @@ from maester.models.layers.block import Block
 from maester.models.layers.embedding import Embedding, LMHead, LMHeadFunction
 
 MakeMask = Callable[..., Mask]
-"""Takes the arguments of `kernels.attention.make_mask`."""
+"""A mask maker takes the arguments of `kernels.attention.make_mask`."""
 
 
 class DropoutSeeds:
-    """A random number for each token of the microbatch, from which dropout follows."""
+    """Holds a random number for each token of the microbatch, which seeds LoRA's dropout.
+
+    The decoder and all its dropout layers share one of these, so blocks need no argument for it.
+    """
 
     is_needed = False
+    """A layer with dropout sets this, and the trainer then draws the seeds."""
     keys: Tensor | None = None
-    """(batch, length). None outside training."""
+    """These are the seeds, (batch, length). They are None outside training."""
 
 
 @dataclass(frozen=True)
 class Segment:
-    """Consecutive blocks. The first segment also has the embedding, and the last the lm_head."""
+    """A segment is the run of consecutive blocks that makes one stage of a pipeline.
+
+    The first segment also has the embedding, and the last has the final norm and the lm_head.
+    """
 
     start: int
     stop: int
@@ -44,7 +51,7 @@ class Segment:
 
 
 class Decoder(Layer):
-    """`ModelSpec.build` makes one."""
+    """A decoder-only transformer whose blocks come from a `Family`. `ModelSpec.build` makes one."""
 
     hf_names: Mapping[str, str] = {
         "tok_embeddings": "model.embed_tokens",
@@ -56,7 +63,9 @@ class Decoder(Layer):
 
     def __init__(self, model: Architecture, family: Family, masks_documents: bool):
         super().__init__()
-        self.architecture, self.family, self.masks_documents = model, family, masks_documents
+        self.architecture = model
+        self.family = family
+        self.masks_documents = masks_documents
         self._masks: dict[object, Mask] = {}
         self.make_mask: MakeMask = partial(make_mask, documents=masks_documents)
         self._tensor_rank, self._tensor_ranks = 0, 1
@@ -67,8 +76,10 @@ class Decoder(Layer):
         """A speech model has one, which makes input vectors of the encoder's features."""
         self.block_inputs = family.block_inputs(model)
         self.all_blocks = [family.block(model, index) for index in range(model.n_layers)]
-        self.blocks, self.segments = self.all_blocks, {0: Segment(0, model.n_layers)}
-        """Those that it holds."""
+        self.blocks = self.all_blocks
+        """These are the blocks that this rank holds. In a pipeline they are only some."""
+        self.segments = {0: Segment(0, model.n_layers)}
+        """These are this rank's segments, by the numbers of their pipeline stages."""
         self.layers = nn.ModuleList(self.blocks)
         self.norm = family.norm(model, model.dim)
         # A tied lm_head is no parameter of its own, so nothing can untie it.
@@ -87,36 +98,44 @@ class Decoder(Layer):
         hidden: Tensor | None = None,
         features: Tensor | None = None,
     ) -> Tensor:
-        """Hidden states, (batch, length, dim), or what `lm_head` makes of them.
+        """Returns the hidden states, (batch, length, dim), or what `lm_head` makes of them.
+
+        `ids` and `position_ids` are (batch, length). `on_side_output` gets what each block returns
+        beside its result, such as an MoE layer's routing.
 
         `dropout_seeds` turns dropout on, and holds until the next call, as backward may need it.
         With `document_starts`, the host's (batch, length) of booleans, documents can take flash
         attention. `inference` says what each token sees, in place of the causal mask.
         A `segment` runs alone, from the `hidden` states that the one before it has returned.
-        With `features`, (batch, count, width), id -1 - n is the adapter's vector for number n.
+        With speech `features`, (batch, count, width), the id -1 - n stands for feature n.
         """
         self.dropout_seeds.keys = dropout_seeds
         segment = segment or self.segments[0]
-        x, tied = self.embed(ids, features) if hidden is None else (hidden, None)
+        if hidden is None:
+            x, tied_weight = self.embed(ids, features)
+        else:
+            x, tied_weight = hidden, None
         shared = self.block_inputs(ids.clamp(min=0), x) if self.block_inputs else {}
-        how = position_ids, on_side_output, document_starts, inference
-        x = self.run_blocks(self.blocks_of(segment), x, shared, *how)
-        return self.head(x, tied, lm_head) if segment.is_last else x
+        blocks = self.blocks_of(segment)
+        x = self.run_blocks(
+            blocks, x, shared, position_ids, on_side_output, document_starts, inference
+        )
+        return self.head(x, tied_weight, lm_head) if segment.is_last else x
 
     def embed(self, ids: Tensor, features: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Also returns the weight of a tied lm_head."""
-        x, tied = self.tok_embeddings(ids if features is None else ids.clamp(min=0))
+        """Returns the input vectors, (batch, length, dim), and the weight of a tied lm_head."""
+        x, tied_weight = self.tok_embeddings(ids if features is None else ids.clamp(min=0))
         if self.family.scaled_embeddings:
             # Rounded to the working precision first, as Gemma's published weights were trained.
             x = x * x.new_full((), self.architecture.dim**0.5)
         if self.input_multiplier != 1:
             x = x * self.input_multiplier
         if self.input_adapter and features is not None:
-            numbers = (-1 - ids).clamp(min=0)[..., None].expand(-1, -1, self.architecture.dim)
-            vectors = self.input_adapter(features.to(x.dtype)).gather(1, numbers)
-            is_given = self.own_tokens(ids)[..., None] < 0
-            x = torch.where(is_given, self.own_tokens(vectors).to(x.dtype), x)
-        return x, tied
+            indices = (-1 - ids).clamp(min=0)[..., None].expand(-1, -1, self.architecture.dim)
+            vectors = self.input_adapter(features.to(x.dtype)).gather(1, indices)
+            is_speech = self.own_tokens(ids)[..., None] < 0
+            x = torch.where(is_speech, self.own_tokens(vectors).to(x.dtype), x)
+        return x, tied_weight
 
     def run_blocks(
         self,
@@ -128,22 +147,30 @@ class Decoder(Layer):
         document_starts: NDArray[Any] | None,
         inference: Inference | None,
     ) -> Tensor:
-        masks = {
-            window: Inferring(inference, window)
-            if inference
-            else self._mask(positions, window, x.dtype, document_starts)
-            for window in {block.window for block in blocks}
-        }
-        tables = {rope: rope.table(positions) for rope in {x.rope for x in blocks}}
+        """Runs the blocks on x, (batch, length, dim). Each mask and RoPE table is made once.
+
+        `shared` has the tensors that blocks read by name, and gains those that they write.
+        """
+        masks: dict[int, Mask] = {}
+        for window in {block.window for block in blocks}:
+            if inference:
+                masks[window] = Inferring(inference, window)
+            else:
+                masks[window] = self._mask(positions, window, x.dtype, document_starts)
+        rope_tables = {rope: rope.table(positions) for rope in {block.rope for block in blocks}}
         for block in blocks:
-            read = (shared[name] for name in block.reads)
-            x, side_output, *written = block(x, *tables[block.rope], masks[block.window], *read)
+            cos, sin = rope_tables[block.rope]
+            read = [shared[name] for name in block.reads]
+            x, side_output, *written = block(x, cos, sin, masks[block.window], *read)
             shared |= zip(block.writes, written, strict=True)
             if side_output is not None:
                 on_side_output(side_output)
         return x
 
-    def head(self, x: Tensor, tied: Tensor | None, function: LMHeadFunction | None) -> Tensor:
+    def head(
+        self, x: Tensor, tied_weight: Tensor | None, function: LMHeadFunction | None
+    ) -> Tensor:
+        """Applies the final norm, and calls `function` with the result and the lm_head's weight."""
         x = self.norm(x)
         if self.output_multiplier != 1:
             x = x * self.output_multiplier
@@ -151,36 +178,47 @@ class Decoder(Layer):
             return x
         if self.output:
             return self.output(x, function)
-        return function(x, self.tok_embeddings.table() if tied is None else tied)
+        return function(x, self.tok_embeddings.table() if tied_weight is None else tied_weight)
 
     def use_masks(self, wrapper: Callable[[MakeMask], MakeMask]) -> None:
-        """Changes how attention masks are made. `wrapper` gets the function that did so far."""
+        """Changes how attention masks are made. `wrapper` gets the present mask maker."""
         self.make_mask = wrapper(self.make_mask)
 
     def on_tensor_parallel(self, rank: int, ranks: int) -> None:
         self._tensor_rank, self._tensor_ranks = rank, ranks
 
     def own_tokens(self, x: Tensor) -> Tensor:
-        """Of (batch, length, ...), returns the tokens that the rank has between the sublayers."""
+        """Returns this tensor rank's share of the tokens of x, (batch, length, ...).
+
+        Tensor parallelism splits the sequence between the sublayers.
+        """
         return x if self._tensor_ranks == 1 else x.chunk(self._tensor_ranks, 1)[self._tensor_rank]
 
     def blocks_of(self, segment: Segment) -> list[Block]:
         return self.all_blocks[segment.start : segment.stop]
 
     def modules_in(self, segment: Segment) -> list[nn.Module]:
-        """A tied embedding is in the first and in the last."""
-        last = [self.norm, self.output or self.tok_embeddings] * segment.is_last
-        first = [self.tok_embeddings, *filter(None, [self.input_adapter])] * segment.is_first
-        return [*first, *self.blocks_of(segment), *last]
+        """Lists the modules that a segment runs. A tied embedding is in the first and the last."""
+        modules: list[nn.Module] = []
+        if segment.is_first:
+            modules.append(self.tok_embeddings)
+            if self.input_adapter:
+                modules.append(self.input_adapter)
+        modules.extend(self.blocks_of(segment))
+        if segment.is_last:
+            modules.extend([self.norm, self.output or self.tok_embeddings])
+        return modules
 
     def keep_only(self, segments: dict[int, Segment]) -> None:
-        """The others' modules no longer count as its submodules. Names do not change."""
+        """Unregisters the modules of other pipeline stages. No parameter's name changes."""
         kept = {module for each in segments.values() for module in self.modules_in(each)}
-        self.segments, self.blocks = segments, [x for x in self.all_blocks if x in kept]
+        self.segments = segments
+        self.blocks = [block for block in self.all_blocks if block in kept]
         for name, module in list(self.named_children()):
             if module is not self.layers and module not in kept:
                 delattr(self, name)
-                vars(self)[name] = module
+                # It stays readable. nn.Module's own __setattr__ would register it again.
+                object.__setattr__(self, name, module)
         for index, block in enumerate(self.all_blocks):
             self.layers.register_module(str(index), block if block in kept else None)
 
@@ -189,21 +227,23 @@ class Decoder(Layer):
         return not all(each.is_floating_point() for each in self.parameters())
 
     def holds(self, module: nn.Module) -> bool:
+        """Returns whether the module is a direct submodule that `keep_only` has left here."""
         return module in self.children()
 
     @cached_property
     def block_kinds(self) -> dict[Block, int]:
-        """One of each set of blocks that are built alike, and how many there are."""
+        """Maps the first block of each set that is built alike to the size of that set."""
         kinds: dict[object, list[Block]] = {}
         for block in self.blocks:
             shapes = tuple((each.shape, each.requires_grad) for each in block.parameters())
-            kinds.setdefault((*map(type, block.modules()), shapes, block.window), []).append(block)
+            classes = tuple(type(module) for module in block.modules())
+            kinds.setdefault((classes, shapes, block.window), []).append(block)
         return {blocks[0]: len(blocks) for blocks in kinds.values()}
 
     def _mask(
         self, positions: Tensor, window: int, dtype: torch.dtype, starts: NDArray[Any] | None
     ) -> Mask:
-        """Only a mask of documents depends on the batch. The others are made once."""
+        """Returns the attention mask. It is cached unless it depends on the batch's documents."""
         key = window, dtype, positions.shape, positions.device
         if self.masks_documents or key not in self._masks:
             self._masks[key] = self.make_mask(positions, window, dtype, starts=starts)

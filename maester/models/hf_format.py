@@ -28,17 +28,18 @@ _SIZES = {
     "rope_theta": "rope_theta",
 }
 _USUALLY_ABSENT = {"attention_dropout": 0.0, "per_layer_config": None, "is_causal": True}
-"""Keys that any model of transformers' follows. A family that reads one has a default for it."""
+"""Any model in transformers obeys these keys. A family that reads one has a default for it."""
 _SMALLEST_GAIN = 1 / 8
 
 
 def hf_tensor_names(spec: ParameterSpec) -> list[str]:
-    """In its files, a stack is a tensor for each matrix if its name has a place for the number."""
-    return [spec.hf_name.format(n) for n in range(spec.shape[0] if "{}" in spec.hf_name else 1)]
+    """Lists a parameter's names in transformers' files, which may store each expert apart."""
+    count = spec.shape[0] if "{}" in spec.hf_name else 1
+    return [spec.hf_name.format(expert) for expert in range(count)]
 
 
 def hf_groups(specs: Mapping[str, ParameterSpec]) -> list[list[str]]:
-    """Parameters that have one name there are one tensor, joined along their outputs."""
+    """Groups the parameters that transformers stores as one tensor, joined along their outputs."""
     groups: dict[str, list[str]] = {}
     for name, spec in specs.items():
         if not spec.is_added:
@@ -47,13 +48,14 @@ def hf_groups(specs: Mapping[str, ParameterSpec]) -> list[list[str]]:
 
 
 def folded(weight: Tensor, spec: ParameterSpec) -> Tensor:
-    """With the multiplier that transformers' model lacks. Takes and returns float32."""
+    """Folds muP's multiplier, which transformers' model lacks, into a float32 weight."""
     if spec.multiplier == 1:
         return weight
     return (weight + spec.offset) * spec.multiplier - spec.offset
 
 
 def check_export(model: Decoder, dtype: str) -> None:
+    """Raises a `UserError` if the model cannot be exported in that precision."""
     architecture_to_hf(model.architecture)
     for name, spec in parameter_specs(model).items():
         if spec.offset and dtype != "float32" and spec.multiplier < _SMALLEST_GAIN:
@@ -65,8 +67,11 @@ def check_export(model: Decoder, dtype: str) -> None:
 
 
 def architecture_to_hf(model: Architecture) -> Table:
-    """A config.json with RoPE in transformers 4's keys, which version 5 reads too. Version 4
-    would silently ignore version 5's `rope_parameters`."""
+    """Returns the architecture as a config.json.
+
+    RoPE is in transformers 4's keys, which version 5 reads too. Version 4 would silently ignore
+    version 5's `rope_parameters`.
+    """
     if (hf := family_of(model.model_name).hf) is None:
         raise UserError(
             f"A {model.model_name} model cannot be exported: its family has no Hugging Face format."
@@ -99,13 +104,13 @@ def architecture_to_hf(model: Architecture) -> Table:
 
 
 def architecture_from_hf(config: Table) -> Architecture:
-    """Read a config.json of transformers 4 or 5. Of a multimodal model, take the text model."""
-    kind = config.get("model_type")
+    """Reads a config.json of transformers 4 or 5. Of a multimodal model, takes the text model."""
+    model_type = config.get("model_type")
     formats = {name: family.hf for name, family in FAMILIES.items() if family.hf}
-    name = next((name for name, hf in formats.items() if kind in hf.model_types), None)
+    name = next((name for name, hf in formats.items() if model_type in hf.model_types), None)
     if name is None:
-        known = sorted({kind for hf in formats.values() for kind in hf.model_types})
-        raise UserError(f"its model_type is {kind!r}, and Maester has {', '.join(known)}.")
+        known = sorted({model_type for hf in formats.values() for model_type in hf.model_types})
+        raise UserError(f"its model_type is {model_type!r}, and Maester has {', '.join(known)}.")
     if config.get("quantization_config"):
         raise UserError("it is quantized. Use the unquantized weights.")
     hf = formats[name]
@@ -113,23 +118,24 @@ def architecture_from_hf(config: Table) -> Architecture:
     text = hf.defaults | (config.get("text_config") or config) | outer
     unread = {key: value for key, value in _USUALLY_ABSENT.items() if key not in hf.defaults}
     try:
-        _refuse_what_is_not_followed(text, FAMILIES[name], unread | hf.constants)
+        _refuse_unsupported_keys(text, FAMILIES[name], unread | hf.constants)
         sizes = {ours: text[key] for ours, key in _SIZES.items() if text.get(key) is not None}
         rope = rope_of(text)
         rope.pop("partial_rotary_factor", None)
-        sizes |= {"rope_theta": rope.pop("rope_theta")} if "rope_theta" in rope else {}
+        if "rope_theta" in rope:
+            sizes["rope_theta"] = rope.pop("rope_theta")
         sizes |= {"rope_scaling": rope, **hf.read_sizes(text), "model_name": name}
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"a key is missing or has the wrong type: {first_line(error)}.") from None
     return make_architecture(sizes)
 
 
-def _refuse_what_is_not_followed(config: Table, family: Family, constants: Table) -> None:
+def _refuse_unsupported_keys(config: Table, family: Family, constants: Table) -> None:
     for key, value in constants.items():
         if (config.get(key, value) or None) != (value or None):
             raise UserError(f"it has {key} = {config[key]!r}, and Maester has only {value!r}.")
     if "partial_rotary_factor" not in family.own_sizes and rotary_share(config, 1) != 1:
         raise UserError("it has a partial_rotary_factor, and Maester's family has none.")
-    kinds = {*(config.get("layer_types") or [])}
-    if "sliding_window" not in family.own_sizes and kinds - {FULL}:
+    layer_types = set(config.get("layer_types") or [])
+    if "sliding_window" not in family.own_sizes and layer_types - {FULL}:
         raise UserError(f"its layer_types are not all {FULL}, as Maester's family has them.")

@@ -14,7 +14,10 @@ _BAND_ELEMENTS = 2**16
 
 
 def initial_weights(seed: int, name: str, spec: ParameterSpec, part: tuple[slice, ...]) -> Tensor:
-    """The `part` (a slice with start and stop for each dimension) of a parameter, on the CPU."""
+    """Returns a part of a parameter's initial value, on the CPU.
+
+    `part` has a slice with a start and a stop for each dimension.
+    """
     if not spec.std:
         return torch.full([each.stop - each.start for each in part], spec.mean, device="cpu")
     drawn = _normal(seed, name, spec.shape[-1], part).mul_(spec.std)
@@ -22,6 +25,10 @@ def initial_weights(seed: int, name: str, spec: ParameterSpec, part: tuple[slice
 
 
 def _normal(seed: int, name: str, width: int, part: tuple[slice, ...]) -> Tensor:
+    """Draws a part of a standard normal tensor whose last dimension has this `width`.
+
+    Each band of rows has a generator of its own, so only the bands that the part touches are drawn.
+    """
     if len(part) == 1:
         return _normal(seed, name, width, (slice(0, 1), *part))[0]
     if len(part) == 3:

@@ -13,12 +13,14 @@ from maester.models.family import Family, Table
 from maester.models.transforms.mup import mup_settings, with_mup
 
 _MODULES = gemma, gemma4, llama, mistral, olmo, qwen2, qwen, deepseek, glm
-FAMILIES: dict[str, Family] = {k: v for module in _MODULES for k, v in module.FAMILIES.items()}
-"""Plug-ins add to it."""
+FAMILIES: dict[str, Family] = {
+    name: family for module in _MODULES for name, family in module.FAMILIES.items()
+}
+"""These are the families by `model_name`. Plug-ins add to them."""
 BUILT_IN = frozenset(FAMILIES)
 CUSTOM = "custom"
 FIXED_BY_WEIGHTS = {"model_name", "norm_type", "n_heads", "n_kv_heads", "mup"}
-"""What starting weights decide besides their shapes. RoPE and the window, for one, may change."""
+"""Starting weights decide these besides their shapes. RoPE and the window may change."""
 _ONLY_IN_TRAINING = {"max_position_embeddings", "router_aux_loss_coef", "router_bias_rate"}
 
 
@@ -32,8 +34,9 @@ def family_of(model_name: str) -> Family:
 
 
 def _kind(model_name: str) -> str:
-    """The same for families that differ only in their flavors."""
-    return hf.class_name if (hf := family_of(model_name).hf) else model_name
+    """Returns a name that is equal for families that differ only in their flavors."""
+    hf = family_of(model_name).hf
+    return hf.class_name if hf else model_name
 
 
 def flavor_sizes(model_name: str, flavor: str) -> Table:
@@ -45,7 +48,7 @@ def flavor_sizes(model_name: str, flavor: str) -> Table:
 
 
 def make_architecture(sizes: Table) -> Architecture:
-    """Fill in what follows from the other sizes, and check them."""
+    """Fills in the sizes that follow from the others, and checks them all."""
     derived: Table = {"n_kv_heads": sizes.get("n_heads")}
     if "head_dim" not in sizes and sizes.get("dim") and sizes.get("n_heads"):
         derived["head_dim"], rest = divmod(sizes["dim"], sizes["n_heads"])
@@ -58,31 +61,31 @@ def make_architecture(sizes: Table) -> Architecture:
         return Architecture(**derived | sizes)
     except ValidationError as error:
         first = error.errors()[0]
-        raise UserError(
-            f"{'.'.join(map(str, ['model', *first['loc']]))}: {problem(first)}"
-        ) from None
+        key = ".".join(map(str, ["model", *first["loc"]]))
+        raise UserError(f"{key}: {problem(first)}") from None
 
 
 def resolve_architecture(
     settings: ModelSettings, tokenizer_size: int, source: Architecture | None = None
 ) -> Architecture:
-    """The flavor with its overrides. `source`, the starting weights', supplies what is not set."""
+    """Returns the flavor's architecture with the settings' overrides.
+
+    `source` is the architecture of the starting weights, and supplies what is not set.
+    """
     given = settings.model_fields_set
     name = settings.model_name if source is None or "model_name" in given else source.model_name
     sizes: Table = source.model_dump() if source else {"vocab_size": tokenizer_size}
     if source is None or "flavor" in given:
         # Models of one size differ in RoPE, and a flavor must not change what weights compute.
-        fits = source and _kind(source.model_name) == _kind(name)
-        kept = {key: sizes[key] for key in sizes.keys() - SHAPES} if fits else {}
+        is_same_kind = source is not None and _kind(source.model_name) == _kind(name)
+        kept = {key: sizes[key] for key in sizes.keys() - SHAPES} if is_same_kind else {}
         sizes = {"vocab_size": sizes["vocab_size"], **flavor_sizes(name, settings.flavor), **kept}
     norm_type = settings.norm_type if source is None or "norm_type" in given else source.norm_type
     overrides = settings.model.model_dump(exclude_none=True)
-    foreign = set().union(*(f.own_sizes for f in FAMILIES.values())) - family_of(name).own_sizes
-    for key in sorted(foreign & overrides.keys()):
-        if overrides[key] != Sizes.model_fields[key].default:
-            raise UserError(f"model.{key} does not apply to {name}. Remove it.")
+    _refuse_sizes_of_other_families(name, overrides)
     overrides["options"] = _options(name, sizes.get("options", {}) | overrides.get("options", {}))
-    if (scaling := settings.model.rope_scaling) and scaling.rope_type == "yarn":
+    scaling = settings.model.rope_scaling
+    if scaling and scaling.rope_type == "yarn":
         longest = Sizes.model_fields["max_position_embeddings"].default
         longest = (sizes | overrides).get("max_position_embeddings", longest)
         overrides["rope_scaling"] = _yarn(scaling, sizes.get("rope_scaling", {}), longest)
@@ -90,14 +93,26 @@ def resolve_architecture(
     return with_mup(model, settings, source)
 
 
+def _refuse_sizes_of_other_families(model_name: str, overrides: Table) -> None:
+    optional = {key for family in FAMILIES.values() for key in family.own_sizes}
+    foreign = optional - family_of(model_name).own_sizes
+    for key in sorted(foreign & overrides.keys()):
+        if overrides[key] != Sizes.model_fields[key].default:
+            raise UserError(f"model.{key} does not apply to {model_name}. Remove it.")
+
+
 def _yarn(given: RopeScaling, before: Table, longest: int) -> Table:
-    """A model that has YaRN keeps what is not set, but for what follows from the factor."""
+    """Merges the given YaRN settings into those that the model had `before`.
+
+    The old `attention_factor` is dropped, because it follows from the factor.
+    """
     kept = before | {"attention_factor": None} if before.get("rope_type") == "yarn" else {}
     own = given.model_dump(exclude_unset=True)
     return {"original_max_position_embeddings": longest} | kept | own
 
 
 def _options(model_name: str, given: Table) -> Table:
+    """Checks the given `model.options`, and fills in the family's defaults."""
     defaults = family_of(model_name).options
     for key, value in given.items():
         if key not in defaults:
@@ -111,16 +126,16 @@ def _options(model_name: str, given: Table) -> Table:
 
 
 def settings_of(model: Architecture) -> Table:
-    """The settings that give this architecture, whatever the flavor."""
+    """Returns the settings that give this architecture, whatever the flavor."""
     sizes = SizeOverrides(**model.model_dump(include=set(Sizes.model_fields)))
     named = {"model_name": model.model_name, "model": sizes, "norm_type": model.norm_type}
     return named | mup_settings(model)
 
 
 def differences(ours: Architecture, theirs: Architecture) -> dict[str, tuple[Any, Any]]:
-    """The fields in which two architectures compute different things, with both values."""
+    """Returns the fields in which two architectures compute different things, with both values."""
 
-    def essence(model: Architecture) -> Table:
+    def normalized(model: Architecture) -> Table:
         return model.model_dump(exclude=_ONLY_IN_TRAINING) | {
             "model_name": _kind(model.model_name),
             "norm_type": model.has_rmsnorm or model.norm_type,
@@ -128,16 +143,18 @@ def differences(ours: Architecture, theirs: Architecture) -> dict[str, tuple[Any
             "dense_ffn_dim": 0 if model.dense_ffn_dim == model.ffn_dim else model.dense_ffn_dim,
         }
 
-    a, b = essence(ours), essence(theirs)
-    changed = [key for key in a if a[key] != b[key]]
+    our_fields, their_fields = normalized(ours), normalized(theirs)
+    changed = [key for key in our_fields if our_fields[key] != their_fields[key]]
     if "head_dim" in changed and ours.query_pre_attn_scalar == theirs.query_pre_attn_scalar:
         changed = [key for key in changed if key != "query_pre_attn_scalar"]
-    shown = ours.model_dump(), theirs.model_dump()
-    keys = ["model_name"] if "model_name" in changed else changed
-    return {key: (shown[0][key], shown[1][key]) for key in keys}
+    if "model_name" in changed:
+        changed = ["model_name"]
+    our_values, their_values = ours.model_dump(), theirs.model_dump()
+    return {key: (our_values[key], their_values[key]) for key in changed}
 
 
 def describe(changed: dict[str, tuple[Any, Any]]) -> str:
+    """Puts the result of `differences` into words."""
     return "; ".join(
         f"{key} is {ours} here and {theirs} there" for key, (ours, theirs) in changed.items()
     )

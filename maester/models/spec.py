@@ -19,51 +19,59 @@ from maester.models.transforms.mup import apply_mup
 
 @dataclass(frozen=True)
 class ModelSpec:
+    """Holds everything that is needed to build a decoder."""
+
     architecture: Architecture
     lora: LoraSettings | None = None
     masks_documents: bool = False
     precision: str = "float32"
-    """In which the weights are kept that adapters leave frozen."""
+    """Weights that LoRA or `is_frozen` leave frozen are kept in this precision."""
     optimizers: OptimizerSettings | None = None
-    """Their groups may freeze parameters."""
+    """The optimizer groups may freeze parameters."""
     is_frozen: bool = False
-    """All of it, in that `precision`."""
+    """If true, no parameter is trained, as in a teacher."""
     speech: SpeechSettings | None = None
     speech_checksums: dict[str, str] = field(default_factory=dict, hash=False)
     """These identify the weights of the `encoder` and the `codec`."""
 
     def build(self, device: torch.device | None = None) -> Decoder:
-        """Its parameters are on the meta device, with `requires_grad` on those that are trained.
-        `device` is where it will run."""
+        """Builds the decoder on the meta device, with `requires_grad` on what is trained.
+
+        `device` is where it will run.
+        """
         sizes = self.architecture
         with torch.device("meta"):
             model = Decoder(sizes, family_of(sizes.model_name), self.masks_documents)
         if sizes.mup:
             apply_mup(model, sizes.mup)
+        precision = getattr(torch, self.precision)
         if self.lora:
-            precision = getattr(torch, self.precision)
             add_adapters(model, self.lora, precision, device or torch.device("meta"))
         if self.speech:
             with torch.device("meta"):
                 model.input_adapter = SpeechAdapter(self.speech, sizes.dim)
         for name, each in declared(model).items():
-            if self.optimizers and self.optimizers.freezes(name, each.parameter.ndim):
-                each.parameter.requires_grad_(False)
-            if self.is_frozen and (weight := each.parameter).is_floating_point():
-                weight.requires_grad_(False).data = weight.data.to(getattr(torch, self.precision))
+            weight = each.parameter
+            if self.optimizers and self.optimizers.freezes(name, weight.ndim):
+                weight.requires_grad_(False)
+            if self.is_frozen and weight.is_floating_point():
+                weight.requires_grad_(False)
+                weight.data = weight.data.to(precision)
         return model
 
     def adapter_differences(self, other: "ModelSpec") -> dict[str, Any]:
-        """What keeps one's adapters from being the other's, with both values."""
+        """Returns the LoRA settings that make two models' adapters unlike, with both values."""
         if self.lora is None or other.lora is None:
             on = ["on" if each.lora else "off" for each in (self, other)]
             return {} if self.lora is other.lora else {"[lora]": on}
-        pair = self.lora, other.lora
-        a, b = (dict(x, dropout=0, target_modules=sorted({*x.target_modules})) for x in pair)
-        return {f"lora.{key}": (a[key], b[key]) for key in a if a[key] != b[key]}
+        ours, theirs = (
+            dict(lora, dropout=0, target_modules=sorted(set(lora.target_modules)))
+            for lora in (self.lora, other.lora)
+        )
+        return {f"lora.{key}": (ours[key], theirs[key]) for key in ours if ours[key] != theirs[key]}
 
     def stored(self) -> dict[str, Any]:
-        """The fields that a checkpoint has."""
+        """Returns the fields that a checkpoint stores."""
         return {
             "architecture": self.architecture,
             "lora": self.lora,
@@ -73,5 +81,5 @@ class ModelSpec:
 
 
 def parameter_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
-    """Without adapters."""
+    """Returns each parameter's shape by its name, without LoRA or a speech adapter."""
     return {name: each.spec.shape for name, each in declared(ModelSpec(model).build()).items()}

@@ -10,7 +10,7 @@ from maester.models.layers.block import Block
 from maester.models.layers.feed_forward import FeedForward
 from maester.models.layers.norm import Norm
 from maester.models.layers.rope import Rope
-from maester.models.windows import but_every_nth, number_behind, window_of
+from maester.models.windows import periodic_layer_types, window_of, window_pattern_of
 
 _norm = partial(Norm, offset=1)
 
@@ -48,7 +48,7 @@ _DEBUG = {"head_dim": 32, "sliding_window": 64, "sliding_window_pattern": 2}
 
 
 def _from_hf(config: Table) -> Table:
-    pattern = number_behind(config.get("layer_types"), config["sliding_window_pattern"])
+    pattern = window_pattern_of(config.get("layer_types"), config["sliding_window_pattern"])
     return {
         "sliding_window": config["sliding_window"] or 0,
         "sliding_window_pattern": pattern,
@@ -62,7 +62,7 @@ def _to_hf(model: Architecture) -> Table:
     return {
         "sliding_window": model.sliding_window or model.max_position_embeddings,
         "sliding_window_pattern": pattern,
-        "layer_types": but_every_nth(model.n_layers, pattern),
+        "layer_types": periodic_layer_types(model.n_layers, pattern),
         "rope_local_base_freq": model.rope_local_theta,
         "query_pre_attn_scalar": model.query_pre_attn_scalar or model.head_dim,
     }

@@ -27,7 +27,7 @@ from maester.models.layers.linear import Linear, residual_std
 from maester.models.layers.moe import MoE, Router, Routing
 from maester.models.layers.norm import Norm
 from maester.models.layers.rope import Rope, rotate
-from maester.models.windows import FULL, SLIDING, but_every_nth, number_behind
+from maester.models.windows import FULL, SLIDING, periodic_layer_types, window_pattern_of
 
 _OPTIONS: dict[str, Option] = {
     "global_head_dim": 512,
@@ -40,44 +40,55 @@ _OPTIONS: dict[str, Option] = {
 }
 
 
-def _number(model: Architecture, option: str) -> int:
-    if not 0 <= (value := int(model.options[option])) <= 2**24:
+def _int_option(model: Architecture, option: str) -> int:
+    value = int(model.options[option])
+    if not 0 <= value <= 2**24:
         raise UserError(f"model.options.{option} should be from 0 to {2**24:,}.")
     return value
 
 
-def _unit(x: Tensor, eps: float) -> Tensor:
+def _rms_normalize(x: Tensor, eps: float) -> Tensor:
     return normalize(x, None, eps, "rmsnorm")
 
 
 class Gemma4Attention(Attention):
-    """Also returns its keys and values, and takes another's if it `reuses`."""
+    """Returns its keys and values beside its result, so that later blocks can reuse them.
 
-    def __init__(self, model: Architecture, reuses: bool, values_are_keys: bool):
+    With `reuses_kv` it has no keys and values of its own, and is given an earlier block's. With
+    `values_are_keys`, one projection makes both.
+    """
+
+    def __init__(self, model: Architecture, reuses_kv: bool, values_are_keys: bool):
         bias = model.attention_bias
-        super().__init__(model.changed(query_pre_attn_scalar=1), Norm, bias, bias)
+        unscaled = model.changed(query_pre_attn_scalar=1)
+        super().__init__(unscaled, qk_norm=Norm, bias=bias, output_bias=bias)
         self.eps = model.norm_eps
         assert self.q_norm  # Nothing else scales the scores, so a fresh model's gain does.
         self.q_norm.specs["weight"] = replace(
             self.q_norm.specs["weight"], mean=model.head_dim**-0.5
         )
-        self.projections = self.projections[: 1 if reuses else 2 if values_are_keys else 3]
-        for name in {"k_proj", "v_proj"} - {*self.projections}:
-            delattr(self, name)
-        if reuses:
+        if reuses_kv:
+            self.projections = ("q_proj",)
+            del self.k_proj, self.v_proj
             self.k_norm = None
+        elif values_are_keys:
+            self.projections = ("q_proj", "k_proj")
+            del self.v_proj
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask, *given: Tensor) -> Any:
-        q, *own = self.project(x)
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask, *reused_kv: Tensor) -> Any:
+        q, *own_kv = self.project(x)
         q = rotate(self.heads(q, self.q_norm), cos, sin)
-        k, v = given or (
-            rotate(self.heads(own[0], self.k_norm), cos, sin),
-            _unit(self.heads(own[-1], None), self.eps),
-        )
+        if reused_kv:
+            k, v = reused_kv
+        else:
+            k = rotate(self.heads(own_kv[0], self.k_norm), cos, sin)
+            v = _rms_normalize(self.heads(own_kv[-1], None), self.eps)
         return self.o_proj(self.dot_product(q, k, v, mask).flatten(2)), (k, v)
 
 
 class Gemma4Router(Router):
+    """Normalizes its own input, and multiplies each expert's weight by a learned scale."""
+
     hf_names: Mapping[str, str] = {"gate": "proj"}
 
     def __init__(self, model: Architecture):
@@ -87,20 +98,24 @@ class Gemma4Router(Router):
         self.declare("per_expert_scale", (model.n_experts,), "gain", has_fixed_width=True)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Routing]:
-        normed = _unit(x, self.eps) * self.value("scale") * x.size(-1) ** -0.5
+        normed = _rms_normalize(x, self.eps) * self.value("scale") * x.size(-1) ** -0.5
         weights, routing = super().forward(normed)
         scales = self.value("per_expert_scale").float().expand(*x.shape[:-1], -1)
         return weights * scales.gather(-1, routing.chosen), routing
 
 
 class Gemma4MoE(MoE):
-    """It takes the residual stream as it is. transformers stores its stacks whole, two as one."""
+    """Takes the residual stream before any norm, as the router and the experts have their own.
+
+    transformers stores all experts in one tensor, with `gate_proj` and `up_proj` joined.
+    """
 
     hf_names: Mapping[str, str] = {"norm": "pre_feedforward_layernorm_2"}
 
     def __init__(self, model: Architecture):
         super().__init__(model, Gemma4Router)
-        self.norm, self.experts.gated = Norm(model, model.dim), geglu
+        self.norm = Norm(model, model.dim)
+        self.experts.gated = geglu
         self.experts.hf_names = dict.fromkeys(["gate_proj", "up_proj"], "gate_up_proj")
         for stack in self.experts.children():
             stack.hf_names = {"weight": ""}  # type: ignore[assignment]
@@ -114,65 +129,90 @@ class Gemma4Block(Block):
     layer_scalar: Tensor
 
     def __init__(self, model: Architecture, index: int):
-        kinds, owners = _kinds(model), model.n_layers - _number(model, "num_kv_shared_layers")
-        kind, reuses = kinds[index], index >= owners
-        if kind not in kinds[: max(0, owners)]:
+        layer_types = _layer_types_of(model)
+        layer_type = layer_types[index]
+        first_reusing = model.n_layers - _int_option(model, "num_kv_shared_layers")
+        if layer_type not in layer_types[: max(0, first_reusing)]:
             raise UserError(
                 f"model.options.num_kv_shared_layers leaves block {index} no keys of its kind to "
                 "reuse. Lower it."
             )
-        is_full, wide = kind == FULL, 1 + (reuses and bool(model.options["use_double_wide_mlp"]))
-        own = _global(model) if is_full else model
-        rope = Rope(own.head_dim, model.rope_theta, model.rope_scaling, model.partial_rotary_factor)
-        dense = model.changed(ffn_dim=wide * (model.dense_ffn_dim or model.ffn_dim))
-        super().__init__(
-            model,
-            Gemma4Attention(own, reuses, is_full and bool(model.options["attention_k_eq_v"])),
-            FeedForward(dense, "gelu_tanh"),
-            post_norms=True,
-            window=0 if is_full else model.sliding_window,
-            rope=rope if is_full else Rope(model.head_dim, model.rope_local_theta),
-        )
+        reuses_kv = index >= first_reusing
+        if layer_type == FULL:
+            wider = _global_architecture(model)
+            values_are_keys = bool(model.options["attention_k_eq_v"])
+            attention = Gemma4Attention(wider, reuses_kv, values_are_keys)
+            window = 0
+            rope = Rope(
+                wider.head_dim, model.rope_theta, model.rope_scaling, model.partial_rotary_factor
+            )
+        else:
+            attention = Gemma4Attention(model, reuses_kv, values_are_keys=False)
+            window = model.sliding_window
+            rope = Rope(model.head_dim, model.rope_local_theta)
+        ffn_dim = model.dense_ffn_dim or model.ffn_dim
+        if reuses_kv and model.options["use_double_wide_mlp"]:
+            ffn_dim *= 2
+        feed_forward = FeedForward(model.changed(ffn_dim=ffn_dim), "gelu_tanh")
+        super().__init__(model, attention, feed_forward, post_norms=True, window=window, rope=rope)
         self.declare_buffer("layer_scalar", (1,), 1.0)
-        self.reuses, self.hf_names = reuses, {**self.hf_names, "moe": ""}
+        self.reuses_kv = reuses_kv
+        self.hf_names = {**self.hf_names, "moe": ""}
+
         self.moe = Gemma4MoE(model) if model.n_experts else None
         if self.moe:
             self.post_feedforward_layernorm_1 = Norm(model, model.dim)
             self.post_feedforward_layernorm_2 = Norm(model, model.dim)
-        self.own_width = width = _number(model, "hidden_size_per_layer_input")
-        if width:
-            fixed: Any = {"role": "matrix", "has_fixed_width": True, "std": residual_std(model)}
+
+        # The last block of each type that has keys and values hands them to those that have none.
+        kv_names = (f"keys.{layer_type}", f"values.{layer_type}")
+        is_last_with_kv = layer_type not in layer_types[index + 1 : first_reusing]
+        if reuses_kv:
+            self.reads = kv_names
+        elif is_last_with_kv and layer_type in layer_types[first_reusing:]:
+            self.writes = kv_names
+
+        self.per_layer_dim = _int_option(model, "hidden_size_per_layer_input")
+        if self.per_layer_dim:
+            self.reads += (f"input.{index}",)
             self.per_layer_input_gate = Linear(
-                model.dim, width, role="matrix", has_fixed_outputs=True
+                model.dim, self.per_layer_dim, role="matrix", has_fixed_outputs=True
             )
-            self.per_layer_projection = Linear(width, model.dim, **fixed)
+            self.per_layer_projection = Linear(
+                self.per_layer_dim,
+                model.dim,
+                role="matrix",
+                has_fixed_width=True,
+                std=residual_std(model),
+            )
             self.post_per_layer_input_norm = Norm(model, model.dim)
-        shared = (f"keys.{kind}", f"values.{kind}")
-        is_last_owner = not self.reuses and kind not in kinds[index + 1 : owners]
-        self.reads = shared * self.reuses + (f"input.{index}",) * bool(width)
-        self.writes = shared * (is_last_owner and kind in kinds[owners:])
 
     @property
     def sublayers(self) -> tuple[Layer, ...]:
-        return *super().sublayers, *([self.moe] if self.moe else [])
+        return (*super().sublayers, self.moe) if self.moe else super().sublayers
 
     def compute(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask, *read: Tensor) -> Any:
-        given, routing = read[: 2 * self.reuses], None
-        attended, shared = self.attention(self.attention_norm(x), cos, sin, mask, *given)
+        """`read` has any reused keys and values, and then any per-layer input."""
+        reused_kv = read[:2] if self.reuses_kv else ()
+        attended, kv = self.attention(self.attention_norm(x), cos, sin, mask, *reused_kv)
         x = x + self.post_attention_norm(attended)
         result = getattr(self, self.ffn_name)(self.ffn_norm(x))
+        routing = None
         if self.moe is not None:
-            sparse, routing = self.moe(x)
+            from_experts, routing = self.moe(x)
             result = self.post_feedforward_layernorm_1(result)
-            result = result + self.post_feedforward_layernorm_2(sparse)
+            result = result + self.post_feedforward_layernorm_2(from_experts)
         x = x + self.post_ffn_norm(result)
-        if self.own_width:
-            own = self.per_layer_projection(geglu(self.per_layer_input_gate(x), read[-1]))
-            x = x + self.post_per_layer_input_norm(own)
-        return x * self.layer_scalar.to(x.dtype), routing, *shared[: len(self.writes)]
+        if self.per_layer_dim:
+            per_layer = self.per_layer_projection(geglu(self.per_layer_input_gate(x), read[-1]))
+            x = x + self.post_per_layer_input_norm(per_layer)
+        written = kv if self.writes else ()
+        return x * self.layer_scalar.to(x.dtype), routing, *written
 
 
 class PerLayerInputs(Layer):
+    """Makes each block's own embedding of the tokens, (batch, length, width), by its name."""
+
     hf_names: Mapping[str, str] = {
         "tok_embeddings": "embed_tokens_per_layer",
         "projection": "per_layer_model_projection",
@@ -181,9 +221,11 @@ class PerLayerInputs(Layer):
 
     def __init__(self, model: Architecture):
         super().__init__()
-        self.width = _number(model, "hidden_size_per_layer_input")
+        self.width = _int_option(model, "hidden_size_per_layer_input")
         total = model.n_layers * self.width
-        table = model.changed(vocab_size=_rows(model), dim=total, tie_embeddings=False)
+        table = model.changed(
+            vocab_size=_per_layer_vocab_size(model), dim=total, tie_embeddings=False
+        )
         self.tok_embeddings = Embedding(table)
         self.projection = Linear(model.dim, total, role="matrix", has_fixed_outputs=True)
         self.norm = Norm(model, self.width, has_fixed_width=True)
@@ -197,14 +239,14 @@ class PerLayerInputs(Layer):
         return {f"input.{index}": each.clone() for index, each in enumerate(pieces)}
 
 
-def _rows(model: Architecture) -> int:
-    return max(model.vocab_size, _number(model, "vocab_size_per_layer_input"))
+def _per_layer_vocab_size(model: Architecture) -> int:
+    return max(model.vocab_size, _int_option(model, "vocab_size_per_layer_input"))
 
 
-def _global(model: Architecture) -> Architecture:
-    """As the blocks without a window have it."""
-    width = _number(model, "global_head_dim") or model.head_dim
-    heads = _number(model, "num_global_key_value_heads") or model.n_kv_heads
+def _global_architecture(model: Architecture) -> Architecture:
+    """Returns the architecture with the heads of the blocks that have no window."""
+    width = _int_option(model, "global_head_dim") or model.head_dim
+    heads = _int_option(model, "num_global_key_value_heads") or model.n_kv_heads
     if width % 2 or model.n_heads % heads:
         raise UserError(
             "model.options: global_head_dim must be even, and num_global_key_value_heads must "
@@ -214,34 +256,36 @@ def _global(model: Architecture) -> Architecture:
 
 
 def _layer_types(layers: int, pattern: int) -> list[str]:
-    return [*but_every_nth(layers - 1, pattern), FULL]
+    return [*periodic_layer_types(layers - 1, pattern), FULL]
 
 
-def _kinds(model: Architecture) -> list[str]:
+def _layer_types_of(model: Architecture) -> list[str]:
     if not model.sliding_window:
         raise UserError("gemma4 needs a model.sliding_window.")
-    if (kind := model.rope_scaling.rope_type) not in ("default", "linear"):
+    kind = model.rope_scaling.rope_type
+    if kind not in ("default", "linear"):
         raise UserError(f"gemma4 takes no rope_scaling of the type {kind!r}. Take 'linear'.")
     return _layer_types(model.n_layers, model.sliding_window_pattern)
 
 
-def _global_sizes(config: Table, kinds: list[str]) -> Table:
-    """transformers has spelled them in two ways."""
+def _global_sizes(config: Table, layer_types: list[str]) -> Table:
+    """Reads the heads of the blocks without a window, which transformers has spelled two ways."""
     heads = config["num_global_key_value_heads"] if config["attention_k_eq_v"] else None
-    own = {"head_dim": config["global_head_dim"], "num_key_value_heads": heads}
-    if (by_layer := config.get("per_layer_config")) is not None:
-        tables = {int(index): table for index, table in by_layer.items()}
-        usual, own = {key: config[key] for key in own}, tables.get(len(kinds) - 1, {})
-        for index, kind in enumerate(kinds):
-            is_like = usual | tables.get(index, {}) == usual | (own if kind == FULL else {})
-            if not (is_like and own.keys() <= usual.keys()):
+    wider = {"head_dim": config["global_head_dim"], "num_key_value_heads": heads}
+    if config.get("per_layer_config") is not None:
+        by_layer = {int(index): table for index, table in config["per_layer_config"].items()}
+        base = {key: config[key] for key in wider}
+        wider = by_layer.get(len(layer_types) - 1, {})
+        for index, layer_type in enumerate(layer_types):
+            expected = base | wider if layer_type == FULL else base
+            if base | by_layer.get(index, {}) != expected or wider.keys() - base.keys():
                 raise UserError("its per_layer_config does more than widen the global heads.")
-    heads = own.get("num_key_value_heads")
+    heads = wider.get("num_key_value_heads")
+    if heads in (None, config["num_key_value_heads"]):
+        heads = 0
     return {
-        "global_head_dim": own.get("head_dim") or config["head_dim"],
-        "num_global_key_value_heads": 0
-        if heads in (None, config["num_key_value_heads"])
-        else heads,
+        "global_head_dim": wider.get("head_dim") or config["head_dim"],
+        "num_global_key_value_heads": heads,
     }
 
 
@@ -249,14 +293,15 @@ def _from_hf(config: Table) -> Table:
     if config.get("use_bidirectional_attention") == "all":
         raise UserError("it has use_bidirectional_attention = 'all', and Maester's is causal.")
     given = config.get("layer_types")
-    pattern = number_behind(given and [*given[:-1], FULL], 6, _layer_types)
-    options = {name: config[name] or usual for name, usual in _OPTIONS.items()}
+    # The last block has no window, whatever the list says.
+    pattern = window_pattern_of([*given[:-1], FULL] if given else None, 6, _layer_types)
+    options = {name: config[name] or default for name, default in _OPTIONS.items()}
     options |= _global_sizes(config, _layer_types(config["num_hidden_layers"], pattern))
     rows, vocab = options["vocab_size_per_layer_input"], config["vocab_size"]
-    if rows < vocab and options["hidden_size_per_layer_input"]:
+    has_per_layer_inputs = bool(options["hidden_size_per_layer_input"])
+    if rows < vocab and has_per_layer_inputs:
         raise UserError("its vocab_size_per_layer_input is smaller than its vocab_size.")
-    is_own = rows > vocab and options["hidden_size_per_layer_input"]
-    options["vocab_size_per_layer_input"] = rows if is_own else 0
+    options["vocab_size_per_layer_input"] = rows if rows > vocab and has_per_layer_inputs else 0
     rope = rope_of(config)
     if rope["rope_type"] != "proportional" and rope.get("partial_rotary_factor", 1) != 1:
         raise UserError("it has a partial_rotary_factor, and its rope_type is not 'proportional'.")
@@ -286,20 +331,27 @@ def _from_hf(config: Table) -> Table:
 def _to_hf(model: Architecture) -> Table:
     if model.router_bias_rate:
         raise UserError("transformers' Gemma 4 has no router bias. Set router_bias_rate = 0.")
-    own, full = _global(model), {"rope_type": "proportional", "rope_theta": model.rope_theta}
-    full |= {"partial_rotary_factor": model.partial_rotary_factor}
-    full |= {"factor": model.rope_scaling.factor} if model.rope_scaling.factor != 1 else {}
+    own = _global_architecture(model)
+    full = {
+        "rope_type": "proportional",
+        "rope_theta": model.rope_theta,
+        "partial_rotary_factor": model.partial_rotary_factor,
+    }
+    if model.rope_scaling.factor != 1:
+        full["factor"] = model.rope_scaling.factor
     wider = {"head_dim": own.head_dim, "num_key_value_heads": own.n_kv_heads}
-    by_layer = {str(index): wider for index, kind in enumerate(_kinds(model)) if kind == FULL}
+    by_layer = {
+        str(index): wider for index, kind in enumerate(_layer_types_of(model)) if kind == FULL
+    }
     needs_by_layer = own.n_kv_heads != model.n_kv_heads and not model.options["attention_k_eq_v"]
     return {
         **model.options,
         "global_head_dim": own.head_dim,
         "num_global_key_value_heads": own.n_kv_heads,
         **({"per_layer_config": by_layer} if needs_by_layer else {}),
-        "vocab_size_per_layer_input": _rows(model),
+        "vocab_size_per_layer_input": _per_layer_vocab_size(model),
         "sliding_window": model.sliding_window,
-        "layer_types": _kinds(model),
+        "layer_types": _layer_types_of(model),
         "rope_scaling": ...,
         "rope_theta": ...,
         "rope_parameters": {
@@ -317,14 +369,18 @@ def _to_hf(model: Architecture) -> Table:
 
 
 def _is_unused(name: str, model: Architecture) -> bool:
-    """The published files have keys' and values' weights also in the blocks that reuse others'."""
-    found = re.match(r"model\.layers\.(\d+)\.self_attn\.[kv]_", name)
-    is_spare = found and int(found[1]) >= model.n_layers - _number(model, "num_kv_shared_layers")
-    return bool(is_spare or re.search(r"audio_tower\.|embed_(audio|vision)\.", name))
+    """Finds the tensors for audio and vision, and the key and value weights that no block uses.
+
+    The published files have such weights also in the blocks that reuse an earlier block's.
+    """
+    kv = re.match(r"model\.layers\.(\d+)\.self_attn\.[kv]_", name)
+    if kv and int(kv[1]) >= model.n_layers - _int_option(model, "num_kv_shared_layers"):
+        return True
+    return bool(re.search(r"audio_tower\.|embed_(audio|vision)\.", name))
 
 
 def _miniature(model: Architecture) -> Table:
-    """If blocks reuse keys and values, two more do so: one with a window, and one without."""
+    """Adds a reusing block with a window and one without, if the model reuses keys and values."""
     reusing = 2 if model.options["num_kv_shared_layers"] else 0
     options = {"num_kv_shared_layers": reusing, "vocab_size_per_layer_input": 0}
     return {"n_layers": model.n_layers + reusing, "options": model.options | options}

@@ -13,37 +13,43 @@ from maester.models.layers.rope import Rope
 
 
 def _block(model: Architecture, index: int) -> Block:
-    if (turning := int(model.head_dim * model.partial_rotary_factor)) % 2 or not turning:
+    rotary_dim = int(model.head_dim * model.partial_rotary_factor)
+    if rotary_dim % 2 or not rotary_dim:
         raise UserError(
             "model.partial_rotary_factor x head_dim must be even and above 0, for RoPE."
         )
     qk_norm = Norm if model.options["use_qk_norm"] else None
     attention = Attention(model, qk_norm, bias=model.attention_bias)
-    rope = Rope(turning, model.rope_theta, model.rope_scaling)
-    return deepseek.sparse_block(model, index, attention, rope)
+    rope = Rope(rotary_dim, model.rope_theta, model.rope_scaling)
+    return deepseek.moe_block(model, index, attention, rope)
 
 
 def _from_hf(config: Table) -> Table:
     own = {"partial_rotary_factor": rotary_share(config, 0.5)}
-    return deepseek.read_sparse(config) | own | {"options": {"use_qk_norm": config["use_qk_norm"]}}
+    return (
+        deepseek.read_moe_sizes(config) | own | {"options": {"use_qk_norm": config["use_qk_norm"]}}
+    )
 
 
 def _to_hf(model: Architecture) -> Table:
     own = {"partial_rotary_factor": model.partial_rotary_factor}
-    return deepseek.write_sparse(model) | own | model.options
+    return deepseek.write_moe_sizes(model) | own | model.options
 
 
 _COMMON = {"rope_theta": 1_000_000, "partial_rotary_factor": 0.5, "attention_bias": True}
 _PUBLISHED = _COMMON | {"vocab_size": 151_552, "head_dim": 128, "max_position_embeddings": 131_072}
-_AIR = sizes(4096, 46, 96, 8, 1408) | deepseek.sparse(128, 8, 1, 10_944, 1.0)
+_AIR_EXPERTS = deepseek.moe_sizes(128, 8, dense_layers=1, dense_dim=10_944, scaling=1.0)
+_AIR = sizes(4096, 46, 96, 8, 1408) | _AIR_EXPERTS
 _DEFAULTS = {"rms_norm_eps": 1e-5, "max_position_embeddings": 131_072, "num_key_value_heads": 8}
 
 GLM4_MOE = Family(
     flavors={
-        "debugmodel": sizes(128, 4, 4, 2, 96) | deepseek.sparse(8, 2, 1, 384, 1.0) | _COMMON,
+        "debugmodel": sizes(128, 4, 4, 2, 96)
+        | deepseek.moe_sizes(8, 2, dense_layers=1, dense_dim=384, scaling=1.0)
+        | _COMMON,
         "106B-A12B": _AIR | _PUBLISHED,
         "355B-A32B": sizes(5120, 92, 96, 8, 1536)
-        | deepseek.sparse(160, 8, 3, 12_288, 2.5)
+        | deepseek.moe_sizes(160, 8, dense_layers=3, dense_dim=12_288, scaling=2.5)
         | _PUBLISHED
         | {"options": {"use_qk_norm": True}},
     },
@@ -54,13 +60,13 @@ GLM4_MOE = Family(
         class_name="Glm4MoeForCausalLM",
         model_types=("glm4_moe",),
         defaults=LLAMA_HF.defaults
-        | deepseek.sparse_defaults(_AIR)
+        | deepseek.moe_hf_defaults(_AIR)
         | _DEFAULTS
         | {"use_qk_norm": False},
         constants={"hidden_act": "silu"},
         read_sizes=_from_hf,
         write_sizes=_to_hf,
-        is_unused=deepseek.predicts_further,
+        is_unused=deepseek.is_mtp_tensor,
     ),
 )
 

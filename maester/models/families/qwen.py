@@ -35,7 +35,12 @@ QWEN3 = Family(
         "32B": sizes(5120, 64, 64, 8, 25_600) | _PUBLISHED,
     },
     block=_block,
-    hf=HfFormat("Qwen3ForCausalLM", ("qwen3",), _HF_DEFAULTS | {"head_dim": 128}, _HF_CONSTANTS),
+    hf=HfFormat(
+        class_name="Qwen3ForCausalLM",
+        model_types=("qwen3",),
+        defaults=_HF_DEFAULTS | {"head_dim": 128},
+        constants=_HF_CONSTANTS,
+    ),
 )
 
 _MOE_SIZES = {

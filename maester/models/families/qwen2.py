@@ -6,22 +6,28 @@ from maester.models.family import Family, HfFormat, Table, sizes
 from maester.models.layers.attention import Attention
 from maester.models.layers.block import Block
 from maester.models.layers.feed_forward import FeedForward
-from maester.models.windows import FULL, SLIDING, number_behind
+from maester.models.windows import FULL, SLIDING, window_pattern_of
 
 
 def _block(model: Architecture, index: int) -> Block:
-    window = model.sliding_window * (index >= int(model.options["max_window_layers"]))
+    is_windowed = index >= int(model.options["max_window_layers"])
+    window = model.sliding_window if is_windowed else 0
     return Block(model, Attention(model, bias=True), FeedForward(model), window=window)
 
 
-def _layer_types(layers: int, first: int) -> list[str]:
-    return [FULL if index < first else SLIDING for index in range(layers)]
+def _layer_types(layers: int, first_windowed: int) -> list[str]:
+    return [FULL if index < first_windowed else SLIDING for index in range(layers)]
 
 
 def _from_hf(config: Table) -> Table:
-    window = config["use_sliding_window"] and config["sliding_window"]
-    first = number_behind(config.get("layer_types"), config["max_window_layers"], _layer_types, 0)
-    return {"sliding_window": window or 0, "options": {"max_window_layers": first if window else 0}}
+    window = config["sliding_window"] if config["use_sliding_window"] else None
+    first_windowed = window_pattern_of(
+        config.get("layer_types"), config["max_window_layers"], _layer_types, lowest=0
+    )
+    return {
+        "sliding_window": window or 0,
+        "options": {"max_window_layers": first_windowed if window else 0},
+    }
 
 
 def _to_hf(model: Architecture) -> Table:

@@ -13,21 +13,28 @@ from maester.models.layers.rope import rotate
 
 
 class DotProduct(Layer):
-    """A layer of its own, so that context parallelism can bring it the other ranks' keys."""
+    """Computes scaled dot-product attention.
+
+    It is a layer of its own so that context parallelism can bring it the other ranks' keys.
+    """
 
     def __init__(self, model: Architecture):
         super().__init__()
         self.heads, self.kv_heads, self.head_dim = model.n_heads, model.n_kv_heads, model.head_dim
         self.scale = (model.query_pre_attn_scalar or model.head_dim) ** -0.5
         self.peaks: Tensor | None = None
-        """With a `Watched` mask, its gradient is each of the rank's heads' largest logit."""
+        """Under a `Watched` mask, this tensor's gradient is each local head's largest logit."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
-        """q and the result: (batch, length, heads, dim). k, v: (batch, length, kv_heads, dim)."""
+        """Returns the attention's result in the shape of q, (batch, length, heads, dim).
+
+        k and v are (batch, length, kv_heads, dim).
+        """
         if isinstance(mask, Inferring):
-            return mask.how.attend(self, q[0], k[0], v[0], mask.window, self.scale)[None]
+            return mask.inference.attend(self, q[0], k[0], v[0], mask.window, self.scale)[None]
         if isinstance(mask, Watched):
-            q, mask = report_peaks(q, k, self.peaks, mask.first, mask.last, self.scale), mask.mask
+            q = report_peaks(q, k, self.peaks, mask.first, mask.last, self.scale)
+            mask = mask.mask
         return attention(q, k, v, mask, self.scale)
 
     def use_peaks(self, peaks: Tensor) -> None:
@@ -35,16 +42,18 @@ class DotProduct(Layer):
         self.peaks = peaks
 
     def widths(self, tensor_ranks: int) -> tuple[float, float]:
-        """Of a rank's queries and keys."""
-        heads = self.heads / tensor_ranks, max(1, self.kv_heads / tensor_ranks)
-        return heads[0] * self.head_dim, heads[1] * self.head_dim
+        """Returns how many features of a token's queries and of its keys a tensor rank has."""
+        heads = self.heads / tensor_ranks
+        kv_heads = max(1, self.kv_heads / tensor_ranks)
+        return heads * self.head_dim, kv_heads * self.head_dim
 
     def flops(self, keys: float) -> float:
         return 4 * self.heads * self.head_dim * keys
 
     def footprint(self, work: Workload) -> Footprint:
-        """It saves its inputs, with every context rank's keys and values."""
-        (queries, keys), context = self.widths(work.tensor), work.ranks["context"]
+        """Counts the saved inputs, which include every context rank's keys and values."""
+        queries, keys = self.widths(work.tensor)
+        context = work.ranks["context"]
         return Footprint(
             saved=(queries + 2 * keys * context) * work.matmul_itemsize,
             saved_selectively=queries * work.matmul_itemsize,
@@ -60,6 +69,8 @@ class DotProduct(Layer):
 
 
 class Attention(SharedInput):
+    """Projects to queries, keys and values, applies RoPE, attends, and projects back."""
+
     projections: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
 
     def __init__(
@@ -69,8 +80,10 @@ class Attention(SharedInput):
         bias: bool = False,
         output_bias: bool = False,
     ):
-        """With `qk_norm`, queries and keys are normalized, head by head, before RoPE. `bias` is
-        that of the queries, keys and values."""
+        """With `qk_norm`, queries and keys are normalized, head by head, before RoPE.
+
+        `bias` gives a bias to the projections of the queries, keys and values.
+        """
         super().__init__()
         self.dim, self.head_dim = model.dim, model.head_dim
         queries, keys = model.n_heads * model.head_dim, model.n_kv_heads * model.head_dim
@@ -79,19 +92,20 @@ class Attention(SharedInput):
         self.k_proj = Linear(model.dim, keys, "colwise", bias, heads=model.n_kv_heads)
         self.v_proj = Linear(model.dim, keys, "colwise", bias, heads=model.n_kv_heads)
         self.o_proj = Linear(queries, model.dim, "rowwise", output_bias, std=residual_std(model))
-        self.q_norm, self.k_norm = (
-            qk_norm(model, model.head_dim, has_fixed_width=True) if qk_norm else None for _ in "qk"
-        )
+        self.q_norm = qk_norm(model, model.head_dim, has_fixed_width=True) if qk_norm else None
+        self.k_norm = qk_norm(model, model.head_dim, has_fixed_width=True) if qk_norm else None
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask) -> Tensor:
-        """x and the result: (batch, length, dim)."""
+        """Takes and returns (batch, length, dim)."""
         q, k, v = self.project(x)
         q = rotate(self.heads(q, self.q_norm), cos, sin)
         k = rotate(self.heads(k, self.k_norm), cos, sin)
-        v = self.heads(v, None).contiguous()  # A view would keep a joint matmul's whole result.
+        v = self.heads(v, None).contiguous()  # A view would keep a fused matmul's whole result.
         return self.o_proj(self.dot_product(q, k, v, mask).flatten(2))
 
     def heads(self, x: Tensor, norm: Layer | None) -> Tensor:
+        """Splits the last dimension into (heads, head_dim), and applies the norm if there is
+        one."""
         x = x.unflatten(-1, (-1, self.head_dim))
         return x if norm is None else norm(x)
 
@@ -105,7 +119,8 @@ class Attention(SharedInput):
     def footprint(self, work: Workload) -> Footprint:
         queries, keys = self.dot_product.widths(work.tensor)
         normed = (queries + keys) * self.q_norm.saved_input(work) if self.q_norm else 0
-        inputs = self.dim * saved_input(work, *(getattr(self, x) for x in self.projections))
+        projections = [getattr(self, name) for name in self.projections]
+        inputs = self.dim * saved_input(work, *projections)
         own = Footprint(
             saved=normed + inputs + queries * saved_input(work, self.o_proj),
             saved_selectively=(queries + keys) * work.matmul_itemsize,

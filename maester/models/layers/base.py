@@ -21,20 +21,22 @@ class Layer(nn.Module):
     """
 
     hf_names: Mapping[str, str] = {}
-    """transformers' names for its submodules, where they differ. "" leaves a level out."""
+    """These are transformers' names for its submodules, where they differ. "" omits a level."""
 
     def __init__(self) -> None:
         super().__init__()
         self.specs: dict[str, ParameterSpec] = {}
         self.transforms: dict[str, list[Callable[[Tensor], Tensor]]] = {}
         self.buffer_starts: dict[str, float] = {}
-        self._sum_over_ranks: Callable[[Tensor], Tensor] = _itself
+        self._sum_over_ranks: Callable[[Tensor], Tensor] = _identity
 
     def declare(
         self, name: str, shape: tuple[int, ...], role: Role, split: Split = "replicate", **more: Any
     ) -> None:
-        """Add a parameter. `more` are fields of `ParameterSpec`. Without `mean` and `std`, a gain
-        starts at 1, a bias at 0, and the others as noise."""
+        """Adds a parameter. `more` are further fields of its `ParameterSpec`.
+
+        Without `mean` and `std`, a gain starts at 1, a bias at 0, and a matrix as noise.
+        """
         what = f"The parameter {name} of {type(self).__name__}"
         for kind, value, known in (("role", role, Role), ("split", split, Split)):
             if value not in get_args(known):
@@ -42,41 +44,60 @@ class Layer(nn.Module):
                 raise UserError(f"{what} has the {kind} {value!r}. Use one of {choices}.")
         if len(shape) != DIMENSIONS[role]:
             raise UserError(f"{what} has the shape {shape}, but a {role} is {DIMENSIONS[role]}-D.")
-        usual: dict[str, Any] = {"mean": float(role == "gain"), "std": INIT_STD * (len(shape) > 1)}
-        self.specs[name] = ParameterSpec(tuple(shape), role, split, **usual | more)
+        start: dict[str, Any] = {
+            "mean": 1.0 if role == "gain" else 0.0,
+            "std": INIT_STD if len(shape) > 1 else 0.0,
+        }
+        self.specs[name] = ParameterSpec(tuple(shape), role, split, **start | more)
         self.transforms[name] = []
         self.register_parameter(name, nn.Parameter(torch.empty(shape)))
 
     def declare_buffer(self, name: str, shape: tuple[int, ...], start: float) -> None:
-        """Add a tensor that has no gradient. Every rank has all of it, in float32. It is saved,
-        imported and exported with the weights."""
+        """Adds a tensor that has no gradient, filled with `start`.
+
+        Every rank has all of it, in float32. It is saved, imported and exported with the weights.
+        """
         self.buffer_starts[name] = start
         self.register_buffer(name, torch.empty(shape))
 
     def value(self, name: str = "weight") -> Tensor:
-        """The parameter to compute with: this rank's part of it, in the working precision."""
+        """Returns this rank's part of a parameter, in the working precision."""
         value: Tensor = getattr(self, name)
         for transform in self.transforms[name]:
             value = transform(value)
         return value
 
     def flops(self, keys: float) -> float:
-        """A token's in forward, if it sees that many `keys`, beside those of matmuls with weights
-        and those of submodules."""
+        """Counts a token's forward FLOPs when it sees that many `keys`.
+
+        Matmuls with weights and the work of submodules are counted elsewhere.
+        """
         return 0
 
     def footprint(self, work: Workload) -> Footprint:
-        """With its submodules'. This default takes each matrix to save its input and output."""
+        """Estimates the activation memory of this layer and its submodules, for planning.
+
+        By default, each matrix is taken to save its input and its output.
+        """
         parts = [each.footprint(work) for each in _nearest_layers(self)]
-        for spec in (each for each in self.specs.values() if len(each.shape) > 1):
-            *_, outputs, inputs = (
-                n * work.matmul_itemsize for n in spec.shape_on_rank(work.tensor)
+        for spec in self.specs.values():
+            if len(spec.shape) == 1:
+                continue
+            shape = spec.shape_on_rank(work.tensor)
+            outputs, inputs = shape[-2] * work.matmul_itemsize, shape[-1] * work.matmul_itemsize
+            own = Footprint(
+                saved=inputs + outputs,
+                saved_selectively=outputs / 2,
+                temporary=2 * (inputs + outputs),
             )
-            parts.append(Footprint(inputs + outputs, outputs / 2, 2 * (inputs + outputs)))
+            parts.append(own)
         return combined(parts)
 
     def tensor_parallel_problem(self, ranks: int) -> str | None:
-        """Why that many cannot split it, to follow "tensor_parallel_degree (N)"."""
+        """Returns why that many ranks cannot split the layer, or None if they can.
+
+        In the error, the reason follows the words "tensor_parallel_degree (N)".
+        """
         return None
 
     def sum_over_ranks(self, x: Tensor) -> Tensor:
@@ -91,30 +112,38 @@ class Layer(nn.Module):
         self.on_tensor_parallel(rank, ranks)
 
     def on_tensor_parallel(self, rank: int, ranks: int) -> None:
-        """It is told which part of its split parameters `value` will give."""
+        """Tells the layer which part of its split parameters `value` will give."""
 
     def logit_powers(self) -> dict[str, list[float]]:
-        """For QK-clip. If each row of a head in these `Linear`s is multiplied by that power of a
-        factor, the head's attention logits are multiplied by the factor."""
+        """Tells QK-clip how to scale attention logits, as powers by the name of a `Linear`.
+
+        If each row of a head in those `Linear`s is multiplied by its power of a factor, the head's
+        attention logits are multiplied by the factor.
+        """
         return {}
 
     def to_plain(self, name: str, read: Callable[[str], Tensor]) -> Tensor:
-        """The parameter as a model without transforms has it. `read` gives the stored ones."""
+        """Returns a parameter as an export has it, with LoRA merged and NF4 dequantized.
+
+        `read` returns the layer's stored parameters by name.
+        """
         return read(name)
 
     def from_plain(self, name: str, plain: Tensor) -> Tensor:
-        """The reverse, of a parameter that is stored in another shape than it is declared with."""
+        """Converts a plain weight for a parameter that is stored in another shape, as in NF4."""
         return plain
 
 
-def _itself(x: Tensor) -> Tensor:
+def _identity(x: Tensor) -> Tensor:
     return x
 
 
 class Declared(NamedTuple):
+    """Refers to one declared parameter of a layer."""
+
     layer: Layer
     key: str
-    """The parameter's name in its layer."""
+    """This is the parameter's name in its layer."""
 
     @property
     def spec(self) -> ParameterSpec:
@@ -125,14 +154,16 @@ class Declared(NamedTuple):
         return self.layer.get_parameter(self.key)
 
     def change(self, **fields: Any) -> None:
+        """Replaces those fields of the parameter's spec."""
         self.layer.specs[self.key] = replace(self.spec, **fields)
 
 
 def declared(model: nn.Module) -> dict[str, Declared]:
-    """Every parameter by its full name. Refuses a tensor that nothing has declared."""
+    """Returns every parameter by its full name. Refuses a tensor that nothing has declared."""
     found = {}
     for path, module in model.named_modules():
-        prefix, kind = f"{path}." * bool(path), type(module).__name__
+        prefix = f"{path}." if path else ""
+        kind = type(module).__name__
         for key, _ in module.named_buffers(recurse=False):
             if key not in getattr(module, "buffer_starts", {}):
                 raise UserError(
@@ -150,23 +181,30 @@ def declared(model: nn.Module) -> dict[str, Declared]:
 
 
 def parameter_specs(model: nn.Module) -> dict[str, ParameterSpec]:
-    return {x: replace(y.spec, hf_name=hf_name(model, x)) for x, y in declared(model).items()}
+    """Returns each parameter's spec by its full name, with its `hf_name` filled in."""
+    return {
+        name: replace(each.spec, hf_name=hf_name(model, name))
+        for name, each in declared(model).items()
+    }
 
 
 def buffer_specs(model: nn.Module) -> dict[str, ParameterSpec]:
+    """Describes each buffer as a bias, so that it is initialized and exported like one."""
     found = {}
     for name, buffer in model.named_buffers():
         path, _, key = name.rpartition(".")
-        start = vars(model.get_submodule(path))["buffer_starts"][key]
+        layer = model.get_submodule(path)
+        assert isinstance(layer, Layer)
         found[name] = ParameterSpec(
-            (*buffer.shape,), "bias", mean=start, hf_name=hf_name(model, name)
+            tuple(buffer.shape), "bias", mean=layer.buffer_starts[key], hf_name=hf_name(model, name)
         )
     return found
 
 
 def hf_name(model: nn.Module, name: str) -> str:
-    """Of a parameter or a module."""
-    parts, module = [], model
+    """Translates the full name of a parameter or a module into transformers' name."""
+    parts = []
+    module = model
     for part in name.split("."):
         parts.append(getattr(module, "hf_names", {}).get(part, part))
         module = getattr(module, part)
@@ -178,11 +216,15 @@ def modules_of(model: nn.Module, kind: type[M]) -> list[M]:
 
 
 def _nearest_layers(module: nn.Module) -> Iterator[Layer]:
+    """Yields the outermost `Layer`s below a module, looking through plain containers."""
     for child in module.children():
-        yield from [child] if isinstance(child, Layer) else _nearest_layers(child)
+        if isinstance(child, Layer):
+            yield child
+        else:
+            yield from _nearest_layers(child)
 
 
 def chunk(size: int, count: int, index: int) -> slice:
-    """One of `count` pieces as `torch.chunk` cuts them: the last may be short, or empty."""
+    """Returns one of `count` pieces as `torch.chunk` cuts them. The last may be short or empty."""
     step = -(-size // count)
     return slice(min(size, step * index), min(size, step * (index + 1)))

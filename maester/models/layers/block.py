@@ -15,7 +15,7 @@ from maester.models.layers.rope import Rope
 Function = Callable[..., Any]
 
 _HF_NORMS = {"attention_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}
-_HF_NORMS_OF_FOUR = _HF_NORMS | {
+_HF_NORMS_WITH_POST_NORMS = _HF_NORMS | {
     "post_attention_norm": "post_attention_layernorm",
     "ffn_norm": "pre_feedforward_layernorm",
     "post_ffn_norm": "post_feedforward_layernorm",
@@ -31,9 +31,9 @@ class SplitBackward(Protocol):
 
 class Block(Layer):
     reads: tuple[str, ...] = ()
-    """What it is also called with: tensors from earlier blocks or the family's `block_inputs`."""
+    """It is also called with these tensors, from earlier blocks or the family's `block_inputs`."""
     writes: tuple[str, ...] = ()
-    """What it also returns, for later blocks."""
+    """It also returns these tensors, for later blocks."""
 
     def __init__(
         self,
@@ -54,7 +54,9 @@ class Block(Layer):
         `post_norms` puts a norm after each sublayer too. A `window` of 0 sees all earlier tokens.
         """
         super().__init__()
-        self.dim, self.ffn_name, self.window = model.dim, ffn_name, window
+        self.dim = model.dim
+        self.ffn_name = ffn_name
+        self.window = window
         self.rope = rope or Rope(model.head_dim, model.rope_theta, model.rope_scaling)
         self.attention_norm = norm(model, model.dim) if pre_norms else nn.Identity()
         self.attention = attention
@@ -62,7 +64,7 @@ class Block(Layer):
         self.ffn_norm = norm(model, model.dim) if pre_norms else nn.Identity()
         self.add_module(ffn_name, feed_forward)
         self.post_ffn_norm = norm(model, model.dim) if post_norms else nn.Identity()
-        norms = _HF_NORMS_OF_FOUR if post_norms else _HF_NORMS
+        norms = _HF_NORMS_WITH_POST_NORMS if post_norms else _HF_NORMS
         self.hf_names = {"attention": "self_attn", ffn_name: "mlp", **norms}
         self._wrapped: Function = self.compute
         self.split_backward: SplitBackward | None = None
@@ -71,28 +73,32 @@ class Block(Layer):
     def sublayers(self) -> tuple[Layer, ...]:
         return self.attention, getattr(self, self.ffn_name)
 
-    def use_split_backward(self, owed: SplitBackward) -> None:
-        self.split_backward = owed
+    def use_split_backward(self, split_backward: SplitBackward) -> None:
+        self.split_backward = split_backward
 
     def wrap(self, wrapper: Callable[[Function], Function]) -> None:
-        """For compiling and activation checkpointing. FSDP2's hooks stay outside of it."""
+        """Wraps `compute`, to compile or checkpoint it. FSDP2's hooks stay outside the wrapper."""
         self._wrapped = wrapper(self._wrapped)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask, *read: Tensor) -> Any:
-        """x: (batch, length, dim). Also returns the side output or None, and what it `writes`."""
+        """Takes x, (batch, length, dim), and returns a tuple that begins with the result.
+
+        Then come the feed-forward layer's side output or None, and the tensors in `writes`.
+        """
         return self._wrapped(x, cos, sin, mask, *read)
 
     def compute(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Mask) -> Any:
+        """Does the block's work. Subclasses override this and not `forward`, which `wrap` needs."""
         x = x + self.post_attention_norm(self.attention(self.attention_norm(x), cos, sin, mask))
         output = getattr(self, self.ffn_name)(self.ffn_norm(x))
         result, side_output = output if isinstance(output, tuple) else (output, None)
         return x + self.post_ffn_norm(result), side_output
 
     def footprint(self, work: Workload) -> Footprint:
-        stream = self.dim / work.tensor * work.matmul_itemsize
+        residual = self.dim / work.tensor * work.matmul_itemsize
         own = Footprint(
-            # Its input, and attention's result once the tensor ranks have summed it.
-            saved_selectively=stream * (1 + (work.tensor > 1)),
+            # It keeps its input, and attention's result once the tensor ranks have summed it.
+            saved_selectively=2 * residual if work.tensor > 1 else residual,
             sent={"tensor": 4 * self.dim * (1 - 1 / work.tensor) * work.itemsize},
         )
         if self.window:  # A context rank fetches only the keys before each of its two pieces.

@@ -1,7 +1,8 @@
-"""The two ends of a decoder."""
+"""The two ends of a decoder: the token embedding and the lm_head."""
 
 from collections.abc import Callable
 from itertools import groupby
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,39 +13,53 @@ from maester.models.layers.base import Layer, chunk
 from maester.models.layers.parameters import Role
 
 LMHeadFunction = Callable[[Tensor, Tensor], Tensor]
-"""Takes the hidden states and the lm_head's weight, which it casts to their precision."""
+"""This takes the hidden states and the lm_head's weight, which it casts to their precision."""
+
+
+class _TrainedRun(NamedTuple):
+    """The ids from `first` up to `end` have consecutive rows in `new_rows`, from `offset` on."""
+
+    first: int
+    end: int
+    offset: int
 
 
 class Table(Layer):
-    """A row for each token."""
+    """Holds a matrix with a row for each token, (vocab_size, dim)."""
 
     def __init__(self, model: Architecture, role: Role):
         super().__init__()
         self.declare("weight", (model.vocab_size, model.dim), role, "vocab")
         self.own_ids: slice | None = None
-        self.trained_runs: list[tuple[int, int, int]] = []
-        """Each run of ids that `new_rows` has: its first, its end, and its first row there."""
+        """Under tensor parallelism, this rank has the rows of these ids."""
+        self.trained_runs: list[_TrainedRun] = []
 
     def train_rows(self, ids: list[int]) -> None:
-        """In a frozen table, by a parameter that is added to those rows. The ids must rise."""
-        dim, role = self.specs["weight"].shape[1], self.specs["weight"].role
-        self.declare("new_rows", (len(ids), dim), role, std=0.0, is_added=True)
+        """Lets LoRA train the rows of these rising ids in a table that is frozen.
+
+        The parameter `new_rows` starts at zero and is added to those rows.
+        """
+        spec = self.specs["weight"]
+        self.declare("new_rows", (len(ids), spec.shape[1]), spec.role, std=0.0, is_added=True)
         for _, run in groupby(enumerate(ids), lambda each: each[1] - each[0]):
-            (place, first), *others = run
-            self.trained_runs.append((first, first + 1 + len(others), place))
+            (offset, first), *others = run
+            self.trained_runs.append(_TrainedRun(first, first + 1 + len(others), offset))
 
     def table(self) -> Tensor:
+        """Returns this rank's rows, with `new_rows` added to those that are trained."""
         table = self.value()
         if not self.trained_runs:
             return table
-        own, changes = self.own_ids or slice(0, len(table)), self.value("new_rows")
+        own = self.own_ids or slice(0, len(table))
+        changes = self.value("new_rows")
         # Every rank uses the parameter, also one that has none of its rows.
-        pieces, done = [changes[:0].to(table.dtype)], 0
-        for first, end, place in self.trained_runs:
+        pieces = [changes[:0].to(table.dtype)]
+        done = 0
+        for first, end, offset in self.trained_runs:
             start, stop = max(first, own.start), min(end, own.stop)
             if start < stop:
                 rows = table[start - own.start : stop - own.start]
-                rows = rows + changes[place + start - first : place + stop - first]
+                rows = rows + changes[offset + start - first : offset + stop - first]
                 pieces += [table[done : start - own.start], rows.to(table.dtype)]
                 done = stop - own.start
         return torch.cat([*pieces, table[done:]])
@@ -56,8 +71,8 @@ class Table(Layer):
         value = read(name).float()
         if name == "weight" and self.trained_runs:
             changes = read("new_rows")
-            for first, end, place in self.trained_runs:
-                value[first:end] += changes[place : place + end - first]
+            for first, end, offset in self.trained_runs:
+                value[first:end] += changes[offset : offset + end - first]
         return value
 
 
@@ -66,28 +81,37 @@ class Embedding(Table):
         super().__init__(model, "embedding")
         self.is_tied = model.tie_embeddings
         self.precision: torch.dtype | None = None
-        """Of the rows, if that is not the table's."""
+        """If this is set, rows are cast to it once they have been looked up."""
 
     def use_precision(self, precision: torch.dtype) -> None:
         """Casts the rows that it looks up, where FSDP2 does not cast the table."""
         self.precision = precision
 
     def forward(self, ids: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The rows, and the weight of a tied lm_head. Other tensor ranks' tokens get zeros."""
-        table, own = self.table() if self.is_tied else self.value(), self.own_ids
-        nearest = ids if own is None else ids.clamp(own.start, own.stop - 1)
-        places = ids if own is None else nearest - own.start
-        rows, table = look_up(places, table, self.precision or table.dtype)
-        if self.trained_runs and not self.is_tied:  # This way, no table is copied.
-            changes, places = self.value("new_rows"), torch.full_like(nearest, -1)
-            for first, end, place in self.trained_runs:
-                is_in_run = (nearest >= first) & (nearest < end)
-                places = torch.where(is_in_run, nearest - first + place, places)
-            added = look_up(places.clamp(min=0), changes, changes.dtype)[0]
-            rows = torch.where((places >= 0)[..., None], (rows + added).to(rows.dtype), rows)
+        """Returns the ids' rows, (batch, length, dim), and the weight of a tied lm_head.
+
+        Ids whose rows are on another tensor rank get zeros, so the ranks' results can be summed.
+        """
+        table = self.table() if self.is_tied else self.value()
+        own = self.own_ids
+        clamped = ids if own is None else ids.clamp(own.start, own.stop - 1)
+        local_ids = ids if own is None else clamped - own.start
+        rows, table = look_up(local_ids, table, self.precision or table.dtype)
+        if self.trained_runs and not self.is_tied:
+            rows = self._add_trained_rows(rows, clamped)
         if own is not None:
-            rows = torch.where((ids == nearest)[..., None], rows, 0)
+            rows = torch.where((ids == clamped)[..., None], rows, 0)
         return rows, table if self.is_tied else None
+
+    def _add_trained_rows(self, rows: Tensor, ids: Tensor) -> Tensor:
+        """Adds `new_rows` after the lookup, which saves the copy that `table` would make."""
+        changes = self.value("new_rows")
+        indices = torch.full_like(ids, -1)
+        for first, end, offset in self.trained_runs:
+            is_in_run = (ids >= first) & (ids < end)
+            indices = torch.where(is_in_run, ids - first + offset, indices)
+        added, _ = look_up(indices.clamp(min=0), changes, changes.dtype)
+        return torch.where((indices >= 0)[..., None], (rows + added).to(rows.dtype), rows)
 
 
 class LMHead(Table):

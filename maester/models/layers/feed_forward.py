@@ -38,21 +38,25 @@ class FeedForward(SharedInput):
         return self.down_proj(self.gated(*self.project(x)))
 
     def footprint(self, work: Workload) -> Footprint:
-        # Compiled, a result that backward does not need is not kept.
-        dim, is_kept = self.down_proj.specs["weight"].shape[0], work.needs_result
-        result = (dim + dim / work.tensor * (work.tensor > 1)) * (is_kept or not work.is_compiled)
+        dim = self.down_proj.specs["weight"].shape[0]
+        result = dim + dim / work.tensor if work.tensor > 1 else float(dim)
+        if work.is_compiled and not work.needs_result:  # The compiler then does not keep it.
+            result = 0.0
         own = gated_footprint(work, self.gate_proj, self.up_proj, self.down_proj)
         return own._replace(saved_selectively=own.saved_selectively + result * work.matmul_itemsize)
 
 
 def gated_footprint(
-    work: Workload, gate: Matmul, up: Matmul, down: Matmul, visits: int = 1
+    work: Workload, gate: Matmul, up: Matmul, down: Matmul, copies: int = 1
 ) -> Footprint:
-    """Without the result, of a token that goes through those three this many times."""
+    """Returns the footprint of a gated MLP without its result.
+
+    In an MoE layer, each token goes through it in as many `copies` as it has active experts.
+    """
     *_, features, dim = gate.specs["weight"].shape_on_rank(work.tensor)
     inputs = dim * saved_input(work, gate, up) + features * saved_input(work, down)
     return Footprint(
-        saved=visits * (features * work.itemsize * (2 if work.is_compiled else 3) + inputs),
-        saved_selectively=visits * features * work.matmul_itemsize,
-        temporary=(visits * (2 * features + dim) + dim) * work.matmul_itemsize,
+        saved=copies * (features * work.itemsize * (2 if work.is_compiled else 3) + inputs),
+        saved_selectively=copies * features * work.matmul_itemsize,
+        temporary=(copies * (2 * features + dim) + dim) * work.matmul_itemsize,
     )

@@ -6,17 +6,19 @@ from typing import NamedTuple
 
 
 class Workload(NamedTuple):
+    """Describes how a layer will be run."""
+
     ranks: Mapping[str, float]
-    """Along each dimension of the mesh, such as `tensor` and `context`."""
+    """This is the size of each dimension of the mesh, such as `tensor` and `context`."""
     itemsize: int
-    """Of the activations."""
+    """An element of the activations has this many bytes."""
     is_upcast: bool
-    """Whether matmuls work on float32 copies."""
+    """If true, matmuls work on float32 copies."""
     is_compiled: bool
     needs_result: bool = False
-    """Whether what follows the layer saves its result for backward."""
+    """If true, what follows the layer saves the layer's result for backward."""
     length: float = 1
-    """How many of a sequence's tokens a context rank has."""
+    """A context rank has this many of a sequence's tokens."""
 
     @property
     def tensor(self) -> int:
@@ -28,20 +30,20 @@ class Workload(NamedTuple):
 
 
 class Footprint(NamedTuple):
-    """Bytes for each token of a rank's microbatch."""
+    """Counts a layer's bytes for each token of a rank's microbatch."""
 
     saved: float = 0
-    """For backward: what autograd saves, or the compiler chooses to."""
+    """Autograd or the compiler saves this much for backward."""
     saved_selectively: float = 0
-    """The same under selective activation checkpointing, which keeps every second matmul's."""
+    """Selective activation checkpointing saves this much, as it keeps every second matmul."""
     temporary: float = 0
-    """The gradients that exist at once, at the layer's widest place."""
+    """These gradients exist at once, at the layer's widest place."""
     sent: Mapping[str, float] = {}
-    """In one pass, along each dimension of the mesh."""
+    """One pass sends this much along each dimension of the mesh."""
 
 
 def combined(parts: Iterable[Footprint]) -> Footprint:
-    """Of layers that run one after the other."""
+    """Returns the footprint of layers that run one after the other."""
     saved, selectively, temporary, sent = zip(Footprint(), *parts, strict=True)
     total: Counter[str] = Counter()
     for each in sent:

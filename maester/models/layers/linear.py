@@ -14,26 +14,37 @@ from maester.models.layers.parameters import INIT_STD, Role, Split
 
 
 def residual_std(model: Architecture) -> float:
-    """What adds to the residual stream starts smaller, so that its variance ignores the depth."""
+    """Returns the initial standard deviation of a matrix that adds to the residual stream.
+
+    It shrinks with the depth, so that the stream's variance does not grow with it.
+    """
     return INIT_STD / (2 * model.n_layers) ** 0.5
 
 
 class Matmul(Layer):
+    """This is the base of the layers that multiply their input by a `weight`."""
+
     weight: Tensor
 
     def saved_input(self, work: Workload) -> tuple[float, float]:
-        """Bytes for each element of its input: that it can share with others, and of its own."""
-        size = work.matmul_itemsize * self.weight.requires_grad
+        """Returns the bytes that backward needs for each element of the input.
+
+        The first number can be shared with other layers that take the same input, and the second is
+        for a copy of this layer's own.
+        """
+        size = work.matmul_itemsize if self.weight.requires_grad else 0
         return (0, size) if work.is_upcast and not work.is_compiled else (size, 0)
 
 
 def saved_input(work: Workload, *layers: Matmul) -> float:
-    """Bytes for each element of the input that these layers share."""
+    """Returns the bytes that these layers save for each element of their common input."""
     shared, own = zip(*(layer.saved_input(work) for layer in layers), strict=True)
     return max(shared) + sum(own)
 
 
 class Linear(Matmul):
+    """Multiplies by a weight of (outputs, inputs). `more` are fields of its `ParameterSpec`."""
+
     def __init__(
         self,
         inputs: int,
@@ -45,11 +56,12 @@ class Linear(Matmul):
     ):
         super().__init__()
         self.declare("weight", (outputs, inputs), role, split, **more)
-        self.has_bias, self._bias_share = bias, 1.0
+        self.has_bias = bias
+        self._bias_share = 1.0
         if bias:
-            of_bias: Split = "colwise" if split == "colwise" else "replicate"
+            bias_split: Split = "colwise" if split == "colwise" else "replicate"
             shared = {key: more[key] for key in more.keys() & {"heads", "is_added"}}
-            self.declare("bias", (outputs,), "bias", of_bias, **shared)
+            self.declare("bias", (outputs,), "bias", bias_split, **shared)
         self.matmul: Callable[[Tensor, Tensor], Tensor] = matmul
 
     def forward(self, x: Tensor) -> Tensor:
@@ -71,12 +83,12 @@ class Linear(Matmul):
 
 
 class SharedInput(Layer):
-    """A layer with several `Linear`s that take the same input."""
+    """This is the base of layers with several `Linear`s that take the same input."""
 
     projections: tuple[str, ...]
-    """Their names."""
+    """These are the names of those `Linear`s."""
     fused: tuple[str, ...] = ()
-    """Those of them that `fused_matmul` multiplies at once. Their parameters stay apart."""
+    """`fused_matmul` multiplies by these of them at once. Their parameters stay apart."""
     fused_matmul: Callable[[Tensor, list[Tensor]], Tensor]
 
     def use_fused_matmul(
@@ -86,22 +98,30 @@ class SharedInput(Layer):
         self.fused, self.fused_matmul = names, kernel
 
     def project(self, x: Tensor) -> list[Tensor]:
-        layers, found = {name: getattr(self, name) for name in self.projections}, {}
+        """Returns the result of each of the `projections`, in their order."""
+        layers = {name: getattr(self, name) for name in self.projections}
+        results = {}
         if self.fused:
             weights = [layers[name].value() for name in self.fused]
-            results = self.fused_matmul(x, weights).split([len(each) for each in weights], -1)
-            found = {n: layers[n].add_bias(y) for n, y in zip(self.fused, results, strict=True)}
-        return [found[name] if name in found else layer(x) for name, layer in layers.items()]
+            parts = self.fused_matmul(x, weights).split([len(each) for each in weights], -1)
+            for name, part in zip(self.fused, parts, strict=True):
+                results[name] = layers[name].add_bias(part)
+        return [results[name] if name in results else layer(x) for name, layer in layers.items()]
 
 
 class GroupedLinear(Matmul):
+    """Holds a matrix for each expert, in one weight of (groups, outputs, inputs)."""
+
     def __init__(self, groups: int, inputs: int, outputs: int, split: Split, **more: Any):
         super().__init__()
         self.declare("weight", (groups, outputs, inputs), "stack", split, **more)
         self.is_plain = False
 
     def forward(self, x: Tensor, counts: Tensor) -> Tensor:
-        """x: (rows, inputs), sorted by group. counts: how many rows each group has."""
+        """Maps x, (rows, inputs) and sorted by group, to (rows, outputs).
+
+        `counts`, (groups,), says how many rows each group has.
+        """
         return self.matmul(x, self.value().mT, counts)
 
     def use_plain_kernel(self) -> None:

@@ -17,34 +17,39 @@ from maester.models.layers.linear import GroupedLinear, Linear, residual_std
 
 
 class Routing(NamedTuple):
+    """Records a router's decision. It is the block's side output, for load balancing."""
+
     probabilities: Tensor
-    """(batch, length, experts), in float32."""
+    """These are (batch, length, experts), in float32."""
     chosen: Tensor
-    """(batch, length, active experts)."""
+    """These are the indices of each token's experts, (batch, length, active experts)."""
 
 
 class Gate(Linear):
+    """Computes the router's logits in float32, whatever the working precision."""
+
     def multiply(self, x: Tensor) -> Tensor:
         return x.float() @ self.value().float().T
 
 
 class Router(Layer):
-    """By the softmax of its logits."""
+    """Chooses each token's top experts, and weights them by the softmax of their logits."""
 
     bias: Tensor
-    """Sways which experts are chosen, and not their weights. `LoadBalancing` moves it."""
+    """This sways which experts are chosen, but not their weights. `LoadBalancing` moves it."""
     always_has_bias = False
 
     def __init__(self, model: Architecture):
         super().__init__()
-        self.active, self.normalizes = model.n_active_experts, model.norm_topk_prob
+        self.active = model.n_active_experts
+        self.normalizes = model.norm_topk_prob
         self.gate = Gate(model.dim, model.n_experts, role="matrix", has_fixed_outputs=True)
         self.has_bias = self.always_has_bias or model.router_bias_rate > 0
         if self.has_bias:
             self.declare_buffer("bias", (model.n_experts,), 0.0)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Routing]:
-        """The weights of the chosen experts, and the choice."""
+        """Returns the chosen experts' weights, (batch, length, active experts), and the routing."""
         logits = self.gate(x)
         scores = logits + self.bias if self.has_bias else logits
         routing = Routing(logits.softmax(-1), scores.detach().topk(self.active).indices)
@@ -54,7 +59,10 @@ class Router(Layer):
 
 
 class GroupRouter(Router):
-    """DeepSeek-V3's: by each logit's sigmoid, within the groups whose best two are best."""
+    """Routes as DeepSeek-V3 does, by the sigmoid of each logit.
+
+    Experts are chosen only from the groups whose two best scores have the highest sums.
+    """
 
     hf_names: Mapping[str, str] = {"bias": "gate.e_score_correction_bias"}
     always_has_bias = True
@@ -68,20 +76,23 @@ class GroupRouter(Router):
         affinities = self.gate(x).sigmoid()
         scores = (affinities.detach() + self.bias).unflatten(-1, (self.groups, -1))
         if self.active_groups < self.groups:
-            merits = scores.topk(2).values.sum(-1)
-            best = merits.topk(self.active_groups).indices
-            scores = scores + torch.full_like(merits, -torch.inf).scatter(-1, best, 0)[..., None]
+            group_scores = scores.topk(2).values.sum(-1)
+            best_groups = group_scores.topk(self.active_groups).indices
+            group_mask = torch.full_like(group_scores, -torch.inf).scatter(-1, best_groups, 0)
+            scores = scores + group_mask[..., None]
         chosen = scores.flatten(-2).topk(self.active).indices
         weights = affinities.gather(-1, chosen)
-        weights = _shares(weights) if self.normalizes else weights
-        return weights * self.factor, Routing(_shares(affinities), chosen)
+        weights = _normalized(weights) if self.normalizes else weights
+        return weights * self.factor, Routing(_normalized(affinities), chosen)
 
 
-def _shares(x: Tensor) -> Tensor:
+def _normalized(x: Tensor) -> Tensor:
     return x / (x.sum(-1, keepdim=True) + 1e-20)
 
 
 class Experts(Layer):
+    """Holds the gated MLPs of all of a layer's routed experts, as three stacks of matrices."""
+
     def __init__(self, model: Architecture):
         super().__init__()
         share = model.n_active_experts / model.n_experts
@@ -92,20 +103,21 @@ class Experts(Layer):
         self.gated = swiglu
 
     def forward(self, function: Callable[..., Any], *inputs: Any) -> Any:
-        """Run a function that needs the experts' weights. FSDP2 gathers them for this call."""
+        """Runs a function that needs the experts' weights. FSDP2 gathers them for this call."""
         return function(*inputs)
 
     def compute(self, x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-        """x: (rows, dim), sorted by expert. weights: (rows, 1). counts: how many rows each has.
+        """Runs each row of x, (rows, dim) and sorted by expert, through its expert.
 
-        The weights apply before the last matmul, so that backward does not need its results.
+        `counts` says how many rows each expert has. The router's `weights`, (rows, 1), apply before
+        the last matmul, so that backward does not need that matmul's results.
         """
         features = self.gated(self.gate_proj(x, counts), self.up_proj(x, counts))
         return self.down_proj((features * weights).to(x.dtype), counts)
 
 
 def sorted_by_expert(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The order that sorts the tokens' choices, its inverse, and how many each expert has."""
+    """Returns the order that sorts the tokens' choices, its inverse, and each expert's count."""
     chosen = chosen.flatten()
     order = chosen.short().argsort(stable=True)  # A radix sort launches once for each byte.
     inverse = torch.empty_like(order).scatter(
@@ -135,14 +147,18 @@ def dispatch_locally(moe: "MoE", x: Tensor, weights: Tensor, chosen: Tensor) -> 
 
 
 class MoE(Layer):
+    """Sends each token to its active experts and sums their results, with any shared expert's."""
+
     hf_names: Mapping[str, str] = {"router": "", "experts": "experts.{}"}
 
     def __init__(self, model: Architecture, router: type[Router] = Router):
         super().__init__()
         if not model.n_experts:
             raise UserError(f"{model.model_name} needs model.n_experts.")
-        self.dim, self.n_experts = model.dim, model.n_experts
-        self.router, self.experts = router(model), Experts(model)
+        self.dim = model.dim
+        self.n_experts = model.n_experts
+        self.router = router(model)
+        self.experts = Experts(model)
         shared = model.changed(ffn_dim=model.ffn_dim * model.n_shared_experts)
         self.shared_experts = FeedForward(shared) if model.n_shared_experts else None
         self._dispatcher: Dispatcher = dispatch_locally
@@ -152,25 +168,35 @@ class MoE(Layer):
         self._dispatcher = dispatcher
 
     def forward(self, x: Tensor) -> tuple[Tensor, Routing]:
+        """Takes x, (batch, length, dim), and returns a result of that shape and the routing."""
         weights, routing = self.router(x)
         result = self.routed(x, weights, routing)
-        return result if self.shared_experts is None else result + self.shared_experts(x), routing
+        if self.shared_experts is not None:
+            result = result + self.shared_experts(x)
+        return result, routing
 
     def routed(self, x: Tensor, weights: Tensor, routing: Routing) -> Tensor:
-        tokens = [each.flatten(0, 1) for each in (x, weights, routing.chosen)]
-        return self._dispatcher(self, *tokens).view(x.shape)
+        """Returns the weighted sum of the routed experts' results, (batch, length, dim)."""
+        tokens, weights, chosen = (each.flatten(0, 1) for each in (x, weights, routing.chosen))
+        return self._dispatcher(self, tokens, weights, chosen).view(x.shape)
 
     def footprint(self, work: Workload) -> Footprint:
-        experts, active, ranks = self.experts, self.router.active, work.ranks["expert"]
-        rows, summed = active * self.dim, self.dim / work.tensor * (work.tensor > 1)
-        # Selective checkpointing keeps the rows that have arrived. Uncompiled, it also keeps what
-        # backward does not need: the experts' results, and their sum that has come back.
-        kept = rows * (ranks > 1) + (rows + self.dim * (ranks > 1)) * (not work.is_compiled)
+        experts, active = self.experts, self.router.active
+        expert_ranks = work.ranks["expert"]
+        dispatched = active * self.dim
+        summed = self.dim / work.tensor if work.tensor > 1 else 0.0
+        # Selective checkpointing keeps the rows that other ranks have dispatched. Uncompiled, it
+        # also keeps what backward does not need: the experts' results, and their combined sum.
+        kept = dispatched if expert_ranks > 1 else 0
+        if not work.is_compiled:
+            kept += dispatched + (self.dim if expert_ranks > 1 else 0)
         own = Footprint(
             saved=4 * self.dim + 8 * self.n_experts,  # The router's input and output.
             saved_selectively=(kept + summed) * work.matmul_itemsize,
-            sent={"expert": 2 * rows * (1 - 1 / ranks) * work.itemsize},
+            sent={"expert": 2 * dispatched * (1 - 1 / expert_ranks) * work.itemsize},
         )
-        stacks = experts.gate_proj, experts.up_proj, experts.down_proj
+        routed = gated_footprint(
+            work, experts.gate_proj, experts.up_proj, experts.down_proj, copies=active
+        )
         shared = [self.shared_experts.footprint(work)] if self.shared_experts else []
-        return combined([own, gated_footprint(work, *stacks, visits=active), *shared])
+        return combined([own, routed, *shared])

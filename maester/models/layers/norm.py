@@ -13,9 +13,12 @@ from maester.models.layers.footprint import Footprint, Workload
 
 class Norm(Layer):
     def __init__(self, model: Architecture, dim: int, offset: int = 0, **more: Any):
-        """Its gain is `offset` plus its weight."""
+        """The gain is the weight plus `offset`, which is 1 in Gemma 3."""
         super().__init__()
-        self.dim, self.kind, self.eps, self.offset = dim, model.norm_type, model.norm_eps, offset
+        self.dim = dim
+        self.kind = model.norm_type
+        self.eps = model.norm_eps
+        self.offset = offset
         if self.kind == "fused_rmsnorm":  # Liger's is swapped in where it can run.
             self.kind = "compiled_rmsnorm"
         self.has_gain = self.kind != "np_layernorm"
@@ -31,14 +34,16 @@ class Norm(Layer):
         return normalize(x, gain, self.eps, self.kind)
 
     def footprint(self, work: Workload) -> Footprint:
-        """As on the residual stream, of which a tensor rank has a share."""
+        """Assumes a norm on the residual stream, of which each tensor rank has a share."""
         return Footprint(self.dim / work.tensor * self.saved_input(work))
 
     def saved_input(self, work: Workload) -> int:
-        """Bytes for each element."""
+        """Returns the bytes that backward needs for each element of the input."""
+        if work.is_compiled:
+            return work.itemsize
         is_trained = all(each.requires_grad for each in self.parameters())
-        return work.itemsize if work.is_compiled else 4 + 4 * is_trained
+        return 8 if is_trained else 4  # The gain's gradient needs a second float32 copy.
 
 
 MakeNorm = Callable[..., Norm]
-"""Takes what `Norm` takes."""
+"""A norm maker takes the arguments of `Norm`."""

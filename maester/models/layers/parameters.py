@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 Role = Literal["embedding", "lm_head", "projection", "matrix", "stack", "gain", "bias"]
-"""A `projection` is a linear layer's weight, which may be adapted, quantized or multiplied in
-float8. A `matrix` is any other one in a block. A `stack` is (matrices, outputs, inputs)."""
+"""A `projection` is a linear layer's weight, to which LoRA, NF4 and float8 apply. A `matrix` is any
+other one in a block. A `stack` has a matrix for each expert, (experts, outputs, inputs)."""
 Split = Literal["replicate", "colwise", "rowwise", "vocab"]
-"""What tensor parallelism does. `colwise` and `vocab` split the outputs, `rowwise` the inputs."""
+"""Tensor parallelism splits the outputs for `colwise` and `vocab`, and the inputs for `rowwise`."""
 
 DIMENSIONS: dict[Role, int] = {
     "embedding": 2,
@@ -25,34 +25,35 @@ INIT_STD = 0.02
 @dataclass(frozen=True)
 class ParameterSpec:
     shape: tuple[int, ...]
-    """Unsharded and unquantized."""
+    """This is the whole shape, neither sharded nor quantized."""
     role: Role
     split: Split = "replicate"
     mean: float = 0.0
     std: float = 0.0
-    """These two are of the normal distribution that it starts from."""
+    """The parameter starts from a normal distribution with this `mean` and `std`."""
     heads: int = 0
-    """If its outputs are fewer heads than there are tensor ranks, several ranks share each."""
+    """Its outputs are this many heads. If there are more tensor ranks, several share each head."""
     offset: float = 0.0
     """The layer computes with this plus the parameter."""
     multiplier: float = 1.0
-    """A factor that the model applies elsewhere, and that an export folds into the parameter."""
+    """The model applies this muP factor elsewhere, and an export folds it into the parameter."""
     active_share: float = 1.0
-    """How much of it each token is multiplied with."""
+    """Each token is multiplied with this share of it, which is below 1 for experts."""
     is_added: bool = False
-    """A transform has added it, so starting weights and exports do not have it."""
+    """If true, LoRA or speech has added it, so starting weights and exports do not have it."""
     has_fixed_width: bool = False
-    """It is as large in a wider model."""
+    """If true, it does not grow with the model's width, and muP leaves it alone."""
     has_fixed_outputs: bool = False
-    """It has more inputs in a wider model, and as many outputs."""
+    """If true, a wider model gives it more inputs but as many outputs."""
     width_ratio: float | None = None
-    """How much wider it is than where its learning rate was tuned, if that is to follow."""
+    """Under muP, it is this many times as wide as where its learning rate was tuned."""
     hf_name: str = ""
-    """Its name in transformers, as `parameter_specs` fills it in. That of a stack has a {} for
-    each matrix's number, if they are stored apart."""
+    """This is its name in transformers, which `parameter_specs` fills in. A stack's name has a {}
+    for the expert's number, if the experts are stored apart."""
 
     @property
     def split_dim(self) -> int | None:
+        """Returns the dimension that tensor parallelism splits, if there is one."""
         if self.split == "replicate":
             return None
         return max(0, len(self.shape) - (1 if self.split == "rowwise" else 2))
@@ -61,6 +62,6 @@ class ParameterSpec:
         return 0 < self.heads < tensor_ranks
 
     def shape_on_rank(self, tensor_ranks: int) -> tuple[float, ...]:
-        """What one of that many ranks computes with, on average."""
+        """Returns the shape that one of that many tensor ranks computes with, on average."""
         pieces = self.heads if self.shares_heads(tensor_ranks) else tensor_ranks
         return tuple(n / pieces if dim == self.split_dim else n for dim, n in enumerate(self.shape))

@@ -13,24 +13,29 @@ from maester.config.architecture import RopeScaling
 @dataclass(frozen=True)
 class Rope:
     head_dim: int
-    """Of the part of a head that is rotated, which is its first."""
+    """This many elements at the start of each head are rotated."""
     theta: float
     scaling: RopeScaling | None = None
-    turning_share: float = 1.0
-    """The slower pairs beyond this share stand still."""
+    rotary_share: float = 1.0
+    """Only this share of the pairs is rotated. The slower ones get a frequency of 0."""
 
     def table(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """Cosines and sines in float32, (batch, length, 1, head_dim / 2), of (batch, length)."""
+        """Returns the float32 cosines and sines of the positions, which are (batch, length).
+
+        Each result is (batch, length, 1, head_dim / 2).
+        """
         angles = positions[:, :, None, None].float() * self._frequencies(positions.device)
-        if self.scaling and (amplitude := self.scaling.amplitude) != 1:
+        amplitude = self.scaling.amplitude if self.scaling else 1
+        if amplitude != 1:
             return angles.cos() * amplitude, angles.sin() * amplitude
         return angles.cos(), angles.sin()
 
     def _frequencies(self, device: torch.device) -> Tensor:
-        places, scaling = torch.arange(0, self.head_dim, 2, device=device), self.scaling
-        frequencies = 1.0 / self.theta ** (places / self.head_dim)
-        if self.turning_share < 1:
-            frequencies = frequencies * (places < self.turning_share * self.head_dim // 2 * 2)
+        scaling = self.scaling
+        even_indices = torch.arange(0, self.head_dim, 2, device=device)
+        frequencies = 1.0 / self.theta ** (even_indices / self.head_dim)
+        if self.rotary_share < 1:
+            frequencies = frequencies * (even_indices < self.rotary_share * self.head_dim // 2 * 2)
         if scaling is None or scaling.rope_type == "default":
             return frequencies
         if scaling.rope_type == "linear":
@@ -38,14 +43,14 @@ class Rope:
         if scaling.rope_type == "llama3":
             turns = frequencies * (scaling.original_max_position_embeddings / (2 * math.pi))
             low, high = scaling.low_freq_factor, scaling.high_freq_factor
-            kept = ((turns - low) / (high - low)).clamp(0, 1)
+            unscaled_share = ((turns - low) / (high - low)).clamp(0, 1)
         else:
-            fast, slow = self._ramp(scaling)
-            kept = 1 - ((places / 2 - fast) / (slow - fast or 0.001)).clamp(0, 1)
-        return torch.lerp(frequencies / scaling.factor, frequencies, kept)
+            fast, slow = self._yarn_ramp(scaling)
+            unscaled_share = 1 - ((even_indices / 2 - fast) / (slow - fast or 0.001)).clamp(0, 1)
+        return torch.lerp(frequencies / scaling.factor, frequencies, unscaled_share)
 
-    def _ramp(self, yarn: RopeScaling) -> tuple[float, float]:
-        """The pairs that make `beta_fast` and `beta_slow` turns in the original length."""
+    def _yarn_ramp(self, yarn: RopeScaling) -> tuple[float, float]:
+        """Returns the pairs that make `beta_fast` and `beta_slow` turns in the original length."""
         fastest = yarn.original_max_position_embeddings / (2 * math.pi)
         fast, slow = (
             self.head_dim / 2 * math.log(fastest / turns) / (math.log(self.theta) or 1)
@@ -57,8 +62,12 @@ class Rope:
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """x: (batch, length, heads, head_dim). What lies beyond the table's width stays as it is."""
+    """Applies RoPE to x, (batch, length, heads, head_dim), as far as the table is wide."""
     width = 2 * cos.size(-1)
-    turning, rest = (x, []) if width == x.size(-1) else (x[..., :width], [x[..., width:]])
-    a, b = turning.float().chunk(2, dim=-1)
-    return torch.cat([(a * cos - b * sin).to(x.dtype), (b * cos + a * sin).to(x.dtype), *rest], -1)
+    if width == x.size(-1):
+        rotary, rest = x, []
+    else:
+        rotary, rest = x[..., :width], [x[..., width:]]
+    x1, x2 = rotary.float().chunk(2, dim=-1)
+    halves = [(x1 * cos - x2 * sin).to(x.dtype), (x2 * cos + x1 * sin).to(x.dtype)]
+    return torch.cat([*halves, *rest], -1)

@@ -1,4 +1,4 @@
-"""From an encoder's features to a language model's input vectors."""
+"""The MLP that turns a speech encoder's features into a language model's input vectors."""
 
 from typing import Any
 
@@ -14,12 +14,13 @@ class SpeechAdapter(Layer):
     def __init__(self, settings: SpeechSettings, dim: int):
         super().__init__()
         assert settings.encoder_dim
-        inputs, hidden = settings.downsample * settings.encoder_dim, settings.adapter_dim
+        inputs = settings.downsample * settings.encoder_dim
+        hidden = settings.adapter_dim
         added: dict[str, Any] = {"bias": True, "role": "matrix", "is_added": True}
         self.up_proj = Linear(inputs, hidden, std=inputs**-0.5, **added)
-        # So that its vectors start about as large as a model's embeddings.
+        # With this spread, its vectors start about as large as a model's embeddings.
         self.down_proj = Linear(hidden, dim, std=0.1 * hidden**-0.5, **added)
 
     def forward(self, features: Tensor) -> Tensor:
-        """features: (batch, vectors, downsample x encoder_dim). Returns (batch, vectors, dim)."""
+        """Maps (batch, vectors, downsample x encoder_dim) to (batch, vectors, dim)."""
         return self.down_proj(F.gelu(self.up_proj(features)))

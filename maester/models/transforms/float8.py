@@ -23,7 +23,7 @@ def use_float8(model: Decoder, settings: ParallelSettings, device: torch.device)
 
 
 def projections(model: Decoder) -> dict[str, Linear]:
-    """Not the lm_head, routers and adapters, which need their precision."""
+    """Returns the layers that float8 applies to. The lm_head, routers and LoRA need precision."""
     layers = ((name, each) for name, each in model.named_modules() if isinstance(each, Linear))
     return {name: each for name, each in layers if each.specs["weight"].role == "projection"}
 
@@ -35,29 +35,35 @@ def check_float8(
     card: Card | None,
     device: torch.device | None,
 ) -> list[str]:
-    """Returns warnings. `tokens` are a rank's of one sequence. A login node knows no `device`."""
+    """Refuses float8 where it cannot apply, and returns warnings.
+
+    `tokens` counts a rank's tokens of one sequence. On a login node, `device` is None.
+    """
     on_cpu = device is not None and has_host_memory_only(device)
     if problem := _problem(settings, model, tokens, card, on_cpu):
         raise UserError(f"enable_float8 {problem}, or set it to false.")
     if device and not find_spec("torchao"):
         raise UserError("enable_float8 needs torchao. Install that, or set it to false.")
+    warnings = []
+    if on_cpu:
+        warnings.append("A CPU only emulates float8, which is slower than not using it.")
+    elif not settings.compile:
+        warnings.append("Without compile, float8 is slower than bfloat16.")
     stacks = [name for name, each in declared(model).items() if each.spec.role == "stack"]
-    warnings = {
-        "A CPU only emulates float8, which is slower than not using it.": on_cpu,
-        "Without compile, float8 is slower than bfloat16.": not (on_cpu or settings.compile),
-    }
-    return [text for text, applies in warnings.items() if applies] + [
-        f"float8 does not apply to grouped matmuls, such as that of {name}." for name in stacks[:1]
-    ]
+    if stacks:
+        warnings.append(f"float8 does not apply to grouped matmuls, such as that of {stacks[0]}.")
+    return warnings
 
 
 def _problem(
     settings: ParallelSettings, model: Decoder, tokens: float, card: Card | None, on_cpu: bool
 ) -> str | None:
+    """Returns why float8 cannot apply, in words that follow "enable_float8", or None."""
     if card and not (card.has_float8 or on_cpu):
         return f"needs a GPU with float8, which {card.name} lacks. Use one such as H100 or MI300X"
-    precision, by_rows = settings.mixed_precision_param, settings.float8_recipe == "rowwise"
-    if precision == "float16" or (precision == "float32" and by_rows and not on_cpu):
+    precision = settings.mixed_precision_param
+    is_rowwise = settings.float8_recipe == "rowwise"
+    if precision == "float16" or (precision == "float32" and is_rowwise and not on_cpu):
         return 'needs mixed_precision_param = "bfloat16". Use that'
     sizes = {"model.dim": float(model.architecture.dim), "seq_len": tokens}
     for name, layer in projections(model).items():

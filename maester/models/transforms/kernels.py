@@ -21,29 +21,28 @@ from maester.models.transforms.float8 import use_float8
 
 
 def choose_kernels(model: Decoder, settings: ParallelSettings, device: torch.device) -> None:
-    fused = settings.enable_liger or model.architecture.norm_type == "fused_rmsnorm"
-    if "norm" in (plain := settings.plain_kernels):
+    """Gives each layer the kernel that the settings ask for, or the plain form if they name it."""
+    plain = settings.plain_kernels
+    wants_fused_norm = settings.enable_liger or model.architecture.norm_type == "fused_rmsnorm"
+    if "norm" in plain:
         _use_rmsnorm(model, "compiled_rmsnorm")
-    elif fused and not liger.obstacle(device):
+    elif wants_fused_norm and not liger.obstacle(device):
         _use_rmsnorm(model, "fused_rmsnorm")
+
     backend = settings.attention_backend
     backends.activate(backend)
     model.use_masks(lambda make: partial(make, plain="attention" in plain, backend=backend))
-    if without := blocks_without_flash(model):
-        kinds = {bool(block.window) for block in without}
+    _avoid_flash_where_heads_do_not_fit(model)
 
-        def without_starts(
-            make: MakeMask, positions: Tensor, window: int, *args: Any, **more: Any
-        ) -> Mask:
-            more |= {"starts": None} if bool(window) in kinds else {}
-            return make(positions, window, *args, **more)
-
-        model.use_masks(lambda make: partial(without_starts, make))
     if "grouped_matmul" in plain:
         for grouped in modules_of(model, GroupedLinear):
             grouped.use_plain_kernel()
     if settings.enable_liger and "gate" not in plain:
-        gates = {x: partial(liger.gated, is_silu=x == "silu") for x in ("silu", "gelu_tanh")}
+        # The blocks share these objects, so that they also share a compiled graph.
+        gates = {
+            "silu": partial(liger.gated, is_silu=True),
+            "gelu_tanh": partial(liger.gated, is_silu=False),
+        }
         for layer in modules_of(model, FeedForward):
             layer.use_gate(gates[layer.activation])
     if settings.enable_float8:
@@ -51,11 +50,34 @@ def choose_kernels(model: Decoder, settings: ParallelSettings, device: torch.dev
 
 
 def blocks_without_flash(model: Decoder) -> list[Block]:
-    """Those whose heads flash attention cannot take."""
-    widths = {x: [y.head_dim for y in modules_of(x, DotProduct)] for x in model.blocks}
-    return [x for x in widths if any(n % 8 or n > FLASH_WIDEST_HEAD for n in widths[x])]
+    """Lists the blocks whose heads have a width that flash attention cannot take."""
+    return [
+        block
+        for block in model.blocks
+        if any(
+            layer.head_dim % 8 or layer.head_dim > FLASH_WIDEST_HEAD
+            for layer in modules_of(block, DotProduct)
+        )
+    ]
+
+
+def _avoid_flash_where_heads_do_not_fit(model: Decoder) -> None:
+    """Hides the documents' starts from those blocks' masks, which then take another kernel."""
+    is_windowed = {bool(block.window) for block in blocks_without_flash(model)}
+    if not is_windowed:
+        return
+
+    def without_starts(
+        make: MakeMask, positions: Tensor, window: int, *args: Any, **options: Any
+    ) -> Mask:
+        if bool(window) in is_windowed:
+            options["starts"] = None
+        return make(positions, window, *args, **options)
+
+    model.use_masks(lambda make: partial(without_starts, make))
 
 
 def _use_rmsnorm(model: Decoder, kind: NormType) -> None:
-    for norm in modules_of(model, Norm) if model.architecture.has_rmsnorm else []:
-        norm.use_kernel(kind)
+    if model.architecture.has_rmsnorm:
+        for norm in modules_of(model, Norm):
+            norm.use_kernel(kind)

@@ -8,7 +8,7 @@ from maester.divisors import divisors
 from maester.errors import UserError
 from maester.models.decoder import Decoder
 from maester.models.layers.attention import Attention, DotProduct
-from maester.models.layers.base import declared, modules_of
+from maester.models.layers.base import Layer, declared, modules_of
 from maester.models.layers.parameters import HIDDEN_ROLES
 
 _SETTINGS = {
@@ -22,7 +22,10 @@ _SETTINGS = {
 def with_mup(
     model: Architecture, settings: ModelSettings, source: Architecture | None
 ) -> Architecture:
-    """Starting weights that have muP supply what the settings leave out."""
+    """Returns the architecture with the settings' muP, and resized to their `model_width`.
+
+    `source` is the architecture of the starting weights, whose muP supplies what is not set.
+    """
     inherited = mup_settings(source) if source else {}
     values: dict[str, Any] = dict(settings) | {
         name: value for name, value in inherited.items() if name not in settings.model_fields_set
@@ -39,10 +42,11 @@ def with_mup(
         "dense_ffn_dim": round(model.dense_ffn_dim * width / model.dim),
     }
     mup = Mup(**{ours: values[theirs] for ours, theirs in _SETTINGS.items()})
-    return model.changed(mup=mup, **(sizes if width != model.dim else {}))
+    return model.changed(mup=mup) if width == model.dim else model.changed(mup=mup, **sizes)
 
 
 def mup_settings(model: Architecture) -> dict[str, Any]:
+    """Returns the settings that give this architecture's muP."""
     if model.mup is None:
         return {}
     named = {theirs: getattr(model.mup, ours) for ours, theirs in _SETTINGS.items()}
@@ -50,7 +54,7 @@ def mup_settings(model: Architecture) -> dict[str, Any]:
 
 
 def apply_mup(model: Decoder, mup: Mup) -> None:
-    """Set the multipliers, and tell each parameter how much wider it has become."""
+    """Sets the multipliers, and tells each parameter how much wider it has become."""
     sizes = model.architecture
     ratio = sizes.dim / mup.base_width
     for each in declared(model).values():
@@ -59,27 +63,31 @@ def apply_mup(model: Decoder, mup: Mup) -> None:
             each.change(width_ratio=ratio, std=std)
 
     # Gemma multiplies its embeddings by the root of `dim`, which stays that of the base width.
-    first = mup.input_alpha * (ratio**-0.5 if model.family.scaled_embeddings else 1)
-    last = mup.output_alpha / ratio
-    model.input_multiplier, model.output_multiplier = first, last
-    # A tied lm_head gets the embedding's multiplier, so the last norm makes up the difference.
-    carrier, rest = (model.output, last) if model.output else (model.norm, last / first)
-    for layer, multiplier in ((model.tok_embeddings, first), (carrier, rest)):
-        for each in declared(layer).values():
-            each.change(multiplier=multiplier)
-    if mup.base_head_dim not in (None, sizes.head_dim):
-        _scale_scores(model, ((mup.base_head_dim or 0) / sizes.head_dim) ** 0.5)
+    input_multiplier = mup.input_alpha * (ratio**-0.5 if model.family.scaled_embeddings else 1)
+    output_multiplier = mup.output_alpha / ratio
+    model.input_multiplier, model.output_multiplier = input_multiplier, output_multiplier
+    _fold_on_export(model.tok_embeddings, input_multiplier)
+    if model.output:
+        _fold_on_export(model.output, output_multiplier)
+    else:  # A tied lm_head gets the embedding's multiplier, so the last norm makes up the rest.
+        _fold_on_export(model.norm, output_multiplier / input_multiplier)
+    if mup.base_head_dim is not None and mup.base_head_dim != sizes.head_dim:
+        _scale_scores(model, (mup.base_head_dim / sizes.head_dim) ** 0.5)
+
+
+def _fold_on_export(layer: Layer, multiplier: float) -> None:
+    for each in declared(layer).values():
+        each.change(multiplier=multiplier)
 
 
 def _scale_scores(model: Decoder, multiplier: float) -> None:
-    """muP divides attention scores by `head_dim`, and not by its root."""
+    """Rescales attention scores, which muP divides by `head_dim` and not by its square root."""
     layers = modules_of(model, Attention)
     if len(layers) != len(modules_of(model, DotProduct)):
         raise UserError(f"base_head_dim has no rule for {model.architecture.model_name}.")
     for layer in layers:
         layer.dot_product.scale *= multiplier
-        for each in declared(layer.q_norm or layer.q_proj).values():
-            each.change(multiplier=multiplier)
+        _fold_on_export(layer.q_norm or layer.q_proj, multiplier)
 
 
 def _nearest_divisor(number: int, wanted: float) -> int:
