@@ -37,8 +37,7 @@ def obstacle(backend: AttentionBackend, device: torch.device, dtype: torch.dtype
 
 
 def activate(backend: AttentionBackend) -> None:
-    """Switches FlashAttention 3 on or off. It replaces torch's flash kernels in the whole
-    process."""
+    """Switches FlashAttention 3 on or off, in place of torch's flash kernels in this process."""
     is_active = _has_flash3() and registry.current_flash_attention_impl() == "FA3"
     if backend == "flash3" and not is_active:
         registry.activate_flash_attention_impl("FA3")

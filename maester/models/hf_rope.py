@@ -38,8 +38,7 @@ def rotary_share(config: Table, default: float) -> float:
 
 
 def local_theta(config: Table, default: float) -> float:
-    """Returns the `rope_theta` of the windowed blocks, or `default` if they have none of their
-    own."""
+    """Returns the windowed blocks' own `rope_theta`, or `default` if they have none."""
     local = (config.get("rope_parameters") or {}).get(SLIDING) or {}
     if local.get("rope_type", "default") != "default":
         raise UserError("its rope_parameters scale RoPE in the windowed layers.")

@@ -204,8 +204,7 @@ def write_moe_sizes(model: Architecture) -> Table:
 
 
 def is_mtp_tensor(name: str, model: Architecture) -> bool:
-    """Returns whether a tensor is in the published files' extra block for multi-token
-    prediction."""
+    """Returns whether a tensor is in the files' extra block for multi-token prediction."""
     found = re.match(r"model\.layers\.(\d+)\.", name)
     return bool(found and int(found[1]) == model.n_layers)
 

@@ -104,8 +104,7 @@ class Attention(SharedInput):
         return self.o_proj(self.dot_product(q, k, v, mask).flatten(2))
 
     def heads(self, x: Tensor, norm: Layer | None) -> Tensor:
-        """Splits the last dimension into (heads, head_dim), and applies the norm if there is
-        one."""
+        """Splits the last dimension into (heads, head_dim), and applies any norm."""
         x = x.unflatten(-1, (-1, self.head_dim))
         return x if norm is None else norm(x)
 
