@@ -33,12 +33,14 @@ from tests.support.jobs import (
 )
 from tests.support.live import write_config
 from tests.support.ranks import run_alone, run_ranks
+from tests.support.tiny import tiny_config
 
 pytestmark = pytest.mark.usefixtures("on_the_cpu")
 EVERY_KERNEL = list(get_args(Kernel))
 # SGD, so that the weights show every gradient as it was.
 BRIEF = {
     "train_num_steps": 2,
+    "model_weights_only": False,
     "optimizer_groups": [{"opt_class": "torch.optim.SGD", "opt_cfg": {"lr": 1, "momentum": 0.5}}],
 }
 ALIGNED = {"dim": 48, "ffn_dim": 64}
@@ -140,6 +142,23 @@ def train(config, plant=None, on_rank=0):
     return warnings, {name: x for name, x in tensors.items() if name.startswith("optimizer.")}
 
 
+@pytest.fixture(scope="module")
+def sound_momenta(toy, tmp_path_factory):
+    """Trains a job without a fault, uncompiled, once for each family and settings."""
+    known = {}
+
+    def momenta(family, settings):
+        settings = {name: x for name, x in settings.items() if name not in COMPILED}
+        key = family, repr(settings)
+        if key not in known:
+            config = tiny_config(toy, tmp_path_factory.mktemp("sound"), family, **BRIEF, **settings)
+            warnings, known[key] = train(config)
+            assert not warnings
+        return known[key]
+
+    return momenta
+
+
 COMPILED = {"compile": True, "compile_backend": "eager"}
 
 
@@ -173,24 +192,20 @@ COMPILED = {"compile": True, "compile_backend": "eager"}
     ids=lambda value: getattr(value, "__name__", ""),
 )
 def test_a_fault_gives_one_warning_and_every_gradient_is_right(
-    tiny, plant, family, settings, kernel, symptom
+    tiny, sound_momenta, plant, family, settings, kernel, symptom
 ):
     config = tiny(family, **BRIEF, **settings)
     last = ranks_of(config) - 1
     (warning,), found = train(config, plant, on_rank=last)
     assert f"the {kernel} kernel fails on rank {last} (" in warning and symptom in warning
-    quiet, expected = train(
-        tiny(family, **BRIEF, **settings | {"compile": False}, job_name="sound")
-    )
-    assert not quiet
-    assert_all_close(found, expected, 1e-4)
+    assert_all_close(found, sound_momenta(family, settings), 1e-4)
     assert JobFolder.of(config).saved_config().plain_kernels == []  # A restart tries again.
 
 
-def test_without_the_check_the_fault_gets_through(tiny):
+def test_without_the_check_the_fault_gets_through(tiny, sound_momenta):
     config = tiny("gemma3", **BRIEF, kernel_check=False)
     warnings, found = train(config, window_one_key_too_wide)
-    expected = train(tiny("gemma3", **BRIEF, job_name="sound"))[1]
+    expected = sound_momenta("gemma3", {})
     assert not warnings
     with pytest.raises(AssertionError):
         assert_all_close(found, expected, 1e-2)

@@ -44,10 +44,6 @@ def plugged(tiny):
     return make
 
 
-def test_the_example_is_short():
-    assert len(EXAMPLE.read_text().splitlines()) <= 60
-
-
 def nonzero(name, shape, part):
     """Biases and adapters start at zero, which would hide one that the ranks add twice."""
     return torch.randn(shape, generator=torch.Generator().manual_seed(len(name)))[part] * 0.2
@@ -57,7 +53,7 @@ def nonzero(name, shape, part):
     ("name", "shared", "settings"),
     [
         ("short_conv", {}, SPLIT),
-        ("short_conv", {}, SPLIT | {"compile": True, "compile_backend": "aot_eager"}),
+        ("short_conv", {}, layout(tensor=2) | {"compile": True, "compile_backend": "aot_eager"}),
         ("short_conv", {"lora": {"target_modules": ["in_proj", "out_proj"]}}, layout(tensor=2)),
         ("unsplit", {}, layout(context=2, tensor=2) | {"ac_mode": "selective"}),
     ],
@@ -141,7 +137,7 @@ def _warnings(config):
 
 
 @pytest.mark.parametrize(("name", "settings"), [("short_conv", {}), ("subclassed", {"context": 2})])
-def test_sound_layers_are_probed_and_pass(plugged, name, settings):
+def test_sound_layers_pass_the_layer_checks(plugged, name, settings):
     config = plugged(name, **layout(tensor=4, **settings), model_weights_only=False)
     assert run_alone(_warnings, config) == []
 

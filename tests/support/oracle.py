@@ -143,7 +143,7 @@ def hf_config(family):
 
 
 def randomized(model):
-    """With weights large enough for attention to be sharp, and norms that are not all alike."""
+    """Builds a model whose weights make attention sharp, and whose norms are not all alike."""
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         stored = model.state_dict().keys()
@@ -187,12 +187,12 @@ def load_hf(folder, dtype=torch.float32):
 
 
 def hf_names(spec):
-    """Of our parameters. A stack has one name, as in transformers' memory."""
+    """Maps our parameters' names to transformers'. A stack has one name, as in their memory."""
     return {k: v.hf_name.replace(".{}", "") for k, v in parameter_specs(spec.build()).items()}
 
 
 def by_our_names(theirs, architecture, take=None):
-    """Their parameters and buffers, or what `take` takes of each parameter. None may be left."""
+    """Returns all their buffers and parameters, or `take` of each parameter, by our names."""
     named = {name: take(x) if take else x for name, x in theirs.named_parameters()}
     result, spec = {}, ModelSpec(architecture)
     for ours, name in hf_names(spec).items():

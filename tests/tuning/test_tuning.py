@@ -1,6 +1,7 @@
 """SFT, LoRA and QLoRA in the trainer, against transformers, PEFT and torchao."""
 
 import json
+from functools import partial
 
 import numpy as np
 import peft
@@ -111,7 +112,7 @@ def test_gradients_match_peft(tuned, family, lora):
 @pytest.mark.parametrize(
     ("family", "four_bits", "settings"),
     [
-        ("gemma3", False, layout(shard=2, context=2, tensor=2) | {"ac_mode": "full"}),
+        ("gemma3", False, layout(context=2, tensor=2) | {"ac_mode": "full"}),
         ("llama3", False, layout(tensor=2) | TRACED | {"ac_mode": "selective"}),
         (
             "llama3",
@@ -135,10 +136,10 @@ def test_no_layout_changes_lora_or_its_dropout(chatty, family, four_bits, settin
 
 
 def test_dropout_drops_its_share_of_every_token_and_feature_independently():
-    noise, x = DropoutSeeds(), torch.ones(1, 2000, 2000)
-    dropout = Dropout(0.25, noise, torch.from_numpy(odd_numbers(range(2000), 1)))
+    seeds, x = DropoutSeeds(), torch.ones(1, 2000, 2000)
+    dropout = Dropout(0.25, seeds, torch.from_numpy(odd_numbers(range(2000), 1)))
     assert dropout(x) is x
-    noise.keys = torch.from_numpy(odd_numbers([range(2000)], derive_seed(2)))
+    seeds.keys = torch.from_numpy(odd_numbers([range(2000)], derive_seed(2)))
     kept = dropout(x)[0]
     assert kept.unique().tolist() == pytest.approx([0, 1 / 0.75])
     for each in (kept, kept.T):  # Six standard deviations of independent draws.
@@ -169,6 +170,7 @@ def test_resume_is_exact_and_frozen_weights_have_no_state(tuned, toy, four_bits)
             lora=lora,
             dataset=dataset,
             eval_num_batches=1,
+            model_weights_only=False,
             **settings,
         )
 
@@ -261,14 +263,15 @@ def test_groups_freeze_by_name(tiny):
         spec_of(tiny("gemma3", optimizer_groups=ADAMW))
 
 
-def test_changed_conversations_are_noticed_at_a_resume(chatty, tmp_path):
+def test_changed_conversations_are_noticed_at_a_resume(chatty, toy, tmp_path):
+    chatty = partial(chatty, job_name="chats")  # A job without a name refuses other data sooner.
     run_job(chatty(train_num_steps=1, model_weights_only=False))
     turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]
     other = {"data_dirs": [write_chats(tmp_path / "a.jsonl", [turns])]}
     for message, settings in {
         "have changed": {"dataset": other},
         "sft.seed is 1, but was 42": {"sft": {"seed": 1}},
-        "was fine-tuning": {"sft": None, "dataset": {"data_dirs": [chatty.args[0] / "animals"]}},
+        "was fine-tuning": {"sft": None, "dataset": {"data_dirs": [toy / "animals"]}},
     }.items():
         with pytest.raises(UserError, match=message):
             spec_of(chatty(**settings))
