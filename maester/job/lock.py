@@ -1,8 +1,7 @@
-"""One live job for each folder. The kernel holds the locks, so a killed job leaves none behind.
+"""The lock that keeps a second job out of a job's folder.
 
-There are two. A POSIX lock holds across the nodes of GPFS, where a `flock` holds only within one.
-The `flock` is all that a job knows whose code is an older copy. Each has its own file, because NFS
-and Lustre would let the two block each other.
+The kernel holds it, so a killed job leaves none behind. It is a POSIX lock, because that holds
+across the nodes of GPFS, where a `flock` holds only within one node.
 """
 
 import errno
@@ -11,124 +10,99 @@ import os
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import ClassVar
-
-from filelock import FileLock, Timeout
 
 from maester.errors import UserError
 from maester.files import writing
 from maester.job.folder import JobFolder
 
+_LOCK_FILE = ".lock-posix"
 _PATIENCE_SECONDS = 0.2
-"""Outlasts a look by `is_locked`."""
-_BUSY = (errno.EAGAIN, errno.EACCES)
+"""A job waits this long for the lock, because `is_locked` holds it for a moment."""
 
+_holders: dict[Path, int] = {}
+"""Maps each lock file that this process holds to its process id.
 
-class _PosixLock:
-    """It belongs to the process, which loses it on closing any descriptor of the file. So the file
-    is opened only here, and never a second time."""
-
-    _holders: ClassVar[dict[Path, int]] = {}
-    """With the process id, as a forked child has this table but not the locks."""
-
-    def __init__(self, job: JobFolder):
-        self.path = job.lock.with_name(f"{job.lock.name}-posix")
-        self._descriptor: int | None = None
-
-    def acquire(self) -> None:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while self._descriptor is None:
-            self._descriptor = self._try(os.O_RDWR | os.O_CREAT, fcntl.LOCK_EX)
-            if self._descriptor is None:
-                if time.monotonic() > deadline:
-                    raise Timeout(str(self.path))
-                time.sleep(0.02)
-        self._holders[self.path] = os.getpid()
-
-    def release(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-            self._descriptor = None
-            del self._holders[self.path]
-
-    def is_taken(self) -> bool:
-        try:
-            descriptor = self._try(os.O_RDONLY, fcntl.LOCK_SH)
-        except OSError:
-            return False
-        if descriptor is not None:
-            os.close(descriptor)
-        return descriptor is None
-
-    def _try(self, flags: int, kind: int) -> int | None:
-        """A descriptor with the lock, or None if it is taken."""
-        if self._holders.get(self.path) == os.getpid():
-            return None
-        descriptor = os.open(self.path, flags, 0o666)
-        try:
-            fcntl.lockf(descriptor, kind | fcntl.LOCK_NB)
-        except OSError as error:
-            os.close(descriptor)
-            if error.errno in _BUSY:
-                return None
-            raise
-        return descriptor
+A process loses a POSIX lock when it closes any descriptor of the file, so it must not open these
+files again. The id tells a forked child, which inherits this table, that it lacks the locks.
+"""
 
 
 class JobLock:
     def __init__(self, job: JobFolder):
-        self._job, self._posix = job, _PosixLock(job)
-        # A soft lock would outlive a killed job.
-        self._flock = FileLock(
-            job.lock, timeout=_PATIENCE_SECONDS, fallback_to_soft=False, preserve_lock_file=True
-        )
+        self._job = job
+        self._path = job.root / _LOCK_FILE
+        self._descriptor: int | None = None
         self.is_supported = True
-        """Until taking it has shown otherwise."""
+        """This turns false if `take` finds that the file system has no locks."""
 
     def take_if_started(self) -> None:
-        """Before anything is read from the folder. A new job has none to lock yet."""
-        if self._job.lock.exists():
+        """Takes the lock if a job has used the folder, and creates nothing for a new job."""
+        if self._path.exists():
             self.take()
 
     def take(self) -> None:
+        """Creates the folder and locks it. Raises a `UserError` if another job has the lock."""
+        if self._descriptor is not None:
+            return
+        deadline = time.monotonic() + _PATIENCE_SECONDS
         with writing(self._job.root):
             self._job.root.mkdir(parents=True, exist_ok=True)
-            self._job.lock.open("a").close()
-        has_flock, has_posix = self._acquire(self._flock), self._acquire(self._posix)
-        self.is_supported = has_flock or has_posix
-
-    def _acquire(self, lock: FileLock | _PosixLock) -> bool:
-        """Whether the file system has such locks."""
-        try:
-            lock.acquire()
-        except Timeout:
-            self.close()
-            status = self._job.read_status()
-            where = f" (process {status['pid']} on {status['host']})" if status else ""
-            raise UserError(
-                f"The job {self._job.root} is running already{where}. To stop it, create the file "
-                f"{self._job.stop_file}. To run another, set job_name."
-            ) from None
-        except OSError:
-            return False
-        return True
+            try:
+                while (descriptor := _open_locked(self._path, is_exclusive=True)) is None:
+                    if time.monotonic() > deadline:
+                        raise self._running_already()
+                    time.sleep(0.02)
+            except _NoLocks:
+                self.is_supported = False
+                return
+        self._descriptor = descriptor
+        _holders[self._path] = os.getpid()
 
     def warn_if_unsupported(self, warn: Callable[[str], None]) -> None:
         if not self.is_supported:
             warn("This file system has no locks, so nothing keeps a second job out of the folder.")
 
     def close(self) -> None:
-        self._posix.release()
-        self._flock.release(force=True)
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
+            del _holders[self._path]
+
+    def _running_already(self) -> UserError:
+        status = self._job.read_status()
+        where = f" (process {status['pid']} on {status['host']})" if status else ""
+        return UserError(
+            f"The job {self._job.root} is running already{where}. To stop it, create the file "
+            f"{self._job.stop_file}. To run another, set job_name."
+        )
 
 
 def is_locked(job: JobFolder) -> bool:
-    """Not with filelock, which could not look at a folder that this user may only read."""
-    if _PosixLock(job).is_taken():
-        return True
+    """Returns whether a job is running in the folder, which this user need only be able to read."""
     try:
-        with job.lock.open() as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
+        descriptor = _open_locked(job.root / _LOCK_FILE, is_exclusive=False)
+    except (OSError, _NoLocks):
+        return False
+    if descriptor is None:
+        return True
+    os.close(descriptor)
     return False
+
+
+class _NoLocks(Exception):
+    """The file system does not support POSIX locks."""
+
+
+def _open_locked(path: Path, is_exclusive: bool) -> int | None:
+    """Returns a descriptor that holds the file's lock, or None if the lock is taken."""
+    if _holders.get(path) == os.getpid():
+        return None
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT if is_exclusive else os.O_RDONLY, 0o666)
+    try:
+        fcntl.lockf(descriptor, (fcntl.LOCK_EX if is_exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+    except OSError as error:
+        os.close(descriptor)
+        if error.errno in (errno.EAGAIN, errno.EACCES):
+            return None
+        raise _NoLocks from error
+    return descriptor

@@ -15,15 +15,14 @@ from maester.job.lock import JobLock, is_locked
 
 HOLD = """
 import fcntl, sys
-file = open(sys.argv[2], "a")
+file = open(sys.argv[1], "a")
 try:
-    getattr(fcntl, sys.argv[1])(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 except OSError:
     sys.exit()
 print("held", flush=True)
 input()
 """
-FILES = {"flock": ".lock", "lockf": ".lock-posix"}
 
 
 @pytest.fixture
@@ -33,10 +32,9 @@ def job(tiny):
 
 
 @contextmanager
-def other_process(job, call):
-    """Tries for one lock, and is killed in the end. With `lockf` it is a job as another node of
-    GPFS sees it, and with `flock` a job of the first release."""
-    command = [sys.executable, "-S", "-c", HOLD, call, job.root / FILES[call]]
+def other_process(job):
+    """Yields whether another process has got the lock, and kills that process in the end."""
+    command = [sys.executable, "-S", "-c", HOLD, job.root / ".lock-posix"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         try:
             yield bool(process.stdout.readline())
@@ -44,40 +42,43 @@ def other_process(job, call):
             process.kill()
 
 
-def is_free(job, call):
-    with other_process(job, call) as has_it:
+def is_free(job):
+    with other_process(job) as has_it:
         return has_it
 
 
-@pytest.mark.parametrize("call", FILES)
-def test_either_lock_keeps_a_job_out_until_its_holder_dies(job, call):
+@pytest.mark.parametrize("take", [JobLock.take, JobLock.take_if_started])
+def test_the_lock_keeps_a_job_out_until_its_holder_dies(job, take):
     with closing(JobLock(job)) as lock:
-        with other_process(job, call):
+        with other_process(job):
             assert is_locked(job)
             with pytest.raises(UserError, match="running already"):
-                lock.take()
+                take(lock)
         assert not is_locked(job)
-        lock.take()
+        take(lock)
+        assert not is_free(job)
 
 
-def test_the_locks_outlast_what_their_own_process_does(job):
+def test_looking_at_a_new_job_creates_nothing(job):
+    JobLock(job).take_if_started()
+    assert not is_locked(job) and not list(job.root.iterdir())
+
+
+def test_the_lock_outlasts_what_its_own_process_does(job):
     with closing(JobLock(job)) as lock:
         lock.take()
         lock.take()
         assert is_locked(job)
-        with mock.patch("fcntl.flock"), pytest.raises(UserError, match="running already"):
+        with pytest.raises(UserError, match="running already"):
             JobLock(job).take()
-        assert not any(is_free(job, call) for call in FILES)
-    assert all(is_free(job, call) for call in FILES)
+        assert not is_free(job)
+    assert is_free(job)
 
 
-@pytest.mark.parametrize("lacking", [["flock"], ["lockf"], ["flock", "lockf"]])
-def test_one_kind_of_lock_is_enough(job, monkeypatch, lacking):
-    for call in lacking:
-        monkeypatch.setattr(fcntl, call, mock.Mock(side_effect=OSError(errno.ENOSYS, "No")))
+def test_a_file_system_without_locks_gives_a_warning(job, monkeypatch):
+    monkeypatch.setattr(fcntl, "lockf", mock.Mock(side_effect=OSError(errno.ENOSYS, "No")))
     warnings = []
     with closing(JobLock(job)) as lock:
         lock.take()
         lock.warn_if_unsupported(warnings.append)
-        assert [call for call in FILES if is_free(job, call)] == lacking
-    assert bool(warnings) == (len(lacking) == 2)
+        assert len(warnings) == 1 and not is_locked(job)
