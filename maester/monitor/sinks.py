@@ -11,7 +11,7 @@ from maester.job.folder import JobFolder
 from maester.monitor.metrics_file import MetricsFile, SamplesFile
 
 Metrics = dict[str, Any]
-"""Numbers, and tables of them that only metrics.jsonl gets."""
+"""The values are numbers, or tables of numbers. Only metrics.jsonl gets the tables."""
 
 
 class Sample(NamedTuple):
@@ -20,25 +20,28 @@ class Sample(NamedTuple):
 
 
 class Sink(Protocol):
-    """A step's task scores come in a second `write`. One that also has
-    `write_samples(step, samples)` gets those."""
+    """Receives the metrics of each logged step.
+
+    A step's task scores come in a second `write`. A sink that also has a method
+    `write_samples(step, samples)` gets the generated samples.
+    """
 
     def write(self, step: int, metrics: Metrics) -> None: ...
     def close(self, failed: bool) -> None: ...
 
 
 SINKS: dict[str, Callable[[Config, int], Sink]] = {}
-"""Those of plug-ins. Each is made from the stored config and the number of steps done."""
+"""Plug-ins register sinks here. Each is made from the stored config and the steps done."""
 
 
 def open_sinks(config: Config, steps_done: int, warn: Warn) -> list[Sink]:
-    """Steps after `steps_done` are about to be repeated, so their old records are dropped."""
+    """Opens all of a job's sinks, and drops their records after `steps_done`, which will repeat."""
     job = JobFolder.of(config)
 
     def tensorboard() -> Sink:
         from maester.monitor.tensorboard import TensorBoard
 
-        return TensorBoard(job.tensorboard, steps_done, warn)
+        return TensorBoard(job.tensorboard, steps_done)
 
     def wandb() -> Sink:
         from maester.monitor.wandb import WandB
@@ -52,10 +55,11 @@ def open_sinks(config: Config, steps_done: int, warn: Warn) -> list[Sink]:
         makers.append(("TensorBoard", tensorboard))
     if config.enable_wandb and config.wandb_choice("wandb_mode") != "disabled":
         makers.append(("W&B", wandb))
-    guarded = (_Guarded(name, make, warn) for name, make in makers)
-    files: list[Sink]
-    files = [MetricsFile(job.metrics, steps_done, warn), SamplesFile(job.samples, steps_done, warn)]
-    return [*files, *guarded]
+    return [
+        MetricsFile(job.metrics, steps_done, warn),
+        SamplesFile(job.samples, steps_done, warn),
+        *(_Guarded(name, make, warn) for name, make in makers),
+    ]
 
 
 def _numbers(metrics: Metrics) -> dict[str, float]:
@@ -63,10 +67,11 @@ def _numbers(metrics: Metrics) -> dict[str, float]:
 
 
 class _Guarded:
-    """A sink that must not end the job. Its first failure is a warning, and ends only itself."""
+    """Keeps a sink from ending the job. Its first failure is a warning, and ends only the sink."""
 
     def __init__(self, name: str, make: Callable[[], Sink], warn: Warn):
-        self._name, self._warn = name, warn
+        self._name = name
+        self._warn = warn
         self._sink: Sink | None = None
         with self._guarding():
             self._sink = make()

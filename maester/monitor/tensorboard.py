@@ -2,7 +2,6 @@
 
 # mypy: disable-error-code="import-untyped"
 
-import io
 import socket
 import textwrap
 import time
@@ -14,25 +13,23 @@ from tensorboard.compat.proto.tensor_pb2 import TensorProto
 from tensorboard.compat.proto.types_pb2 import DT_STRING
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from maester.errors import Warn, printable
-from maester.monitor.appending import AppendOnlyFile, Gaps
+from maester.errors import printable
 
 
 class TensorBoard:
-    """A `Sink`. `SummaryWriter` would not do: one failed write ends its thread for good, and
-    leaves half a record, after which TensorBoard reads no further."""
+    """This `Sink` writes an event file for each start of the job.
 
-    def __init__(self, folder: Path, steps_done: int, warn: Warn):
+    It writes in the caller's thread, so that a kill loses nothing and a failure is raised at once.
+    """
+
+    def __init__(self, folder: Path, steps_done: int):
+        folder.mkdir(parents=True, exist_ok=True)
         now = time.time()
         # TensorBoard reads a folder's files in the order of their names.
-        path = folder / f"events.out.tfevents.{now:.6f}.{socket.gethostname()}"
-        self._file, self._gaps = AppendOnlyFile(path), Gaps(folder, warn)
+        self._path = folder / f"events.out.tfevents.{now:.6f}.{socket.gethostname()}"
+        self._append(Event(wall_time=now, file_version="brain.Event:2"))
         restart = SessionLog(status=SessionLog.START)  # It hides older records from its step on.
-        self._header = [
-            Event(wall_time=now, file_version="brain.Event:2"),
-            Event(wall_time=now, step=steps_done + 1, session_log=restart),
-        ]
-        self._append()
+        self._append(Event(wall_time=now, step=steps_done + 1, session_log=restart))
 
     def write(self, step: int, metrics: dict[str, float]) -> None:
         values = [Summary.Value(tag=printable(key), simple_value=x) for key, x in metrics.items()]
@@ -42,7 +39,7 @@ class TensorBoard:
         kind = SummaryMetadata(plugin_data=SummaryMetadata.PluginData(plugin_name="text"))
         values = []
         for number, (prompt, text) in enumerate(samples):
-            # Indented, which keeps TensorBoard from reading it as Markdown.
+            # Indenting keeps TensorBoard from reading it as Markdown.
             shown = textwrap.indent(printable(f"{prompt}\n---\n{text}"), "    ", lambda _: True)
             tensor = TensorProto(dtype=DT_STRING, string_val=[shown.encode()])
             values.append(Summary.Value(tag=f"samples/{number}", metadata=kind, tensor=tensor))
@@ -51,10 +48,6 @@ class TensorBoard:
     def close(self, failed: bool) -> None:
         pass
 
-    def _append(self, *events: Event) -> None:
-        writer = RecordWriter(records := io.BytesIO())
-        for event in [*self._header, *events]:
-            writer.write(event.SerializeToString())
-        with self._gaps.tolerated():
-            self._file.append(records.getvalue())
-            self._header = []
+    def _append(self, event: Event) -> None:
+        with self._path.open("ab") as file:
+            RecordWriter(file).write(event.SerializeToString())

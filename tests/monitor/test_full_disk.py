@@ -50,13 +50,19 @@ def _log_steps(config, rooms):
 @pytest.mark.parametrize(
     ("rooms", "steps"), [([None, None, 1500, 1500, None], [1, 4]), ([0, 10, None, None], [2, 3])]
 )
-def test_metrics_and_tensorboard_warn_once_and_write_again(tmp_path, rooms, steps):
+def test_the_metrics_file_warns_once_keeps_whole_lines_and_writes_again(tmp_path, rooms, steps):
+    config = Config(dump_dir=tmp_path, enable_tensorboard=False)
+    (warning,) = run_alone(_log_steps, config, rooms)
+    assert "File too large" in warning and column(metrics_of(config), "step") == steps
+
+
+def test_tensorboard_ends_with_a_warning_and_a_restart_goes_on(tmp_path):
     config = Config(dump_dir=tmp_path, enable_tensorboard=True)
-    warnings = run_alone(_log_steps, config, rooms)
-    assert len(warnings) == 2 and all("File too large" in each for each in warnings)
-    assert column(metrics_of(config), "step") == steps
+    _, warning = run_alone(_log_steps, config, [None, None, 1500, None])
+    assert "goes on without TensorBoard" in warning
+    open_sinks(config, 3, pytest.fail)[-1].write(4, {"loss": 2.0})
     reader = EventAccumulator(str(JobFolder.of(config).tensorboard)).Reload()
-    assert [(x.step, x.value) for x in reader.Scalars("loss")] == [(n, n / 2) for n in steps]
+    assert [(x.step, x.value) for x in reader.Scalars("loss")] == [(1, 0.5), (4, 2.0)]
     assert reader.file_version == 2
 
 

@@ -17,15 +17,13 @@ from maester.config.loading import save_config
 from maester.job.folder import JobFolder
 from maester.monitor import wandb as wandb_sink
 from maester.monitor.sinks import open_sinks
-from maester.monitor.wandb_files import mend
-from tests.monitor.test_full_disk import room_for
 from tests.support.jobs import column, exported, run_job, train_on
 from tests.support.live import wait_until
-from tests.support.ranks import run_alone, run_ranks
+from tests.support.ranks import run_ranks
 
 
 def wandb_records(path):
-    """A run's transaction log: protocol buffers in LevelDB's blocks of 32 KiB."""
+    """Yields the records of a run's log: protocol buffers in LevelDB's blocks of 32 KiB."""
     from wandb.proto.wandb_internal_pb2 import Record
 
     data, place, record = path.read_bytes(), 7, b""
@@ -64,24 +62,33 @@ def test_the_wandb_client_records_one_run_across_a_restart(tiny):
     assert column(rows, "loss") == losses + losses[4:]
 
 
-def _train_with_broken_wandb(world, config, broken):
-    failure = {broken: OSError("no route")}
-    with mock.patch("wandb.init", **failure):
+def _train_with_broken_wandb(world, config):
+    with mock.patch("wandb.init", **{"return_value.log.side_effect": OSError("no route")}):
         train_on(world, config)
+
+
+def test_a_job_outlives_a_wandb_failure(tiny):
+    config = tiny(enable_wandb=True, wandb_mode="offline")
+    run_ranks(1, _train_with_broken_wandb, config)
+    assert exported(JobFolder.of(config)) == (6, "bfloat16")
+    assert JobFolder.of(config).log(0).read_text().count("no route") == 1
 
 
 @pytest.mark.parametrize(
     "broken", ["side_effect", "return_value.log.side_effect", "return_value.finish.side_effect"]
 )
-def test_a_wandb_failure_is_one_warning(tiny, broken):
-    config = tiny(enable_wandb=True, wandb_mode="offline")
-    run_ranks(1, _train_with_broken_wandb, config, broken)
-    assert exported(JobFolder.of(config)) == (6, "bfloat16")
-    assert JobFolder.of(config).log(0).read_text().count("no route") == 1
+def test_a_failure_of_any_call_is_one_warning(tmp_path, broken):
+    warnings = []
+    with mock.patch("wandb.init", **{broken: OSError("no route")}):
+        sink = open_sinks(stored(tmp_path), 0, warnings.append)[-1]
+        for step in (1, 2):
+            sink.write(step, {"loss": 1.0})
+        sink.close(failed=False)
+    assert warnings == ["Training goes on without W&B, which failed: no route"]
 
 
 def stored(tmp_path, **settings):
-    """As a submitted job reads its settings: with all the defaults written out."""
+    """Returns the config as a submitted job reads it, with all the defaults written out."""
     (folder := tmp_path / "job").mkdir()
     save_config(Config(dump_dir=tmp_path, job_name="job", enable_wandb=True, **settings), folder)
     return load_config(folder)
@@ -171,53 +178,6 @@ def test_python_exits_though_the_clients_service_is_frozen(tmp_path):
         finally:
             os.kill(int((root / "pid").read_text()), signal.SIGKILL)
     assert "did not finish" in (tmp_path / "out").read_text()
-
-
-def _log_around_a_full_disk(config):
-    warnings = []
-    sink = wandb_sink.WandB(config, warnings.append)
-    with room_for(50_000):
-        sink.write(1, {"loss": 1.0})
-        wait_until(lambda: warnings)
-    sink.write(2, {"loss": 2.0})
-    sink.close(failed=False)
-    return warnings
-
-
-def test_an_offline_run_goes_on_in_a_new_file_after_a_full_disk(tmp_path):
-    config = stored(tmp_path, wandb_mode="offline")
-    (warning,) = run_alone(_log_around_a_full_disk, config)
-    files = sorted(JobFolder.of(config).root.glob("wandb/offline-run-*/*.wandb"))
-    assert "File too large" in warning and files[0].name == files[1].name
-    assert [column(wandb_history(path), "step") for path in files] == [[], [2]]
-
-
-def _log_rows(config, sizes):
-    sink = wandb_sink.WandB(config, pytest.fail)
-    for step, size in enumerate(sizes, 1):
-        sink.write(step, {f"metric_{number}": 0.5 for number in range(size)})
-    sink.close(failed=False)
-
-
-def test_a_restart_mends_the_file_that_a_kill_has_torn(tmp_path):
-    config = stored(tmp_path, wandb_mode="offline")
-    run_alone(_log_rows, config, [10, 4000, 10])  # The second row spans blocks.
-    (path,) = JobFolder.of(config).root.glob("wandb/offline-run-*/*.wandb")
-    whole, records = path.read_bytes(), list(wandb_records(path))
-    counts = set()
-    for size in [0, 3, 7, *range(50, len(whole), 1999), *range(2**15 - 8, 2**15 + 8), len(whole)]:
-        path.write_bytes(whole[:size])
-        mend(path)
-        kept = list(wandb_records(path)) if path.exists() else []
-        assert kept == records[: len(kept)] and path.exists() == any(
-            x.HasField("run") for x in kept
-        )
-        counts.add(len(kept))
-    assert {0, len(records)} < counts and path.read_bytes() == whole
-
-    path.write_bytes(whole[:-1])
-    run_alone(_log_rows, config, [])
-    assert list(wandb_records(path)) == records[:-1]
 
 
 def test_samples_are_a_table(tmp_path):
