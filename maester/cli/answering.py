@@ -24,20 +24,22 @@ from maester.training.inference import built, load_for_evaluation
 
 
 def answer_aloud(config: Config, world: World, overrides: Overrides, audio: Path, out: Path) -> int:
-    """Prints the words that the model writes as text."""
+    """Writes the model's spoken answer to `out`, and prints any words that it wrote as text."""
     spec = find_weights(config, world, overrides)
     if (settings := spec.model.speech) is None:
         raise UserError("These weights were not trained with [speech], and cannot hear --audio.")
-    codec: list[Codec] = []
+    codec: Codec | None = None  # Only rank 0 has one.
 
     def listen() -> Features:
+        """Encodes the question, and checks all that can fail before the model is built."""
+        nonlocal codec
         format_for(out)
         try:
             question = read_question(str(audio), Path(), settings.max_audio_len)
         except BadRecord as error:
             raise UserError(f"--audio {error}.") from None
         spec.start.with_checksums(spec.model)
-        codec.append(Codec(settings, world.device))
+        codec = Codec(settings, world.device)
         return Whisper(settings, world.device).features(question)
 
     def say_if_a_warning(text: str) -> None:
@@ -49,8 +51,8 @@ def answer_aloud(config: Config, world: World, overrides: Overrides, audio: Path
     features = world.from_rank0(listen)
     runner, _ = built(spec, config, world, say_if_a_warning)
     load_for_evaluation(spec, runner, config.seed)
-    most = overrides.get("evaluation.max_new_tokens")
-    (ids,) = answers([features], spec, runner, most and int(most))
+    limit = overrides.get("evaluation.max_new_tokens")
+    (ids,) = answers([features], spec, runner, int(limit) if limit else None)
 
     def speak() -> None:
         text = [each for each in ids if each < settings.audio_token_offset]
@@ -59,7 +61,8 @@ def answer_aloud(config: Config, world: World, overrides: Overrides, audio: Path
             print(printable(spec.evaluation.prompter.decode(text).strip()))
         if not len(frames):
             raise UserError(f"The answer has no audio for {out}. Train on until text_ratio is 0.")
-        write_recording(codec[0].decode(frames), out)
+        assert codec is not None
+        write_recording(codec.decode(frames), out)
         if text:
             warn(f"The model wrote those words as text, so {out} lacks them.")
 
@@ -68,21 +71,29 @@ def answer_aloud(config: Config, world: World, overrides: Overrides, audio: Path
 
 
 def answers(
-    questions: Sequence[Features], spec: WeightsSpec, runner: Runner, most: int | None = None
+    questions: Sequence[Features],
+    spec: WeightsSpec,
+    runner: Runner,
+    max_new_tokens: int | None = None,
 ) -> list[list[int]]:
-    """Each one's tokens: at most that many, or what a sequence had room for in training."""
+    """Returns the token ids of the answer to each spoken question.
+
+    Without `max_new_tokens`, an answer may be as long as a sequence had room for in training.
+    """
     settings: SpeechSettings | None = spec.model.speech
     assert settings
     counts = [vectors_of(len(each), settings) for each in questions]
     rows = [stacked(x, settings, count) for x, count in zip(questions, counts, strict=True)]
     runner.input_features = runner.sent(np.concatenate(rows))[None]
-    (like,), ends = spec.evaluation.prompts(), np.cumsum(counts)
-    length = spec.start.state.seq_len if spec.start.state else spec.step.seq_len
+    (template,) = spec.evaluation.prompts()
+    ends = np.cumsum(counts)
+    seq_len = spec.start.state.seq_len if spec.start.state else spec.step.seq_len
     prompts: dict[int, Prompt] = {
         number: replace(
-            like,
+            template,
+            # The id -1 - n stands for row n of the input features.
             ids=-1 - np.arange(end - count, end, dtype=np.int32),
-            max_new_tokens=most or max(1, length + 1 - count),
+            max_new_tokens=max_new_tokens or max(1, seq_len + 1 - count),
         )
         for number, (count, end) in enumerate(zip(counts, ends, strict=True))
     }

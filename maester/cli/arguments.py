@@ -20,8 +20,12 @@ _TRUTHS = ("true", "false", "1", "0", "yes", "no", "on", "off")
 
 
 class Parser(argparse.ArgumentParser):
+    """Parses a command's arguments, and raises a `UserError` where argparse would exit."""
+
     def __init__(self, command: str, description: str, takes_settings: bool = False):
-        self._takes_settings, self._flags = takes_settings, set[str]()
+        self.command = command
+        self._takes_settings = takes_settings
+        self._flags: set[str] = set()
         super().__init__(f"maester {command}", description=description, allow_abbrev=False)
 
     def add_argument(self, *names: str, **options: Any) -> argparse.Action:
@@ -37,8 +41,13 @@ class Parser(argparse.ArgumentParser):
     def parse_with_overrides(
         self, words: Sequence[str]
     ) -> tuple[argparse.Namespace, dict[str, str]]:
-        """Every `--name value` or `--name=value` that is not the command's own is a setting."""
-        own, overrides, rest = [], {}, list(words)
+        """Returns the command's own arguments, and the overrides of settings.
+
+        Every `--name value` or `--name=value` that is not the command's own is such an override.
+        """
+        own: list[str] = []
+        overrides: dict[str, str] = {}
+        rest = list(words)
         while rest:
             word = rest.pop(0)
             flag, equals, value = word.partition("=")
@@ -53,11 +62,14 @@ class Parser(argparse.ArgumentParser):
 
 
 def load_with_plugins(source: str, overrides: dict[str, str]) -> Config:
-    load_plugins((config := load_config(source, overrides)).plugins)
+    """Loads a config and its plug-ins. A job that has begun keeps the values that it began with."""
+    config = load_config(source, overrides)
+    load_plugins(config.plugins)
     return as_resumed(config)
 
 
 def warn_once() -> Callable[[str], None]:
+    """Returns a function that prints each distinct warning once."""
     return functools.cache(warn)
 
 
@@ -68,7 +80,7 @@ def positive(text: str) -> int:
 
 
 def checkpoints_at(path: Path, damaged_too: bool = False) -> list[Path]:
-    """Those that a JOB_OR_CHECKPOINT argument names, oldest first."""
+    """Returns the checkpoints that a JOB_OR_CHECKPOINT argument names, oldest first."""
     if not (found := find_checkpoints(path, damaged_too)):
         raise UserError(
             f"{path} is neither a job folder, like jobs/demo, nor a checkpoint, like "
@@ -78,14 +90,14 @@ def checkpoints_at(path: Path, damaged_too: bool = False) -> list[Path]:
 
 
 def refuse_inside_the_data(out: Path, dataset: DatasetSettings) -> None:
-    """The next reading of that source would take `out` for a part of it."""
+    """Refuses an output inside a source, as the next reading would take it for a part of that."""
     for source in [*dataset.data_dirs, *dataset.eval_dirs]:
         if out.is_relative_to(Path(source).resolve()):
             raise UserError(f"{out} is inside the source {source}. Give a place outside the data.")
 
 
 def _take_value(name: str, rest: list[str]) -> str:
-    """A switch may stand alone, for true."""
+    """Pops the value of the setting `name` from the words after it. A switch alone means true."""
     setting = next((each for each in all_settings() if each.name == name), None)
     if setting and setting.is_switch:
         return rest.pop(0) if rest and rest[0].lower() in _TRUTHS else "true"

@@ -1,6 +1,5 @@
 """`maester attempt`, which only `slurm.sh` runs, and only from its own copy of the code."""
 
-import importlib
 import os
 import signal
 
@@ -11,13 +10,16 @@ from maester.job.folder import JobFolder
 
 
 def run(words: list[str]) -> int:
+    """Runs `attempt check`, `attempt begin JOB` or `attempt end JOB SLURM_STATE`."""
     if words == ["check"]:
-        importlib.import_module("maester.training.startup")
+        import maester.training.startup  # noqa: F401  It needs all the libraries that a job does.
+
         return 0
     for number in (signal.SIGTERM, signal.SIGUSR1):  # SLURM may be ending the job meanwhile.
         signal.signal(number, signal.SIG_IGN)
     action, folder, *slurm_says = words
-    job = JobFolder.of(config := load_config(folder))
+    config = load_config(folder)
+    job = JobFolder.of(config)
     if action == "begin":
         status, line = attempts.begin(job, config, os.environ["SLURM_JOB_ID"])
     else:

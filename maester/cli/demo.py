@@ -35,13 +35,15 @@ def run(words: list[str]) -> int:
         overrides = {name: str(value) for name, value in task.items()} | overrides
     else:
         print(f"For a task score too, run: {install_command('eval')}", flush=True)
-    if not has_bfloat16(device := torch.device(device_type(config.device))):
+    device = torch.device(device_type(config.device))
+    if not has_bfloat16(device):
         overrides = {"mixed_precision_param": "float32"} | overrides
     microbatches = (config.global_batch_size or 1) // config.microbatch_size
-    fitting = [n for n in range(1, ranks_to_spawn(device) + 1) if microbatches % n == 0]
+    most_ranks = max(n for n in range(1, ranks_to_spawn(device) + 1) if microbatches % n == 0)
     flags = [f"--{name}={value}" for name, value in overrides.items()]
-    status = spawn_ranks(["train", recipe, *flags], arguments.nproc or fitting[-1])
-    if status == 0 and (export := JobFolder.of(config).export).exists():
+    status = spawn_ranks(["train", recipe, *flags], arguments.nproc or most_ranks)
+    export = JobFolder.of(config).export
+    if status == 0 and export.exists():
         _print_samples(export)
     return status
 

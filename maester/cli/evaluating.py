@@ -3,6 +3,7 @@
 import json
 import math
 from contextlib import closing
+from typing import Any, NamedTuple
 
 from maester.config import Config
 from maester.distributed.world import World
@@ -14,28 +15,38 @@ from maester.resolve.weights import Overrides, find_weights
 from maester.training.inference import built, load_for_evaluation
 
 
+class _Results(NamedTuple):
+    start: Start
+    metrics: Metrics
+    samples: list[Sample]
+    has_failed_task: bool
+
+
 def evaluate_job(config: Config, world: World, overrides: Overrides) -> int:
-    """Print the metrics as JSON. Leaves nothing in the job's folder."""
-    start, metrics, samples, has_failed = _measure(config, world, overrides)
+    """Prints the metrics as JSON, and leaves nothing in the job's folder."""
+    results = _evaluate(config, world, overrides)
     if world.rank == 0:
-        which = {"step": start.state.step} if start.state else {}
-        texts = {"samples": [each._asdict() for each in samples]} if samples else {}
-        numbers = {key: x if math.isfinite(x) else None for key, x in metrics.items()}
-        weights = str(start.checkpoint or start.name)
-        print(json.dumps({"weights": weights, **which, **numbers, **texts}), flush=True)
-    return world.from_rank0(lambda: int(has_failed))
+        start = results.start
+        shown: dict[str, Any] = {"weights": str(start.checkpoint or start.name)}
+        if start.state:
+            shown["step"] = start.state.step
+        shown |= {key: x if math.isfinite(x) else None for key, x in results.metrics.items()}
+        if results.samples:
+            shown["samples"] = [sample._asdict() for sample in results.samples]
+        print(json.dumps(shown), flush=True)
+    return world.from_rank0(lambda: int(results.has_failed_task))
 
 
 def print_continuation(config: Config, world: World, overrides: Overrides) -> int:
-    for sample in _measure(config, world, overrides, is_quiet=True)[2]:
+    for sample in _evaluate(config, world, overrides, is_quiet=True).samples:
         print(printable(sample.text))
     return 0
 
 
-def _measure(
+def _evaluate(
     config: Config, world: World, overrides: Overrides, is_quiet: bool = False
-) -> tuple[Start, Metrics, list[Sample], bool]:
-    """Also says whether a task has failed."""
+) -> _Results:
+    """Loads the weights, and validates, scores and samples. If quiet, it prints only warnings."""
     spec = find_weights(config, world, overrides)
 
     def say(text: str) -> None:
@@ -52,4 +63,4 @@ def _measure(
         evaluator.require_tasks()
         load_for_evaluation(spec, runner, config.seed)
         metrics = validator.run() | evaluator.scores()
-        return spec.start, metrics, evaluator.samples(), evaluator.has_failed
+        return _Results(spec.start, metrics, evaluator.samples(), evaluator.has_failed)

@@ -1,9 +1,13 @@
 """`maester hardware`"""
 
 import json
+from typing import TYPE_CHECKING, Any
 
 from maester.cli.arguments import Parser
 from maester.launcher import usable_cores
+
+if TYPE_CHECKING:
+    from maester.hardware.detection import Found
 
 
 def run(words: list[str]) -> int:
@@ -15,19 +19,30 @@ def run(words: list[str]) -> int:
 
     found = detect(usable_cores())
     if arguments.json:
-        rows = [vars(each) | (each.card._asdict() if each.card else {}) for each in found]
-        print(json.dumps([{k: v for k, v in row.items() if k != "card"} for row in rows], indent=2))
-        return 0
-    for kind, count, card, remark in (vars(each).values() for each in found):
-        facts = [
-            f"{count} core(s)" if kind == "CPU" else f"{count} x {card.name if card else kind}"
-        ]
-        if card:
-            facts += [
-                f"{card.memory_gib:,.1f} GiB",
-                f"{'' if card.has_bfloat16 else 'no '}bfloat16",
-                f"{'' if card.has_float8 else 'no '}float8",
-                f"peak {card.teraflops:,g} TFLOP/s" if card.teraflops else "peak unknown",
-            ]
-        print(f"{kind:<6}{', '.join(facts)}{remark and f': {remark}'}")
+        print(json.dumps([_as_json(devices) for devices in found], indent=2))
+    else:
+        for devices in found:
+            print(_as_line(devices))
     return 0
+
+
+def _as_json(devices: "Found") -> dict[str, Any]:
+    card = devices.card._asdict() if devices.card else {}
+    return {"kind": devices.kind, "count": devices.count, "remark": devices.remark, **card}
+
+
+def _as_line(devices: "Found") -> str:
+    card = devices.card
+    if devices.kind == "CPU":
+        facts = [f"{devices.count} core(s)"]
+    else:
+        facts = [f"{devices.count} x {card.name if card else devices.kind}"]
+    if card:
+        facts += [
+            f"{card.memory_gib:,.1f} GiB",
+            "bfloat16" if card.has_bfloat16 else "no bfloat16",
+            "float8" if card.has_float8 else "no float8",
+            f"peak {card.teraflops:,g} TFLOP/s" if card.teraflops else "peak unknown",
+        ]
+    remark = f": {devices.remark}" if devices.remark else ""
+    return f"{devices.kind:<6}{', '.join(facts)}{remark}"

@@ -5,6 +5,7 @@ from typing import Any
 
 from maester.cli.arguments import CONFIG_HELP, Parser, load_with_plugins, positive
 from maester.cluster.site import load_site
+from maester.config import Config
 from maester.errors import UserError, printable, warn
 from maester.hardware.cards import USUAL_MFU
 from maester.job.folder import SCRIPT_FILE, JobFolder
@@ -19,12 +20,16 @@ def run(words: list[str]) -> int:
     parser.add_argument(
         "--gpus", type=positive, metavar="N", help="default: the config's, or this machine's"
     )
-    about = "for the GPU hours; default: %(default)s"
-    parser.add_argument("--mfu", type=float, default=USUAL_MFU, help=about)
-    about = (
-        "Gbit/s that a GPU gets between nodes, for the suggestion; default: network_gbit, or 320"
+    parser.add_argument(
+        "--mfu", type=float, default=USUAL_MFU, help="for the GPU hours; default: %(default)s"
     )
-    parser.add_argument("--network", type=float, metavar="GBIT", help=about)
+    parser.add_argument(
+        "--network",
+        type=float,
+        metavar="GBIT",
+        help="Gbit/s that a GPU gets between nodes, for the suggestion; "
+        "default: network_gbit, or 320",
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     arguments, overrides = parser.parse_with_overrides(words)
     if not 0 < arguments.mfu <= 1:
@@ -32,16 +37,8 @@ def run(words: list[str]) -> int:
     if arguments.network is not None and not 0 < arguments.network < 1e9:
         raise UserError(f"--network should be Gbit/s, such as 100, but is {arguments.network:g}.")
     config = load_with_plugins(arguments.config, overrides)
-    if (
-        config.site != "cuda"
-        or config.num_nodes > 1
-        or (JobFolder.of(config).root / SCRIPT_FILE).exists()
-    ):
-        site = load_site(config.site)
-        names = "gpu", "gpus_per_node", "network_gbit", "container"
-        config = config.changed(**{x: getattr(config, x) or getattr(site, x) for x in names})
-        if site.has_gpus and not config.gpu:
-            warn("The site names no gpu, so this is for the device here. Give --gpu.")
+    if _is_for_a_cluster(config):
+        config = _with_the_sites_defaults(config)
 
     from maester.resolve.plan import plan_report
     from maester.torch_compat import untested_version_warnings
@@ -49,24 +46,45 @@ def run(words: list[str]) -> int:
     found = plan_report(config, arguments.gpus, arguments.mfu, arguments.network)
     for warning in untested_version_warnings() + found["warnings"]:
         warn(warning)
-    print(json.dumps(found, indent=2) if arguments.json else printable("\n".join(_stages(found))))
+    if arguments.json:
+        print(json.dumps(found, indent=2))
+    else:
+        print(printable("\n".join(_job_lines(found))))
     return 0
 
 
-def _stages(found: dict[str, Any]) -> list[str]:
+def _is_for_a_cluster(config: Config) -> bool:
+    was_submitted = (JobFolder.of(config).root / SCRIPT_FILE).exists()
+    return config.site != "cuda" or config.num_nodes > 1 or was_submitted
+
+
+def _with_the_sites_defaults(config: Config) -> Config:
+    site = load_site(config.site)
+    config = config.changed(
+        gpu=config.gpu or site.gpu,
+        gpus_per_node=config.gpus_per_node or site.gpus_per_node,
+        network_gbit=config.network_gbit or site.network_gbit,
+        container=config.container or site.container,
+    )
+    if site.has_gpus and not config.gpu:
+        warn("The site names no gpu, so this is for the device here. Give --gpu.")
+    return config
+
+
+def _job_lines(found: dict[str, Any]) -> list[str]:
     if "stages" not in found:
-        return _lines(found, "run")
+        return _stage_lines(found, "run")
     lines = []
     for each in found["stages"]:
         heading = f"Stage {each['stage']}: steps {each['first_step']:,} to {each['last_step']:,}"
-        lines += [heading, "=" * len(heading), *_lines(each, "stage"), ""]
+        lines += [heading, "=" * len(heading), *_stage_lines(each, "stage"), ""]
     hours = f", and {found['gpu_hours']:,.1f} GPU hours" if found["gpu_hours"] else ""
     verdict = "All fit" if found["fits"] else "NOT ALL FIT"
     disk = f"Their checkpoints and the export take up to {found['disk_gib']:,.1f} GiB of disk."
     return [*lines, disk, f"The stages take {found['tokens']:,} tokens{hours}. {verdict}."]
 
 
-def _pipeline(found: dict[str, Any]) -> list[str]:
+def _pipeline_lines(found: dict[str, Any]) -> list[str]:
     rows = (
         f"  {rank:>4}{' + '.join(map(str, x['blocks'])):>9}{x['microbatches_in_flight']:>24g}"
         f"{x['activations_gib']:>20,.2f}{x['peak_memory_gib']:>17,.2f}"
@@ -79,13 +97,16 @@ def _pipeline(found: dict[str, Any]) -> list[str]:
     ]
 
 
-def _lines(found: dict[str, Any], what: str) -> list[str]:
+def _stage_lines(found: dict[str, Any], what: str) -> list[str]:
+    """Describes the plan of one stage. `what` is "stage", or "run" for a job without stages."""
     from maester.planning.advice import as_toml
     from maester.planning.summary import format_duration
 
     verdict = "It fits" if found["fits"] else "It DOES NOT FIT"
-    room = f"the {found['capacity_gib']:,.1f} GiB that tensors can have"
-    room = room if found["host_has_room"] else "the host's ram_limit_gb"
+    if found["host_has_room"]:
+        room = f"the {found['capacity_gib']:,.1f} GiB that tensors can have"
+    else:
+        room = "the host's ram_limit_gb"
     sent = ", ".join(f"{name} {size:,.2f}" for name, size in found["traffic_gib"].items() if size)
     lines = [
         f"{found['parameters']:,} parameters, and {found['trained_parameters']:,} to train",
@@ -93,7 +114,7 @@ def _lines(found: dict[str, Any], what: str) -> list[str]:
         f"In a step, a rank takes {found['gradient_accumulation_steps']} microbatch(es) of "
         f"{found['train_batch_size']} sequence(s)",
         *found["automatic"],
-        *(_pipeline(found["pipeline"]) if found["pipeline"] else []),
+        *(_pipeline_lines(found["pipeline"]) if found["pipeline"] else []),
         "\nGiB a rank, each kind at its largest:",
         *(f"  {kind:<12}{size:>10,.2f}" for kind, size in found["memory_gib"].items()),
         f"  {'at the peak':<12}{found['peak_memory_gib']:>10,.2f}",

@@ -1,11 +1,16 @@
 """`maester preflight`"""
 
-from maester.cli.ranks import run_on_ranks
+from maester.cli.ranks import RankMain, rank_parser, run_on_ranks
 
 
 def run(words: list[str]) -> int:
     about = (
         "Test each rank's device, network and disk, and prove the job's step. Exits 1 on a fault."
     )
-    work = "maester.cluster.preflight:run_preflight"
-    return run_on_ranks("preflight", about, words, work, needs_config=False)
+    return run_on_ranks(rank_parser("preflight", about, needs_config=False), words, _import_main)
+
+
+def _import_main() -> RankMain:
+    from maester.cluster.preflight import run_preflight
+
+    return run_preflight

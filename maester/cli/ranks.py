@@ -1,14 +1,12 @@
-"""Commands that run as the ranks of a job: under a launcher, alone, or starting them."""
+"""Running a command as the ranks of a job: under a launcher, alone, or by starting the ranks."""
 
 import gc
 import os
-import pkgutil
 import time
-from argparse import Namespace
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING
 
 from maester.cli.arguments import CONFIG_HELP, Parser, positive
 from maester.cli.spawn import spawn_ranks
@@ -17,18 +15,18 @@ from maester.errors import SharedError, UserError, report
 from maester.job.folder import JobFolder
 from maester.launcher import Launch
 
-_TIME_TO_SAY_IT_SECONDS = 2
-"""A launcher kills the other ranks as soon as one has ended."""
+if TYPE_CHECKING:
+    from maester.distributed.world import World
 
+RankMain = Callable[[Config, "World"], int]
+"""Each rank calls such a function once all have joined. It returns the exit status."""
 
-def run_on_ranks(
-    command: str, about: str, words: list[str], work: str, needs_config: bool = True
-) -> int:
-    """`work` names a function of the config and the world. It is imported late, with torch."""
-    return run_parsed_on_ranks(rank_parser(command, about, needs_config), words, work)
+_TIME_TO_REPORT_SECONDS = 2
+"""A launcher kills all ranks once one has ended, so the others wait for the one that reports."""
 
 
 def rank_parser(command: str, about: str, needs_config: bool = True) -> Parser:
+    """Returns a parser of a config, `--nproc` and overrides of settings."""
     parser = Parser(command, about, takes_settings=True)
     parser.add_argument(
         "config", nargs=None if needs_config else "?", metavar="CONFIG", help=CONFIG_HELP
@@ -37,67 +35,77 @@ def rank_parser(command: str, about: str, needs_config: bool = True) -> Parser:
     return parser
 
 
-def run_parsed_on_ranks(
+def run_on_ranks(
     parser: Parser,
     words: list[str],
-    work: str,
-    prepare: Callable[[Namespace], dict[str, Any]] | None = None,
+    import_main: Callable[[], RankMain],
     load: Callable[[str, dict[str, str]], Config] = load_config,
     on_the_cpu: bool = False,
 ) -> int:
-    """`prepare` runs on each rank before torch is imported, and gives more arguments of `work`."""
+    """Runs a command as one rank, or starts the ranks that `--nproc` asks for.
+
+    Args:
+        import_main: Returns the function that each rank runs. It is called before anything else
+            has imported torch, and only in a process that is a rank. A process that was started
+            alone has checked its config by then.
+        load: Makes the config from its source and the overrides.
+        on_the_cpu: The ranks take no accelerator, whatever the config says.
+    """
     launch = Launch.from_environment()
 
     @cache
-    def read() -> tuple[Config, int]:
+    def read_config() -> Config:
         arguments, overrides = parser.parse_with_overrides(words)
         if launch.size > 1 and arguments.nproc not in (None, launch.size):
             raise UserError(
                 f"--nproc is {arguments.nproc}, but {launch.size} ranks are running already."
             )
-        return load(arguments.config or os.devnull, overrides), arguments.nproc or 1
+        return load(arguments.config or os.devnull, overrides)
 
-    if launch.size == 1 and (ranks := read()[1]) > 1:
-        return spawn_ranks([parser.prog.removeprefix("maester "), *words], ranks)
-    more = prepare(parser.parse_with_overrides(words)[0]) if prepare else {}
-    return _as_rank(launch, [parser.prog, *words], lambda: read()[0], work, more, on_the_cpu)
+    if launch.size == 1:
+        read_config()  # A mistake shows at once, before any rank is started.
+        arguments, _ = parser.parse_with_overrides(words)
+        if arguments.nproc and arguments.nproc > 1:
+            return spawn_ranks([parser.command, *words], arguments.nproc)
+    return _run_as_rank(import_main(), launch, [parser.prog, *words], read_config, on_the_cpu)
 
 
-def _as_rank(
+def _run_as_rank(
+    main: RankMain,
     launch: Launch,
     command_line: list[str],
     read_config: Callable[[], Config],
-    work: str,
-    more: dict[str, Any],
     on_the_cpu: bool,
 ) -> int:
-    """The ranks join even if the config is bad, so that they can say so once."""
+    """Joins the other ranks, and runs `main` with rank 0's config.
+
+    The ranks join even if the config is bad, so that only one of them reports it.
+    """
     from maester.distributed.handshake import Purpose
     from maester.distributed.world import join
 
-    function = pkgutil.resolve_name(work)
     try:
-        own = read_config()
+        own_config = read_config()
     except UserError:
-        own = None
-    purpose = Purpose.of(command_line, JobFolder.of(own) if own else None)
-    defaults = own or Config.model_construct()
-    device = "cpu" if on_the_cpu else defaults.device
+        own_config = None
+    purpose = Purpose.of(command_line, JobFolder.of(own_config) if own_config else None)
+    settings = own_config or Config.model_construct()
+    device = "cpu" if on_the_cpu else settings.device
     with ExitStack() as joined:
         try:
             world = joined.enter_context(
-                join(launch, defaults.init_timeout_seconds, device, purpose)
+                join(launch, settings.init_timeout_seconds, device, purpose)
             )
-        except SharedError:  # Each host has a log of its own, and says it once.
+        except SharedError:  # Each host has a log of its own, so its first rank reports this.
             if launch.local_rank:
-                time.sleep(_TIME_TO_SAY_IT_SECONDS)
+                time.sleep(_TIME_TO_REPORT_SECONDS)
                 return 2
             read_config()  # A bad config is the likelier cause.
             raise
         try:
             config = world.from_rank0(read_config)
             world.require_a_device_each()
-            return function(config, world, **more)
+            return main(config, world)
         except SharedError as error:
             if world.rank == 0:
                 report(error)

@@ -23,9 +23,12 @@ def run(words: list[str]) -> int:
     folders = []
     for path in arguments.jobs:
         sweep = Sweep.at(path)
-        if not (sweep.points or is_job_folder(path)):
+        if sweep.points:
+            folders += [sweep.folder(number) for number in range(len(sweep.points))]
+        elif is_job_folder(path):
+            folders.append(path)
+        else:
             raise UserError(f"{path} is neither a job's folder, like jobs/demo, nor a sweep's.")
-        folders += [sweep.folder(number) for number in range(len(sweep.points))] or [path]
 
     from maester.monitor.report import report_page
 

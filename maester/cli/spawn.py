@@ -10,20 +10,26 @@ import time
 from maester.launcher import SPAWNED, child_imports, reserved_port, stop_signals, usable_cores
 
 _GRACE_SECONDS = 3
-"""After one rank has failed, for the others to say what they know."""
+"""After one rank has failed, the others have this long to report what they know."""
 
 
 def spawn_ranks(words: list[str], count: int) -> int:
-    """Run `maester WORDS` as `count` ranks. The first to fail ends the others."""
+    """Runs `maester WORDS` as `count` ranks. The first to fail ends the others."""
     with reserved_port() as port:
         return _run(words, count, port)
 
 
 def _run(words: list[str], count: int, port: int) -> int:
-    shared = {"OMP_NUM_THREADS": str(max(1, usable_cores() // count)), **os.environ}
-    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
-    shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count), SPAWNED: "1"}
-    shared |= child_imports()
+    shared = {
+        "OMP_NUM_THREADS": str(max(1, usable_cores() // count)),  # The user's own value wins.
+        **os.environ,
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+        SPAWNED: "1",
+        **child_imports(),
+    }
     command = [sys.executable, "-m", "maester", *words]
     ranks = [
         subprocess.Popen(command, env=shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)})
@@ -46,6 +52,10 @@ def _run(words: list[str], count: int, port: int) -> int:
 
 
 def _wait(ranks: list[subprocess.Popen[bytes]]) -> int:
+    """Waits for the ranks, and returns one exit status for all, in a shell's terms.
+
+    A user's mistake (2) explains the most, and then a signal.
+    """
     deadline = math.inf
     while True:
         statuses = [rank.poll() for rank in ranks]

@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 from maester.cli.arguments import CONFIG_HELP, Parser
 from maester.cluster.status import Status, status_of
@@ -17,7 +18,8 @@ _WITHOUT_QUEUE = "This is only what its folder says."
 
 
 def run(words: list[str]) -> int:
-    parser = Parser("status", "Say how a job stands, or list a sweep's results.", True)
+    about = "Say how a job stands, or list a sweep's results."
+    parser = Parser("status", about, takes_settings=True)
     parser.add_argument("job", metavar="JOB", help=f"{CONFIG_HELP}; or a sweep's file or folder")
     parser.add_argument("--json", action="store_true", help="print it as JSON")
     arguments, overrides = parser.parse_with_overrides(words)
@@ -26,15 +28,16 @@ def run(words: list[str]) -> int:
         print_results(Sweep.at(root), arguments.json)
         return 0
     status = status_of(configs[0], queued_if_known(root, _WITHOUT_QUEUE))
-    lines = [f"{label:<12}{text}" for label, text in _fields(status).items() if text]
-    print(
-        json.dumps(asdict(status)) if arguments.json else printable("\n".join([str(root), *lines]))
-    )
+    if arguments.json:
+        print(json.dumps(asdict(status)))
+    else:
+        lines = [f"{label:<12}{text}" for label, text in _fields(status).items() if text]
+        print(printable("\n".join([str(root), *lines])))
     return 0
 
 
 def jobs_at(name: str, overrides: dict[str, str]) -> tuple[Path, list[Config]]:
-    """The folder of a job or a sweep, and the configs that are stored in it."""
+    """Returns the folder of a job or a sweep, and the configs that are stored in it."""
     root = sweep_root(name, overrides)
     if (root / SWEEP_FILE).exists():
         return root, Sweep.at(root).configs()
@@ -44,37 +47,49 @@ def jobs_at(name: str, overrides: dict[str, str]) -> tuple[Path, list[Config]]:
 
 
 def print_results(sweep: Sweep, as_json: bool = False) -> None:
+    """Prints a table with a row for each point of the sweep, and then the failed points' errors."""
     statuses = sweep.statuses(queued_if_known(sweep.root, _WITHOUT_QUEUE))
-    found = list(zip(sweep.points, statuses, strict=True))
+    results = list(zip(sweep.points, statuses, strict=True))
     if as_json:
-        print(json.dumps([{"point": point, **asdict(status)} for point, status in found]))
+        print(json.dumps([{"point": point, **asdict(status)} for point, status in results]))
         return
-    rows = [
-        {"job": sweep.folder(number).name}
-        | {name: str(value) for name, value in point.items()}
-        | {"state": status.state, "step": f"{status.step}/{status.steps}"}
-        | {"loss": _number(status.loss)}
-        | {f"eval/{name}": _number(loss) for name, loss in status.validation.items()}
-        | {f"eval/{name}": _number(score) for name, score in status.scores.items()}
-        | ({"at tokens": f"{status.scored_tokens:,}"} if status.scored_tokens else {})
-        for number, (point, status) in enumerate(found)
-    ]
-    rows.insert(0, {name: name for row in rows for name in row})
-    widths = {name: max(len(row.get(name, "")) for row in rows) for name in rows[0]}
-    for row in rows:
-        print(
-            printable(
-                "  ".join(row.get(name, "").ljust(width) for name, width in widths.items()).rstrip()
-            )
-        )
-    for number, (_, status) in enumerate(found):
+    _print_table([_row(sweep.folder(n).name, *result) for n, result in enumerate(results)])
+    for number, status in enumerate(statuses):
         if status.state == "failed":
             print(printable(f"{sweep.folder(number).name}: {status.last_error}"))
 
 
+def _row(job_name: str, point: dict[str, Any], status: Status) -> dict[str, str]:
+    row = {
+        "job": job_name,
+        **{name: str(value) for name, value in point.items()},
+        "state": status.state,
+        "step": f"{status.step}/{status.steps}",
+        "loss": _number(status.loss),
+        **{f"eval/{name}": _number(loss) for name, loss in status.validation.items()},
+        **{f"eval/{name}": _number(score) for name, score in status.scores.items()},
+    }
+    if status.scored_tokens:
+        row["at tokens"] = f"{status.scored_tokens:,}"
+    return row
+
+
+def _print_table(rows: list[dict[str, str]]) -> None:
+    header = {name: name for row in rows for name in row}
+    table = [header, *rows]
+    widths = {name: max(len(row.get(name, "")) for row in table) for name in header}
+    for row in table:
+        cells = [row.get(name, "").ljust(width) for name, width in widths.items()]
+        print(printable("  ".join(cells).rstrip()))
+
+
 def _fields(status: Status) -> dict[str, str | None]:
     saved = "" if status.saved_step is None else f", saved at {status.saved_step:,}"
-    speed, eta = status.tokens_per_second, status.eta_seconds
+    scores = ", ".join(f"{name} {_number(score)}" for name, score in status.scores.items())
+    if status.scored_tokens:
+        scores += f", at {status.scored_tokens:,} tokens"
+    speed = status.tokens_per_second
+    eta = status.eta_seconds
     return {
         "state": status.state + (f" ({status.detail})" if status.detail else ""),
         "SLURM job": status.slurm_job,
@@ -82,8 +97,7 @@ def _fields(status: Status) -> dict[str, str | None]:
         "stage": None if status.stage is None else f"{status.stage}, to step {status.stage_ends:,}",
         "loss": _number(status.loss),
         "validation": ", ".join(f"{name} {_number(x)}" for name, x in status.validation.items()),
-        "scores": ", ".join(f"{name} {_number(x)}" for name, x in status.scores.items())
-        + (f", at {status.scored_tokens:,} tokens" if status.scored_tokens else ""),
+        "scores": scores,
         "speed": f"{speed:,.0f} tokens/s" if speed else None,
         "ETA": None if eta is None else f"{timedelta(seconds=min(eta, 10**13))} of running",
         "restarts": str(status.restarts),

@@ -19,9 +19,8 @@ def run(words: list[str]) -> int:
         help="check, and write a job that has not begun, but do not submit",
     )
     arguments, overrides = parser.parse_with_overrides(words)
-    script, slurm_job = submit(
-        load_config(arguments.config, overrides), arguments.dry_run, print, warn_once()
-    )
+    config = load_config(arguments.config, overrides)
+    script, slurm_job = submit(config, arguments.dry_run, say=print, warn=warn_once())
     if script is None:
         print("The job has begun, so a dry run leaves it as it is. To go on, leave out --dry-run.")
     elif slurm_job:

@@ -24,7 +24,7 @@ def run(words: list[str]) -> int:
         help="check, and write a sweep that has not begun, but do not run",
     )
     arguments, overrides = parser.parse_with_overrides(words)
-    if arguments.at_once if arguments.local else arguments.nproc:
+    if (arguments.local and arguments.at_once) or (arguments.nproc and not arguments.local):
         raise UserError("--nproc is for --local, and --at-once is for SLURM.")
     if arguments.retry and overrides.keys() - {"job_name", "dump_dir"}:
         raise UserError("--retry runs points as they were. To change settings, leave it out.")
@@ -40,11 +40,11 @@ def run(words: list[str]) -> int:
         sweep, numbers = write_sweep(
             arguments.file,
             overrides,
-            ranks,
-            arguments.at_once,
-            print,
-            warn_once(),
-            arguments.dry_run,
+            local_ranks=ranks,
+            limit=arguments.at_once,
+            say=print,
+            warn=warn_once(),
+            dry_run=arguments.dry_run,
         )
     if not numbers or arguments.dry_run:
         print(f"{len(numbers)} of the {len(sweep.points)} points in {sweep.root} are to run.")
@@ -60,17 +60,16 @@ def run(words: list[str]) -> int:
 
 
 def _run_here(sweep: Sweep, numbers: list[int], ranks: int) -> int:
-    failures = 0
+    """Trains those points one after another. Returns 1 if any has failed."""
+    has_failed = False
     for number in numbers:
-        print(
-            printable(f"\n{sweep.folder(number).name}: {describe(sweep.points[number])}"),
-            flush=True,
-        )
-        status = spawn_ranks(["train", str(sweep.folder(number))], ranks)
-        failures += status != 0
-        # As after Ctrl-C, which is meant for the whole sweep.
+        folder = sweep.folder(number)
+        print(printable(f"\n{folder.name}: {describe(sweep.points[number])}"), flush=True)
+        status = spawn_ranks(["train", str(folder)], ranks)
+        has_failed |= status != 0
+        # A Ctrl-C or another request to stop is meant for the whole sweep.
         if status in (130, 143) or sweep.statuses([])[number].state == "stopped":
             break
     print()
     print_results(sweep)
-    return int(failures > 0)
+    return int(has_failed)

@@ -33,21 +33,24 @@ def without_unnamed_code(
 ) -> Config:
     """Returns the config of a job's folder, less the code that the command line does not name.
 
-    `typed` has the settings that it gives. A command that `scores` reads data and
+    `typed` has the settings that the command line gives. A command that `scores` reads data and
     tasks, and so takes the user's own job as it is.
     """
     is_own = was_trained_here(job)
     changes: dict[str, Any] = {}
     if "plugins" not in typed and config.plugins and not (is_own and scores):
         changes["plugins"] = plugins_for_family(config.model_name, job)
-    for each in [] if is_own else stage_configs(config):
-        folder = each.evaluation.include_path
-        is_named = "evaluation.include_path" in typed or "include_path" in typed.get(
-            "evaluation", ""
-        )
-        if folder and scores and not is_named:
+    if scores and not is_own:
+        _refuse_unnamed_task_files(config, job, typed)
+    return config.changed(**changes)
+
+
+def _refuse_unnamed_task_files(config: Config, job: Path, typed: Mapping[str, str]) -> None:
+    if "evaluation.include_path" in typed or "include_path" in typed.get("evaluation", ""):
+        return
+    for stage in stage_configs(config):
+        if folder := stage.evaluation.include_path:
             raise UserError(
                 f"{job} is not a job that you have run there, and its task files can run code. If "
                 f"you trust them, add --evaluation.include-path {shlex.quote(folder)}."
             )
-    return config.changed(**changes)

@@ -3,9 +3,9 @@
 import argparse
 import math
 import os
-from typing import Any
+from functools import partial
 
-from maester.cli.ranks import rank_parser, run_parsed_on_ranks
+from maester.cli.ranks import RankMain, rank_parser, run_on_ranks
 from maester.launcher import SUBMITTED, threads_to_use
 
 
@@ -16,18 +16,28 @@ def run(words: list[str]) -> int:
         "--minutes", type=_minutes, default=20, metavar="M", help="at most; default: 20"
     )
 
-    def prepare(arguments: argparse.Namespace) -> dict[str, Any]:
-        """The GPUs are left to the trials, as a context in this process would take memory."""
-        environment = dict(os.environ)
-        if threads := threads_to_use():  # A trial cannot tell that torchrun has set the variable.
-            environment["OMP_NUM_THREADS"] = str(threads)
-        os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
-        os.environ.pop(SUBMITTED, None)
-        return {"minutes": arguments.minutes, "environment": environment}
+    def import_main() -> RankMain:
+        arguments, _ = parser.parse_with_overrides(words)
+        environment = _leave_the_gpus_to_the_trials()  # This must come before torch is imported.
 
-    return run_parsed_on_ranks(
-        parser, words, "maester.autotune.search:tune", prepare, on_the_cpu=True
-    )
+        from maester.autotune.search import tune
+
+        return partial(tune, minutes=arguments.minutes, environment=environment)
+
+    return run_on_ranks(parser, words, import_main, on_the_cpu=True)
+
+
+def _leave_the_gpus_to_the_trials() -> dict[str, str]:
+    """Hides the GPUs from this process, whose context would take some of their memory.
+
+    Returns the environment for the trials, in which they are still visible.
+    """
+    environment = dict(os.environ)
+    if threads := threads_to_use():  # A trial cannot tell that torchrun has set the variable.
+        environment["OMP_NUM_THREADS"] = str(threads)
+    os.environ.update(CUDA_VISIBLE_DEVICES="", HIP_VISIBLE_DEVICES="")
+    os.environ.pop(SUBMITTED, None)
+    return environment
 
 
 def _minutes(text: str) -> float:

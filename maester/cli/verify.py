@@ -30,8 +30,9 @@ def run(words: list[str]) -> int:
             continue
         lines = [f"{checkpoint}: {'DAMAGED' if damage else 'whole'}", *damage]
         print(printable("\n  ".join(lines)), flush=True)
-        status |= bool(damage)
-        if arguments.write_dcp_index and not damage:
+        if damage:
+            status = 1
+        elif arguments.write_dcp_index:
             from maester.checkpoint.dcp import DCP_INDEX_FILE, write_dcp_index
 
             with writing(checkpoint):

@@ -1,13 +1,13 @@
 """Commands that run a trained model: a job's, one checkpoint's, or a Hugging Face folder's."""
 
 import os
-from argparse import Namespace
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from maester.cli.arguments import Parser, positive
-from maester.cli.ranks import run_parsed_on_ranks
+from maester.cli.ranks import RankMain, run_on_ranks
 from maester.cli.trust import without_unnamed_code
 from maester.config import Config, load_config
 from maester.config.loading import CONFIG_FILE, is_job_folder, recipes
@@ -32,33 +32,39 @@ def weights_parser(command: str, about: str) -> Parser:
 def run_on_weights(
     parser: Parser,
     words: list[str],
-    work: str,
-    settings: Callable[[Namespace], dict[str, Any]] = lambda arguments: {},
-    more: dict[str, Any] | None = None,
+    import_main: Callable[[dict[str, Any]], RankMain],
+    settings: dict[str, Any] | None = None,
 ) -> int:
-    """`settings` gives those that the command's own arguments stand for. `more` are for `work`."""
+    """Finds the config that goes with the named weights, and runs the command on its ranks.
+
+    Args:
+        import_main: Takes all overrides of settings, and returns the function that each rank runs.
+        settings: These are the overrides that the command's own arguments stand for.
+    """
     arguments, typed = parser.parse_with_overrides(words)
-    source, overrides = arguments.config, typed | settings(arguments)
+    source = arguments.config
+    overrides: dict[str, Any] = typed | (settings or {})
     if not (source or typed.get("forced_load_path")):
         parser.error("the following arguments are required: JOB_OR_CHECKPOINT")
     path = Path(source or os.devnull)
     if not path.exists() and source not in recipes():
-        beside = listed(sorted(step_folders(path.parent)))
-        hint = (
-            f"The steps there are {beside}" if beside else "A hub name goes in --forced-load-path"
-        )
-        raise UserError(f"{path} does not exist. {hint}.")
-    if is_checkpoint(path) or ((path / CONFIG_FILE).is_file() and not is_job_folder(path)):
+        if steps := listed(sorted(step_folders(path.parent))):
+            raise UserError(f"{path} does not exist. The steps there are {steps}.")
+        raise UserError(f"{path} does not exist. A hub name goes in --forced-load-path.")
+    is_hf_folder = (path / CONFIG_FILE).is_file() and not is_job_folder(path)
+    if is_checkpoint(path) or is_hf_folder:
         if "forced_load_path" in typed:
             raise UserError(f"{path} and --forced-load-path both name weights. Give only one.")
-        source = job_folder_of(path) if is_checkpoint(path) else None  # For its settings.
-        overrides |= {"forced_load_path": path}
+        # A checkpoint takes the settings of the job that it is in.
+        source = job_folder_of(path) if is_checkpoint(path) else None
+        overrides["forced_load_path"] = path
 
     def load(*_: object) -> Config:
         config = load_config(source or os.devnull, overrides)
         if source and is_job_folder(Path(source)):
-            return without_unnamed_code(config, Path(source), typed, parser.prog.endswith("eval"))
+            return without_unnamed_code(
+                config, Path(source), typed, scores=parser.command == "eval"
+            )
         return config
 
-    given = {"overrides": overrides} | (more or {})
-    return run_parsed_on_ranks(parser, words, work, lambda _: given, load)
+    return run_on_ranks(parser, words, partial(import_main, overrides), load)
