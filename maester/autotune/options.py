@@ -1,4 +1,4 @@
-"""What is worth trying for a job on a device. But for float8, none of it changes the run."""
+"""The changes of settings that are worth timing. Only float8 changes the run's results."""
 
 from importlib.util import find_spec
 from typing import Any
@@ -14,6 +14,7 @@ from maester.planning.estimate import Estimate
 
 Change = dict[str, Any]
 FLOAT8: Change = {"enable_float8": True}
+# The search starts from these settings if the config's own run out of memory.
 FRUGAL: Change = {
     "train_batch_size": 1,
     "ac_mode": "full",
@@ -23,33 +24,61 @@ FRUGAL: Change = {
 
 
 def changes_to_try(estimate: Estimate, device: torch.device) -> list[Change]:
-    """Those that promise most come first. Each is tried on top of the best so far."""
-    step, dims, is_cpu = estimate.step, estimate.dims, estimate.machine.is_cpu
-    own, dtype = step.microbatch_size, getattr(torch, step.mixed_precision_param)
-    sizes = microbatch_sizes(step, dims)
-    larger, smaller = [n for n in sizes if n > own], [n for n in sizes if n < own]
-    vocab, has_teacher = estimate.model.architecture.vocab_size, estimate.teacher is not None
-    chunk = min(loss_chunk(step, dims, vocab, is_cpu, has_teacher), int(estimate.tokens))
-    chunks = [max(1, chunk // 2), *[2 * chunk] * (chunk < estimate.tokens)]
-    kernels: tuple[AttentionBackend, ...] = ("flash3", "cudnn", "flash", "flex")
-    values: dict[str, list[Any]] = {
-        "ac_mode": ["auto", "none", "selective"],
-        "fsdp_reshard_after_forward": ["auto", "never", "default"] * (estimate.sharers > 1),
-        "train_batch_size": [*larger[:3], *smaller[-1:]],
-        "attention_backend": [x for x in kernels if not backends.obstacle(x, device, dtype)],
-        "gradient_accumulation_sync_each_step": [False, True] * estimate.has_fsdp,
-        **other_chunks(step, is_cpu),
-        "enable_liger": [False, True] * (not liger.obstacle(device)),
-        "loss_chunk_tokens": chunks * step.enable_cut_cross_entropy,
-    }
+    """Returns the changes that apply to this job and device, the most promising first."""
+    step, is_cpu = estimate.step, estimate.machine.is_cpu
+    choices: dict[str, list[Any]] = {"ac_mode": ["auto", "none", "selective"]}
+    if estimate.sharers > 1:
+        choices["fsdp_reshard_after_forward"] = ["auto", "never", "default"]
+    choices["train_batch_size"] = _nearby_microbatch_sizes(estimate)
+    choices["attention_backend"] = _usable_attention_backends(estimate, device)
+    if estimate.has_fsdp:
+        choices["gradient_accumulation_sync_each_step"] = [False, True]
+    choices |= other_chunks(step, is_cpu)
+    if not liger.obstacle(device):
+        choices["enable_liger"] = [False, True]
+    if step.enable_cut_cross_entropy:
+        choices["loss_chunk_tokens"] = _nearby_loss_chunks(estimate)
+
+    changes = [{name: value} for name, values in choices.items() for value in values]
     has_float8 = estimate.machine.card.has_float8 and find_spec("torchao") and not is_cpu
-    changes = [{name: value} for name, choices in values.items() for value in choices]
-    return changes + [FLOAT8] * bool(has_float8 and not step.enable_float8)
+    if has_float8 and not step.enable_float8:
+        changes.append(FLOAT8)
+    return changes
+
+
+def _nearby_microbatch_sizes(estimate: Estimate) -> list[int]:
+    """Returns the next three larger sizes that keep the global batch, and the next smaller one."""
+    sizes = microbatch_sizes(estimate.step, estimate.dims)
+    larger = [size for size in sizes if size > estimate.step.microbatch_size]
+    smaller = [size for size in sizes if size < estimate.step.microbatch_size]
+    return [*larger[:3], *smaller[-1:]]
+
+
+def _usable_attention_backends(estimate: Estimate, device: torch.device) -> list[AttentionBackend]:
+    dtype = getattr(torch, estimate.step.mixed_precision_param)
+    names: tuple[AttentionBackend, ...] = ("flash3", "cudnn", "flash", "flex")
+    return [name for name in names if not backends.obstacle(name, device, dtype)]
+
+
+def _nearby_loss_chunks(estimate: Estimate) -> list[int]:
+    """Returns half of the present chunk, and twice it unless it takes a whole microbatch."""
+    vocab_size = estimate.model.architecture.vocab_size
+    has_teacher = estimate.teacher is not None
+    chunk = loss_chunk(
+        estimate.step, estimate.dims, vocab_size, estimate.machine.is_cpu, has_teacher
+    )
+    chunk = min(chunk, int(estimate.tokens))
+    half = max(1, chunk // 2)
+    return [half, 2 * chunk] if chunk < estimate.tokens else [half]
 
 
 def work_of(estimate: Estimate) -> str:
-    """Equal for settings that come to the same step, as "auto" and what it chooses do."""
-    step, changes = estimate.step, {"ac_mode": "none", "ac_level": 0, "gathered_units": 0}
+    """Returns a key that is equal for settings that give the same step.
+
+    For example, "auto" has the same key as the value that it chooses.
+    """
+    step = estimate.step
+    changes: Change = {"ac_mode": "none", "ac_level": 0, "gathered_units": 0}
     if step.fsdp_reshard_after_forward != "always":
         changes["fsdp_reshard_after_forward"] = "default"
     if estimate.microbatches == 1:

@@ -23,36 +23,41 @@ from maester.training.guards.stopping import StopRequests
 @dataclass(frozen=True)
 class Trial:
     changes: Change
-    """To the config."""
+    """These are all the settings in which the trial differs from the config."""
     outcome: Outcome
 
 
 def _current_stage(config: Config) -> tuple[Config, str]:
-    """That of the job's latest start, and what to call it."""
+    """Returns the config of the stage in which the job last started, and a name for that stage."""
     periods = History(JobFolder.of(config)).periods
     number = min(periods[-1].stage if periods else 0, len(config.stages))
-    return config_of_stage(config, number), f"stage {number}" if number else "the config"
+    name = f"stage {number}" if number else "the config"
+    return config_of_stage(config, number), name
 
 
 def tune(config: Config, world: World, minutes: float, environment: dict[str, str]) -> int:
-    """`environment` is for the trials. This process itself takes no GPU."""
+    """Searches for the fastest settings on all ranks, and prints them as TOML.
+
+    This process takes no GPU. The trials run in processes of their own, with `environment`.
+    """
     config, name = world.from_rank0(lambda: _current_stage(as_resumed(config)))
     data_ranks = world.from_rank0(lambda: resolve_dims(config, world.size).dp)
-    size = world.from_rank0(partial(global_batch, config, data_ranks))
-    deadline, requests = time.monotonic() + 60 * minutes, StopRequests()
+    batch_size = world.from_rank0(partial(global_batch, config, data_ranks))
+    deadline = time.monotonic() + 60 * minutes
+    requests = StopRequests()
 
-    def batch_of(changes: Change) -> Change:
-        """What keeps the global batch under another microbatch."""
+    def keeping_the_batch(changes: Change) -> Change:
+        """Adds the settings that keep the global batch if the microbatch size changes."""
         if "train_batch_size" not in changes:
-            return {}
-        steps = size // data_ranks // changes["train_batch_size"]
-        return {"global_batch_size": size, "gradient_accumulation_steps": steps}
+            return changes
+        steps = batch_size // data_ranks // changes["train_batch_size"]
+        return changes | {"global_batch_size": batch_size, "gradient_accumulation_steps": steps}
 
     def must_stop() -> bool:
         return bool(requests.pending()) or time.monotonic() > deadline
 
     def run(changes: Change, known: frozenset[str], must_fit: bool) -> Outcome:
-        request = Request(config.changed(**changes, **batch_of(changes)), known, must_fit)
+        request = Request(config.changed(**keeping_the_batch(changes)), known, must_fit)
         outcome = supervise(request, world, environment, must_stop)
         if world.rank == 0 and outcome.failure != REPEATED:
             print(_row(Trial(changes, outcome)), flush=True)
@@ -63,36 +68,36 @@ def tune(config: Config, world: World, minutes: float, environment: dict[str, st
     if world.rank == 0:
         print(f"# {'Tokens/s':>12} {'GiB':>6}  Changes", flush=True)
     with requests.listening():
-        best, ending = search(config, run)
+        best, remarks = search(config, run)
     if world.rank == 0:
-        lines = as_toml(best.changes | batch_of(best.changes))
-        heading = f"The fastest. These replace {name}'s own lines:"
-        print(
-            "",
-            *ending,
-            f"# {heading if lines else 'The config is fastest as it is.'}",
-            *lines,
-            sep="\n",
-        )
+        if lines := as_toml(keeping_the_batch(best.changes)):
+            heading = f"# The fastest. These replace {name}'s own lines:"
+        else:
+            heading = "# The config is fastest as it is."
+        print("\n".join(["", *remarks, heading, *lines]))
     return 0
 
 
 def search(
     config: Config, run: Callable[[Change, frozenset[str], bool], Outcome]
 ) -> tuple[Trial, list[str]]:
-    """The fastest trial, and remarks on the search."""
+    """Tries each change on top of the best so far. Returns the fastest trial, and remarks.
+
+    `run(changes, known_work, must_fit)` runs one trial. `Request` explains its arguments.
+    """
     best = Trial({}, run({}, frozenset(), False))
     if best.outcome.failure == OUT_OF_MEMORY:
         best = Trial(FRUGAL, run(FRUGAL, frozenset(), False))
     if failure := best.outcome.failure:
-        fix = " Raise --minutes." * (failure == CUT_SHORT)
-        raise SharedError(
-            failure if best.outcome.is_refused else f"The first trial {failure}.{fix}"
-        )
-    known, remarks = {best.outcome.work}, []
+        if best.outcome.is_refused:
+            raise SharedError(failure)
+        fix = " Raise --minutes." if failure == CUT_SHORT else ""
+        raise SharedError(f"The first trial {failure}.{fix}")
+    known = {best.outcome.work}
+    remarks = []
     for change in best.outcome.changes:
         if all(best.changes.get(k, getattr(config, k)) == v for k, v in change.items()):
-            continue
+            continue  # The best trial has these values already.
         changes = {k: v for k, v in (best.changes | change).items() if v != getattr(config, k)}
         outcome = run(changes, frozenset(known), True)
         if outcome.failure == CUT_SHORT:
@@ -107,9 +112,12 @@ def search(
 
 
 def _row(trial: Trial) -> str:
-    """A comment, so that all that the command prints is TOML."""
-    outcome, changes = trial.outcome, ", ".join(as_toml(trial.changes)) or "none"
+    """Describes a trial in a comment, so that all that the command prints is TOML."""
+    outcome = trial.outcome
+    changes = ", ".join(as_toml(trial.changes)) or "none"
     if outcome.failure:
         failure = outcome.failure.partition("\n")[0]
-        return f"# {'-':>12} {'-':>6}  {changes}: {'is refused: ' * outcome.is_refused}{failure}"
+        if outcome.is_refused:
+            failure = f"is refused: {failure}"
+        return f"# {'-':>12} {'-':>6}  {changes}: {failure}"
     return f"# {outcome.tokens_per_second:>12,.0f} {outcome.peak_gib:>6.1f}  {changes}"

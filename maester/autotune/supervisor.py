@@ -17,18 +17,23 @@ from maester.distributed.world import World
 from maester.launcher import child_imports, reserved_port
 
 CUT_SHORT = "was cut short"
-_POLL_SECONDS, _GRACE_POLLS = 0.1, 10
+_POLL_SECONDS = 0.1
+_GRACE_POLLS = 10
+"""After one rank's process has failed, the others get this many polls to end by themselves."""
 
 
 def supervise(
     request: Request, world: World, environment: dict[str, str], must_stop: Callable[[], bool]
 ) -> Outcome:
-    """The same on all ranks. If one rank's process fails, the others' are ended."""
+    """Runs a trial, and returns the same outcome on all ranks, which must call this together.
+
+    If one rank's process fails, those of the others are ended.
+    """
     with reserved_port() as port, tempfile.TemporaryDirectory() as folder:
         environment = environment | {"MASTER_PORT": str(world.from_rank0(lambda: port))}
         environment.pop("TORCHELASTIC_USE_AGENT_STORE", None)  # The trial has a store of its own.
         file, log = Path(folder, "trial"), Path(folder, "log")
-        # A job folder that does not exist, beside the caches that jobs share.
+        # The trial gets a job folder that does not exist, beside the caches that jobs share.
         config = request.config.changed(job_name=Path(folder).name, evaluation=EvaluationSettings())
         file.write_bytes(pickle.dumps(Request(config, request.known_work, request.must_fit)))
         with log.open("w") as output:
@@ -40,10 +45,11 @@ def supervise(
                 process_group=0,
             )
         try:
-            is_stopped, status = _watch(process, world, must_stop), process.poll()
+            is_stopped = _watch(process, world, must_stop)
+            status = process.poll()
         finally:
             with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)  # With its data workers.
+                os.killpg(process.pid, signal.SIGKILL)  # This includes its data workers.
             process.wait()
         own = None if status is None else _outcome(file, log, status)
     if is_stopped:
@@ -54,7 +60,10 @@ def supervise(
 
 
 def _watch(process: subprocess.Popen[bytes], world: World, must_stop: Callable[[], bool]) -> bool:
-    """Until all have ended, or one has failed. True if they must stop before that."""
+    """Waits until all ranks' processes have ended, or one has failed.
+
+    Returns true if `must_stop` has cut the wait short on any rank.
+    """
     polls_left = _GRACE_POLLS
     while polls_left:
         status = process.poll()
@@ -65,13 +74,15 @@ def _watch(process: subprocess.Popen[bytes], world: World, must_stop: Callable[[
             break
         if stops:
             return True
-        polls_left -= bool(has_failed)
+        if has_failed:
+            polls_left -= 1
         time.sleep(_POLL_SECONDS)
     return False
 
 
 def _outcome(file: Path, log: Path, status: int) -> Outcome:
-    if status == -signal.SIGKILL:  # As the kernel ends a process that takes too much.
+    """Returns what the ended process has written to `file`, or else says how it died."""
+    if status == -signal.SIGKILL:  # That is how the kernel ends a process that takes too much.
         return Outcome(OUT_OF_MEMORY)
     with suppress(EOFError, pickle.UnpicklingError):
         if isinstance(found := pickle.loads(file.read_bytes()), Outcome):

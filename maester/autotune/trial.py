@@ -23,30 +23,36 @@ from maester.resolve.run import estimate_of, resolve
 from maester.training.guards.kernel_check import checked_step
 from maester.training.trainer import Trainer
 
-OUT_OF_MEMORY, TOO_LARGE, REPEATED = "ran out of memory", "is not estimated to fit", "is a repeat"
-_SECONDS, _MOST_ROUNDS = 3, 20
-_FEW, _MORE = 2, 6
+OUT_OF_MEMORY = "ran out of memory"
+TOO_LARGE = "is not estimated to fit"
+REPEATED = "is a repeat"
+
+_TIMING_SECONDS = 3
+_MOST_ROUNDS = 20
+_SHORT_STEP, _LONG_STEP = 2, 6
+"""A step of many microbatches is timed from steps with these few for each pipeline rank."""
 
 
 @dataclass(frozen=True)
 class Request:
     config: Config
     known_work: frozenset[str] = frozenset()
-    """What earlier trials have done."""
+    """These are the `work_of` keys of earlier trials. A trial with one of them is not timed."""
     must_fit: bool = False
-    """By the estimate."""
+    """If true, the trial is not timed unless the estimate says that it fits in memory."""
 
 
 @dataclass(frozen=True)
 class Outcome:
     failure: str | None = None
     is_refused: bool = False
-    """The failure is a `UserError`'s message."""
+    """If true, `failure` is the message of a `UserError`."""
     tokens_per_second: float = 0
     peak_gib: float = 0
     work: str = ""
+    """This is the trial's `work_of` key. It is empty if the trial has raised an error."""
     changes: list[Change] = field(default_factory=list)
-    """What is worth trying."""
+    """These are worth trying next."""
     warnings: list[str] = field(default_factory=list)
 
 
@@ -55,7 +61,8 @@ def run_trial(file: Path) -> None:
     request: Request = pickle.loads(file.read_bytes())
     try:
         config = request.config
-        launch, purpose = Launch.from_environment(), Purpose(folders=[Path(config.dump_dir)])
+        launch = Launch.from_environment()
+        purpose = Purpose(folders=[Path(config.dump_dir)])
         world = start_world(launch, config.init_timeout_seconds, config.device, purpose)
         outcome = _measure(request, world)
         world.barrier()
@@ -66,7 +73,8 @@ def run_trial(file: Path) -> None:
             OUT_OF_MEMORY if is_out_of_memory(error) else f"failed: {first_line(error)}"
         )
     file.write_bytes(pickle.dumps(outcome))
-    os._exit(int(bool(outcome.failure and not outcome.work)))  # Others may be in a collective.
+    has_raised = outcome.failure and not outcome.work
+    os._exit(1 if has_raised else 0)  # A clean exit could wait for ranks that are in a collective.
 
 
 def _measure(request: Request, world: World) -> Outcome:
@@ -91,14 +99,18 @@ def _measure(request: Request, world: World) -> Outcome:
 
 
 def _step_seconds(trainer: Trainer, world: World) -> float:
-    """The median of some rounds after a first, which compiles. Reading the data is left out."""
-    size = trainer.settings.microbatch_size
-    count = trainer.settings.global_batch // trainer.mesh.dims.dp // size
-    # A step of many microbatches lies on the line through two shorter ones.
-    few, more = (each * trainer.mesh.dims.pp for each in (_FEW, _MORE))
-    first = min(count, few)
-    holds_all = trainer.settings.pipeline_schedule == "gpipe"  # Fewer would hide its memory.
-    few, more = (few, more) if count > few + more and not holds_all else (count, count)
+    """Returns the median time of a step, without compiling and without reading the data.
+
+    The time of a step of many microbatches is extrapolated from two shorter steps.
+    """
+    settings, dims = trainer.settings, trainer.mesh.dims
+    size = settings.microbatch_size
+    whole = settings.global_batch // dims.dp // size
+    short, long = _SHORT_STEP * dims.pp, _LONG_STEP * dims.pp
+    warm_up = min(whole, short)
+    # GPipe holds the activations of all microbatches, so a shorter step would hide its memory.
+    if whole <= short + long or settings.pipeline_schedule == "gpipe":
+        short = long = whole
     with closing(trainer.batches()) as batches:
 
         def seconds_of(microbatches: int) -> float:
@@ -111,9 +123,11 @@ def _step_seconds(trainer: Trainer, world: World) -> float:
             return world.all_reduce_max(time.perf_counter() - began)[0]
 
         trainer.load()
-        seconds_of(first)
-        rounds: list[list[float]] = []
-        while sum(map(sum, rounds)) < _SECONDS and len(rounds) < _MOST_ROUNDS:
-            rounds.append([seconds_of(each) for each in sorted({few, more})])
-    short, long = (statistics.median(each[n] for each in rounds) for n in (0, -1))
-    return long + max(0, long - short) * (count - more) / max(1, more - few)
+        seconds_of(warm_up)
+        times: dict[int, list[float]] = {short: [], long: []}
+        while sum(map(sum, times.values())) < _TIMING_SECONDS and len(times[long]) < _MOST_ROUNDS:
+            for microbatches, seconds in times.items():
+                seconds.append(seconds_of(microbatches))
+    short_seconds, long_seconds = statistics.median(times[short]), statistics.median(times[long])
+    per_microbatch = max(0, long_seconds - short_seconds) / max(1, long - short)
+    return long_seconds + per_microbatch * (whole - long)
