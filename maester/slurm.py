@@ -21,9 +21,11 @@ class QueueUnknown(UserError):
 
 @dataclass(frozen=True)
 class Queued:
+    """Describes an unfinished SLURM job, or one task of a job array."""
+
     id: str
     state: str
-    """Such as PENDING or RUNNING."""
+    """This is SLURM's word, such as PENDING or RUNNING."""
     reason: str
     folder: Path
 
@@ -37,7 +39,7 @@ def require_sbatch() -> None:
 
 
 def sbatch(script: Path, environment: dict[str, str], *options: str) -> str:
-    """Returns the job's id."""
+    """Submits the script, and returns the SLURM job's id."""
     try:
         answer = _call(["sbatch", "--parsable", *options, str(script)], environment)
     except UserError as error:
@@ -53,7 +55,7 @@ def scancel(ids: list[str]) -> None:
 
 
 def queued(folder: Path) -> list[Queued]:
-    """The unfinished SLURM jobs of a job's or sweep's folder, however they were submitted."""
+    """Returns the unfinished SLURM jobs of a job's or sweep's folder, also from a plain sbatch."""
     has_script = any((each / SCRIPT_FILE).exists() for each in (folder, folder.parent))
     if not (has_script and shutil.which("squeue")):
         return []
@@ -68,16 +70,23 @@ def queued(folder: Path) -> list[Queued]:
         ) from None
     found = []
     for line in answer.splitlines():
-        if len(fields := line.split("\t")) == 6 and fields[5].endswith(f"/{SCRIPT_FILE}"):
-            job, state, index, reason, place, _ = fields
-            own = Path(place, f"{int(index):03}" if index.isdecimal() else "")
-            if folder in (own, Path(place)):
-                found.append(Queued(job, state, reason, own))
+        fields = line.split("\t")
+        if len(fields) != 6 or not fields[5].endswith(f"/{SCRIPT_FILE}"):
+            continue
+        slurm_job, state, array_index, reason, work_dir, _ = fields
+        job_folder = Path(work_dir)
+        if array_index.isdecimal():  # It is a point of a sweep.
+            job_folder /= f"{int(array_index):03}"
+        if folder in (job_folder, Path(work_dir)):
+            found.append(Queued(slurm_job, state, reason, job_folder))
     return found
 
 
 def queued_if_known(folder: Path, otherwise: str) -> list[Queued] | None:
-    """If `squeue` fails, it warns of that and of what happens `otherwise`."""
+    """Returns the folder's SLURM jobs. If `squeue` fails, it warns and returns None.
+
+    `otherwise` ends that warning, and says what the caller does without the answer.
+    """
     try:
         return queued(folder)
     except QueueUnknown as error:
@@ -86,9 +95,14 @@ def queued_if_known(folder: Path, otherwise: str) -> list[Queued] | None:
 
 
 def refuse_if_queued(folder: Path, must_know: bool = False) -> None:
-    """One who holds the folder's lock need not know: it keeps out a job that starts meanwhile."""
+    """Raises a `UserError` if the folder has a SLURM job that is waiting or running.
+
+    A failure of `squeue` is an error only if the caller `must_know`. One that holds the folder's
+    lock need not, as that keeps out a job that starts meanwhile.
+    """
     otherwise = "Going on. If it is queued, the folder's lock keeps it out until this run ends."
-    if found := queued(folder) if must_know else queued_if_known(folder, otherwise):
+    found = queued(folder) if must_know else queued_if_known(folder, otherwise)
+    if found:
         raise UserError(
             f"{folder} is {found[0].state.lower()} already, as SLURM job {found[0].id}. To change "
             "it, first run `maester cancel` on it. To run another, set job_name."
@@ -102,34 +116,44 @@ def partition_limits(partitions: str | None) -> list[str]:
         answer = _call(["sinfo", "--noheader", "--all", "--format=%P %l"], environment)
     except UserError:
         return []
-    return [
-        limit
-        for name, _, limit in (line.strip().partition(" ") for line in answer.splitlines())
-        if (name.removesuffix("*") in partitions.split(",") if partitions else name.endswith("*"))
-        and SLURM_TIME.fullmatch(limit)
-    ]
+    limits = []
+    for line in answer.splitlines():
+        name, _, limit = line.strip().partition(" ")
+        is_default = name.endswith("*")
+        is_meant = name.removesuffix("*") in partitions.split(",") if partitions else is_default
+        if is_meant and SLURM_TIME.fullmatch(limit):
+            limits.append(limit)
+    return limits
 
 
 def asked_gib_per_rank(options: Iterable[str], ranks_per_node: int, cpus: int) -> float | None:
-    """Reads the host memory from sbatch's options, for ranks of one GPU and `cpus` cores. It is
-    None if they do not say, or ask for all of a node's."""
+    """Reads the host memory from sbatch's options, for ranks of one GPU and `cpus` cores.
+
+    Returns None if they do not say, or if they ask for all of a node's memory with a size of 0.
+    """
     pattern = r"--mem(-per-gpu|-per-cpu)?[= ]+[\"']?(\d+)([KMGT]?)"
     if not (found := re.findall(pattern, " ".join(options), re.IGNORECASE)):
         return None
     kind, number, unit = found[-1]
     gib = int(number) * 1024 ** "KMGT".index(unit.upper() or "M") / 1024**2
-    return gib * {"": 1 / ranks_per_node, "-per-gpu": 1, "-per-cpu": cpus}[kind] or None
+    units_per_rank = {"": 1 / ranks_per_node, "-per-gpu": 1, "-per-cpu": cpus}[kind]
+    return (gib * units_per_rank) or None
 
 
 def allocated_gib_per_rank(ranks_per_node: int) -> float | None:
     """Reads the host memory of the allocation that this process is in, if SLURM has named it."""
-    names = {"mem": "NODE", "mem-per-gpu": "GPU", "mem-per-cpu": "CPU"}
-    options = [f"--{x}={os.environ.get(f'SLURM_MEM_PER_{y}')}" for x, y in names.items()]
+    variables = {
+        "--mem": "SLURM_MEM_PER_NODE",
+        "--mem-per-gpu": "SLURM_MEM_PER_GPU",
+        "--mem-per-cpu": "SLURM_MEM_PER_CPU",
+    }
+    options = [f"{option}={os.environ.get(name)}" for option, name in variables.items()]
     cpus = int(os.environ.get("SLURM_CPUS_ON_NODE", 0)) // ranks_per_node
     return asked_gib_per_rank(options, ranks_per_node, cpus)
 
 
 def _call(command: list[str], environment: dict[str, str] | None = None) -> str:
+    """Returns a SLURM command's output, or raises a `UserError` that quotes its complaint."""
     try:
         done = subprocess.run(
             command,

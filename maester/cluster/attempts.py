@@ -13,7 +13,7 @@ from maester.job.folder import JobFolder, slurm_log
 
 FORMAT_VERSION = 1
 DONE, REQUEUE, CANCEL, GIVE_UP = 0, 75, 76, 77
-"""Exit statuses, which tell `slurm.sh` what to do."""
+"""These exit statuses tell `slurm.sh` what to do."""
 
 Outcome = Literal[
     "running", "finished", "time limit", "preempted", "crashed", "cancelled", "failed"
@@ -30,13 +30,13 @@ class Attempt(BaseModel):
     slurm_job: str
     began: int
     first_step: int
-    """The newest checkpoint's when it began."""
+    """This is the step of the newest checkpoint when the attempt began."""
     ended: int | None = None
     last_step: int | None = None
     outcome: Outcome = "running"
     error: str | None = None
     earlier_status: dict[str, Any] | None = None
-    """What `status.json` said when it began, and so does not say of it."""
+    """This is what `status.json` held when the attempt began, and so is not about the attempt."""
 
 
 def read_attempts(job: JobFolder) -> list[Attempt]:
@@ -46,39 +46,54 @@ def read_attempts(job: JobFolder) -> list[Attempt]:
 
 
 def begin(job: JobFolder, settings: ClusterSettings, slurm_job: str) -> tuple[int, str]:
-    """Returns an exit status, and a line for the log."""
-    attempts, step = read_attempts(job), max(job.saved_steps(), default=0)
-    if attempts and (last := attempts[-1]).slurm_job == slurm_job:
-        last.last_step, last.earlier_status = step, None  # The ranks may have saved after `end`.
+    """Records a new attempt, or gives up. Returns an exit status, and a line for the log."""
+    attempts = read_attempts(job)
+    step = max(job.saved_steps(), default=0)
+    if attempts and attempts[-1].slurm_job == slurm_job:
+        last = attempts[-1]
+        last.last_step = step  # The ranks may have saved after `end`.
+        last.earlier_status = None
         if last.outcome == "failed":
             return GIVE_UP, "The job has failed. To go on, submit it again."
         if last.outcome == "running":
-            last.outcome, last.error = "crashed", "it ended without a word, as when a node fails"
+            last.outcome = "crashed"
+            last.error = "it ended without a word, as when a node fails"
             if reason := _why_give_up(attempts, settings):
                 return _give_up(job, attempts, reason)
-    now, status = int(time.time()), job.read_status()
-    attempts.append(Attempt(slurm_job=slurm_job, began=now, first_step=step, earlier_status=status))
+    attempts.append(
+        Attempt(
+            slurm_job=slurm_job,
+            began=int(time.time()),
+            first_step=step,
+            earlier_status=job.read_status(),
+        )
+    )
     _write(job, attempts)
     return DONE, f"Attempt {len(attempts)} begins after step {step}, as SLURM job {slurm_job}"
 
 
 def end(job: JobFolder, settings: ClusterSettings, slurm_says: str) -> tuple[int, str]:
-    """`slurm_says` has the job's state, its reason and when it was preempted, between bars."""
+    """Records how the attempt has ended. Returns an exit status, and a line for the log.
+
+    `slurm_says` has the SLURM job's state, its reason and when it was preempted, between bars.
+    """
     attempts = read_attempts(job)
-    last, status = attempts[-1], job.read_status() or {}
-    status = {} if status == last.earlier_status else status
+    last = attempts[-1]
+    last.last_step = max(job.saved_steps(), default=0)
+    last.ended = round(time.time())
+    status = job.read_status() or {}
+    if status == last.earlier_status:
+        status = {}
     state, reason, preempted_at, *_ = [*slurm_says.split("|"), "", ""]
     is_preempted = preempted_at.isdecimal() and int(preempted_at) >= last.began
-    is_ours = state == "RUNNING"
-    last.last_step, last.ended = max(job.saved_steps(), default=0), round(time.time())
+    is_running = state == "RUNNING"
     log = tail(slurm_log(job.root, last.slurm_job)).rpartition(" begins after step ")[2]
     # Only in the log does SLURM say why it is ending a job that the queue shows as COMPLETING.
     ending = re.search(r"\*\*\* JOB \d+ ON \S+ CANCELLED AT \S+ (?:DUE TO ([A-Z ]+\w))?", log)
     cause = ending[1] if ending else None
     # SLURM's warning of the time limit ends ranks that are in preflight, or still starting.
-    died_of_the_warning = bool(
-        re.search(r"^srun: error: .*User defined signal 1", log, re.MULTILINE)
-    )
+    died_of_the_warning = re.search(r"^srun: error: .*User defined signal 1", log, re.MULTILINE)
+    was_warned = status.get("reason") == "SIGUSR1" or died_of_the_warning
 
     if status.get("state") == "finished":
         last.outcome = "finished"
@@ -90,17 +105,16 @@ def end(job: JobFolder, settings: ClusterSettings, slurm_says: str) -> tuple[int
     elif cause:
         last.outcome = _CAUSES[cause]
         last.error = "a node failed" if last.outcome == "crashed" else None
-    elif is_preempted or (is_ours and status.get("reason") == "SIGTERM"):
+    elif is_preempted or (is_running and status.get("reason") == "SIGTERM"):
         last.outcome = "preempted"
-    elif reason == "TimeLimit" or (
-        is_ours and (status.get("reason") == "SIGUSR1" or died_of_the_warning)
-    ):
+    elif reason == "TimeLimit" or (is_running and was_warned):
         last.outcome = "time limit"
-    elif not is_ours or status.get("state") == "stopped":
+    elif not is_running or status.get("state") == "stopped":
         # SLURM is ending it. Requeueing would undo a `scancel`, and is otherwise done already.
         last.outcome = "cancelled"
     else:
-        last.outcome, last.error = "crashed", _error(log, status)
+        last.outcome = "crashed"
+        last.error = _first_error(log, status)
         if status.get("state") == "failed" and status.get("step") is not None:
             return _give_up(job, attempts, "bad steps need a look")
 
@@ -110,18 +124,24 @@ def end(job: JobFolder, settings: ClusterSettings, slurm_says: str) -> tuple[int
     _write(job, attempts)
     line = f"Attempt {len(attempts)} ends at step {last.last_step}: {last.outcome}"
     if goes_on:
-        by_slurm = cause in ("JOB REQUEUE", "NODE FAILURE")
-        return DONE if by_slurm else REQUEUE, f"{line}. The job goes back into the queue."
-    return CANCEL if last.outcome == "cancelled" and is_ours else DONE, line
+        slurm_requeues_it = cause in ("JOB REQUEUE", "NODE FAILURE")
+        verdict = DONE if slurm_requeues_it else REQUEUE
+        return verdict, f"{line}. The job goes back into the queue."
+    verdict = CANCEL if last.outcome == "cancelled" and is_running else DONE
+    return verdict, line
 
 
 def _why_give_up(attempts: list[Attempt], settings: ClusterSettings) -> str | None:
-    """A new submission has a new SLURM job, and starts these counts afresh."""
+    """Returns which limit on retries has been passed, if any.
+
+    Only the attempts of the latest SLURM job count, so a new submission starts afresh.
+    """
     own = [each for each in attempts if each.slurm_job == attempts[-1].slurm_job]
-    if (crashes := sum(each.outcome == "crashed" for each in own)) > settings.max_retries:
+    crashes = sum(each.outcome == "crashed" for each in own)
+    if crashes > settings.max_retries:
         return f"it has crashed {crashes} times (max_retries)"
-    idle = itertools.takewhile(lambda x: (x.last_step or 0) <= x.first_step, reversed(own))
-    count = sum(each.outcome in ("crashed", "time limit") for each in idle)
+    saved_nothing = itertools.takewhile(lambda x: (x.last_step or 0) <= x.first_step, reversed(own))
+    count = sum(each.outcome in ("crashed", "time limit") for each in saved_nothing)
     if count > settings.max_retries_without_progress:
         return f"{count} attempts in a row saved nothing (max_retries_without_progress)"
     return None
@@ -135,13 +155,15 @@ def _give_up(job: JobFolder, attempts: list[Attempt], why: str) -> tuple[int, st
     return GIVE_UP, f"The job has failed: {last.error}."
 
 
-def _error(log: str, status: dict[str, Any]) -> str:
-    """The first error of the attempt, as the others most often follow from it."""
+def _first_error(log: str, status: dict[str, Any]) -> str:
+    """Returns the first error in an attempt's log, as the others most often follow from it."""
     for pattern in (r"^Error: (.+)", r"^srun: error: (.*(?:Killed|fault|Memory|Bus error).*)"):
         if found := re.search(pattern, log, re.MULTILINE):
             return found[1]
     found = re.search(r"^(?:\[rank\d+\]: |srun: )?([\w.]*[eE]rror: .+)", log, re.MULTILINE)
-    return found[1] if found else status.get("reason") or "the log does not say why"
+    if found:
+        return found[1]
+    return status.get("reason") or "the log does not say why"
 
 
 def _write(job: JobFolder, attempts: list[Attempt]) -> None:

@@ -17,41 +17,58 @@ _SYSTEM = {Path("/", x) for x in ("", "bin", "etc", "lib", "lib64", "opt", "sbin
 
 
 def binds(configs: list[Config], root: Path, python: str | None) -> list[Path]:
-    """For the job or sweep in `root`. No folder is inside another."""
+    """Returns the folders to bind for the job or sweep in `root`. None is inside another."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    configs = [stage for each in configs for stage in stage_configs(each)]
-    jobs, ways = [JobFolder.of(config) for config in configs], _Ways()
-    paths = {
-        x for job in jobs for x in (job.checkpoints, job.tensorboard, job.traces, job.snapshots)
-    }
+    configs = [stage for config in configs for stage in stage_configs(config)]
+    folders = {root}
+    paths: set[Path] = set()
+    for job in map(JobFolder.of, configs):
+        folders.add(job.root.parent)  # Jobs share the caches in dump_dir.
+        paths.update([job.checkpoints, job.tensorboard, job.traces, job.snapshots])
     for name in {name for config in configs for name in _inputs(config)}:
-        # Only a name on the hub is still relative. The cache's links stay inside it.
-        paths.update(_with_links(Path(name)) if Path(name).is_absolute() else [Path(HF_HUB_CACHE)])
-    found = {root, *(job.root.parent for job in jobs)}  # Jobs share the caches in dump_dir.
-    found.update(*map(ways.folders_for, paths))
-    of_python = set[Path]().union(*map(ways.folders_for, _python_paths(python))) - _SYSTEM
-    # The image's own Python may have the path of one on this machine.
-    found |= {each for each in of_python if _ROOT / each.parts[1] not in _SYSTEM}
-    return _fewest(found - _SYSTEM)
+        if Path(name).is_absolute():
+            paths.update(_with_links(Path(name)))
+        else:  # Only a name on the hub is still relative. The cache's links stay inside it.
+            paths.add(Path(HF_HUB_CACHE))
+
+    resolver = _LinkResolver()
+    for path in paths:
+        folders |= resolver.folders_for(path)
+    for path in _python_paths(python):
+        # The image's own Python may have the path of one on this machine.
+        found = resolver.folders_for(path) - _SYSTEM
+        folders |= {folder for folder in found if _ROOT / folder.parts[1] not in _SYSTEM}
+    return _fewest(folders - _SYSTEM)
 
 
 def _inputs(config: Config) -> list[str]:
-    data, packed = config.dataset, config.sft.packed_path if config.sft else None
-    names = [config.tokenizer_name, config.forced_load_path, packed, config.evaluation.include_path]
-    names += [config.distillation.teacher] if config.distillation else []
-    names += [config.speech.codec] if config.speech else []
-    return [name for name in (*names, *data.data_dirs, *data.eval_dirs) if name]
+    """Returns the paths and hub names of all that the job reads."""
+    names = [
+        config.tokenizer_name,
+        config.forced_load_path,
+        config.sft.packed_path if config.sft else None,
+        config.evaluation.include_path,
+        config.distillation.teacher if config.distillation else None,
+        config.speech.codec if config.speech else None,
+        *config.dataset.data_dirs,
+        *config.dataset.eval_dirs,
+    ]
+    return [name for name in names if name]
 
 
 def _with_links(path: Path) -> Iterator[Path]:
-    """A file, folder or glob, the files that go with a file, such as its index, and all links."""
+    """Yields what a file, folder or glob names, and all links below that.
+
+    A file comes with those that have its stem, such as its index.
+    """
     if not path.is_dir():
         yield from path.parent.glob(f"{glob.escape(path.stem)}.*")
     # A glob is matched again at each start, from the folder before its first pattern.
     yield next(each for each in (path, *path.parents) if each.exists())
     names = [str(path)] if path.exists() else glob.glob(str(path), recursive=True)  # noqa: PTH207
-    waiting, seen = list(map(Path, names)), set[Path]()
+    waiting = list(map(Path, names))
+    seen: set[Path] = set()
     yield from waiting
     while waiting:
         folder = waiting.pop()
@@ -64,29 +81,32 @@ def _with_links(path: Path) -> Iterator[Path]:
 
 
 def _python_paths(python: str | None) -> list[Path]:
-    """It, its environment, and the installation that a virtual environment links to."""
+    """Returns the job's Python, its environment, and the installation that it links to."""
     if not (python and Path(python).is_absolute()):
         return []
     programs = [Path(python), Path(os.path.realpath(python))]
     return [programs[0], *(each.parents[1] for each in programs if each.parent.name == "bin")]
 
 
-class _Ways:
-    """Follows links as the kernel does. Each must be a link in the container too, because the
-    next may be relative to its target."""
+class _LinkResolver:
+    """Follows symbolic links as the kernel does, and notes the folders that hold them.
+
+    Each must be a link in the container too, because the next may be relative to its target.
+    """
 
     def __init__(self) -> None:
         self._known: dict[Path, tuple[Path, set[Path]]] = {}
 
     def folders_for(self, path: Path) -> set[Path]:
-        """Empty for a path that leads nowhere."""
+        """Returns the folders that a container needs to reach the path, if that exists."""
         if not os.access(path, os.F_OK):
             return set()
         real, holders = self._follow(path)
-        return {*holders, real if real.is_dir() or real.parent in _SYSTEM else real.parent}
+        is_bound_itself = real.is_dir() or real.parent in _SYSTEM
+        return {*holders, real if is_bound_itself else real.parent}
 
     def _follow(self, path: Path) -> tuple[Path, set[Path]]:
-        """Where it leads, and the folders that hold the links on the way."""
+        """Returns where the path leads, and the folders that hold the links on the way."""
         if path == path.parent:
             return _ROOT, set()
         if path.parent not in self._known:
@@ -94,14 +114,15 @@ class _Ways:
         parent, holders = self._known[path.parent]
         if path.name == "..":
             return parent.parent, holders | {parent}
-        if not (place := parent / path.name).is_symlink():
+        place = parent / path.name
+        if not place.is_symlink():
             return place, holders
         real, further = self._follow(parent / place.readlink())
         return real, holders | further | {place if parent in _SYSTEM else parent}
 
 
 def _fewest(folders: set[Path]) -> list[Path]:
-    """The outermost. Too many, as for a folder of links, give way to the folders above them."""
+    """Returns the outermost folders. If they are too many, it takes common ancestors instead."""
     for depth in range(max(len(each.parts) for each in folders), 1, -1):
         above = {each: Path(*each.parts[:depth]) for each in folders}
         shared = {top for top, count in Counter(above.values()).items() if count > 1} - _SYSTEM

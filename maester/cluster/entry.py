@@ -10,8 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 PEERS = "PEERS_OF_MAESTER"
-"""In the environment of `slurm.sh`, if the ranks are to find their network interface: the
-addresses of the job's first two nodes."""
+"""`slurm.sh` sets this variable to the addresses of the job's first two nodes, if the ranks are to
+find their network interface by themselves."""
 _GET_ADDRESS = 0x8915  # Linux's SIOCGIFADDR.
 
 
@@ -23,8 +23,11 @@ def prepare() -> None:
 
 
 def _prefer_the_virtual_environment() -> None:
-    """LUMI's images have their packages on PYTHONPATH, which Python searches before a virtual
-    environment's. Other folders on it stay first."""
+    """Moves a virtual environment's packages ahead of a container image's on the search path.
+
+    LUMI's images have their packages on PYTHONPATH, which Python searches before a virtual
+    environment. Other folders on PYTHONPATH stay first.
+    """
     if sys.prefix == sys.base_prefix:
         return
     own = [each for each in site.getsitepackages([sys.prefix]) if each in sys.path]
@@ -36,13 +39,16 @@ def _prefer_the_virtual_environment() -> None:
         return paths if first is None else [*others[:first], *own, *others[first:]]
 
     sys.path[:] = reordered(sys.path)
-    if inherited := os.environ.get("PYTHONPATH"):  # For the processes that it starts.
+    if inherited := os.environ.get("PYTHONPATH"):  # Child processes need the same order.
         os.environ["PYTHONPATH"] = os.pathsep.join(reordered(inherited.split(os.pathsep)))
 
 
 def choose_interface() -> None:
-    """The one by which this node reaches the others. Gloo would go by the host's name, which is
-    often on loopback, and NCCL by the first interface, which may be a bridge."""
+    """Points Gloo and NCCL at the network interface by which this node reaches the others.
+
+    Left alone, Gloo would go by the host's name, which is often on loopback, and NCCL by the first
+    interface, which may be a bridge.
+    """
     routes = map(interface_to, os.environ.get(PEERS, "").split())
     if chosen := next((name for name in routes if name not in (None, "lo")), None):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", chosen)
@@ -52,7 +58,7 @@ def choose_interface() -> None:
 
 
 def interface_to(host: str) -> str | None:
-    """By the kernel's IPv4 routes. Nothing is sent."""
+    """Returns the interface through which the kernel routes IPv4 to the host. Nothing is sent."""
     with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((host, 9))
         own = socket.inet_aton(probe.getsockname()[0])

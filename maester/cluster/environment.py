@@ -42,10 +42,11 @@ _KEPT = re.compile(r"SLURM_(CONF|CONF_SERVER|CLUSTERS|JWT|MPI_TYPE|TIME_FORMAT|U
 
 
 def overriding(script: str) -> list[str]:
-    """The variables that are set, and would win over the script's directives."""
+    """Returns the variables that are set, and that would win over the script's directives."""
     lines = re.findall(r"^#SBATCH (.*)", script, re.MULTILINE)
     unquoted = re.sub(r"\"[^\"\n]*\"|'[^'\n]*'", "", "\n".join(lines))
-    options = [a or b for a, b in re.findall(r"(?<!\S)(?:--([\w-]+)|-([A-Za-z]))", unquoted)]
+    matches = re.findall(r"(?<!\S)(?:--([\w-]+)|-([A-Za-z]))", unquoted)
+    options = [long or short for long, short in matches]
     names = {_NAMES.get(each, each.upper().replace("-", "_")) for each in options}
     names = names.union(_NEVER, *(group for group in _RIVALS if group & names))
     found = {f"SBATCH_{name}" for name in names} & os.environ.keys()
@@ -55,7 +56,10 @@ def overriding(script: str) -> list[str]:
 
 
 def of_an_outer_job() -> list[str]:
-    """The new job would inherit them, and its `srun` would take them for options."""
+    """Returns the variables that describe a SLURM job in which the submitter is running.
+
+    The new job would inherit them, and its `srun` would take them for options.
+    """
     if "SLURM_JOB_ID" not in os.environ:
         return []
     names = (name for name in os.environ if name.startswith(("SLURM_", "SLURMD_", "SRUN_")))

@@ -10,7 +10,7 @@ from maester.errors import UserError
 
 
 def is_url(image: str) -> bool:
-    """Only a URL still has variables, as those in a path are expanded when it is read."""
+    """Returns whether the image is a URL. One with variables is, as a path's have been expanded."""
     return "://" in image or bool(VARIABLE.search(image))
 
 
@@ -23,7 +23,12 @@ def as_shell_word(image: str) -> str:
             "container: its password would be written into the job folder. Export it, and write "
             "${NAME} in its place, in single quotes on a command line."
         )
-    for name in (each for each in VARIABLE.findall(image) if each not in os.environ):
-        raise UserError(f"container: uses ${{{name}}}, which is not set. Export it first.")
-    texts_and_names = enumerate(VARIABLE.split(image))
-    return "".join(f'"${{{x}}}"' if n % 2 else shlex.quote(x) for n, x in texts_and_names if x)
+    if unset := [name for name in VARIABLE.findall(image) if name not in os.environ]:
+        raise UserError(f"container: uses ${{{unset[0]}}}, which is not set. Export it first.")
+    word = ""
+    for number, part in enumerate(VARIABLE.split(image)):  # Text and variables' names alternate.
+        if number % 2:
+            word += f'"${{{part}}}"'
+        elif part:
+            word += shlex.quote(part)
+    return word

@@ -21,10 +21,11 @@ from maester.slurm import partition_limits
 
 _HOUR = 3600
 _USUAL_LIMIT = 24 * _HOUR
-"""For a partition that states none."""
+"""This is assumed for a partition that states no time limit."""
 
 
 def estimate_at(spec: RunSpec, site: Site) -> Estimate:
+    """Returns the stage's estimate on the site's nodes."""
     config = spec.config.changed(
         gpus_per_node=spec.config.gpus_per_node or site.gpus_per_node,
         container=spec.config.container or site.container,
@@ -33,20 +34,22 @@ def estimate_at(spec: RunSpec, site: Site) -> Estimate:
 
 
 class PlannedJob:
-    """The stages that a job has left, each with its estimate at the site."""
+    """Holds the stages that a job has left, each with its estimate at the site."""
 
     def __init__(self, job: JobSpec, site: Site):
-        specs, self.has_stages = job.stages, bool(job.stored.stages)
-        self.specs, self.config, self.folder = specs, specs[0].config, specs[0].job
+        self.specs = job.stages
+        self.has_stages = bool(job.stored.stages)
+        self.config = self.specs[0].config
+        self.folder = self.specs[0].job
         self.saves = [
             Saves(each.checkpoints, estimate_at(each, site), each.span.first, each.span.last)
-            for each in specs
+            for each in self.specs
         ]
         self.disk_gib = disk_gib(self.saves, self.folder.saved_steps())
 
     @property
     def seconds(self) -> float:
-        """The estimated time of its steps. It is infinite if the GPU's speed is unknown."""
+        """Estimates the time of all steps. It is infinite if the GPU's speed is unknown."""
         rates = (seconds_per_step(each.estimate, USUAL_MFU) for each in self.saves)
         return sum(
             math.inf if seconds is None else spec.span.steps * seconds
@@ -55,7 +58,9 @@ class PlannedJob:
 
 
 def require_host_memory(specs: Sequence[RunSpec], site: Site, gpus_per_node: int) -> None:
-    if (asked := site.host_gib_per_rank(gpus_per_node)) is None:
+    """Raises a `UserError` if a stage needs more host memory than the site asks of SLURM."""
+    asked = site.host_gib_per_rank(gpus_per_node)
+    if asked is None:
         return
     for spec in specs:
         if problem := slurm_memory_problem(estimate_at(spec, site), asked):
@@ -64,8 +69,10 @@ def require_host_memory(specs: Sequence[RunSpec], site: Site, gpus_per_node: int
 
 def disk_problem(jobs: Sequence[PlannedJob]) -> str | None:
     """Says why the jobs' checkpoints will not fit their file system. It does not show quotas."""
-    folder, needed = nearest_existing(jobs[0].folder.checkpoints), sum(x.disk_gib for x in jobs)
-    if needed <= (free := shutil.disk_usage(folder).free / 2**30):
+    folder = nearest_existing(jobs[0].folder.checkpoints)
+    needed = sum(job.disk_gib for job in jobs)
+    free = shutil.disk_usage(folder).free / 2**30
+    if needed <= free:
         return None
     return (
         f"The checkpoints and the export need {needed:,.1f} GiB, and {folder} has {free:,.1f} "
@@ -75,21 +82,24 @@ def disk_problem(jobs: Sequence[PlannedJob]) -> str | None:
 
 
 def time_limit(jobs: Sequence[PlannedJob], site: Site) -> str:
-    """Returns the config's. Unset, it is what the longest job needs, up to the partition's."""
-    if (config := jobs[0].config).time:
+    """Returns the config's `time`, or else what the longest job needs, within the partition's."""
+    config = jobs[0].config
+    if config.time:
         return config.time
     limits = partition_limits(_partition(config, site))
     most = min(map(slurm_seconds, limits), default=_USUAL_LIMIT)
-    if (margin := config.stop_margin_seconds or 0) >= most:
+    margin = config.stop_margin_seconds or 0
+    if margin >= most:
         raise UserError(f"stop_margin_seconds should be less than the time limit of {most:,} s.")
     # The estimate is rough, and a job also has to load, compile, validate and save.
     wanted = 2 * max(job.seconds for job in jobs) + _HOUR + margin
-    minutes = min(math.ceil(min(wanted, most) / _HOUR) * _HOUR, most) // 60
+    hours = math.ceil(min(wanted, most) / _HOUR)
+    minutes = min(hours * _HOUR, most) // 60
     return f"{minutes // 1440}-{minutes // 60 % 24:02}:{minutes % 60:02}:00"
 
 
 def _partition(config: Config, site: Site) -> str | None:
-    """A site's own options come last in the script, and so count."""
+    """Returns the job's partition. A site's own options come last in the script, and so win."""
     options = " ".join(site.sbatch_for(config.gpus_per_node or site.gpus_per_node))
     named = re.findall(r"(?:^| )(?:--partition[= ]|-p ?)[\"']?([\w,.-]+)", options)
     own = config.partition or site.partition or os.environ.get("SBATCH_PARTITION")

@@ -1,4 +1,4 @@
-"""`slurm.sh`. All that a user names is quoted in it, or refused."""
+"""Rendering `slurm.sh`. All that a user names is quoted in it, or refused."""
 
 import re
 import shlex
@@ -19,10 +19,9 @@ from maester.launcher import SUBMITTED
 
 
 def render_script(configs: list[Config], site: Site, root: Path, array: str | None = None) -> str:
-    """For the job in `root`, or with `array` for the numbered jobs in it."""
+    """Returns the script for the job in `root`, or with `array` for the sweep's points in it."""
     config = configs[0]
     ranks = config.gpus_per_node or site.gpus_per_node
-    is_whole = ranks == site.gpus_per_node
     options = {
         "job-name": root.name,
         "chdir": str(root),
@@ -44,6 +43,8 @@ def render_script(configs: list[Config], site: Site, root: Path, array: str | No
     directives = [_directive(name, str(value)) for name, value in options.items() if value]
     # Under a WaitTime in slurm.conf, srun would kill the ranks that are left once one has ended.
     srun = ["--kill-on-bad-exit=1", "--wait=0", f"--cpus-per-task={site.cpus_per_gpu}", *site.srun]
+    if ranks == site.gpus_per_node:
+        srun += site.whole_node_srun
     # Compute nodes often have no network, and `submit` has fetched what they need.
     environment = {"HF_HUB_OFFLINE": 1, "OMP_NUM_THREADS": site.cpus_per_gpu, **site.environment}
     environment[SUBMITTED] = "gpu" if site.has_gpus else "cpu"
@@ -58,7 +59,7 @@ def render_script(configs: list[Config], site: Site, root: Path, array: str | No
     templates.filters["quote"] = lambda value: shlex.quote(str(value))
     return templates.get_template("job.sh.j2").render(
         options=[*directives, "--requeue", *site.sbatch_for(ranks)],
-        srun=[*srun, *site.whole_node_srun * is_whole],
+        srun=srun,
         site=site,
         environment=environment,
         container=container,
@@ -76,15 +77,16 @@ def render_script(configs: list[Config], site: Site, root: Path, array: str | No
 
 
 def _directive(name: str, value: str) -> str:
-    """sbatch splits these lines itself. In double quotes it expands nothing."""
+    """Returns an option for an #SBATCH line. sbatch splits it, and expands nothing in quotes."""
     if found := re.search(r'["\\\x00-\x1f\x7f]', value):
         raise UserError(f"SLURM cannot take the {found[0]!r} in its --{name} {value!r}. Change it.")
     return f"--{name}={value}" if re.fullmatch(r"[\w@%:,./+-]+", value) else f'--{name}="{value}"'
 
 
 def _container(configs: list[Config], site: Site, root: Path) -> list[str]:
-    """The lines of the command that come between the container's program and Python."""
-    if not (image := configs[0].container or site.container):
+    """Returns the lines of the command that come between the container's program and Python."""
+    image = configs[0].container or site.container
+    if not image:
         return []
     if "run" in site.container_arguments and (found := re.search("[$`]", str(root))):
         raise UserError(f"An image's run script may expand the {found[0]!r} in {root}. Rename it.")

@@ -14,7 +14,7 @@ from maester.slurm import asked_gib_per_rank
 
 _PACKAGE = Path(__file__).parents[1]
 FOLDER = _PACKAGE / "sites" if (_PACKAGE / "sites").is_dir() else _PACKAGE.parent / "slurm"
-"""A wheel has it inside the package, a checkout beside it."""
+"""This holds the packaged sites. A wheel has it inside the package, and a checkout beside it."""
 
 _SECRET = re.compile(
     r"\b((?:\w+_)?(?:TOKEN|KEY|SECRET|PASSWORD))=[\"']?\w|://[^/:@\s]+:[^$/@\s]+@", re.IGNORECASE
@@ -22,7 +22,7 @@ _SECRET = re.compile(
 
 
 class Site(Group):
-    """Its fields are described in docs/slurm.md."""
+    """Describes a cluster. docs/slurm.md explains the fields."""
 
     gpus_per_node: PositiveInt
     cpus_per_gpu: PositiveInt = 4
@@ -79,8 +79,11 @@ class Site(Group):
     @field_validator("*")
     @classmethod
     def _check_for_secrets(cls, value: Any) -> Any:
-        texts = [f"{k}={v}" for k, v in value.items()] if isinstance(value, dict) else value
-        if found := _SECRET.search("\n".join(texts) if isinstance(texts, list) else str(texts)):
+        if isinstance(value, dict):
+            lines = [f"{name}={each}" for name, each in value.items()]
+        else:
+            lines = value if isinstance(value, list) else [str(value)]
+        if found := _SECRET.search("\n".join(lines)):
             raise ValueError(
                 f"{found[1] or 'a password'} would be written into the job folder. Export it "
                 "before you submit: the job inherits it"
@@ -115,7 +118,10 @@ def load_site(name: str) -> Site:
 
 
 def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
-    """`setup` and `environment` add to those of the site that it extends. Other keys replace."""
+    """Reads a site's file on top of the site that it extends.
+
+    Its `setup` and `environment` add to those of that site, and its other keys replace.
+    """
     if path in extended_by:
         raise UserError(f"{path} extends itself.")
     if len(extended_by) > MOST_DEPTH:

@@ -1,13 +1,15 @@
 """How a job stands, from its folder and the queue, and cancelling it."""
 
+import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
-from maester.cluster.attempts import read_attempts
+from maester.cluster.attempts import Attempt, read_attempts
 from maester.config import Config
-from maester.config.stages import spans_of
+from maester.config.stages import Span, spans_of
 from maester.errors import UserError
 from maester.files import tail, writing
 from maester.job.folder import JobFolder, slurm_log
@@ -27,75 +29,57 @@ class Status:
     loss: float | None
     tokens_per_second: float | None
     eta_seconds: int | None
-    """Of running, without time in the queue."""
+    """This is the running time that is left, without any time in the queue."""
     restarts: int
     last_error: str | None
     validation: dict[str, float | None] = field(default_factory=dict)
     stage: int | None = None
     stage_ends: int | None = None
-    """Its last step."""
+    """This is the last step of the current stage."""
     scores: dict[str, float | None] = field(default_factory=dict)
     scored_tokens: int | None = None
-    """How many the model had been trained on at its last scores."""
+    """The model had been trained on this many tokens when it got those scores."""
 
 
 def status_of(config: Config, queue: list[Queued] | None) -> Status:
-    """`queue` is None if SLURM has not answered."""
+    """Returns how the job stands. `queue` is None if SLURM has not answered."""
     job = JobFolder.of(config)
-    attempts, said, lines = read_attempts(job), job.read_status() or {}, job.last_metrics()
+    attempts = read_attempts(job)
+    stored = job.read_status() or {}
+    lines = job.last_metrics()
     entry = next((each for each in queue or [] if each.folder == job.root), None)
-    # A run outside SLURM may have come after the last attempt.
-    last = (
-        attempts[-1]
-        if attempts and (attempts[-1].ended or time.time()) >= said.get("time", 0)
-        else None
-    )
-    state, detail = said.get("state", "not started"), said.get("reason")
-    if entry:
-        state, detail = entry.state.lower(), None if entry.reason == "None" else entry.reason
-    elif is_locked(job):
-        state, detail = "running", None
-    elif queue is None and state != "finished" and not (last and last.outcome == "failed"):
-        state, detail = "unknown", "squeue has failed"
-    elif last and last.outcome in ("failed", "cancelled"):
-        state, detail = last.outcome, None
-    elif last and last.outcome != "finished" and state != "finished":
-        state, detail = "cancelled", "SLURM has dropped it"
-    elif detail == "maester cancel":
-        state, detail = "cancelled", None
-    elif state == "running":
-        state = "killed"
+    attempt = _current_attempt(attempts, stored)
+    state, detail = _state(job, stored, attempt, entry, is_queue_known=queue is not None)
 
     errors = [each.error for each in attempts if each.error]
-    errors += [said["reason"]] if said.get("state") == "failed" and not last else []
-    if (
-        not entry
-        and state not in ("running", "unknown")
-        and (trouble := _trouble(job, said.get("time", 0)))
-    ):
-        state, errors = "failed", [trouble]
-    newest, saved = lines[-1] if lines else {}, max(job.saved_steps(), default=None)
-    step = max(newest.get("step", 0), saved or 0)
-    # The first line after a start has the compilation in it.
-    seconds = sorted(line["step_seconds"] for line in lines[-5:] if line.get("step_seconds"))
-    done = newest.get("step", 0), newest.get("tokens", 0)
-    spans = spans_of(config, lambda _, each: each.global_batch, *done)
-    sizes = [(each.config.global_batch_size or 1) * each.config.seq_len for each in spans]
-    steps = sum(x.steps * size / sizes[0] for x, size in zip(spans, sizes, strict=True))
-    left = (steps + done[0] - step) * seconds[(len(seconds) - 1) // 2] if seconds else None
+    if stored.get("state") == "failed" and not attempt:
+        errors.append(stored["reason"])
+    may_be_live = entry or state in ("running", "unknown")
+    if not may_be_live and (error := _launch_error(job, since=stored.get("time", 0))):
+        state = "failed"
+        errors.append(error)
+
+    newest = lines[-1] if lines else {}
+    logged_step = newest.get("step", 0)
+    saved_step = max(job.saved_steps(), default=None)
+    step = max(logged_step, saved_step or 0)
+    spans = spans_of(
+        config, lambda _, each: each.global_batch, logged_step, newest.get("tokens", 0)
+    )
     tasks = spans[0].config.evaluation.tasks
     scored = last_line(job.metrics, "eval_seconds") if tasks else {}
     scores = of_named_tasks(scores_among(scored), tasks)
+    last_slurm_job = attempts[-1].slurm_job if attempts else None
     return Status(
         state=state,
         detail=None if state == "failed" else detail,
-        slurm_job=entry.id if entry else attempts[-1].slurm_job if attempts else None,
+        slurm_job=entry.id if entry else last_slurm_job,
         step=step,
         steps=spans[-1].last,
-        saved_step=saved,
+        saved_step=saved_step,
         loss=newest.get("loss"),
         tokens_per_second=newest.get("tokens_per_second"),
-        eta_seconds=None if left is None or state == "finished" else round(left),
+        eta_seconds=None if state == "finished" else _eta(lines, spans, step - logged_step),
         restarts=max(0, len(attempts) - 1),
         last_error=errors[-1] if errors else None,
         stage=spans[0].number if config.stages else None,
@@ -111,8 +95,63 @@ def status_of(config: Config, queue: list[Queued] | None) -> Status:
     )
 
 
-def _trouble(job: JobFolder, since: float) -> str | None:
-    """The last words of an attempt whose Python did not start. `slurm.sh` leaves a mark then."""
+def _current_attempt(attempts: list[Attempt], stored: dict[str, Any]) -> Attempt | None:
+    """Returns the last attempt, unless a run outside SLURM has come after it."""
+    if attempts and (attempts[-1].ended or time.time()) >= stored.get("time", 0):
+        return attempts[-1]
+    return None
+
+
+def _state(
+    job: JobFolder,
+    stored: dict[str, Any],
+    attempt: Attempt | None,
+    entry: Queued | None,
+    is_queue_known: bool,
+) -> tuple[str, str | None]:
+    """Returns the job's state and a detail.
+
+    The queue counts first, then the lock, then the last attempt, and then the stored status.
+    """
+    if entry:
+        return entry.state.lower(), None if entry.reason == "None" else entry.reason
+    if is_locked(job):
+        return "running", None
+    state, detail = stored.get("state", "not started"), stored.get("reason")
+    outcome = attempt.outcome if attempt else None
+    if not is_queue_known and state != "finished" and outcome != "failed":
+        return "unknown", "squeue has failed"
+    if outcome in ("failed", "cancelled"):
+        return outcome, None
+    if outcome and outcome != "finished" and state != "finished":
+        return "cancelled", "SLURM has dropped it"
+    if detail == "maester cancel":
+        return "cancelled", None
+    if state == "running":
+        return "killed", detail
+    return state, detail
+
+
+def _eta(lines: list[dict[str, Any]], spans: list[Span], unlogged_steps: int) -> int | None:
+    """Returns the seconds that `spans` will take at the latest speed in the metrics' `lines`.
+
+    The spans begin after the last logged step, and `unlogged_steps` of them are done already.
+    """
+    seconds = [line["step_seconds"] for line in lines[-5:] if line.get("step_seconds")]
+    if not seconds:
+        return None
+    # A later stage's step counts by its tokens.
+    tokens = [(span.config.global_batch_size or 1) * span.config.seq_len for span in spans]
+    steps = sum(span.steps * size / tokens[0] for span, size in zip(spans, tokens, strict=True))
+    # The median leaves out the first line after a start, which has the compilation in it.
+    return round((steps - unlogged_steps) * statistics.median_low(seconds))
+
+
+def _launch_error(job: JobFolder, since: float) -> str | None:
+    """Returns the log's last line if the job's Python has failed to start after that time.
+
+    `slurm.sh` leaves a file as a mark when that happens.
+    """
     for mark in sorted(job.root.glob("logs/.troubles-*"), key=lambda path: -path.stat().st_mtime):
         if mark.stat().st_mtime > since + 1:
             log = slurm_log(job.root, mark.name.removeprefix(".troubles-"))
@@ -121,15 +160,19 @@ def _trouble(job: JobFolder, since: float) -> str | None:
 
 
 def cancel(folder: Path, configs: list[Config], now: bool, say: Callable[[str], None]) -> None:
-    """`scancel` leaves a job about 30 s to save. So a running one is first asked to stop."""
+    """Stops the jobs of a job's or sweep's folder, and takes them out of SLURM's queue.
+
+    `scancel` leaves a job only about 30 s to save, so a running one is first asked to stop.
+    """
     jobs = [JobFolder.of(config) for config in configs]
     try:
         queue = queued(folder)
     except QueueUnknown as error:
-        for job in (live := list(filter(is_locked, jobs))):
+        live = [job for job in jobs if is_locked(job)]
+        for job in live:
             with writing(job.root):
                 job.stop_file.touch()
-        asked = " What is running has been asked to save and stop." * bool(live)
+        asked = " What is running has been asked to save and stop." if live else ""
         raise UserError(f"{error}{asked} Cancel it again when SLURM answers.") from None
     running = {each.folder for each in queue if each.state == "RUNNING"}
     live = [job for job in jobs if job.root in running or is_locked(job)]

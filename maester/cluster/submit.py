@@ -29,22 +29,27 @@ Say = Callable[[str], None]
 
 
 def submit(config: Config, dry_run: bool, say: Say, warn: Warn) -> tuple[Path | None, str | None]:
-    """Returns the script, and the SLURM job's id. A dry run of a job that has begun writes none."""
+    """Checks a job, writes its folder, and queues it. Returns the script and the SLURM job's id.
+
+    A dry run has no id. If the job has begun, it also writes nothing, and so has no script.
+    """
     from maester.cluster.resources import PlannedJob, time_limit
     from maester.resolve.spec import HOW_TO_EXTEND
 
-    job, site = JobFolder.of(config), site_for(config)
+    job = JobFolder.of(config)
+    site = site_for(config)
     if not dry_run:
         require_sbatch()
     refuse_if_queued(job.root, must_know=True)
     with closing(JobLock(job)) as lock:
         lock.take_if_started()
-        resolved_job = checked(config, site, warn)
+        resolved_job = resolve_for_site(config, site, warn)
         if resolved_job.current.is_done and (job.read_status() or {}).get("state") == "finished":
             done = f"The job {job.root} has finished, at step {resolved_job.current.last_step:,}"
             raise UserError(f"{done}. {HOW_TO_EXTEND}")
         planned = PlannedJob(resolved_job, site)
-        config, time = resolved_job.stored, time_limit([planned], site)
+        config = resolved_job.stored
+        time = time_limit([planned], site)
         script = render_script([config.changed(time=time)], site, job.root)
         summarize(planned, site, time, say, warn)
         check_disk([planned], dry_run, warn)
@@ -61,11 +66,12 @@ def submit(config: Config, dry_run: bool, say: Say, warn: Warn) -> tuple[Path | 
 
 
 def queue_script(script: Path, *options: str) -> str:
-    """Returns the SLURM job's id."""
+    """Submits the script without variables that would override it, and returns the job's id."""
     return sbatch(script, sbatch_environment(script.read_text()), *options)
 
 
 def site_for(config: Config) -> Site:
+    """Loads the config's site, and checks that the settings which it requires are given."""
     site = load_site(config.site)
     for name in site.required:
         if not (getattr(config, name) or getattr(site, name)):
@@ -73,7 +79,7 @@ def site_for(config: Config) -> Site:
     return site
 
 
-def checked(config: Config, site: Site, warn: Warn) -> "JobSpec":
+def resolve_for_site(config: Config, site: Site, warn: Warn) -> "JobSpec":
     """Resolves the job for that site, which also fetches what it needs from the hub."""
     from maester.cluster.resources import require_host_memory
 
@@ -84,36 +90,38 @@ def checked(config: Config, site: Site, warn: Warn) -> "JobSpec":
         warn("enable_checkpoint is false, so the time limit or a crash loses all of the run.")
     if config.enable_wandb and config.wandb_choice("wandb_mode") in (None, "online"):
         warn('If compute nodes have no network, set wandb_mode = "offline".')
-    given, config = (
-        config,
-        config.changed(
-            gpu=config.gpu or site.gpu, network_gbit=config.network_gbit or site.network_gbit
-        ),
+    at_site = config.changed(
+        gpu=config.gpu or site.gpu, network_gbit=config.network_gbit or site.network_gbit
     )
-    job = resolved(config, config.num_nodes * gpus, warn, f"{config.num_nodes} node(s) of {gpus}")
+    ranks_are = f"{config.num_nodes} node(s) of {gpus}"
+    job = resolve_for_ranks(at_site, config.num_nodes * gpus, warn, ranks_are)
     require_host_memory(job.stages, site, gpus)
+    # The job runs in its own folder, so it needs absolute paths.
     image = config.container
-    places = {
-        "site": config.site if config.site in site_names() else str(locate_site(config.site)),
-        "container": str(Path(image).absolute()) if image and not is_url(image) else image,
-    }
-    return replace(job, given=given, stored=job.stored.changed(**places))
+    stored = job.stored.changed(
+        site=config.site if config.site in site_names() else str(locate_site(config.site)),
+        container=str(Path(image).absolute()) if image and not is_url(image) else image,
+    )
+    return replace(job, given=config, stored=stored)
 
 
 def summarize(job: "PlannedJob", site: Site, time: str, say: Say, warn: Warn) -> None:
+    """Prints what each stage will take, and warns of a poor layout."""
     from maester.planning.summary import layout_warnings, summary
 
     for spec, saves in zip(job.specs, job.saves, strict=True):
-        heading = [str(spec.span)] if job.has_stages else []
-        for line in [*heading, *summary(saves, spec.config.changed(time=time))]:
+        if job.has_stages:
+            say(str(spec.span))
+        for line in summary(saves, spec.config.changed(time=time)):
             say(line)
-        for warning in layout_warnings(saves.estimate) if site.has_gpus else []:
-            warn(warning)
+        if site.has_gpus:
+            for warning in layout_warnings(saves.estimate):
+                warn(warning)
     say(f"{'disk':<10}up to {job.disk_gib:,.1f} GiB of checkpoints and export")
 
 
 def check_disk(jobs: list["PlannedJob"], dry_run: bool, warn: Warn) -> None:
-    """A dry run may be on another machine than the cluster's, so it only warns."""
+    """Refuses jobs that will not fit their disk. A dry run only warns, as it may be elsewhere."""
     from maester.cluster.resources import disk_problem
 
     if problem := disk_problem(jobs):
@@ -122,24 +130,28 @@ def check_disk(jobs: list["PlannedJob"], dry_run: bool, warn: Warn) -> None:
         warn(f"Without --dry-run, this is refused. {problem}")
 
 
-def resolved(config: Config, ranks: int, warn: Warn, ranks_are: str = "--nproc") -> "JobSpec":
+def resolve_for_ranks(
+    config: Config, ranks: int, warn: Warn, ranks_are: str = "--nproc"
+) -> "JobSpec":
+    """Resolves the job without a device. An error about the ranks also says what `ranks_are`."""
     from maester.checkpoint.store import damaged_newest, require_own_checkpoints
     from maester.resolve.run import resolve_job
 
-    require_own_checkpoints(job := JobFolder.of(config))
+    job = JobFolder.of(config)
+    require_own_checkpoints(job)
     damaged = damaged_newest(job)
     try:
         resolved_job = resolve_job(config, ranks, None, damaged.keys())
     except UserError as error:
-        raise UserError(
-            f"{error} (The ranks are {ranks_are}.)" if "ranks" in str(error) else error
-        ) from None
+        hint = f" (The ranks are {ranks_are}.)" if "ranks" in str(error) else ""
+        raise UserError(f"{error}{hint}") from None
     for warning in resolved_job.warnings:
         warn(warning)
     return resolved_job
 
 
 def write_job(config: Config, given: Config) -> None:
+    """Writes the job's folder, with the resolved `config` and the one that the user has `given`."""
     job = JobFolder.of(config)
     with writing(job.root):
         slurm_log(job.root, "").parent.mkdir(parents=True, exist_ok=True)
@@ -151,7 +163,10 @@ def write_job(config: Config, given: Config) -> None:
 
 
 def check_python(script: Path, config: Config, site: Site, warn: Warn) -> None:
-    """Only a warning, as a login node may be unable to run what a compute node can."""
+    """Warns if the job's own Python or container cannot import Maester here.
+
+    It is no error, as a login node may be unable to run what a compute node can.
+    """
     if not (config.container or site.container or site.python):
         return
     try:

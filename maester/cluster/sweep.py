@@ -4,18 +4,19 @@ import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from maester.cluster.code import with_copied_plugins, write_script_and_code
 from maester.cluster.script import render_script
+from maester.cluster.site import Site
 from maester.cluster.status import Status, status_of
 from maester.cluster.submit import (
     Say,
     check_disk,
     check_python,
-    checked,
     queue_script,
-    resolved,
+    resolve_for_ranks,
+    resolve_for_site,
     site_for,
     summarize,
     write_job,
@@ -29,6 +30,9 @@ from maester.job.folder import SCRIPT_FILE, SWEEP_FILE, JobFolder
 from maester.plugin_loader import absolute_plugins
 from maester.slurm import Queued, refuse_if_queued, require_sbatch
 
+if TYPE_CHECKING:
+    from maester.resolve.spec import JobSpec
+
 FORMAT_VERSION = 1
 _SHARED = {*ClusterSettings.model_fields, "job_name", "dump_dir", "load_config", "plugins"}
 _MOST_POINTS = 1000
@@ -40,7 +44,7 @@ Point = dict[str, Any]
 class Sweep:
     root: Path
     points: list[Point]
-    """All that it has ever had. A point keeps its number when the grid grows."""
+    """These are all points that it has ever had. A point keeps its number when the grid grows."""
 
     @classmethod
     def at(cls, root: Path) -> "Sweep":
@@ -59,6 +63,7 @@ class Sweep:
 
 
 def sweep_root(source: str, overrides: Mapping[str, Any]) -> Path:
+    """Returns the folder of the sweep or job that a command's argument names."""
     if Path(source, SWEEP_FILE).is_file():
         return Path(source).resolve()
     return JobFolder.of(load_with_grid(source, overrides)[0]).root
@@ -73,7 +78,7 @@ def write_sweep(
     warn: Warn,
     dry_run: bool = False,
 ) -> tuple[Sweep, list[int]]:
-    """Check every point, and then write the unfinished ones. Returns their numbers.
+    """Checks every point, and then writes the unfinished ones. Returns their numbers.
 
     Without `local_ranks` they are for SLURM, which runs at most `limit` at a time. A dry run
     writes nothing once a point has begun.
@@ -89,54 +94,65 @@ def write_sweep(
     has_begun = any(JobFolder.of(each).has_begun() for each in sweep.configs())
     site = None if local_ranks else site_for(base)
 
-    configs: dict[int, Config] = {}
-    jobs = []
+    jobs: dict[int, JobSpec] = {}
     for point in _points(grid, source):
         if point not in sweep.points:
             sweep.points.append(point)
         number = sweep.points.index(point)
         place = {"dump_dir": sweep.root, "job_name": sweep.folder(number).name}
         try:
-            config = load_with_grid(source, {**overrides, **point, **place})[0]
-            job = checked(config, site, warn) if site else resolved(config, local_ranks or 1, warn)
+            config, _ = load_with_grid(source, {**overrides, **point, **place})
+            if site:
+                job = resolve_for_site(config, site, warn)
+            else:
+                job = resolve_for_ranks(config, local_ranks or 1, warn)
         except UserError as error:
             raise UserError(f"At the point {describe(point)}: {error}") from None
-        done = JobFolder.of(config := job.stored).read_status() or {}
-        if (done.get("state"), done.get("step")) != ("finished", job.current.last_step):
-            if site and not configs:
+        if not _has_finished(job):
+            if site and not jobs:
                 say(f"The first point to run, {describe(point)}:")
-            configs[number] = config
-            jobs.append(job)
-    time = None
-    if site and jobs:
-        from maester.cluster.resources import PlannedJob, time_limit
-
-        planned = [PlannedJob(each, site) for each in jobs]
-        summarize(planned[0], site, time := time_limit(planned, site), say, warn)
-        check_disk(planned, dry_run, warn)
+            jobs[number] = job
+    time = _plan(list(jobs.values()), site, dry_run, say, warn) if site and jobs else None
 
     if dry_run and has_begun:
         say("The sweep has begun, so a dry run leaves it as it is.")
-        return sweep, list(configs)
-    path = None
-    if site and configs:
-        array, plugins = _array(list(configs), limit), absolute_plugins(base.plugins)
-        script = render_script(
-            [x.changed(time=x.time or time) for x in configs.values()], site, sweep.root, array
-        )
-        path = write_script_and_code(script, sweep.root, plugins)
-    for job in jobs:
-        write_job(with_copied_plugins(job.stored, sweep.root) if path else job.stored, job.given)
+        return sweep, list(jobs)
+    script = None
+    if site and jobs:
+        plugins = absolute_plugins(base.plugins)
+        configs = [job.stored.changed(time=job.stored.time or time) for job in jobs.values()]
+        text = render_script(configs, site, sweep.root, _array(list(jobs), limit))
+        script = write_script_and_code(text, sweep.root, plugins)
+    for job in jobs.values():
+        write_job(with_copied_plugins(job.stored, sweep.root) if script else job.stored, job.given)
     with writing(sweep.root):
         write_stored(sweep.root / SWEEP_FILE, FORMAT_VERSION, {"points": sweep.points})
-    if site and path:
-        check_python(path, base, site, warn)
-    return sweep, list(configs)
+    if site and script:
+        check_python(script, base, site, warn)
+    return sweep, list(jobs)
+
+
+def _has_finished(job: "JobSpec") -> bool:
+    status = JobFolder.of(job.stored).read_status() or {}
+    return status.get("state") == "finished" and status.get("step") == job.current.last_step
+
+
+def _plan(jobs: list["JobSpec"], site: Site, dry_run: bool, say: Say, warn: Warn) -> str:
+    """Summarizes the first job, checks the disk for all, and returns their time limit."""
+    from maester.cluster.resources import PlannedJob, time_limit
+
+    planned = [PlannedJob(job, site) for job in jobs]
+    time = time_limit(planned, site)
+    summarize(planned[0], site, time, say, warn)
+    check_disk(planned, dry_run, warn)
+    return time
 
 
 def submit_points(sweep: Sweep, numbers: list[int], limit: int | None) -> str:
+    """Queues those points as a job array, and returns the SLURM job's id."""
     require_sbatch()
-    if not (script := sweep.root / SCRIPT_FILE).exists():
+    script = sweep.root / SCRIPT_FILE
+    if not script.exists():
         raise UserError(f"{sweep.root} has only run locally. Add --local, or leave out --retry.")
     return queue_script(script, f"--array={_array(numbers, limit)}")
 
@@ -146,10 +162,12 @@ def describe(point: Point) -> str:
 
 
 def _array(numbers: list[int], limit: int | None) -> str:
+    """Returns the value of sbatch's --array for those points, of which `limit` may run at once."""
     return ",".join(map(str, sorted(numbers))) + (f"%{limit}" if limit else "")
 
 
 def _points(grid: Any, source: str) -> list[Point]:
+    """Checks a [sweep] table, and returns every combination of its values."""
     axes = dict(_flattened(grid, "")) if isinstance(grid, dict) else {}
     if not axes:
         raise UserError(f"{source} needs a [sweep] table of settings with lists, as seed = [1, 2].")

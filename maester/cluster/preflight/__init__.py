@@ -32,7 +32,7 @@ _LOOSEST_LIMIT = 0.1
 
 
 def run_preflight(config: Config, world: World) -> int:
-    """Returns 1 if there is an error. A slow node is a warning."""
+    """Runs all checks on all ranks, and returns 1 if there is an error. A slow node only warns."""
 
     def say(line: str) -> None:
         if world.rank == 0:
@@ -65,8 +65,9 @@ def _has_error(notes: list[str]) -> bool:
 
 def _make_scratch(folder: Path, is_the_jobs: bool) -> Path:
     """Makes a folder in or near the job's, so that the miniature saves to the same disk."""
-    for left_by_a_kill in folder.glob(f"{_SCRATCH}*") if is_the_jobs else []:
-        shutil.rmtree(left_by_a_kill, ignore_errors=True)
+    if is_the_jobs:
+        for left_by_a_kill in folder.glob(f"{_SCRATCH}*"):
+            shutil.rmtree(left_by_a_kill, ignore_errors=True)
     with writing(folder):
         scratch = Path(tempfile.mkdtemp(dir=folder, prefix=_SCRATCH))
         write_inputs(scratch)
@@ -74,8 +75,10 @@ def _make_scratch(folder: Path, is_the_jobs: bool) -> Path:
 
 
 def _prove_stages(config: Config, world: World, scratch: Path, say: Say) -> list[str]:
-    """Proves each stage whose miniature differs from the earlier ones. Returns and prints errors
-    and warnings."""
+    """Proves each stage whose miniature differs from those of the earlier ones.
+
+    Prints the errors and warnings, and also returns them.
+    """
     notes: list[str] = []
     proved: list[Miniature] = []
 
@@ -105,7 +108,8 @@ def _prove_stages(config: Config, world: World, scratch: Path, say: Say) -> list
         except SharedError as error:
             note(f"Error: {error}")
             break
-        miniature = miniature.changed(**{x: y for x, y in sound if y != getattr(step, x)})
+        fallbacks = {name: value for name, value in sound if value != getattr(step, name)}
+        miniature = miniature.changed(**fallbacks)
         if fault := prove(miniature, world, say):
             note(f"Error: {what} is wrong: {fault}.")
             break
@@ -126,5 +130,6 @@ def _plan(
     """Returns the job's model and any teacher, its decided step and layout, and its miniature."""
     model, _ = planned_model(config)
     job = planned_estimate(config, model, world.size, world.device, earlier)
-    models = [model, teacher.model] if (teacher := find_frozen_model(config)) else [model]
+    teacher = find_frozen_model(config)
+    models = [model, teacher.model] if teacher else [model]
     return models, job.step, job.dims, miniature_of(config, model, job, scratch)

@@ -1,4 +1,4 @@
-"""Holding each rank's parts of a step's tensors against the reference's whole ones."""
+"""Comparing each rank's shards of a step's tensors with the reference's whole tensors."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -14,7 +14,7 @@ _ROUNDING_MARGIN = 3
 """A sound result may be this many times as far off as the plain one in the same precision."""
 _ONE_RANK_MARGIN = 4
 """A single rank's part may be off by this many times as much again, as it can be very small."""
-_MOST = 0.5
+_LARGEST_LIMIT = 0.5
 """No precision excuses a larger error."""
 _NAMED_RANKS = 4
 
@@ -23,14 +23,14 @@ class Mismatch(NamedTuple):
     what: str
     error: float
     limit: float
-    """These two are relative, in the 2-norm."""
+    """The error and its limit are both relative, in the 2-norm."""
     ranks: list[str]
-    """Those on which it is off, with their nodes. It is empty if that is all that have a part."""
+    """This names the ranks on which it is off. It is empty if it is off on all that hold a part."""
 
     def __str__(self) -> str:
-        named = ", ".join(self.ranks[:_NAMED_RANKS])
-        more = len(self.ranks) - _NAMED_RANKS
-        where = f" on {named}{f' and {more} more' if more > 0 else ''}" if self.ranks else ""
+        where = f" on {', '.join(self.ranks[:_NAMED_RANKS])}" if self.ranks else ""
+        if len(self.ranks) > _NAMED_RANKS:
+            where += f" and {len(self.ranks) - _NAMED_RANKS} more"
         return (
             f"{self.what} is off by {self.error:.2%}{where}, and rounding explains {self.limit:.2%}"
         )
@@ -45,7 +45,9 @@ def worst_mismatch(
     rounded: Mapping[str, Tensor],
     origins: Mapping[str, Tensor] | None = None,
 ) -> Mismatch | None:
-    """Returns the same on all ranks, which must call it together.
+    """Returns the tensor that is furthest beyond what rounding explains, if any is.
+
+    All ranks must call this together, and get the same answer.
 
     Args:
         least_limit: A relative error that is accepted even where `rounded` has none.
@@ -63,7 +65,7 @@ def worst_mismatch(
     for name, expected in exact.items():
         size = sizes[name].maximum(smallest)
         rounding = _root_mean_square(rounded[name] - expected) / size.clamp(min=1e-30)
-        limit = (_ROUNDING_MARGIN * rounding + least_limit).clamp(max=_MOST)
+        limit = (_ROUNDING_MARGIN * rounding + least_limit).clamp(max=_LARGEST_LIMIT)
         wrong = right = expected.new_zeros(())
         if name in found:
             part = own_part(found[name])
@@ -82,17 +84,21 @@ def worst_mismatch(
     errors = _relative(wrong, right)
     limits = limits.nan_to_num(nan=least_limit).clamp(min=least_limit)
     excess = errors.maximum(worst_errors / _ONE_RANK_MARGIN) / limits
-    if excess[row := int(excess.argmax())] <= 1:
+    row = int(excess.argmax())
+    if excess[row] <= 1:
         return None
 
-    has_part, is_off = bool(own[row, 1] > 0), bool(own_errors[row] > limits[row])
+    has_part = bool(own[row, 1] > 0)
+    is_off = bool(own_errors[row] > limits[row])
     answers = world.gather((has_part, is_off, node_name()))
     ranks = [f"rank {rank} ({node})" for rank, (_, off, node) in enumerate(answers) if off]
     is_everywhere = len(ranks) == sum(has for has, _, _ in answers)
     error = errors[row] if is_everywhere else worst_errors[row]
-    name = list(exact)[row]
     return Mismatch(
-        what.format(name), float(error), float(limits[row]), [] if is_everywhere else ranks
+        what=what.format(list(exact)[row]),
+        error=float(error),
+        limit=float(limits[row]),
+        ranks=[] if is_everywhere else ranks,
     )
 
 
@@ -101,5 +107,5 @@ def _root_mean_square(x: Tensor) -> Tensor:
 
 
 def _relative(wrong: Tensor, right: Tensor) -> Tensor:
-    """Takes sums of squares. What is not finite is off without bound."""
+    """Returns the relative error from sums of squares. It is infinite if they are not finite."""
     return (wrong / right.clamp(min=1e-60)).sqrt().nan_to_num(nan=torch.inf, posinf=torch.inf)

@@ -33,7 +33,9 @@ from maester.resolve.run import resolve_on_all_ranks
 from maester.resolve.spec import RunSpec
 from maester.resolve.start import Start
 
-_WIDTH, _VOCABULARY, _EXPERTS = 256, 1024, 8
+_WIDTH = 256
+_VOCABULARY = 1024
+_EXPERTS = 8
 _TOKENS_PER_RANK = 384
 """FlexAttention's blocks have 128 tokens, so three of them can be full, cut and empty."""
 _BLOCKS_PER_RANK = 2
@@ -48,7 +50,7 @@ class Miniature:
     distillation: DistillationSettings | None
     ac_level: int
     gathered_units: int
-    """These two are what the job's "auto" settings have come to, scaled to the few blocks."""
+    """This and `ac_level` are what the job's "auto" settings chose, scaled to the few blocks."""
 
     def changed(self, **settings: Any) -> "Miniature":
         return replace(self, config=self.config.changed(**settings))
@@ -72,11 +74,11 @@ def write_inputs(folder: Path) -> None:
 
 
 def miniature_of(config: Config, model: ModelSpec, job: Estimate, folder: Path) -> Miniature:
-    """Shrinks the job, whose `job.step` has nothing left to decide."""
+    """Shrinks a job whose `job.step` has nothing left to decide. Its files go in `folder`."""
     step, dims = job.step, job.dims
     seq_len = _seq_len(step, dims)
     architecture = _shrunk(model.architecture, dims, step.seq_len, seq_len)
-    lora = model.lora and _shrunk_lora(model.lora, architecture.vocab_size)
+    lora = _shrunk_lora(model.lora, architecture.vocab_size) if model.lora else None
     sequences = min(2, step.microbatch_size)
     microbatches = min(2, job.microbatches)
     ac_option = step.selective_ac_option
@@ -100,7 +102,7 @@ def miniature_of(config: Config, model: ModelSpec, job: Estimate, folder: Path) 
         "loss_chunk_tokens": max(1, seq_len // dims.cp // 2),
         "selective_ac_option": ac_option if ac_option in ("op", "1") else "2",
         "max_grad_norm": step.max_grad_norm,
-        "qk_clip_threshold": step.qk_clip_threshold and _NEVER_REACHED,
+        "qk_clip_threshold": _NEVER_REACHED if step.qk_clip_threshold else step.qk_clip_threshold,
         "lora": lora,
         "optimizer_groups": _fitting_groups(job.optimizer_groups, ModelSpec(architecture, lora)),
         "scheduler": "constant",
@@ -114,9 +116,9 @@ def miniature_of(config: Config, model: ModelSpec, job: Estimate, folder: Path) 
         sizes = _shrunk(found.model.architecture, teacher_dims, step.seq_len, seq_len)
         teacher = replace(found.model, architecture=sizes, lora=None, speech=None)
     return Miniature(
-        Config.model_construct(**settings),
-        teacher,
-        config.distillation,
+        config=Config.model_construct(**settings),
+        teacher=teacher,
+        distillation=config.distillation,
         ac_level=_scaled_count(step.ac_level, job.layers),
         gathered_units=_scaled_count(step.gathered_units, job.layers),
     )
@@ -134,7 +136,7 @@ def _scaled_count(count: int, blocks: int) -> int:
 
 
 def _shrunk(model: Architecture, dims: ParallelDims, job_len: int, seq_len: int) -> Architecture:
-    """Keeps the width of a head, and a block of each kind."""
+    """Returns a small architecture that keeps the width of a head, and a block of each kind."""
     ffn_dim = _round_up(_WIDTH, 16 * dims.tp)
     sizes: dict[str, Any] = {
         "dim": _WIDTH,
@@ -182,18 +184,24 @@ def _head_counts(model: Architecture, tensor_ranks: int) -> Iterator[tuple[int, 
 
 
 def _shrunk_lora(lora: LoraSettings, vocab_size: int) -> LoraSettings:
-    """A target in one particular block becomes that layer in every block."""
-    targets = [re.sub(r".*\blayers\.\d+\.", "", each) for each in lora.target_modules]
-    first_new_token = None if lora.first_new_token is None else vocab_size - 24
-    rows = {"first_new_token": first_new_token, "trained_tokens": lora.trained_tokens and [3, 4, 9]}
-    return lora.changed(target_modules=[*dict.fromkeys(targets)], **rows)
+    """Fits LoRA to the small model. A target in one block becomes that layer in every block."""
+    targets = [re.sub(r".*\blayers\.\d+\.", "", target) for target in lora.target_modules]
+    return lora.changed(
+        target_modules=list(dict.fromkeys(targets)),
+        first_new_token=None if lora.first_new_token is None else vocab_size - 24,
+        trained_tokens=[3, 4, 9] if lora.trained_tokens else lora.trained_tokens,
+    )
 
 
 def _fitting_groups(groups: Sequence[OptimizerGroup], model: ModelSpec) -> list[OptimizerGroup]:
-    """Leaves out the groups and names that only the job's other blocks and layers match. If that
-    leaves nothing to train, the default groups train all of it."""
+    """Returns the optimizer groups without the names that only the job's other layers match.
+
+    If those would train nothing, or leave a parameter without a group, it returns the defaults.
+    """
     left = dict(model.build().named_parameters())
-    names, fitting, trains = list(left), [], False
+    names = list(left)
+    fitting = []
+    trains = False
     for group in groups:
         taken = [left.pop(name) for name in list(left) if group.takes(name, left[name].ndim)]
         if taken:

@@ -18,14 +18,16 @@ from maester.hardware.device import device_name, has_host_memory_only
 from maester.launcher import SUBMITTED, node_name
 
 _SLOW = {"matmul": 0.7, "link": 0.5, "write": 0.1}
-"""The share of the median below which a rank is slow. A shared disk varies widely."""
+"""A rank is slow below this share of the median. A shared disk varies widely."""
 _LEAST_SHARE_OF_THE_NETWORK = 0.25
 _USUAL_GBIT = 100
-"""What a GPU is expected to get between nodes, where the site does not say."""
+"""A GPU is expected to get this rate between nodes, where the site does not say."""
 
 
 @dataclass
 class Report:
+    """Holds what one rank has measured."""
+
     node: str
     device: str = "?"
     rates: dict[str, float] = field(default_factory=dict)
@@ -66,7 +68,7 @@ def check_nodes(
 
 
 def _gist(error: Exception) -> str:
-    """NCCL's errors begin with a place in torch's source, and end with their cause."""
+    """Shortens an error. NCCL's begin with a place in torch's source, and end with their cause."""
     lines = str(error).strip().splitlines()
     if isinstance(error, dist.DistBackendError) and lines[1:]:
         return f"{first_line(error)} {printable(lines[-1])}"
@@ -74,7 +76,10 @@ def _gist(error: Exception) -> str:
 
 
 def _stated_gbit(config: Config) -> float | None:
-    """A submitted job has the site's figure in its config, and may not see the site's file."""
+    """Returns the network's rate according to the config or the site.
+
+    A submitted job has the site's figure in its config, and may not see the site's file.
+    """
     if config.network_gbit or SUBMITTED in os.environ:
         return config.network_gbit
     return load_site(config.site).network_gbit
@@ -89,11 +94,13 @@ def _median(reports: list[Report], name: str) -> float:
 
 
 def _about_nodes(reports: list[Report]) -> list[str]:
+    """Returns errors for broken nodes, and warnings for slow ones and those without a compiler."""
     if len({each.node for each in reports}) > 1 and all(each.faults for each in reports):
         return [
             f"Error: all ranks fail, so no single node is to blame. Rank 0: {reports[0].faults[0]}"
         ]
-    notes, medians = [], {name: _median(reports, name) for name in _SLOW}
+    medians = {name: _median(reports, name) for name in _SLOW}
+    notes = []
     for rank, each in enumerate(reports):
         notes += [f"Error: {each.node} is broken at rank {rank}: {fault}" for fault in each.faults]
         notes += [
@@ -103,11 +110,15 @@ def _about_nodes(reports: list[Report]) -> list[str]:
             if name in _SLOW and rate < _SLOW[name] * medians[name]
         ]
     lacking = {each.node: each.missing_compiler for each in reports if each.missing_compiler}
-    return notes + [f"Warning: {x} cannot compile kernels: {why}." for x, why in lacking.items()]
+    notes += [f"Warning: {node} cannot compile kernels: {why}." for node, why in lacking.items()]
+    return notes
 
 
 def _about_the_network(reports: list[Report], stated: float | None, has_gpus: bool) -> list[str]:
-    """When NCCL falls back to TCP, it does so on all nodes, and none of them stands out."""
+    """Returns a note if the links between all nodes are far slower than they should be.
+
+    When NCCL falls back to TCP, it does so on all nodes, and none of them stands out.
+    """
     found = 8 * _median(reports, "link")
     expected = stated or (_USUAL_GBIT if has_gpus else 0)
     is_one_node = len({each.node for each in reports}) == 1

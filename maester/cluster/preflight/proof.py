@@ -31,9 +31,9 @@ from maester.training.saver import Saver
 from maester.training.trainer import Trainer
 
 _STEPS = 2
-"""The second shows what the first has wrongly left behind, such as gathered weights."""
+"""The second step shows what the first has wrongly left behind, such as gathered weights."""
 _LOSS_SCALE_PER_SEQUENCE, _MOST_LOSS_SCALE = 32.0, 2.0**14
-"""For float16. A job's own first scale is meant to overflow, which skips the step."""
+"""These set float16's loss scale. A job's own first is meant to overflow, which skips the step."""
 _LEAST_LIMIT = 1e-3
 
 
@@ -50,8 +50,10 @@ def least_limit(spec: RunSpec) -> float:
 
 
 def prove(miniature: Miniature, world: World, say: Callable[[str], None]) -> str | None:
-    """Returns what is wrong, and what it goes away with. All ranks must call this together, and
-    get the same answer."""
+    """Returns what is wrong with the miniature's step, and the setting that makes it go away.
+
+    Returns None for a sound step. All ranks must call this together, and get the same answer.
+    """
     spec = miniature.resolve(world)
     fault = _first_fault(spec, world)
     if not isinstance(fault, Mismatch):
@@ -92,9 +94,11 @@ def _simplifications(
 
 
 def _first_fault(spec: RunSpec, world: World) -> Mismatch | str | None:
+    """Trains and saves the miniature, and returns the first thing that goes wrong."""
     reset_compiler()
     try:
-        with (watchdog := Watchdog(world, spec.job, spec.guards)).watching():
+        watchdog = Watchdog(world, spec.job, spec.guards)
+        with watchdog.watching():
             trainer = _ComparedTrainer(spec, world)
             for step in range(_STEPS):
                 if mismatch := trainer.compare_step(step, watchdog.beat):
@@ -105,6 +109,8 @@ def _first_fault(spec: RunSpec, world: World) -> Mismatch | str | None:
 
 
 class _ComparedTrainer(Trainer):
+    """Takes the miniature's steps beside two references, in float32 and in the job's precision."""
+
     def __init__(self, spec: RunSpec, world: World):
         super().__init__(spec, world)
         self.load()
@@ -174,8 +180,10 @@ def _as_tensors(*scalars: Tensor) -> list[Tensors]:
 
 
 def _of_full_rank(gradients: Tensors, seed: int) -> Tensors:
-    """Adds noise of each gradient's own size. Muon would blow up the rounding in the directions
-    that a gradient of few tokens lacks."""
+    """Adds noise of each gradient's own size, which gives it full rank.
+
+    Muon would blow up the rounding in the directions that a gradient of few tokens lacks.
+    """
     generator = torch.Generator().manual_seed(seed)
     return {
         name: x + x.square().mean().sqrt() * torch.randn(x.shape, generator=generator).to(x)
@@ -188,14 +196,14 @@ def _copy_own_parts(sharded: Tensors, whole: Tensors) -> None:
 
 
 def _save_and_load(trainer: Trainer) -> str | None:
-    """Every weight and all of the optimizers' state must come back bit for bit."""
+    """Returns a fault unless all weights and optimizer states survive a checkpoint bit for bit."""
     spec, world = trainer.spec, trainer.world
     state, tensors = trainer.snapshot()
     expected = {name: local(x).detach().clone() for name, x in tensors.items()}
     saver = Saver(spec.checkpoints, spec.job, world, spec.data.tokenizer, lambda line: None)
     saver.start(state, tensors)
     loaded = training_tensors(trainer.optimizers, without=trainer.parallel_model.links.tied_copies)
-    for tensor in loaded.values():  # As training would, while an async save is under way.
+    for tensor in loaded.values():  # Training too changes them during an async save.
         local(tensor).detach().fill_(1)
     saver.wait()
     folder = spec.job.checkpoint(state.step)

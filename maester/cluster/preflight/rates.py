@@ -4,6 +4,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,11 +18,11 @@ from maester.torch_compat import without_gloo_greetings
 from maester.training.guards.collective_check import wrong_collectives
 
 _SUBGROUP_RANKS = 16
-"""Two nodes' usual GPUs. An all-to-all of thousands of ranks would take long to connect."""
+"""This spans two usual nodes. An all-to-all of thousands of ranks would take long to connect."""
 
 
 def _seconds(work: Callable[[], object], device: torch.device) -> float:
-    """The best of a few runs."""
+    """Returns the shortest time of a few runs."""
     times = []
     for _ in range(6):
         wait_for_device(device)
@@ -90,21 +91,33 @@ def _require_right(group: dist.ProcessGroup, collective: Collective, device: tor
 
 
 def link_rate(world: World, nodes: list[str]) -> float:
-    """Returns the GB/s to the better of the two neighbouring nodes, while all of a node's ranks
-    send. All ranks see the same all-reduce, but only a slow node is slow to both neighbours."""
-    stride = nodes.count(nodes[0]) if len(set(nodes)) > 1 else 1
-    count, place = world.size // stride, world.rank // stride
-    sent, received, rates = _payload(world.device), _payload(world.device), [0.0]
-    for turn in range(3):  # With an odd count, the last and the first need a turn of their own.
-        pairs = [(n, n + 1) for n in range(turn, count - 1, 2)] if turn < 2 else [(count - 1, 0)]
+    """Returns the GB/s to the better of the two neighbouring nodes, while all ranks send.
+
+    All ranks see the same all-reduce, but only a slow node is slow to both of its neighbours.
+    `nodes` names each rank's node. On a single node, each rank counts as a node of its own.
+    """
+    ranks_per_node = nodes.count(nodes[0]) if len(set(nodes)) > 1 else 1
+    node_count = world.size // ranks_per_node
+    node, local_rank = divmod(world.rank, ranks_per_node)
+    turns = [
+        [(n, n + 1) for n in range(0, node_count - 1, 2)],
+        [(n, n + 1) for n in range(1, node_count - 1, 2)],
+        [(node_count - 1, 0)],  # With an odd count, the last and the first fit in neither turn.
+    ]
+    sent, received = _payload(world.device), _payload(world.device)
+    best = 0.0
+    for pairs in turns:
         world.barrier()
-        for other in (a + b - place for a, b in pairs if place in (a, b) and a != b):
-            peer = other * stride + world.rank % stride
-            both = [dist.P2POp(dist.isend, sent, peer), dist.P2POp(dist.irecv, received, peer)]
+        for first, second in pairs:
+            if first != second and node in (first, second):
+                neighbour = second if node == first else first
+                peer = neighbour * ranks_per_node + local_rank
+                seconds = _seconds(partial(_exchange, sent, received, peer), world.device)
+                best = max(best, sent.nbytes / seconds / 1e9)
+    return best
 
-            def exchange(both: list[dist.P2POp] = both) -> None:
-                for request in dist.batch_isend_irecv(both):
-                    request.wait()
 
-            rates.append(sent.nbytes / _seconds(exchange, world.device) / 1e9)
-    return max(rates)
+def _exchange(sent: torch.Tensor, received: torch.Tensor, peer: int) -> None:
+    operations = [dist.P2POp(dist.isend, sent, peer), dist.P2POp(dist.irecv, received, peer)]
+    for request in dist.batch_isend_irecv(operations):
+        request.wait()

@@ -32,36 +32,46 @@ It is a prime, so that a rank's own sequences differ."""
 
 
 def random_sequences(spec: RunSpec, seed: int) -> Arrays:
-    """Draws the different sequences of a step. Sequence n of the batch is number n modulo those."""
-    chance = np.random.default_rng(seed)
-    shape = min(_SEQUENCES, spec.step.global_batch), spec.step.seq_len
-    ids, labels = chance.integers(spec.model.architecture.vocab_size, size=(2, *shape))
-    places = np.broadcast_to(np.arange(shape[1]), shape)
-    starts = places == 0
+    """Draws the distinct sequences of a step, as arrays of shape (sequences, seq_len).
+
+    Sequence n of the global batch is row n modulo their number.
+    """
+    generator = np.random.default_rng(seed)
+    seq_len = spec.step.seq_len
+    shape = min(_SEQUENCES, spec.step.global_batch), seq_len
+    ids, labels = generator.integers(spec.model.architecture.vocab_size, size=(2, *shape))
+    indices = np.broadcast_to(np.arange(seq_len), shape)
+    starts_document = indices == 0
     if spec.model.masks_documents:
-        starts = starts | (chance.random(shape) < 3 / shape[1])
+        starts_document = starts_document | (generator.random(shape) < 3 / seq_len)
     return {
         "input_ids": ids,
-        "labels": np.where(chance.random(shape) < 0.1, IGNORED, labels),
-        "position_ids": places - np.maximum.accumulate(places * starts, axis=1),
-        "document_ids": starts.cumsum(axis=1) - 1,
+        "labels": np.where(generator.random(shape) < 0.1, IGNORED, labels),
+        "position_ids": indices - np.maximum.accumulate(indices * starts_document, axis=1),
+        "document_ids": starts_document.cumsum(axis=1) - 1,
         "dropout_seeds": odd_numbers(np.arange(ids.size).reshape(shape), seed),
     }
 
 
 class Reference:
-    """Computes in `dtype`. In float32 it gives the right result, and in the job's precision it
-    shows how far from that a sound result may be."""
+    """Computes a miniature's step on one device, in `dtype`.
+
+    In float32 it gives the right result. In the job's precision it shows how far from that a sound
+    result may be.
+    """
 
     def __init__(self, spec: RunSpec, device: torch.device, dtype: torch.dtype, is_exact: bool):
-        self._spec, self._device, self._dtype = spec, device, dtype
+        self._spec = spec
+        self._device = device
+        self._dtype = dtype
         has_float8 = spec.step.enable_float8 and not is_exact
         self.model = self._build(spec.model, has_float8)
-        self.teacher = self._build(spec.frozen.model, False) if spec.frozen else None
+        self.teacher = self._build(spec.frozen.model, has_float8=False) if spec.frozen else None
         self.parameters: Tensors = dict(self.model.named_parameters())
         self.trained = {name: x for name, x in self.parameters.items() if x.requires_grad}
-        steps, specs = spec.step.train_num_steps, parameter_specs(self.model)
-        self._optimizers = Optimizers(self.parameters, spec.optimizers, steps, specs)
+        self._optimizers = Optimizers(
+            self.parameters, spec.optimizers, spec.step.train_num_steps, parameter_specs(self.model)
+        )
         for optimizer in self._optimizers.optimizers:
             if is_exact and isinstance(optimizer, Muon):
                 optimizer.iteration_dtype = torch.float32
@@ -75,7 +85,7 @@ class Reference:
         return model.to_empty(device=self._device)
 
     def draw_weights(self, world: World, seed: int) -> None:
-        """All ranks must call this together."""
+        """Draws the weights of the model and its teacher. All ranks must call this together."""
         for number, model in enumerate(filter(None, [self.model, self.teacher])):
             draw_weights(model, world, derive_seed(seed, number))
 
@@ -106,8 +116,8 @@ class Reference:
         before = {name: x.clone() for name, x in self.trained.items()}
         for name, weight in self.trained.items():
             weight.grad = gradients[name].clone()
-        most = self._spec.step.max_grad_norm or torch.inf
-        norm = torch.nn.utils.clip_grad_norm_(self.trained.values(), most)
+        max_norm = self._spec.step.max_grad_norm or torch.inf
+        norm = torch.nn.utils.clip_grad_norm_(self.trained.values(), max_norm)
         self._optimizers.step(skip=torch.zeros((), device=self._device))
         return norm, {name: x - before[name] for name, x in self.trained.items()}
 
@@ -118,7 +128,8 @@ class Reference:
         }
 
     def _summed_loss(self, sequence: Tensors) -> Tensor:
-        step, labels = self._spec.step, sequence["labels"][0]
+        step = self._spec.step
+        labels = sequence["labels"][0]
         logits = self._logits(self.model, sequence, dropout_seeds=sequence["dropout_seeds"])
         losses = F.cross_entropy(
             logits, labels, reduction="none", label_smoothing=step.label_smoothing
@@ -135,7 +146,7 @@ class Reference:
     def _logits(
         self, model: Decoder, sequence: Tensors, dropout_seeds: Tensor | None = None
     ) -> Tensor:
-        """Returns (tokens, vocabulary) in float32."""
+        """Returns the logits of one sequence in float32, with shape (tokens, vocabulary)."""
         weights = {
             name: x.to(self._dtype) if x.is_floating_point() else x
             for name, x in model.named_parameters()

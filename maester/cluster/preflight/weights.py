@@ -25,8 +25,11 @@ def draw_weights(model: Decoder, world: World, seed: int) -> None:
 
 
 def _damp_post_norms(model: Decoder) -> None:
-    """Makes all sublayers together add about as much to the residual stream as the embedding
-    does. Fresh norms after the sublayers drown it out, and each block then magnifies rounding."""
+    """Scales the norms after the sublayers, so that together they add as much as the embedding.
+
+    Fresh norms would drown the embedding out in the residual stream, and each block would then
+    magnify rounding.
+    """
     embedded, _ = model.embed(torch.arange(8, device=model.tok_embeddings.value().device), None)
     factor = embedded.std() / (2 * len(model.blocks)) ** 0.5
     for block in model.blocks:
@@ -41,9 +44,11 @@ def _decide_routing(model: Decoder, generator: torch.Generator) -> None:
     Fresh routers make close choices, and rounding sends about one token in a hundred elsewhere.
     That changes gradients by 10% or more, which would hide a fault or be taken for one.
     """
-    if not (routers := modules_of(model, Router)):
+    routers = modules_of(model, Router)
+    if not routers:
         return
-    sizes, table = model.architecture, model.tok_embeddings.value()
+    sizes = model.architecture
+    table = model.tok_embeddings.value()
     rows = INIT_STD * torch.randn(sizes.n_experts, sizes.dim, generator=generator)
     group_size = sizes.n_experts // sizes.n_expert_groups
     groups = torch.randint(sizes.n_expert_groups, (len(table), 1), generator=generator)
