@@ -1,4 +1,4 @@
-"""Records of a job that must cope with a full disk."""
+"""Appending to a job's log and metrics, which must stay readable if the disk fills up."""
 
 import os
 from collections.abc import Iterator
@@ -9,11 +9,13 @@ from maester.errors import Warn, first_line
 
 
 class AppendOnlyFile:
-    """Grows by whole records: what a failed write has left is cut off again."""
+    """Appends whole records to a file, and cuts off what a failed write has left."""
 
     def __init__(self, path: Path):
-        self._path, self._has_folder = path, path.parent.exists()
+        self._path = path
+        self._has_folder = path.parent.exists()
         self._cut_at: int | None = None
+        """If set, the file must be truncated to this size before the next record."""
 
     def append(self, record: bytes) -> None:
         self._cut()
@@ -21,7 +23,7 @@ class AppendOnlyFile:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._has_folder = True
         try:
-            # Closed each time, as that is when a network file system reports a full disk.
+            # The file is closed each time, as only then does NFS report a full disk.
             with self._path.open("ab") as file:
                 self._cut_at = file.tell()
                 file.write(record)
@@ -32,7 +34,10 @@ class AppendOnlyFile:
         self._cut_at = None
 
     def replace_from(self, start: int, record: bytes) -> None:
-        """The room is taken first, so that a full disk leaves the old record."""
+        """Replaces all from the offset `start` on by the record.
+
+        It takes the room first, so that a full disk leaves the old record.
+        """
         self._cut()
         self.append(b" " * (start + len(record) - self._path.stat().st_size))
         with self._path.open("r+b") as file:
@@ -41,7 +46,7 @@ class AppendOnlyFile:
             file.truncate()
 
     def truncate(self, size: int) -> None:
-        """Some file systems need room even for this. Then it is done before the next record."""
+        """Cuts the file to that size now, or before the next record if even that needs room."""
         self._cut_at = size
         self._cut()
 
@@ -57,7 +62,9 @@ class Gaps:
     """Turns the first failure to write to a place into a warning, and ignores later ones."""
 
     def __init__(self, place: Path | str, warn: Warn):
-        self._place, self._warn, self._has_warned = place, warn, False
+        self._place = place
+        self._warn = warn
+        self._has_warned = False
 
     @contextmanager
     def tolerated(self) -> Iterator[None]:

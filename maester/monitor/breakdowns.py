@@ -21,19 +21,23 @@ from maester.parallel.shards import local, piece_count
 
 
 class SourceLosses:
+    """Sums the losses of a step's tokens by the data source that each comes from."""
+
     def __init__(self, names: list[str], batch: Batch, mesh: Mesh):
         assert batch.sources is not None
-        self._names, self._copies = names, mesh.dims.world // mesh.dims.dp
+        self._names = names
+        self._ranks_per_sample = mesh.dims.world // mesh.dims.dp
+        """Each of these ranks counts all labels of their samples."""
         self._labels = np.bincount(batch.sources[batch["labels"] != IGNORED], minlength=len(names))
         self._sources = shard_batch({"": np.array(batch.sources)}, mesh)[""]
         self._numbers = torch.arange(len(names), device=mesh.device)[:, None]
         self._sums = torch.zeros(len(names), device=mesh.device)
 
     def tally(self, rows: slice, factor: Tensor) -> Tally:
-        """For a microbatch whose tokens' losses come times that factor."""
+        """Returns the tally of the microbatch in `rows`, whose losses come scaled by `factor`."""
 
         def add(losses: Tensor, sources: Tensor) -> None:
-            # Not a product, by which one source's NaN would reach the others.
+            # Multiplying by a mask would let one source's NaN reach the others.
             self._sums += torch.where(sources == self._numbers, losses, 0).sum(1) / factor
 
         return Tally(self._sources[rows], add)
@@ -41,22 +45,26 @@ class SourceLosses:
     def metrics(self, world: World) -> Metrics:
         sums, labels = world.all_reduce_sum([self._sums.tolist(), self._labels.tolist()])
         return {
-            f"loss/{name}": total * self._copies / count
+            f"loss/{name}": total * self._ranks_per_sample / count
             for name, total, count in zip(self._names, sums, labels, strict=True)
             if count
         }
 
 
 class LayerNorms:
-    """Of the trained parameters. It holds a copy of the rank's until they are updated."""
+    """Measures the norms of each block's gradients, weights and update, for trained parameters.
+
+    Create it before the gradients are clipped. It holds a copy of the rank's weights until
+    `after_update` is called.
+    """
 
     def __init__(self, parameters: Mapping[str, Tensor], loss_scale: Tensor | None, mesh: Mesh):
-        """Before the gradients are clipped."""
         self._blocks: dict[str, list[Tensor]] = {}
         for name, parameter in parameters.items():
             if parameter.requires_grad and (block := re.match(r"layers\.\d+", name)):
                 self._blocks.setdefault(block[0], []).append(parameter)
-        self._loss_scale, self._ranks = loss_scale, mesh.dims.ranks_per_stage
+        self._loss_scale = loss_scale
+        self._ranks = mesh.dims.ranks_per_stage
         self._squares: dict[str, Tensor] = {}
         self._add("grad_norm", lambda each: local(each.grad))
         own = (each for block in self._blocks.values() for each in block)
@@ -79,10 +87,14 @@ class LayerNorms:
         }
 
     def _add(self, kind: str, values_of: Callable[[Any], Tensor]) -> None:
-        """Each counts once for each of its pieces, so that the mean over the ranks is the sum."""
+        """Records the rank's sum of squares for each block.
+
+        A shard is weighted by its tensor's number of shards. The mean over the ranks is then the
+        whole tensor's sum, however many ranks hold copies.
+        """
         for name, block in self._blocks.items():
-            pieces: dict[int, list[Tensor]] = {}
-            for each in block:
-                pieces.setdefault(piece_count(each), []).append(values_of(each))
-            squares = [sum_of_squares(values) * count for count, values in pieces.items()]
+            by_shard_count: dict[int, list[Tensor]] = {}
+            for parameter in block:
+                by_shard_count.setdefault(piece_count(parameter), []).append(values_of(parameter))
+            squares = [sum_of_squares(values) * count for count, values in by_shard_count.items()]
             self._squares[f"{kind}/{name}"] = torch.stack(squares).sum()

@@ -19,10 +19,14 @@ _MOST_WAITING = 100
 
 
 class Console:
+    """Writes each line to the log, if there is one, and to stdout if it is `on_screen`."""
+
     def __init__(self, log: Path | None, on_screen: bool):
         self._log = _Log(log) if log else None
-        self._on_screen, self._redirected = on_screen, _Redirected()
-        self._log_gaps, self._output_gaps = Gaps(str(log), self.warn), Gaps("stdout", self.warn)
+        self._log_gaps = Gaps(str(log), self.warn)
+        self._on_screen = on_screen
+        self._redirected = _Redirected()
+        self._output_gaps = Gaps("stdout", self.warn)
         self._bar: progress.Progress | None = None
 
     def say(self, text: str) -> None:
@@ -70,10 +74,14 @@ class Console:
 
 
 class _Log:
-    """Warnings that do not fit wait for room, as they may be all that tells of the full disk."""
+    """Appends whole lines to the log.
+
+    Warnings that do not fit wait for room, as they may be all that tells of the full disk.
+    """
 
     def __init__(self, path: Path):
-        self._file, self._lock = AppendOnlyFile(path), threading.Lock()
+        self._file = AppendOnlyFile(path)
+        self._lock = threading.Lock()
         self._waiting: list[bytes] = []
 
     def write(self, line: bytes, is_warning: bool) -> None:
@@ -88,32 +96,38 @@ class _Log:
 
 
 class _Redirected:
-    """Stdout where it is a file. Others write to it too, so a line that a full disk has torn is
-    not cut off, but finished before the next."""
+    """Writes whole lines to a stdout that is a file.
+
+    Others write to it too, so a line that a full disk has torn is not cut off, but finished before
+    the next.
+    """
 
     def __init__(self) -> None:
-        self._rest, self._lock = b"", threading.Lock()
+        self._rest = b""
+        self._lock = threading.Lock()
 
     def write(self, line: bytes) -> None:
         with self._lock:
             sys.stdout.flush()
             self._finish()
-            self._rest = line[os.write(sys.stdout.fileno(), line) :]
+            written = os.write(sys.stdout.fileno(), line)
+            self._rest = line[written:]
             self._finish()
 
     def _finish(self) -> None:
         while self._rest:
-            self._rest = self._rest[os.write(sys.stdout.fileno(), self._rest) :]
+            written = os.write(sys.stdout.fileno(), self._rest)
+            self._rest = self._rest[written:]
 
 
 def _goes_to_a_file() -> bool:
-    is_replaced = sys.stdout is not sys.__stdout__  # As in a notebook.
+    is_replaced = sys.stdout is not sys.__stdout__  # A notebook does that.
     return not is_replaced and stat.S_ISREG(os.fstat(1).st_mode)
 
 
 @contextmanager
 def _even_if_nobody_reads() -> Iterator[None]:
-    """Ctrl-C ends a `| tee` at once, and the job has yet to save."""
+    """Discards all output once stdout fails, as when Ctrl-C ends a `| tee` before the job saves."""
     try:
         yield
     except OSError:

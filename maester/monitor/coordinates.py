@@ -23,13 +23,17 @@ _KINDS = ("embedding", "attention", "feed_forward", "residual", "logits")
 def coordinate_sizes(
     parallel: ParallelModel, microbatches: Iterable[Mapping[str, Tensor]]
 ) -> Metrics:
-    """In a forward pass of its own, without the compiler, which would not see the hooks."""
-    model, sums = parallel.decoder, torch.zeros(len(_KINDS), 2, device=parallel.mesh.device)
+    """Returns the mean absolute value of each kind of activation, over all ranks.
 
-    def note(kind: str, x: Any) -> None:
-        x = x[0] if isinstance(x, tuple) else x
-        sums[_KINDS.index(kind), 0] += x.abs().sum(dtype=torch.float32)
-        sums[_KINDS.index(kind), 1] += x.numel()
+    It takes a forward pass of its own without the compiler, which would not see the hooks.
+    """
+    model = parallel.decoder
+    sums = torch.zeros(len(_KINDS), 2, device=parallel.mesh.device)  # A total and a count each.
+
+    def note(kind: str, value: Any) -> None:
+        activation = value[0] if isinstance(value, tuple) else value
+        sums[_KINDS.index(kind), 0] += activation.abs().sum(dtype=torch.float32)
+        sums[_KINDS.index(kind), 1] += activation.numel()
 
     def lm_head(hidden: Tensor, weight: Tensor) -> Tensor:
         vocab = model.architecture.vocab_size
@@ -38,22 +42,28 @@ def coordinate_sizes(
             note("logits", matmul(chunk, weight.T))
         return hidden
 
-    def after(kind: str, module: Any, inputs: Any, output: Any) -> None:
+    def note_input(kind: str, module: Any, inputs: Any) -> None:
+        note(kind, inputs)
+
+    def note_output(kind: str, module: Any, inputs: Any, output: Any) -> None:
         note(kind, output)
 
     with ExitStack() as hooks, torch.compiler.set_stance("force_eager"):
         for kind, module in {"embedding": model.all_blocks[0], "residual": model.norm}.items():
-            hooks.enter_context(
-                module.register_forward_pre_hook(lambda _, x, kind=kind: note(kind, x))
-            )
+            hooks.enter_context(module.register_forward_pre_hook(partial(note_input, kind)))
         for block in model.blocks:
             for kind, layer in zip(("attention", "feed_forward"), block.sublayers, strict=False):
-                hooks.enter_context(layer.register_forward_hook(partial(after, kind)))
-        for each in microbatches:
-            inputs = each["input_ids"], each["position_ids"], lm_head
-            parallel.links.forward(*inputs, features=each.get(INPUT_FEATURES))
+                hooks.enter_context(layer.register_forward_hook(partial(note_output, kind)))
+        for microbatch in microbatches:
+            parallel.links.forward(
+                microbatch["input_ids"],
+                microbatch["position_ids"],
+                lm_head,
+                features=microbatch.get(INPUT_FEATURES),
+            )
     free_gathered_weights(model)
     reduce_over_world(sums)
     return {
-        f"coord/{kind}": x / count for kind, (x, count) in zip(_KINDS, sums.tolist(), strict=True)
+        f"coord/{kind}": total / count
+        for kind, (total, count) in zip(_KINDS, sums.tolist(), strict=True)
     }

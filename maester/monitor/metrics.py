@@ -23,9 +23,9 @@ from maester.monitor.sinks import Metrics, Sample, Sink
 @dataclass(frozen=True)
 class StepResult:
     loss: Tensor
-    """The mean over the global batch."""
+    """This is the mean loss over the global batch."""
     own_loss: Tensor
-    """This rank's share of it."""
+    """This is the rank's own share of that mean."""
     grad_norm: Tensor
     learning_rates: list[float]
     loss_scale: Tensor | None
@@ -33,6 +33,8 @@ class StepResult:
 
 
 class Monitor:
+    """Turns the results of steps into metrics, and hands those to the sinks and the console."""
+
     def __init__(
         self,
         settings: MonitorSettings,
@@ -45,23 +47,26 @@ class Monitor:
         tokens: int,
         last_step: int,
     ):
-        self._settings, self._world, self.console, self._sinks = settings, world, console, sinks
-        self._last_step, self._scheduled = last_step, training.train_num_steps
+        self.console = console
+        self._settings = settings
+        self._world = world
+        self._sinks = sinks
+        self._last_step = last_step
+        self._last_scheduled_step = training.train_num_steps
         self._flops = flops_per_token(model, training.seq_len)
         self._torchtitan_flops = torchtitan_flops_per_token(model, training.seq_len)
         full_precision = training.mixed_precision_param == "float32"  # The peaks are for 16 bits.
         self._peak = None if full_precision else peak_flops(device_name(world.device))
-        self._logged_step, self._logged_tokens, self._logged_at = step, tokens, time.perf_counter()
-        self._data_wait = 0.0
+        self._start_interval(step, tokens, time.perf_counter())
         self.starting_scores: Metrics = {}
-        """The validation of the starting weights, from which the console shows each change."""
+        """The console shows each validation's change from this one, of the starting weights."""
 
     def is_due(self, step: int) -> bool:
-        """Whether it is one to `log`."""
-        return step % self._settings.log_freq == 0 or step in (1, self._scheduled)
+        """Returns whether the step is one to log."""
+        return step % self._settings.log_freq == 0 or step in (1, self._last_scheduled_step)
 
     def count(self, step: int, data_wait: float) -> None:
-        """Note a finished step."""
+        """Notes a finished step, and the seconds that it has waited for its data."""
         self._data_wait += data_wait
         self.console.show_progress(step, self._last_step)
 
@@ -76,7 +81,7 @@ class Monitor:
             self._logged_at = time.perf_counter()  # Their time is not training's.
 
     def log_evaluation(self, step: int, scores: Metrics, samples: list[Sample]) -> None:
-        """Of the step that was logged last."""
+        """Adds task scores and samples to the step that was logged last."""
         for sink in self._sinks:
             if scores:
                 sink.write(step, scores)
@@ -96,55 +101,71 @@ class Monitor:
             sink.close(failed=error is not None)
 
     def measure(self, step: int, tokens: int, result: StepResult) -> Metrics:
-        """Speeds are means since the last logged step. Memory and waiting are the worst rank's."""
-        loss, now = result.loss.item(), time.perf_counter()
-        steps, seconds = step - self._logged_step, now - self._logged_at
-        own = peak_memory_bytes(self._world.device) / 2**30, self._data_wait / steps
+        """Returns the step's metrics. All ranks must call this together.
+
+        Speeds are means since the last logged step. Memory and waiting are the worst rank's.
+        """
+        loss = result.loss.item()  # This waits for the device, and so comes before the clock.
+        now = time.perf_counter()
+        steps = step - self._logged_step
+        seconds = now - self._logged_at
+        own_memory = peak_memory_bytes(self._world.device) / 2**30
+        own_wait = self._data_wait / steps
         if not self._settings.log_rank0_only:
             self.console.say(
                 f"step {step}  rank {self._world.rank}  loss share {result.own_loss.item():.4f}  "
-                f"{own[0]:.2f} GiB  data wait {own[1]:.3f} s"
+                f"{own_memory:.2f} GiB  data wait {own_wait:.3f} s"
             )
-        memory, wait = self._world.all_reduce_max(*own)
+        memory, wait = self._world.all_reduce_max(own_memory, own_wait)
         speed = (tokens - self._logged_tokens) / seconds
         flops = speed * self._flops / self._world.size
-        torchtitan_flops = speed * self._torchtitan_flops / self._world.size
-        self._logged_step, self._logged_tokens, self._logged_at = step, tokens, now
-        self._data_wait = 0.0
-        return {
-            "loss": loss,
-            "grad_norm": result.grad_norm.item(),
-            "lr": result.learning_rates[0],
-            **{f"lr_group_{n}": rate for n, rate in enumerate(result.learning_rates) if n},
-            **({} if result.loss_scale is None else {"loss_scale": result.loss_scale.item()}),
-            "tokens": tokens,
-            "tokens_per_second": speed,
-            "tflops": flops / 1e12,
-            **({"mfu": flops / self._peak} if self._peak else {}),
-            **({"mfu_torchtitan": torchtitan_flops / self._peak} if self._peak else {}),
+        self._start_interval(step, tokens, now)
+
+        metrics: Metrics = {"loss": loss, "grad_norm": result.grad_norm.item()}
+        for group, rate in enumerate(result.learning_rates):
+            metrics[f"lr_group_{group}" if group else "lr"] = rate
+        if result.loss_scale is not None:
+            metrics["loss_scale"] = result.loss_scale.item()
+        metrics |= {"tokens": tokens, "tokens_per_second": speed, "tflops": flops / 1e12}
+        if self._peak:
+            torchtitan_flops = speed * self._torchtitan_flops / self._world.size
+            metrics |= {"mfu": flops / self._peak, "mfu_torchtitan": torchtitan_flops / self._peak}
+        metrics |= {
             "peak_memory_gib": memory,
             "step_seconds": seconds / steps,
             "data_wait_seconds": wait,
-            **{x: y for each in result.details for x, y in each.metrics(self._world).items()},
         }
+        for breakdown in result.details:
+            metrics |= breakdown.metrics(self._world)
+        return metrics
+
+    def _start_interval(self, step: int, tokens: int, now: float) -> None:
+        """Marks the point from which the next logged step's means are taken."""
+        self._logged_step = step
+        self._logged_tokens = tokens
+        self._logged_at = now
+        self._data_wait = 0.0
 
 
 def _line(step: int, steps: int, metrics: Metrics) -> str:
-    left = timedelta(seconds=min(round((steps - step) * metrics["step_seconds"]), 10**13))
     parts = [
         f"step {step}/{steps}",
         f"loss {metrics['loss']:.4f}",
         f"grad {metrics['grad_norm']:.3f}",
         f"lr {metrics['lr']:.2e}",
         f"{metrics['tokens_per_second']:,.0f} tok/s",
-        *([f"MFU {metrics['mfu']:.1%}"] if "mfu" in metrics else []),
-        f"{metrics['peak_memory_gib']:.2f} GiB",
-        *([f"ETA {left}"] if 1 < step < steps else []),
     ]
+    if "mfu" in metrics:
+        parts.append(f"MFU {metrics['mfu']:.1%}")
+    parts.append(f"{metrics['peak_memory_gib']:.2f} GiB")
+    if 1 < step < steps:
+        seconds_left = round((steps - step) * metrics["step_seconds"])
+        parts.append(f"ETA {timedelta(seconds=min(seconds_left, 10**13))}")
     return "  ".join(parts)
 
 
 def _evaluation_lines(metrics: Metrics, starting: Metrics) -> list[str]:
+    """Returns a line for each validation source and each task among the metrics."""
     lines: dict[str, str] = {}
     for key in (key for key in metrics if key.startswith("eval/")):
         source, _, name = key.rpartition("/")

@@ -17,6 +17,11 @@ from maester.monitor.appending import Gaps
 
 
 class Profiler:
+    """Traces every `profile_freq`-th step, and writes memory snapshots if they are enabled.
+
+    The files are written inside `slow()`, which extends the watchdog's timeout.
+    """
+
     def __init__(
         self,
         settings: MonitorSettings,
@@ -25,13 +30,17 @@ class Profiler:
         slow: Callable[[], AbstractContextManager[None]],
         warn: Warn,
     ):
-        """All ranks write their files inside `slow()`."""
-        self._settings, self._job, self._rank, self._slow = settings, job, world.rank, slow
+        self._settings = settings
+        self._job = job
+        self._rank = world.rank
+        self._slow = slow
         self._snapshots = settings.enable_memory_snapshot and record_allocations(world.device)
-        self._trace_gaps, self._snapshot_gaps = Gaps(job.traces, warn), Gaps(job.snapshots, warn)
+        self._trace_gaps = Gaps(job.traces, warn)
+        self._snapshot_gaps = Gaps(job.snapshots, warn)
 
     @contextmanager
     def watching(self, step: int) -> Iterator[None]:
+        """Profiles the enclosed step if it is due. Running out of memory also gives a snapshot."""
         due = step % self._settings.profile_freq == 0
         tracing = due and self._settings.enable_profiling
         trace = torch.profiler.profile(record_shapes=True) if tracing else None
@@ -57,8 +66,11 @@ class Profiler:
 
 
 def _export(trace: torch.profiler.profile, path: Path) -> None:
-    """If Kineto cannot write, it raises a `RuntimeError` in torch 2.16, and earlier no error."""
-    path.unlink(missing_ok=True)  # That of an earlier attempt.
+    """Writes the trace, and raises an `OSError` if it is not whole.
+
+    If Kineto cannot write, it raises a `RuntimeError` in torch 2.16, and no error before that.
+    """
+    path.unlink(missing_ok=True)  # An earlier attempt's trace would pass for this one.
     try:
         trace.export_chrome_trace(str(path))
     except RuntimeError as error:
@@ -68,7 +80,7 @@ def _export(trace: torch.profiler.profile, path: Path) -> None:
 
 
 def _write_whole(path: Path, write: Callable[[Path], None]) -> None:
-    """Half a file is of no use, and takes room that a checkpoint may need."""
+    """Writes a file, or removes what a failure has left: a checkpoint may need the room."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         write(path)

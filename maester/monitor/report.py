@@ -1,4 +1,7 @@
-"""Jobs' metrics as one HTML page that needs nothing else. Names go into no plot: only into text."""
+"""Jobs' metrics as one HTML page that needs no other file.
+
+Names from a job's config go only into the page's text, where they are escaped, and into no plot.
+"""
 
 import io
 import json
@@ -35,7 +38,7 @@ from maester.monitor.metrics_file import (
 from maester.monitor.spikes import Spike, SpikeFinder
 
 _MOST_POINTS = 600
-# A pattern of metrics' names, and its charts' section and title.
+# Each metric that matches a pattern gets a chart, with this section and title.
 _CHARTS = {
     "loss": ("Training", "Loss"),
     "lr": ("Training", "Learning rate"),
@@ -65,21 +68,21 @@ class _Job:
     colour: str
     settings: dict[str, Any]
     points: dict[str, list[tuple[int, float]]]
-    """Of each metric that is shown: enough to draw it, and its last."""
+    """Each metric that is shown has enough (step, value) points to draw it, and its last."""
     state: str
     restarts: list[int]
     boundaries: list[int]
     rollbacks: list[int]
     skips: list[int]
-    """The logged steps by which more had been skipped."""
+    """These are the logged steps at which the count of skipped steps had grown."""
     spikes: list[Spike]
-    """The largest."""
+    """These are only the largest spikes, in the order of their steps."""
     changes: list[Event]
     root: Path
     scores: dict[str, list[tuple[int, float]]]
-    """The tasks', by the tokens that had been trained on."""
+    """Each task score has (tokens trained on, value) points."""
     samples: dict[str, Any]
-    """The last line of samples.jsonl."""
+    """This is the last line of samples.jsonl."""
     starting_scores: dict[str, Any]
 
     def series(self, key: str) -> list[tuple[int, float]]:
@@ -87,69 +90,86 @@ class _Job:
 
 
 def report_page(folders: list[Path]) -> str:
+    """Returns the HTML page that compares the jobs in those folders."""
     names = [folder.resolve().name for folder in folders]
-    names = names if len(set(names)) == len(names) else list(map(str, folders))
-    count = len(folders)
-    colours = [
-        colormaps["tab10"](n) if count <= 10 else colormaps["turbo"](n / count)
-        for n in range(count)
-    ]
-    jobs = list(map(_read, folders, names, map(to_hex, colours)))
-    keys = dict.fromkeys(key for job in jobs for key in job.points)
+    if len(set(names)) < len(names):
+        names = list(map(str, folders))
+    jobs = list(map(_read, folders, names, _colours(len(folders))))
+    keys = list(dict.fromkeys(key for job in jobs for key in job.points))
     scores = list(dict.fromkeys(key for job in jobs for key in job.scores))
-    named = {task for job in jobs for task in job.settings["evaluation.tasks"]}
-    sections: dict[str, list[tuple[str, str]]] = {}
-    for key in scores:
-        title, chart = key.removeprefix("eval/"), _by_tokens(jobs, key)
-        sections.setdefault("Task scores, by tokens", []).append((title, chart))
     validations = [key for key in keys if re.fullmatch("eval/.*/loss", key)]
-    for pattern, (section, title) in _CHARTS.items():
-        for match in filter(None, (re.fullmatch(pattern, key) for key in keys)):
-            chart = _chart(jobs, match[0], is_log=match[0].startswith(("coord/", "grad_norm")))
-            sections.setdefault(section, []).append((match.expand(title), chart))
-    for job, (kind, title) in product(jobs, _BY_BLOCK.items()):
-        if blocks := [key for key in job.points if key.startswith(f"{kind}/")]:
-            title = f"{title} norm by block{f', in {job.name}' * (count > 1)}"
-            sections.setdefault("Blocks", []).append((title, _by_block(job, blocks)))
-    if len({job.settings["model.dim"] for job in jobs if job.series("coord/logits")}) > 1:
-        sections["Coordinate check"] += [
-            (f"The last {key.removeprefix('coord/')}, by width", _by_width(jobs, key))
-            for key in keys
-            if key.startswith("coord/")
-        ]
+    tasks = {task for job in jobs for task in job.settings["evaluation.tasks"]}
     return _TEMPLATES.get_template("report.html.j2").render(
-        summary=_summary(jobs, validations, of_named_tasks(scores, named)),
+        summary=_summary(jobs, validations, of_named_tasks(scores, tasks)),
         samples=_samples(jobs),
-        sections=sections,
+        sections=_sections(jobs, keys, scores),
         spikes=_spikes(jobs),
         history=_history(jobs),
         differences=_differences(jobs),
     )
 
 
+def _colours(count: int) -> list[str]:
+    if count <= 10:
+        return [to_hex(colormaps["tab10"](number)) for number in range(count)]
+    return [to_hex(colormaps["turbo"](number / count)) for number in range(count)]
+
+
+def _sections(
+    jobs: list[_Job], keys: list[str], scores: list[str]
+) -> dict[str, list[tuple[str, str]]]:
+    """Returns the caption and the SVG of each chart, by the heading of its section."""
+    sections: dict[str, list[tuple[str, str]]] = defaultdict(list)
+    for key in scores:
+        sections["Task scores, by tokens"].append(
+            (key.removeprefix("eval/"), _by_tokens(jobs, key))
+        )
+    for pattern, (section, title) in _CHARTS.items():
+        for key in keys:
+            if match := re.fullmatch(pattern, key):
+                chart = _by_step(jobs, key, may_be_log=key.startswith(("coord/", "grad_norm")))
+                sections[section].append((match.expand(title), chart))
+    for job, (kind, title) in product(jobs, _BY_BLOCK.items()):
+        if blocks := [key for key in job.points if key.startswith(f"{kind}/")]:
+            where = f", in {job.name}" if len(jobs) > 1 else ""
+            sections["Blocks"].append((f"{title} norm by block{where}", _by_block(job, blocks)))
+    widths = {job.settings["model.dim"] for job in jobs if job.series("coord/logits")}
+    if len(widths) > 1:
+        sections["Coordinate check"] += [
+            (f"The last {key.removeprefix('coord/')}, by width", _by_width(jobs, key))
+            for key in keys
+            if key.startswith("coord/")
+        ]
+    return dict(sections)
+
+
 def _read(folder: Path, name: str, colour: str) -> _Job:
+    """Gathers all that the page shows of a job, in one pass over its metrics."""
     config = load_config(folder)
     job = JobFolder.of(config)
     status = job.read_status() or {}
-    history, skips = History(job), {0: 0}
-    finder, scores = SpikeFinder(history.boundaries), defaultdict(list)
+    history = History(job)
+    finder = SpikeFinder(history.boundaries)
+    skips = {0: 0}  # Each count of skipped steps maps to the step at which it first shows.
+    scores = defaultdict(list)
 
     def watched() -> Iterator[dict[str, Any]]:
         for line in read_lines(job.metrics):
             finder.add(line)
             skips.setdefault(line.get("skipped_steps", 0), line["step"])
-            for key in scores_among(line) if "eval_seconds" in line else []:
-                if line[key] is not None and "tokens" in line:
-                    scores[key].append((line["tokens"], line[key]))
+            if "eval_seconds" in line and "tokens" in line:
+                for key in scores_among(line):
+                    if line[key] is not None:
+                        scores[key].append((line["tokens"], line[key]))
             yield line
 
     points = _points(watched())
     largest = sorted(finder.spikes, key=lambda each: -each.excess)[:_MOST_SPIKES]
     return _Job(
-        name,
-        colour,
-        flattened(config.model_dump(mode="json", exclude={"job_name", "dump_dir"})),
-        points,
+        name=name,
+        colour=colour,
+        settings=flattened(config.model_dump(mode="json", exclude={"job_name", "dump_dir"})),
+        points=points,
         state=status.get("state", "not started"),
         restarts=status.get("starts", [])[1:],
         boundaries=history.boundaries,
@@ -165,19 +185,19 @@ def _read(folder: Path, name: str, colour: str) -> _Job:
 
 
 def _points(lines: Iterable[dict[str, Any]]) -> dict[str, list[tuple[int, float]]]:
-    """Only what is shown is held, as packed numbers, and only for one job at a time."""
-    is_shown = cache(
-        re.compile(
-            "|".join(["step", "tokens", *_CHARTS, *(f"{x}/.*" for x in _BY_BLOCK)])
-        ).fullmatch
-    )
+    """Returns the thinned (step, value) points of each metric that is shown.
+
+    The file can take gigabytes, so only those metrics are held, and as packed numbers.
+    """
+    patterns = ["step", "tokens", *_CHARTS, *(f"{kind}/.*" for kind in _BY_BLOCK)]
+    is_shown = cache(re.compile("|".join(patterns)).fullmatch)
     is_count = cache(re.compile("data/.*/tokens").fullmatch)
     steps: dict[str, array[int]] = defaultdict(lambda: array("q"))
     values: dict[str, array[float]] = defaultdict(lambda: array("d"))
     for line in lines:
         tokens = {key: n for key, n in line.items() if is_count(key)}
         total = sum(tokens.values()) or 1
-        line |= {f"{key[:-7]}/share": n / total for key, n in tokens.items()}
+        line |= {f"{key.removesuffix('/tokens')}/share": n / total for key, n in tokens.items()}
         for key, value in line.items():
             if is_shown(key) and value is not None:
                 steps[key].append(line["step"])
@@ -185,7 +205,7 @@ def _points(lines: Iterable[dict[str, Any]]) -> dict[str, list[tuple[int, float]
     return {key: _thinned(list(zip(steps[key], values[key], strict=True))) for key in steps}
 
 
-def _chart(jobs: list[_Job], key: str, is_log: bool) -> str:
+def _by_step(jobs: list[_Job], key: str, may_be_log: bool) -> str:
     figure, axes = _figure()
     for job in (each for each in jobs if each.series(key)):
         points = job.series(key)
@@ -197,7 +217,7 @@ def _chart(jobs: list[_Job], key: str, is_log: bool) -> str:
         )
         _mark(axes, job, job.colour, with_spikes=key.startswith("loss"))
     values = [value for job in jobs for _, value in job.series(key)]
-    if is_log and values and 0 < min(values) < max(values) / 10:
+    if may_be_log and values and 0 < min(values) < max(values) / 10:
         axes.set_yscale("log")
     axes.xaxis.get_major_locator().set_params(integer=True, nbins=6)
     return _svg(figure)
@@ -225,12 +245,13 @@ def _by_block(job: _Job, keys: list[str]) -> str:
 
 
 def _mark(axes: Any, job: _Job, colour: str, with_spikes: bool) -> None:
-    """A restart beyond the last step has been rolled back."""
+    """Marks the job's restarts, stages, rollbacks, skipped steps and spikes on a chart."""
     last = job.series("step")[-1][0]
     for steps, style in ((job.restarts, ":"), (job.boundaries, "-"), (job.rollbacks, "--")):
+        # A restart beyond the last step has been rolled back.
         for step in {each for each in steps if each <= last}:
             axes.axvline(step, color=colour, lw=0.8, ls=style)
-    peaks = [each.peak for each in job.spikes] * with_spikes
+    peaks = [each.peak for each in job.spikes] if with_spikes else []
     for steps, height, marker in ((job.skips, 0.03, "x"), (peaks, 0.97, "v")):
         shown = steps[:: len(steps) // _MOST_POINTS + 1]
         axes.plot(
@@ -248,7 +269,7 @@ def _by_width(jobs: list[_Job], key: str) -> str:
 
 
 def _thinned(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
-    """The lowest and highest of each stretch, so that no spike is lost, and the last."""
+    """Keeps the last point, and the extremes of each stretch, so that no spike is lost."""
     size = math.ceil(2 * len(points) / (_MOST_POINTS - 2))
     stretches = (points[start : start + size] for start in range(0, len(points), size))
     kept = {pick(each, key=lambda point: point[1]) for each in stretches for pick in (min, max)}
@@ -269,14 +290,17 @@ def _svg(figure: Figure) -> str:
         figure.savefig(
             text, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])
         )
-    return re.sub(r' xmlns(:\w+)?="[^"]*"', "", text.getvalue()[text.getvalue().index("<svg") :])
+    document = text.getvalue()
+    element = document[document.index("<svg") :]  # HTML needs no XML header or namespaces.
+    return re.sub(r' xmlns(:\w+)?="[^"]*"', "", element)
 
 
 def _summary(jobs: list[_Job], validations: list[str], scores: list[str]) -> list[list[Any]]:
     def last(job: _Job, key: str, form: str) -> str:
-        if not (found := job.scores.get(key) or job.series(key)):
+        points = job.scores.get(key) or job.series(key)
+        if not points:
             return ""
-        value = found[-1][1]
+        _, value = points[-1]
         before = job.starting_scores.get(key) if key in validations else None
         return format(value, form) + change_since(before, value)
 
@@ -330,6 +354,7 @@ def _history(jobs: list[_Job]) -> list[list[Any]]:
 
 
 def _differences(jobs: list[_Job]) -> list[list[Any]]:
+    """Returns a table of the settings in which the jobs differ."""
     shown = [
         {key: json.dumps(x, ensure_ascii=False) for key, x in job.settings.items()} for job in jobs
     ]
@@ -337,7 +362,7 @@ def _differences(jobs: list[_Job]) -> list[list[Any]]:
     differing = [key for key in keys if len({each.get(key) for each in shown}) > 1]
     rows = [[key, *(each.get(key, "") for each in shown)] for key in differing]
     table: list[list[Any]] = [["setting", *jobs], *rows]
-    if len(jobs) > len(differing):  # As in a sweep.
+    if len(jobs) > len(differing):  # A sweep has many jobs, which then get the rows.
         table = [list(row) for row in zip(*table, strict=True)]
         table[0][0] = "job"
     return table if differing else []

@@ -3,34 +3,43 @@
 import math
 import statistics
 from collections import defaultdict, deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
-_WINDOW, _LEAST_SEEN = 20, 5
-_LEAST_RISE, _CHANGES = 0.1, 6
-"""A spike is above the latest losses by that share, and by that many usual changes of a step."""
+_WINDOW = 20
+_LEAST_SEEN = 5
+_LEAST_RISE = 0.1
+"""A spike is above the latest losses by at least this share of them."""
+_CHANGES = 6
+"""It is also above them by this many times the usual change from one step to the next."""
 
 
 @dataclass
 class Spike:
     after: int
-    """The last logged step before it."""
+    """This is the last logged step before the spike."""
     first: int
     last: int
     peak: int
     excess: float
-    """At the peak, as a multiple of the least that makes a spike."""
+    """This is the rise at the peak, as a multiple of the least that makes a spike."""
     source: str | None
     block: str | None
 
 
 class SpikeFinder:
-    """Takes the lines of metrics in order. A new stage, or a rise that lasts, has its own level."""
+    """Finds spikes in the lines of metrics.jsonl, which it is given in order.
+
+    A new stage, or a rise that lasts, sets a new level to compare with.
+    """
 
     def __init__(self, boundaries: list[int]):
         self.spikes: list[Spike] = []
-        self._boundaries, self._step, self._streak = boundaries, 0, 0
+        self._boundaries = boundaries
+        self._step = 0
+        self._streak = 0
+        """This many of the latest lines in a row have been part of a spike."""
         self._latest: deque[int] = deque(maxlen=3)
         """A spike that lasted to one of these steps goes on, as a step may lack its source."""
         self._recent: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=_WINDOW))
@@ -45,25 +54,38 @@ class SpikeFinder:
         sources = {key: x for key, x in excesses.items() if key != "loss"}
         # The mean also rises when a step has more of a harder source.
         is_of_the_mix = losses.get("loss") is not None and max(sources.values(), default=1) < 0.5
-        if (excess := 0 if is_of_the_mix else max(excesses.values(), default=0)) > 1:
+        excess = 0 if is_of_the_mix else max(excesses.values(), default=0)
+        if excess > 1:
             rises = {key: self._rise(key, value) for key, value in norms.items()}
-            self._note(Spike(self._step, step, step, step, excess, _top(sources), _top(rises)))
-        self._step, self._streak = step, (self._streak + 1) * (excess > 1)
+            spike = Spike(
+                after=self._step,
+                first=step,
+                last=step,
+                peak=step,
+                excess=excess,
+                source=_top(sources),
+                block=_top(rises),
+            )
+            self._note(spike)
+            self._streak += 1
+        else:
+            self._streak = 0
+        self._step = step
         self._latest.append(step)
         for key, value in (losses | norms).items():
             if value is not None and not self._streak:
                 self._recent[key].append(value)
 
     def _note(self, spike: Spike) -> None:
+        """Adds the spike, or merges it with the last one if that has only just ended."""
         if self.spikes and self.spikes[-1].last in self._latest:
             before = self.spikes.pop()
-            after, first, last = before.after, before.first, spike.last
-            spike = max(before, spike, key=lambda each: each.excess)
-            spike.after, spike.first, spike.last = after, first, last
+            higher = max(before, spike, key=lambda each: each.excess)
+            spike = replace(higher, after=before.after, first=before.first, last=spike.last)
         self.spikes.append(spike)
 
     def _excess(self, key: str, value: float | None) -> float:
-        """None is a loss that was not finite."""
+        """Returns a loss's rise, where above 1 is a spike. None is a loss that was not finite."""
         if value is None:
             return math.inf
         recent = self._recent[key]
@@ -74,11 +96,14 @@ class SpikeFinder:
         return (value - usual) / (max(_LEAST_RISE * abs(usual), _CHANGES * change) or 1)
 
     def _rise(self, key: str, value: float | None) -> float:
+        """Returns a gradient norm as a multiple of its recent median."""
+        if value is None:
+            return math.inf
         usual = statistics.median(self._recent[key] or [0])
-        return math.inf if value is None else value / usual if usual else 0
+        return value / usual if usual else 0
 
 
 def _top(scores: dict[str, float]) -> str | None:
-    """The name in the highest's key, unless there is none, or another is as high."""
+    """Returns the name in the key with the highest score, unless none is above 0 or two tie."""
     best = [key for key, each in scores.items() if each == max(scores.values()) and each > 0]
     return best[0].partition("/")[2] if len(best) == 1 else None
