@@ -16,7 +16,7 @@ from maester.cli import main
 from maester.config import load_config
 from maester.hardware.device import gpu_count
 from maester.job.folder import JobFolder
-from tests.support.commands import torchrun_on_two_ranks
+from tests.support.commands import outcome, torchrun_on_two_ranks
 from tests.support.jobs import column, contents, first_step, layout, metrics_of, run_job
 from tests.support.live import LiveJob
 from tests.support.oracle import load_hf
@@ -68,7 +68,7 @@ def test_torchrun_then_one_process_then_export(job):
     assert result.returncode == 0, result.stderr
     assert result.stdout.count("step 3/3") == 1 and "\x1b" not in result.stdout
 
-    assert run(sys.executable, TRAIN_PY, "jobs/default_job", "--train-num-steps", 5).returncode == 0
+    assert outcome("train", "jobs/default_job", "--train-num-steps", 5)[0] == 0
     assert column(metrics_of(load_config(job)), "tokens") == [128 * n for n in range(1, 6)]
 
     assert main(["export", "jobs/default_job", "out", "--dtype", "fp16"]) == 0
@@ -144,10 +144,13 @@ class Proxy(GatedHub):
 
 
 @pytest.mark.parametrize(
-    ("server", "message"),
-    [(GatedHub, "some/model is gated"), (Proxy, "the request for some/model was forbidden (403)")],
+    ("server", "ranks", "message"),
+    [
+        (GatedHub, 2, "some/model is gated"),
+        (Proxy, 1, "the request for some/model was forbidden (403)"),
+    ],
 )
-def test_a_tokenizer_that_the_hub_refuses(job, tmp_path, server, message):
+def test_a_tokenizer_that_the_hub_refuses(job, tmp_path, server, ranks, message):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), server) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         place = {
@@ -155,9 +158,8 @@ def test_a_tokenizer_that_the_hub_refuses(job, tmp_path, server, message):
             "HF_HOME": str(tmp_path / "hf"),
         }
         clean = {"HF_HUB_OFFLINE": "0", "HF_TOKEN": "", "no_proxy": "127.0.0.1"}
-        result = run(
-            *MAESTER, "train", job, "--nproc", 2, "--tokenizer-name", "some/model", **place, **clean
-        )
+        words = ["train", job, "--nproc", ranks, "--tokenizer-name", "some/model"]
+        result = run(*MAESTER, *words, **place, **clean)
         hub.shutdown()
     assert_one_message(result, f"tokenizer_name: {message}")
     assert "Fetching" not in result.stderr  # The hub's progress bars are for a terminal.

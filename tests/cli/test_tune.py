@@ -18,6 +18,7 @@ from maester.cli import main
 from maester.errors import UserError
 from maester.job.folder import JobFolder
 from maester.training.trainer import Trainer
+from tests.support.commands import outcome
 from tests.support.jobs import contents, estimate_for, layout, run_job, spec_of
 from tests.support.live import write_config
 from tests.support.ranks import run_ranks
@@ -60,19 +61,40 @@ if os.environ.get("RANK") == "0":
         pass
 """
 
+AT_THE_IMPORT_OF_TORCH = """
+import os, sys
+from maester.cli import main
+
+def watch(event, arguments):
+    if event == "import" and arguments[0] == "torch":
+        print(repr(os.environ["CUDA_VISIBLE_DEVICES"]), flush=True)
+        os._exit(0)
+
+sys.addaudithook(watch)
+main()
+"""
+
 
 def tune(*words):
     command = [sys.executable, "-m", "maester", "tune", *map(str, words)]
     return subprocess.run(command, capture_output=True, text=True)
 
 
-def test_it_prints_the_fastest_survives_running_out_and_leaves_the_job_alone(tiny, tmp_path):
+def test_it_prints_the_fastest_survives_running_out_and_leaves_the_job_alone(
+    tiny, tmp_path, monkeypatch
+):
     (plugin := tmp_path / "picky.py").write_text(PLUGIN)
     run_job(config := tiny(**layout(shard=2), train_num_steps=1))
     job = JobFolder.of(config).root
     before = contents(job.parent)
+    can_reserve_ports = sys.platform == "linux"
+    if can_reserve_ports:  # No other program may get the port of the ranks or of a trial.
+        (tmp_path / "sitecustomize.py").write_text(SQUATTER)
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     done = tune(job, "--nproc=2", "--plugins", plugin, "--objective=picky")
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0 and "crashed" not in done.stdout, done.stdout + done.stderr
+    if can_reserve_ports:  # The command has a port, and so has each of its three trials.
+        assert len((tmp_path / "sitecustomize.py.ports").read_text().split()) == 4
     speeds = dict(x[::-1] for x in re.findall(r"^# +([\d,]+) +[\d.]+  (.*)", done.stdout, re.M))
     assert max(speeds, key=lambda x: int(speeds[x].replace(",", ""))) == "train_batch_size = 2"
     assert "none" in speeds and "train_batch_size = 4: ran out of memory" in done.stdout
@@ -81,28 +103,22 @@ def test_it_prints_the_fastest_survives_running_out_and_leaves_the_job_alone(tin
     assert contents(job.parent) == before and spec_of(config.changed(**best))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux can reserve a port")
-def test_no_other_program_gets_the_port_of_the_ranks_or_of_a_trial(tiny, tmp_path, monkeypatch):
-    (tmp_path / "sitecustomize.py").write_text(SQUATTER)
-    (plugin := tmp_path / "one_trial.py").write_text(
-        "from maester.autotune import trial\ntrial.changes_to_try = lambda *args: []"
-    )
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    done = tune(write_config(tiny(**layout(shard=2)), tmp_path), "--nproc=2", "--plugins", plugin)
-    assert done.returncode == 0 and "crashed" not in done.stdout, done.stdout + done.stderr
-    assert len(set((tmp_path / "sitecustomize.py.ports").read_text().split())) == 2
-
-
 def test_a_bad_config_is_refused_as_in_training(tiny, tmp_path, capsys):
     path = write_config(tiny(dataset={"data_dirs": [tmp_path / "nothing"]}), tmp_path)
-    done = tune(path)
-    assert done.returncode == 2 and "nothing" in done.stderr and "Traceback" not in done.stderr
-    done = tune(path, "--device=xla")
-    assert done.returncode == 2 and "torch-xla" in done.stderr and "Traceback" not in done.stderr
-    assert "Tokens/s" in done.stdout  # Only the trial has asked for that device.
+    status, _, errors = outcome("tune", path)
+    assert status == 2 and "nothing" in errors and "Traceback" not in errors
+    status, output, errors = outcome("tune", path, "--device=xla")
+    assert status == 2 and "torch-xla" in errors and "Traceback" not in errors
+    assert "Tokens/s" in output  # Only the trial has asked for that device.
     for minutes in ("0", "nan", "soon"):
         assert main(["tune", str(path), f"--minutes={minutes}"]) == 2
         assert "--minutes: should be a number above 0" in capsys.readouterr().err
+
+
+def test_the_gpus_are_hidden_before_torch_is_imported(tiny, tmp_path):
+    command = [sys.executable, "-c", AT_THE_IMPORT_OF_TORCH, "tune", write_config(tiny(), tmp_path)]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "0"}
+    assert subprocess.check_output(command, env=environment, text=True) == "''\n"
 
 
 def _timed_by_microbatches(world, config):

@@ -1,3 +1,5 @@
+"""Preflight's checks of the nodes. Its proof of the step has tests of its own."""
+
 import contextlib
 import errno
 import io
@@ -14,8 +16,15 @@ from tests.support.live import before_call
 from tests.support.ranks import run_ranks
 
 
-def _with_a_fault(world, config, fault):
+def _check_nodes(world, config):
+    """Returns preflight's exit status and output, with each rank as a node of its own."""
     os.environ["SLURMD_NODENAME"] = f"node{world.rank}"
+    mock.patch.object(preflight, "_prove_stages", return_value=[]).start()
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        return preflight.run_preflight(config, world), output.getvalue()
+
+
+def _with_a_fault(world, config, fault):
     if world.rank == 2 and fault == "disk":
         mock.patch("os.fsync", side_effect=OSError(errno.EIO, "Input/output error")).start()
     elif world.rank == 2:
@@ -24,8 +33,7 @@ def _with_a_fault(world, config, fault):
             "link": "torch.distributed:batch_isend_irecv",
         }
         before_call(target[fault], 0, lambda: time.sleep(0.1))
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        return preflight.run_preflight(config, world), output.getvalue()
+    return _check_nodes(world, config)
 
 
 @pytest.mark.parametrize(
@@ -44,11 +52,9 @@ def test_the_slow_or_broken_node_is_named(tiny, tmp_path, fault, status, message
 
 
 def _without_a_compiler(world, config):
-    os.environ["SLURMD_NODENAME"] = f"node{world.rank}"
     if world.rank == 1:
         os.environ["CXX"] = "no-such-compiler"
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        return preflight.run_preflight(config, world), output.getvalue()
+    return _check_nodes(world, config)
 
 
 def test_a_node_without_a_compiler_is_named(tiny, on_the_cpu):
@@ -59,13 +65,11 @@ def test_a_node_without_a_compiler_is_named(tiny, on_the_cpu):
 
 
 def _with_links_of(world, config, gigabytes):
-    os.environ["SLURMD_NODENAME"] = f"node{world.rank}"
     mock.patch.object(rates, "link_rate", return_value=gigabytes).start()
     mock.patch.object(rates, "matmul_rate", return_value=1).start()
     mock.patch.object(rates, "write_rate", return_value=1).start()
     mock.patch.object(nodes, "has_host_memory_only", return_value=False).start()
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        return preflight.run_preflight(config, world), output.getvalue()
+    return _check_nodes(world, config)
 
 
 @pytest.mark.parametrize(
@@ -84,7 +88,6 @@ def test_a_job_that_is_wholly_on_tcp_is_not_sound(tiny, settings, gigabytes, sta
 
 
 def _with_a_wrong_subgroup(world, config):
-    os.environ["SLURMD_NODENAME"] = f"node{world.rank}"
     all_to_all = dist.all_to_all_single
 
     def with_a_flipped_element(received, *args, group, **options):
@@ -92,8 +95,7 @@ def _with_a_wrong_subgroup(world, config):
         received.view(-1)[-1] += world.rank == 3 and group.size() == 2
 
     mock.patch.object(dist, "all_to_all_single", with_a_flipped_element).start()
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        return preflight.run_preflight(config, world), output.getvalue()
+    return _check_nodes(world, config)
 
 
 def test_a_wrong_all_to_all_in_a_subgroup_is_named(tiny):
@@ -103,14 +105,12 @@ def test_a_wrong_all_to_all_in_a_subgroup_is_named(tiny):
 
 
 def _without_the_network_plugin(world, config):
-    os.environ["SLURMD_NODENAME"] = f"node{world.rank}"
     error = dist.DistBackendError(
         "NCCL error in: a.cpp:9\nLast error:\nError: network OFI not found."
     )
     for name in ("all_reduce_rate", "all_to_all_rate", "link_rate"):
         mock.patch.object(rates, name, side_effect=error).start()
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        return preflight.run_preflight(config, world), output.getvalue()
+    return _check_nodes(world, config)
 
 
 def test_an_error_that_all_nodes_have_gives_its_cause_and_blames_none(tiny):

@@ -141,10 +141,13 @@ def _forget_the_temperature(world):
     mock.patch("maester.objectives.distillation.Teacher", changed).start()
 
 
-def test_each_stage_with_another_step_is_proved(tiny):
+def test_each_stage_with_another_step_is_proved_and_no_scratch_folder_stays(tiny):
+    root = JobFolder.of(tiny()).root
+    (root / ".preflight-killed/tokenizer").mkdir(parents=True)
     stages = [{"from_step": 3, "log_freq": 2}, {"from_step": 5, **layout(context=2)}]
     output = assert_sound(tiny(stages=stages, **layout(shard=2)))
     assert output.count("Proved") == 2 and "stage 2 (from_step = 5)" in output
+    assert not list(root.iterdir())
 
 
 def test_groups_and_targets_may_name_blocks_that_the_miniature_lacks(tiny):
@@ -154,13 +157,6 @@ def test_groups_and_targets_may_name_blocks_that_the_miniature_lacks(tiny):
     ]
     lora = {"target_modules": ["layers.5.self_attn.q_proj"]}
     assert_sound(tiny(model={"n_layers": 6}, optimizer_groups=groups, lora=lora))
-
-
-def test_what_a_killed_preflight_has_left_in_the_job_folder_goes(tiny):
-    root = JobFolder.of(tiny()).root
-    (root / ".preflight-killed/tokenizer").mkdir(parents=True)
-    assert_sound(tiny())
-    assert not list(root.iterdir())
 
 
 def test_a_config_for_other_ranks_is_not_called_sound(tiny):

@@ -244,7 +244,7 @@ def test_a_job_that_always_fails_stops_and_slurm_shows_it(slurm, tiny, tmp_path,
 
 @pytest.mark.parametrize("how", ["maester cancel", "scancel"])
 def test_a_cancelled_job_saves_and_stays_cancelled(slurm, tiny, tmp_path, capsys, how):
-    config = tiny(site="local", train_num_steps=10**6, enable_preflight=how == "scancel")
+    config = tiny(**QUICK, train_num_steps=10**6)
     assert main(["submit", str(write_config(config, tmp_path))]) == 0
     job = JobFolder.of(config)
     wait_until(lambda: job.metrics.exists() and job.metrics.read_text())
@@ -255,8 +255,7 @@ def test_a_cancelled_job_saves_and_stays_cancelled(slurm, tiny, tmp_path, capsys
     wait_until(lambda: not queued(job.root))
     assert (slurm_state(job), status(capsys, job.root)["state"]) == ("CANCELLED", "cancelled")
     assert job.saved_steps() == [metrics_of(config)[-1]["step"]]
-    log = next(job.root.glob("logs/slurm-*")).read_text()
-    assert ("All ranks are sound" in log) == config.enable_preflight
+    assert "Proved the step" not in next(job.root.glob("logs/slurm-*")).read_text()
 
 
 def test_a_waiting_job_can_be_cancelled_and_a_rejected_one_is_explained(

@@ -61,11 +61,17 @@ def test_every_sites_script_passes_shellcheck(shellcheck, write_job, tiny, tmp_p
     assert result.returncode == 0, result.stdout
 
 
-@pytest.mark.parametrize(("site", "program"), [("cuda", "apptainer"), ("lumi", "singularity")])
-def test_the_containers_command_line(write_job, no_slurm, tmp_path, toy, image, site, program):
-    root = write_job(
-        site=site, job_name="a 'b'" + " `c` $HOME" * (site != "lumi"), container=image, account="p"
-    )
+@pytest.mark.parametrize(
+    ("site", "program", "settings"),
+    [
+        ("cuda", "apptainer", {"job_name": "a 'b' `c` $HOME"}),
+        ("lumi", "singularity", {"job_name": "a 'b'", "enable_preflight": True}),
+    ],
+)
+def test_the_containers_command_line(
+    write_job, no_slurm, tmp_path, toy, image, site, program, settings
+):
+    root = write_job(site=site, container=image, account="p", **settings)
     for name in (program, "srun", "module"):
         stand_in(no_slurm, name, tmp_path / f"{name}.log")
     stand_in(no_slurm, "scontrol", body="print('NodeAddr=127.0.0.1')")

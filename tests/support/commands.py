@@ -11,18 +11,19 @@ from tests.support.ranks import run_alone
 
 
 def outcome(*words):
-    """Its exit status, stdout and stderr."""
+    """Runs the command, and returns its exit status, stdout and stderr."""
     return run_alone(run_captured, list(map(str, words)))
 
 
 def printed(*words):
+    """Runs a command that must succeed, and returns its stdout."""
     status, output, errors = outcome(*words)
     assert status == 0, errors
     return output
 
 
 def torchrun_on_two_ranks(*words):
-    """The ended process. It has run on loopback."""
+    """Runs torchrun on loopback, and returns the ended process."""
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     with reserved_port() as port:
         command += ["--master-addr=127.0.0.1", f"--master-port={port}", *map(str, words)]
@@ -35,4 +36,6 @@ def run_captured(words):
         os.dup2(errors.fileno(), 2)
         status = main(words)
         sys.stdout.flush()
-        return status, *(x.read() for x in (output, errors) if x.seek(0) == 0)
+        output.seek(0)
+        errors.seek(0)
+        return status, output.read(), errors.read()
