@@ -1,4 +1,4 @@
-"""Whether a job fits its machine, and the microbatch with which it does."""
+"""Finding a job's machine, and saying what to change if the job does not fit it."""
 
 import math
 from dataclasses import replace
@@ -16,24 +16,27 @@ from maester.planning.memory import estimate_memory, fits, host_gib, host_has_ro
 from maester.slurm import allocated_gib_per_rank
 
 _PROGRAM_GIB = 4
-"""What a rank is assumed to take of the host besides: torch, the driver, and its workers."""
+"""A rank is assumed to take this much of the host for torch, the driver and its data workers."""
 
 
 def machine_for(config: Config, device: torch.device | None) -> Machine:
-    """A login node knows no `device`. Without `gpu` it can only say what fits no card at all."""
+    """Returns the machine of that device, or on a login node, which has none, that of the config.
+
+    Without the setting `gpu` it takes the largest card, and so only shows what fits no card at all.
+    """
     if device:
         machine = Machine.of(device)
     else:
         card = card_named(config.gpu) if config.gpu else LARGEST
-        usual = "tpu" if is_tpu(card) else "cuda"
-        kind = usual if config.device in ("auto", "cpu") else config.device
+        usual_kind = "tpu" if is_tpu(card) else "cuda"
+        kind = usual_kind if config.device in ("auto", "cpu") else config.device
         machine = Machine(card, kind, is_known=bool(config.gpu))
     if not machine.is_cpu:
         _check_precision(config, machine.card)
     network = config.network_gbit * 1e9 / 8 if config.network_gbit else machine.network
     # A login node does not know which torch a container has.
-    is_elsewhere = device is None and bool(config.container)
-    rounds = machine.kind == "cuda" and (is_elsewhere or rounds_pinned_memory())
+    is_torch_unknown = device is None and bool(config.container)
+    rounds = machine.kind == "cuda" and (is_torch_unknown or rounds_pinned_memory())
     return replace(
         machine,
         node_size=config.gpus_per_node or machine.node_size,
@@ -43,12 +46,10 @@ def machine_for(config: Config, device: torch.device | None) -> Machine:
 
 
 def _check_precision(config: Config, card: Card) -> None:
-    for name, other in {
-        "mixed_precision_param": "float16",
-        "mixed_precision_reduce": "float32",
-    }.items():
+    fallbacks = {"mixed_precision_param": "float16", "mixed_precision_reduce": "float32"}
+    for name, fallback in fallbacks.items():
         if getattr(config, name) == "bfloat16" and not card.has_bfloat16:
-            raise UserError(f'The {card.name} has no bfloat16. Set {name} = "{other}".')
+            raise UserError(f'The {card.name} has no bfloat16. Set {name} = "{fallback}".')
 
 
 def memory_warnings(estimate: Estimate) -> list[str]:
@@ -57,18 +58,22 @@ def memory_warnings(estimate: Estimate) -> list[str]:
 
 
 def memory_advice(estimate: Estimate) -> str:
-    machine, peak, room = estimate.machine, estimate_memory(estimate).peak, estimate.capacity_gib
-    lines = "".join(f"\n  {n}. {line}" for n, line in enumerate(savings(estimate), start=1))
-    steps = (
-        f"Keep the run as it is with global_batch_size = {estimate.step.global_batch} and no "
-        f"gradient_accumulation_steps, and change these in order until it fits:{lines}\n"
+    """Says how much device memory a rank needs and has, and which settings would save some."""
+    advice = (
+        f"By the estimate, a rank's tensors take {estimate_memory(estimate).peak:,.2f} GiB, and "
+        f"the {estimate.machine.card.name} has {estimate.capacity_gib:,.2f} for them. "
     )
-    copy = f"checkpoint_async = false saves {host_gib(estimate):,.2f} GiB. "
+    if changes := savings(estimate):
+        numbered = "".join(f"\n  {n}. {line}" for n, line in enumerate(changes, start=1))
+        advice += (
+            f"Keep the run as it is with global_batch_size = {estimate.step.global_batch} and no "
+            f"gradient_accumulation_steps, and change these in order until it fits:{numbered}\n"
+        )
+    if estimate.machine.is_cpu and host_gib(estimate):
+        advice += f"checkpoint_async = false saves {host_gib(estimate):,.2f} GiB. "
     return (
-        f"By the estimate, a rank's tensors take {peak:,.2f} GiB, and the {machine.card.name} has "
-        f"{room:,.2f} for them. {steps * bool(lines)}"
-        f"{copy * bool(machine.is_cpu and host_gib(estimate))}"
-        "More ranks, a shorter seq_len and adapters save memory too. `maester plan` tries them."
+        f"{advice}More ranks, a shorter seq_len and adapters save memory too. `maester plan` "
+        "tries them."
     )
 
 
@@ -81,22 +86,24 @@ def host_advice(estimate: Estimate) -> str:
 
 def slurm_memory_problem(estimate: Estimate, asked_gib: float | None) -> str | None:
     """Says why a rank will not fit the host memory that the job asks of SLURM for each rank."""
-    needed = host_gib(estimate) + _PROGRAM_GIB
-    if estimate.machine.is_cpu or asked_gib is None or needed <= asked_gib:
+    needed_gib = host_gib(estimate) + _PROGRAM_GIB
+    if estimate.machine.is_cpu or asked_gib is None or needed_gib <= asked_gib:
         return None
-    switches = {"checkpoint_async": estimate.saves_async}
-    switches["enable_cpu_offload"] = estimate.step.enable_cpu_offload
+    switches = {
+        "checkpoint_async": estimate.saves_async,
+        "enable_cpu_offload": estimate.step.enable_cpu_offload,
+    }
     ways_out = "".join(f", or set {name} = false" for name, is_on in switches.items() if is_on)
     return (
-        f"A rank needs about {needed:,.1f} GiB of the host's memory, and the job asks SLURM for "
-        f"{asked_gib:,.1f}, so SLURM would kill it. Give sbatch "
-        f"--mem-per-gpu={math.ceil(1.1 * needed)}G, as a site file can, or use more "
+        f"A rank needs about {needed_gib:,.1f} GiB of the host's memory, and the job asks SLURM "
+        f"for {asked_gib:,.1f}, so SLURM would kill it. Give sbatch "
+        f"--mem-per-gpu={math.ceil(1.1 * needed_gib)}G, as a site file can, or use more "
         f"nodes{ways_out}."
     )
 
 
 def allocation_warnings(estimate: Estimate) -> list[str]:
-    """Holds a running job against the SLURM allocation that it is in."""
+    """Warns if a running job needs more host memory than its SLURM allocation has."""
     ranks_per_node = min(estimate.dims.world, max(1, gpu_count()))
     problem = slurm_memory_problem(estimate, allocated_gib_per_rank(ranks_per_node))
     return [problem] if problem else []

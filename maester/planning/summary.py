@@ -12,14 +12,14 @@ from maester.planning.saves import Saves, crash_seconds
 from maester.planning.traffic import step_seconds
 
 _MUCH_SLOWER = 1.5
-"""The figures behind `step_seconds` are too round to tell less."""
+"""The figures behind `step_seconds` are too round to warn of a smaller ratio than this."""
 
 
 def summary(saves: Saves, cluster: ClusterSettings) -> list[str]:
-    """Of one stage."""
-    estimate, steps = saves.estimate, max(0, saves.last - saves.first + 1)
-    at_risk = crash_seconds(saves, seconds_per_step(estimate, USUAL_MFU))
+    """Returns a few labelled lines on one stage of the job."""
+    estimate = saves.estimate
     step, machine = estimate.step, estimate.machine
+    at_risk = crash_seconds(saves, seconds_per_step(estimate, USUAL_MFU))
     card = machine.known_card
     room = f", of the {estimate.capacity_gib:,.1f} that fit on the {card.name}" if card else ""
     fields = {
@@ -29,63 +29,63 @@ def summary(saves: Saves, cluster: ClusterSettings) -> list[str]:
         "auto": "".join(describe_choices(estimate)),
         "memory": f"about {estimate_memory(estimate).peak:,.1f} GiB a rank{room}, and "
         f"{host_gib(estimate):,.1f} on the host",
-        "duration": _duration(estimate, cluster, steps),
+        "duration": _describe_duration(estimate, cluster, saves.steps),
         "a crash": "" if at_risk is None else f"costs up to {format_duration(at_risk)} of work",
     }
     return [f"{label:<10}{text}" for label, text in fields.items() if text]
 
 
 def gpu_hours(estimate: Estimate, tokens: float, mfu: float) -> float | None:
-    """None without 16-bit precision and a card whose peak is known."""
+    """Returns the time for those tokens, or None unless the card's peak in 16 bits applies."""
     card = estimate.machine.known_card
     if not (card and card.teraflops and estimate.itemsize == 2):
         return None
-    return (
-        tokens
-        * (estimate.flops_per_token + estimate.teacher_flops)
-        / (card.teraflops * 1e12 * mfu)
-        / 3600
-    )
+    flops = tokens * (estimate.flops_per_token + estimate.teacher_flops)
+    flops_per_second = card.teraflops * 1e12 * mfu
+    return flops / flops_per_second / 3600
 
 
 def seconds_per_step(estimate: Estimate, mfu: float) -> float | None:
     hours = gpu_hours(estimate, estimate.step.global_batch * estimate.step.seq_len, mfu)
-    return hours and hours * 3600 / estimate.dims.world
+    return None if hours is None else hours * 3600 / estimate.dims.world
 
 
 def format_duration(seconds: float) -> str:
     return f"{seconds / 3600:,.1f} h" if seconds >= 3600 else f"{math.ceil(seconds / 60)} min"
 
 
-def _duration(estimate: Estimate, cluster: ClusterSettings, steps: int) -> str:
+def _describe_duration(estimate: Estimate, cluster: ClusterSettings, steps: int) -> str:
     tokens = steps * estimate.step.global_batch * estimate.step.seq_len
-    if (total := gpu_hours(estimate, tokens, USUAL_MFU)) is None:
-        lacks = "16-bit precision" if estimate.machine.is_known else "the setting gpu"
-        attempts_of = f"{steps:,} step(s), in attempts of {cluster.time}"
-        return f"{attempts_of}. An estimate of their time needs {lacks}"
-    hours = total / estimate.dims.world
-    attempts = max(1, math.ceil(hours * 3600 / (cluster.time_seconds - cluster.stop_margin)))
-    time = format_duration(hours * 3600)
+    total_gpu_hours = gpu_hours(estimate, tokens, USUAL_MFU)
+    if total_gpu_hours is None:
+        missing = "16-bit precision" if estimate.machine.is_known else "the setting gpu"
+        return (
+            f"{steps:,} step(s), in attempts of {cluster.time}. An estimate of their time needs "
+            f"{missing}"
+        )
+    seconds = total_gpu_hours / estimate.dims.world * 3600
+    attempts = max(1, math.ceil(seconds / (cluster.time_seconds - cluster.stop_margin)))
     return (
-        f"{steps:,} step(s) in about {time} at an MFU of {USUAL_MFU:.0%}: {total:,.1f} GPU hours, "
-        f"in {attempts:,} attempt(s) of {cluster.time}"
+        f"{steps:,} step(s) in about {format_duration(seconds)} at an MFU of {USUAL_MFU:.0%}: "
+        f"{total_gpu_hours:,.1f} GPU hours, in {attempts:,} attempt(s) of {cluster.time}"
     )
 
 
 def layout_warnings(estimate: Estimate) -> list[str]:
-    """A job that does not fit has a warning of its own."""
-    dims, node, warnings = estimate.dims, estimate.machine.node_size, []
-    if dims.world > node and node % dims.tp:
+    """Warns of a layout that is needlessly slow. One that does not fit has a warning elsewhere."""
+    dims, node_size = estimate.dims, estimate.machine.node_size
+    warnings = []
+    if dims.world > node_size and node_size % dims.tp:
         warnings.append(
-            f"tensor_parallel_degree = {dims.tp} reaches across nodes of {node} GPU(s), so "
-            f"every layer waits for the network. Use a divisor of {node}."
+            f"tensor_parallel_degree = {dims.tp} reaches across nodes of {node_size} GPU(s), so "
+            f"every layer waits for the network. Use a divisor of {node_size}."
         )
-    if estimate.machine.is_known and fits(estimate) and (best := recommend(estimate)):
-        ratio, now = step_seconds(estimate) / step_seconds(best), settings_of(estimate)
-        changes = {name: x for name, x in settings_of(best).items() if now.get(name) != x}
-        if ratio >= _MUCH_SLOWER:
-            warnings.append(
-                f"By a rough estimate, a step takes {ratio:.1f} times as long as it would with "
-                f"{', '.join(as_toml(changes))}. `maester plan` has the details."
-            )
+    best = recommend(estimate) if estimate.machine.is_known and fits(estimate) else None
+    if best and (ratio := step_seconds(estimate) / step_seconds(best)) >= _MUCH_SLOWER:
+        present = settings_of(estimate)
+        changes = {name: x for name, x in settings_of(best).items() if present.get(name) != x}
+        warnings.append(
+            f"By a rough estimate, a step takes {ratio:.1f} times as long as it would with "
+            f"{', '.join(as_toml(changes))}. `maester plan` has the details."
+        )
     return warnings

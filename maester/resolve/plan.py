@@ -19,7 +19,7 @@ from maester.models.spec import ModelSpec
 from maester.parallel.layouts import check_layout, fewest_ranks, resolve_dims
 from maester.planning.advice import as_toml, recommend, settings_of
 from maester.planning.automatic import decided, describe_choices
-from maester.planning.estimate import Estimate
+from maester.planning.estimate import GIB, Estimate
 from maester.planning.fit import machine_for
 from maester.planning.in_flight import most_microbatches
 from maester.planning.memory import estimate_memory, fits, host_gib, host_has_room
@@ -40,22 +40,28 @@ _USUAL_VOCABULARY = 32_768
 def plan_report(
     config: Config, ranks: int | None, mfu: float, gbit: float | None = None
 ) -> dict[str, Any]:
-    """Of a job with `stages`, the figures of the first, but the whole run's tokens and hours."""
+    """Returns the plan's figures, by the names that `--json` prints.
+
+    A job with `stages` gets those of its first stage, but the whole run's tokens and hours, and a
+    list with every stage's figures.
+    """
     config = config.changed(network_gbit=gbit or config.network_gbit)
-    ranks = ranks or max(map(_ranks, stage_configs(config)))
+    ranks = ranks or max(map(_default_ranks, stage_configs(config)))
     spans = spans_of(config, lambda _, each: global_batch(each, resolve_dims(each, ranks).dp))
-    stages, saves = [], []
+    reports, saves = [], []
     for span in spans:
         with blaming(config, span.number):
-            place = {"stage": span.number, "first_step": span.first, "last_step": span.last}
-            report, own = _report(span, ranks, mfu)
-        stages.append(place | report)
-        saves.append(own)
-    first = {key: value for key, value in stages[0].items() if key not in place}
+            report, stage_saves = _stage_report(span, ranks, mfu)
+        reports.append(report)
+        saves.append(stage_saves)
     # The steps of `num_epochs` depend on the data, which a plan does not open.
-    first["disk_gib"] = None if config.num_epochs else disk_gib(saves)
+    first = reports[0] | {"disk_gib": None if config.num_epochs else disk_gib(saves)}
     if not config.stages:
         return first
+    stages = [
+        {"stage": span.number, "first_step": span.first, "last_step": span.last} | report
+        for span, report in zip(spans, reports, strict=True)
+    ]
     hours = [each["gpu_hours"] for each in stages]
     return first | {
         "fits": all(each["fits"] for each in stages),
@@ -73,39 +79,42 @@ def planned_estimate(
     earlier: Sequence[Config] = (),
 ) -> Estimate:
     """Decides the step of one stage, as the job would, but without its data or tokenizer."""
-    frozen = found.model if (found := find_frozen_model(config)) else None
-    config = with_default_optimizer(
-        config, spec.architecture.dim if config.forced_load_path else None
-    )
-    machine, model, step = machine_for(config, device), spec.build(), config.part(StepSettings)
+    frozen_spec = find_frozen_model(config)
+    frozen = frozen_spec.model if frozen_spec else None
+    pretrained_dim = spec.architecture.dim if config.forced_load_path else None
+    config = with_default_optimizer(config, pretrained_dim)
+    machine = machine_for(config, device)
+    model = spec.build()
+    step = config.part(StepSettings)
     try:
         dims = resolve_dims(config, ranks)
         check_layout(dims, model, config.seq_len)
-        size = global_batch(config, dims.dp)
+        batch_size = global_batch(config, dims.dp)
     except UserError as error:
-        best = config.global_batch_size and recommend(
-            Estimate.of(config, step, model, ParallelDims(dp_shard=ranks), machine, frozen=frozen)
-        )
-        other = ["These would work:", *as_toml(settings_of(best))] if best else []
-        raise UserError("\n".join([str(error), *other])) from None
-    step, _ = usable_settings(
-        step.changed(global_batch_size=size), model, dims, machine.card, device, machine.kind
-    )
+        lines = [str(error)]
+        if config.global_batch_size:
+            sharded = ParallelDims(dp_shard=ranks)
+            if best := recommend(Estimate.of(config, step, model, sharded, machine, frozen=frozen)):
+                lines += ["These would work:", *as_toml(settings_of(best))]
+        raise UserError("\n".join(lines)) from None
+    step = step.changed(global_batch_size=batch_size)
+    step, _ = usable_settings(step, model, dims, machine.card, device, machine.kind)
     return decided(Estimate.of(config, step, model, dims, machine, earlier, frozen))
 
 
-def _report(span: Span, ranks: int, mfu: float) -> tuple[dict[str, Any], Saves]:
-    config, earlier, steps = span.config, span.earlier, span.steps
+def _stage_report(span: Span, ranks: int, mfu: float) -> tuple[dict[str, Any], Saves]:
+    config = span.config
     device = None if config.gpu else torch.device(device_type(config.device))
     spec, warnings = planned_model(config)
-    estimate = planned_estimate(config, spec, ranks, device, earlier)
-    machine, dims, size = estimate.machine, estimate.dims, estimate.step.global_batch
-    memory, best = asdict(estimate_memory(estimate)), recommend(estimate)
+    estimate = planned_estimate(config, spec, ranks, device, span.earlier)
+    machine, dims = estimate.machine, estimate.dims
+    memory = asdict(estimate_memory(estimate))
+    best = recommend(estimate)
 
-    tokens = None if config.num_epochs else steps * size * config.seq_len
+    tokens = None if config.num_epochs else span.steps * estimate.step.global_batch * config.seq_len
     per_billion = gpu_hours(estimate, 1e9, mfu)
-    last = config.checkpoint_interval if config.num_epochs else span.last
-    saves = Saves(config.part(CheckpointSettings), estimate, span.first, last)
+    last_step = config.checkpoint_interval if config.num_epochs else span.last
+    saves = Saves(config.part(CheckpointSettings), estimate, span.first, last_step)
     report = {
         "parameters": estimate.parameters,
         "trained_parameters": estimate.trained_parameters,
@@ -117,68 +126,76 @@ def _report(span: Span, ranks: int, mfu: float) -> tuple[dict[str, Any], Saves]:
         "automatic": describe_choices(estimate),
         "peak_memory_gib": memory.pop("peak"),
         "memory_gib": memory,
-        "pipeline": _pipeline(estimate) if dims.pp > 1 else None,
+        "pipeline": _pipeline_report(estimate) if dims.pp > 1 else None,
         "host_gib": host_gib(estimate),
         "host_has_room": host_has_room(estimate),
         "nccl_gib": estimate.nccl_gib,
         "capacity_gib": estimate.capacity_gib,
         "fits": fits(estimate),
-        "traffic_gib": {name: sent / 2**30 for name, sent in traffic(estimate).items()},
+        "traffic_gib": {name: sent / GIB for name, sent in traffic(estimate).items()},
         "tokens": tokens,
         "mfu": mfu,
         "gpu_hours_per_billion_tokens": per_billion,
         "gpu_hours": per_billion * tokens / 1e9 if per_billion and tokens is not None else None,
         "checkpoint_gib": saves.checkpoint_gib,
         "crash_seconds": crash_seconds(saves, seconds_per_step(estimate, mfu)),
-        "recommended": best and settings_of(best),
-        "recommended_peak_memory_gib": best and estimate_memory(best).peak,
-        "recommended_host_gib": best and host_gib(best),
+        "recommended": settings_of(best) if best else None,
+        "recommended_peak_memory_gib": estimate_memory(best).peak if best else None,
+        "recommended_host_gib": host_gib(best) if best else None,
         "warnings": warnings,
     }
     return report, saves
 
 
-def _pipeline(estimate: Estimate) -> dict[str, Any]:
-    ranks = [
-        {
-            "blocks": [each.size for each in rank.segments.values()],
+def _pipeline_report(estimate: Estimate) -> dict[str, Any]:
+    def rank_report(rank: Estimate) -> dict[str, Any]:
+        memory = estimate_memory(rank)
+        return {
+            "blocks": [segment.size for segment in rank.segments.values()],
             "microbatches_in_flight": most_microbatches(rank),
-            "activations_gib": (memory := estimate_memory(rank)).activations,
+            "activations_gib": memory.activations,
             "peak_memory_gib": memory.peak,
         }
-        for rank in estimate.of_ranks()
-    ]
+
+    ranks = [rank_report(rank) for rank in estimate.of_ranks()]
     return {"schedule": estimate.step.pipeline_schedule, "bubble": estimate.bubble, "ranks": ranks}
 
 
-def _ranks(config: Config) -> int:
-    """Those that the config names, else this machine's GPUs or as few as its layout takes."""
+def _default_ranks(config: Config) -> int:
+    """Counts the ranks that the config names, else this machine's GPUs, else the layout's least."""
     if config.gpus_per_node:
         return config.num_nodes * config.gpus_per_node
     least = fewest_ranks(config)
-    is_free = config.data_parallel_shard_degree == -1 and not config.gpu
-    return max(least, gpu_count(config.device) // least * least) if is_free else least
+    fills_this_machine = config.data_parallel_shard_degree == -1 and not config.gpu
+    return max(least, gpu_count(config.device) // least * least) if fills_this_machine else least
 
 
 def planned_model(config: Config) -> tuple[ModelSpec, list[str]]:
-    """Starting weights are only asked for what the config does not tell."""
-    if config.lora and config.forced_load_path:  # Which rows are trained.
+    """Returns the job's model, and warnings about what had to be assumed.
+
+    It looks at the starting weights only for what the config does not tell.
+    """
+    if config.lora and config.forced_load_path:  # LoRA may also train some embedding rows.
         if config.speech or (config.sft and Path(config.forced_load_path).exists()):
-            name, tokenizer, architecture = find_model(config, start := newest_start(config))
+            start = newest_start(config)
+            name, tokenizer, architecture = find_model(config, start)
             unlearnt = unlearnt_tokens(config, start, name, tokenizer)
             return model_spec_of(architecture, config, start.model, tokenizer.size, unlearnt), []
         if config.sft and config.lora.trained_tokens is None:  # It may be a base model.
             config = config.changed(lora=config.lora.changed(trained_tokens=[0]))
-    has_vocabulary = config.model.vocab_size or "vocab_size" in flavor_sizes(
-        config.model_name, config.flavor
+    has_vocabulary = bool(config.model.vocab_size) or (
+        "vocab_size" in flavor_sizes(config.model_name, config.flavor)
     )
     is_named = "flavor" in config.model_fields_set and has_vocabulary
     start = Start() if is_named or not config.forced_load_path else newest_start(config)
-    size, warnings = _USUAL_VOCABULARY, []
+    vocab_size = _USUAL_VOCABULARY
+    warnings = []
     if not (has_vocabulary or start.architecture):
         if Path(config.tokenizer_name).exists():
-            size = load_tokenizer(config.tokenizer_name, config.dataset).size
+            vocab_size = load_tokenizer(config.tokenizer_name, config.dataset).size
         else:
-            warnings.append(f"The vocabulary is taken to be {size:,}. model.vocab_size sets it.")
-    architecture = resolve_architecture(config, size, start.architecture)
+            warnings.append(
+                f"The vocabulary is taken to be {vocab_size:,}. model.vocab_size sets it."
+            )
+    architecture = resolve_architecture(config, vocab_size, start.architecture)
     return model_spec_of(with_speech_tokens(architecture, config), config, start.model), warnings

@@ -19,12 +19,14 @@ from maester.resolve.model import model_spec_of
 from tests.support.jobs import layout, run_job
 
 
-def on_a_card_of(gib, ranks=64, **settings):
+def on_a_card_of(gib, ranks=64, has_teacher=False, **settings):
     config = load_config("llama3_8b", settings)
-    model = model_spec_of(resolve_architecture(config, 1), config).build()
+    spec = model_spec_of(resolve_architecture(config, 1), config)
+    frozen = replace(spec, precision="bfloat16", is_frozen=True) if has_teacher else None
     machine = Machine(card_named("H100")._replace(memory_gib=gib))
     dims = resolve_dims(config, ranks)
-    return decided(Estimate.of(config, config.part(StepSettings), model, dims, machine))
+    step = config.part(StepSettings)
+    return decided(Estimate.of(config, step, spec.build(), dims, machine, frozen=frozen))
 
 
 def share_used(estimate, **changes):
@@ -68,6 +70,24 @@ def test_what_cannot_fit_takes_the_least_memory():
 def test_a_larger_microbatch_is_not_bought_with_recomputing():
     found = on_a_card_of(140, ranks=8, train_batch_size="auto")
     assert found.step.train_batch_size == 2 and set(found.checkpointing) == {"none"}
+
+
+def test_each_rank_of_a_pipeline_has_its_own_stages_of_a_teacher():
+    settings = {"pipeline_parallel_degree": 4, "pipeline_schedule": "1f1b", "ac_mode": "none"}
+    taught = on_a_card_of(80, has_teacher=True, **settings)
+    alone = replace(taught, teacher=None)
+    ranks = list(taught.of_ranks())
+    table, block, norm = 2 * 128_256 * 4096, 2 * 218_112_000, 2 * 4096
+    ends = [table, 0, 0, norm + table]
+    expected = [rank.layers * block + end for rank, end in zip(ranks, ends, strict=True)]
+    assert [rank.teacher_bytes.weights for rank in ranks] == expected
+    assert [rank.teacher_bytes.lm_head for rank in ranks] == [0, 0, 0, table]
+
+    # The first rank holds four microbatches' outputs, and two tensors are in transit.
+    hidden_gib = 2 * taught.tokens * 4096 / 2**30
+    more = estimate_memory(ranks[0]).activations - estimate_memory(alone.of_rank(0)).activations
+    assert more == pytest.approx(6 * hidden_gib)
+    assert traffic(taught)["pipeline"] == 2 * traffic(alone)["pipeline"]
 
 
 def test_a_job_says_what_it_chose_and_decides_again_at_each_start(tiny):
