@@ -15,7 +15,7 @@ from maester.evaluation.prompting import Prompter
 from maester.evaluation.runner import Runner
 from maester.kernels.inference import KeyValueCache
 
-_MOST_AT_ONCE = 256
+_MOST_PROMPTS_IN_A_BATCH = 256
 
 
 @dataclass(frozen=True)
@@ -31,90 +31,112 @@ class Prompt:
     max_new_tokens: int
     sampling: Sampling = Sampling()
     until: tuple[str, ...] = ()
-    """Texts that end it, besides the model's stop tokens."""
+    """These texts end the generation, as the model's stop tokens do."""
     seed: int = 0
-    """Of its own draws, so that neither the layout nor other prompts change them."""
+    """Each prompt has its own draws, so that neither the layout nor other prompts change them."""
 
 
 def generate(
     prompts: Mapping[int, Prompt], runner: Runner, prompter: Prompter
 ) -> dict[int, list[int]]:
-    """Each one's new tokens, without a stop token."""
-    found: dict[int, list[int]] = {}
+    """Returns each prompt's new tokens by its number, without the stop token."""
+    generated: dict[int, list[int]] = {}
     for numbers in _batches(prompts, runner.cache_tokens):
         batch = _Batch([prompts[n] for n in numbers], runner, prompter)
-        found |= dict(zip(numbers, batch.run(), strict=True))
-    return found
+        generated |= dict(zip(numbers, batch.run(), strict=True))
+    return generated
 
 
-def _length(prompts: Sequence[Prompt]) -> int:
+def _cache_length(prompts: Sequence[Prompt]) -> int:
     return max(len(x.ids) for x in prompts) + max(x.max_new_tokens for x in prompts)
 
 
 def _batches(prompts: Mapping[int, Prompt], cache_tokens: int) -> Iterator[list[int]]:
-    """Each of one kind of sampling, and of like lengths."""
-    for sampling in dict.fromkeys(each.sampling for each in prompts.values()):
-        left = [n for n, each in prompts.items() if each.sampling == sampling]
-        left.sort(key=lambda n: -len(prompts[n].ids))
-        while left:
-            length = _length([prompts[n] for n in left[:_MOST_AT_ONCE]])
-            count = max(1, min(_MOST_AT_ONCE, cache_tokens // length))
-            yield left[:count]
-            del left[:count]
+    """Yields the numbers of prompts that sample alike, have like lengths, and fit the cache."""
+    for sampling in dict.fromkeys(prompt.sampling for prompt in prompts.values()):
+        waiting = [n for n, prompt in prompts.items() if prompt.sampling == sampling]
+        waiting.sort(key=lambda n: -len(prompts[n].ids))
+        while waiting:
+            length = _cache_length([prompts[n] for n in waiting[:_MOST_PROMPTS_IN_A_BATCH]])
+            count = max(1, min(_MOST_PROMPTS_IN_A_BATCH, cache_tokens // length))
+            yield waiting[:count]
+            del waiting[:count]
 
 
 class _Batch:
+    """Generates for prompts that share a cache. A prompt's number is its index in the batch."""
+
     def __init__(self, prompts: list[Prompt], runner: Runner, prompter: Prompter):
-        self._prompts, self._runner, self._prompter = prompts, runner, prompter
-        self._cache = KeyValueCache(len(prompts), _length(prompts))
-        self._draws = [np.random.default_rng(each.seed) for each in prompts]
-        self._new: list[list[int]] = [[] for _ in prompts]
-        self._open = set(range(len(prompts)))
+        self._prompts = prompts
+        self._runner = runner
+        self._prompter = prompter
+        self._cache = KeyValueCache(len(prompts), _cache_length(prompts))
+        self._generators = [np.random.default_rng(prompt.seed) for prompt in prompts]
+        self._generated: list[list[int]] = [[] for _ in prompts]
+        self._unfinished = set(range(len(prompts)))
 
     def run(self) -> list[list[int]]:
-        prompts, runner = [each.ids for each in self._prompts], self._runner
-        for row in pack(prompts, list(map(len, prompts)), runner.row_tokens):
-            lasts = np.array([each[-1] for each in row.tails])
-            runner.run_row(row, lasts, partial(self._extend, row.members), self._cache)
-        cached = list(range(len(prompts)))
-        while self._open:
-            if len(self._open) <= len(cached) // 2:
-                self._cache.keep([row for row, n in enumerate(cached) if n in self._open])
-                cached = [n for n in cached if n in self._open]
-            ids = np.array([(self._new[n] or [0])[-1] for n in cached])
-            positions = np.array([len(prompts[n]) + len(self._new[n]) - 1 for n in cached])
-            runner.run_next_tokens(ids, positions, self._cache, partial(self._extend, cached))
-        return self._new
+        self._prefill()
+        cached = list(range(len(self._prompts)))  # This is the prompt in each row of the cache.
+        while self._unfinished:
+            # Dropping rows copies the cache, so finished prompts run along until they are half.
+            if len(self._unfinished) <= len(cached) // 2:
+                self._cache.keep([row for row, n in enumerate(cached) if n in self._unfinished])
+                cached = [n for n in cached if n in self._unfinished]
+            self._decode(cached)
+        return self._generated
 
-    def _extend(self, members: list[int], part: slice, logits: Tensor) -> None:
-        draws = np.array([self._draws[n].random(dtype=np.float32) for n in members[part]], "f4")
-        tokens = choose(logits, self._prompts[0].sampling, self._runner.sent(draws))
-        for number, token in zip(members[part], tokens.tolist(), strict=True):
-            if number in self._open and self._ends_with(number, token):
-                self._open.remove(number)
+    def _prefill(self) -> None:
+        """Runs the prompts into the cache, and chooses the first new token of each."""
+        prompts = [prompt.ids for prompt in self._prompts]
+        for row in pack(prompts, list(map(len, prompts)), self._runner.row_tokens):
+            last_tokens = np.array([tail[-1] for tail in row.tails])
+            self._runner.run_row(row, last_tokens, partial(self._extend, row.members), self._cache)
 
-    def _ends_with(self, number: int, token: int) -> bool:
-        if token in self._prompter.stops:
-            return True
-        prompt, new = self._prompts[number], self._new[number]
-        new.append(token)
-        reach = max((len(each.encode()) + 2 for each in prompt.until), default=0)
-        end = self._prompter.decode(new[-reach:], with_special=True) if reach else ""
-        return len(new) == prompt.max_new_tokens or any(each in end for each in prompt.until)
+    def _decode(self, cached: list[int]) -> None:
+        """Runs each cached prompt's newest token, and chooses the next."""
+        generated = self._generated
+        ids = np.array([generated[n][-1] if generated[n] else 0 for n in cached])
+        positions = np.array([len(self._prompts[n].ids) + len(generated[n]) - 1 for n in cached])
+        self._runner.run_next_tokens(ids, positions, self._cache, partial(self._extend, cached))
+
+    def _extend(self, numbers: list[int], part: slice, logits: Tensor) -> None:
+        """Chooses a token for each prompt of `numbers[part]`, from (prompts, vocabulary) logits."""
+        draws = [self._generators[n].random(dtype=np.float32) for n in numbers[part]]
+        sampling = self._prompts[0].sampling
+        tokens = choose(logits, sampling, self._runner.sent(np.array(draws, np.float32)))
+        for number, token in zip(numbers[part], tokens.tolist(), strict=True):
+            if number not in self._unfinished:
+                continue
+            if token in self._prompter.stops:
+                self._unfinished.remove(number)
+                continue
+            self._generated[number].append(token)
+            if self._is_complete(number):
+                self._unfinished.remove(number)
+
+    def _is_complete(self, number: int) -> bool:
+        prompt, generated = self._prompts[number], self._generated[number]
+        # A token has at least one byte, so a text that has just appeared is in this many tokens.
+        reach = max((len(text.encode()) + 2 for text in prompt.until), default=0)
+        end = self._prompter.decode(generated[-reach:], with_special=True) if reach else ""
+        return len(generated) == prompt.max_new_tokens or any(text in end for text in prompt.until)
 
 
 def choose(logits: Tensor, sampling: Sampling, draws: Tensor) -> Tensor:
-    """A token for each row of (rows, vocabulary), by its uniform draw."""
+    """Picks a token for each row of (rows, vocabulary) logits, by its uniform draw in (rows,)."""
     if not sampling.temperature:
         return logits.argmax(1)
+    vocab = logits.size(1)
     logits = logits - logits.amax(1, keepdim=True)
     logits = logits / max(sampling.temperature, torch.finfo(logits.dtype).tiny)
-    if 0 < sampling.top_k < logits.size(1):
-        logits = logits.masked_fill(logits < logits.topk(sampling.top_k).values[:, -1:], -math.inf)
-    shares = logits.softmax(1)
+    if 0 < sampling.top_k < vocab:
+        least_kept = logits.topk(sampling.top_k).values[:, -1:]
+        logits = logits.masked_fill(logits < least_kept, -math.inf)
+    probabilities = logits.softmax(1)
     if sampling.top_p < 1:
-        ranked = shares.sort(descending=True).values
-        last = (ranked.cumsum(1) < sampling.top_p).sum(1, keepdim=True)
-        shares = shares * (shares >= ranked.gather(1, last.clamp(max=shares.size(1) - 1)))
-    sums = shares.cumsum(1)
-    return (sums <= draws[:, None] * sums[:, -1:]).sum(1).clamp(max=shares.size(1) - 1)
+        ranked = probabilities.sort(descending=True).values
+        last_rank = (ranked.cumsum(1) < sampling.top_p).sum(1, keepdim=True).clamp(max=vocab - 1)
+        probabilities = probabilities * (probabilities >= ranked.gather(1, last_rank))
+    cumulative = probabilities.cumsum(1)
+    return (cumulative <= draws[:, None] * cumulative[:, -1:]).sum(1).clamp(max=vocab - 1)

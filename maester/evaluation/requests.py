@@ -1,8 +1,8 @@
 """lm-eval's requests as tokens, cut as its transformers back end cuts them, and their answers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,85 +14,111 @@ from maester.evaluation.likelihood import Continuation, Likelihood
 from maester.evaluation.prompting import Prompter
 from maester.seeds import derive_seed
 
-Answer = Callable[[Mapping[int, Likelihood], Mapping[int, list[int]]], Any]
-_WITHOUT_EFFECT = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0}
+_NEUTRAL_OPTIONS = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0}
+"""Maester lacks these options of generation, but with these values they have no effect."""
+
+
+class Results(NamedTuple):
+    """Holds what the model has computed, by the numbers of the continuations and the prompts."""
+
+    likelihoods: dict[int, Likelihood]
+    generated: dict[int, list[int]]
+
+    def merged(self, other: "Results") -> "Results":
+        return Results(self.likelihoods | other.likelihoods, self.generated | other.generated)
+
+
+Answer = Callable[[Results], Any]
+"""This picks one request's answer from the results, in the form that lm-eval expects."""
 
 
 @dataclass
 class Requests:
-    """Of several tasks together, so that they can share passes."""
+    """Collects the requests of several tasks, so that they can share forward passes."""
 
     prompter: Prompter
     continuations: list[Continuation] = field(default_factory=list)
     prompts: list[Prompt] = field(default_factory=list)
     answers: dict[str, list[Answer]] = field(default_factory=dict)
-    """For each task, how to get each request's from the results."""
+    """Each task has an entry here for each of its requests."""
 
-    def add(self, name: str, requests: list[Request]) -> None:
-        """Raises `UserError`, and then adds nothing."""
-        counts = len(self.continuations), len(self.prompts)
-        texts = [text for each in requests for text in _texts(each)]
+    def add(self, task: str, requests: list[Request]) -> None:
+        """Adds a task's requests. If one cannot be run, it raises `UserError` and adds none."""
+        texts = [text for request in requests for text in _texts_to_encode(request)]
         encoded = dict(zip(texts, self.prompter.encode(texts), strict=True))
+        old_continuations, old_prompts = len(self.continuations), len(self.prompts)
+        answers = []
         try:
-            self.answers[name] = [
-                self._generation(encoded[x[0]], x[1], derive_seed(name, number))
-                if kind == "generate_until"
-                else self._rolling(encoded[x[0]])
-                if kind == "loglikelihood_rolling"
-                else self._pair(x[0], x[1], encoded)
-                for number, (kind, x) in enumerate(requests)
-            ]
+            for number, (kind, arguments) in enumerate(requests):
+                text = arguments[0]
+                if kind == "generate_until":
+                    seed = derive_seed(task, number)
+                    answers.append(self._add_generation(encoded[text], arguments[1], seed))
+                elif kind == "loglikelihood_rolling":
+                    answers.append(self._add_rolling(encoded[text]))
+                else:
+                    answers.append(self._add_loglikelihood(text, arguments[1], encoded))
         except UserError:
-            del self.continuations[counts[0] :], self.prompts[counts[1] :]
+            del self.continuations[old_continuations:]
+            del self.prompts[old_prompts:]
             raise
+        self.answers[task] = answers
 
-    def _pair(self, context: str, text: str, encoded: dict[str, Ids]) -> Answer:
-        opening = self.prompter.opening[1]
+    def _add_loglikelihood(self, context: str, text: str, encoded: dict[str, Ids]) -> Answer:
+        opening = self.prompter.opening.id
         if context:
-            before = encoded[context.rstrip()]
-            own = encoded[context + text][len(before) :]
+            context_ids = encoded[context.rstrip()]
+            text_ids = encoded[context + text][len(context_ids) :]
         else:
-            (own,), before = self.prompter.encode([text], with_opening=False), np.zeros(0, np.int32)
-            own = own[1:] if own[:1].tolist() == [opening] else own
-        if not 0 < len(own) <= self.prompter.max_length:
-            fix = "Raise evaluation.max_length." if len(own) else "Mend that document."
-            raise UserError(f"the continuation {text[:60]!r} has {len(own):,} tokens. {fix}")
-        ids = np.concatenate([before if len(before) else [opening], own], dtype=np.int32)
-        number = self._continuation(ids, len(own))
-        return lambda likelihoods, _: tuple(likelihoods[number])
+            context_ids = np.zeros(0, np.int32)
+            (text_ids,) = self.prompter.encode([text], with_opening=False)
+            if text_ids[:1].tolist() == [opening]:
+                text_ids = text_ids[1:]
+        if not 0 < len(text_ids) <= self.prompter.max_length:
+            fix = "Raise evaluation.max_length." if len(text_ids) else "Mend that document."
+            raise UserError(f"the continuation {text[:60]!r} has {len(text_ids):,} tokens. {fix}")
+        before = context_ids if len(context_ids) else [opening]
+        ids = np.concatenate([before, text_ids], dtype=np.int32)
+        number = self._add_continuation(ids, len(text_ids))
+        return lambda results: tuple(results.likelihoods[number])
 
-    def _rolling(self, own: Ids) -> Answer:
-        """Each token is predicted once. The last window reaches back, to be a full one."""
-        ids, size = np.insert(own, 0, self.prompter.opening[1]), self.prompter.max_length
-        windows = ((start, min(start + size, len(own))) for start in range(0, len(own), size))
-        numbers = [self._continuation(ids[: stop + 1], stop - start) for start, stop in windows]
-        return lambda likelihoods, _: sum(likelihoods[n].log_probability for n in numbers)
+    def _add_rolling(self, text_ids: Ids) -> Answer:
+        """Predicts each of a text's tokens once. The last window reaches back, to be a full one."""
+        ids = np.insert(text_ids, 0, self.prompter.opening.id)
+        window = self.prompter.max_length
+        numbers = []
+        for start in range(0, len(text_ids), window):
+            stop = min(start + window, len(text_ids))
+            numbers.append(self._add_continuation(ids[: stop + 1], stop - start))
+        return lambda results: sum(results.likelihoods[n].log_probability for n in numbers)
 
-    def _continuation(self, ids: Ids, length: int) -> int:
+    def _add_continuation(self, ids: Ids, length: int) -> int:
+        """Cuts off the context that the model cannot see, and returns the continuation's number."""
         self.continuations.append(Continuation(ids[-self.prompter.max_length - 1 :], length))
         return len(self.continuations) - 1
 
-    def _generation(self, ids: Ids, options: dict[str, Any], seed: int) -> Answer:
-        prompter, options = self.prompter, dict(options)
-        most, ends = options.pop("max_gen_toks"), [*options.pop("until")]
-        until = tuple(str(each) for each in [*ends, prompter.named.get("eos_token")] if each)
-        if not 0 < most < prompter.max_length:
+    def _add_generation(self, ids: Ids, options: dict[str, Any], seed: int) -> Answer:
+        prompter = self.prompter
+        options = dict(options)
+        max_new_tokens = options.pop("max_gen_toks")
+        ends = [*options.pop("until"), prompter.special_tokens.get("eos_token")]
+        until = tuple(str(end) for end in ends if end)
+        if not 0 < max_new_tokens < prompter.max_length:
             raise UserError(
-                f"it generates up to {most:,} tokens, and the model sees {prompter.max_length:,}. "
-                "Raise evaluation.max_length."
+                f"it generates up to {max_new_tokens:,} tokens, and the model sees "
+                f"{prompter.max_length:,}. Raise evaluation.max_length."
             )
-        given = {key: options.pop(key, None) for key in ("temperature", "top_k", "top_p")}
-        chosen: Any = {"temperature": 1.0} | {k: v for k, v in given.items() if v is not None}
-        sampling = Sampling(**chosen) if options.pop("do_sample", False) else Sampling()
+        sampling = _pop_sampling(options)
         for key, value in options.items():
-            if value not in (None, _WITHOUT_EFFECT.get(key)):
+            if value not in (None, _NEUTRAL_OPTIONS.get(key)):
                 raise UserError(f"its generation_kwargs have {key}, which Maester lacks.")
-        ids = ids[most - prompter.max_length :] if len(ids) else prompter.prompt("", None)
+        room = prompter.max_length - max_new_tokens
+        ids = ids[-room:] if len(ids) else prompter.prompt("", None)
         number = len(self.prompts)
-        self.prompts.append(Prompt(ids, most, sampling, until, seed))
+        self.prompts.append(Prompt(ids, max_new_tokens, sampling, until, seed))
 
-        def answer(_: object, generated: Mapping[int, list[int]]) -> str:
-            text = prompter.decode(generated[number])
+        def answer(results: Results) -> str:
+            text = prompter.decode(results.generated[number])
             for end in until:
                 text = text.partition(end)[0]
             return text
@@ -100,11 +126,21 @@ class Requests:
         return answer
 
 
-def _texts(request: Request) -> list[str]:
-    """Spaces at the end of a context count towards the continuation."""
-    kind, (text, *rest) = request
-    if not all(isinstance(x, str) for x in [text, *(rest if kind == "loglikelihood" else [])]):
-        raise UserError(f"it has a prompt or a choice that is no text, in {[text, *rest]!r:.200}.")
+def _pop_sampling(options: dict[str, Any]) -> Sampling:
+    values: dict[str, Any] = {"temperature": 1.0}
+    for key in ("temperature", "top_k", "top_p"):
+        if (value := options.pop(key, None)) is not None:
+            values[key] = value
+    return Sampling(**values) if options.pop("do_sample", False) else Sampling()
+
+
+def _texts_to_encode(request: Request) -> list[str]:
+    kind, arguments = request
+    texts = arguments if kind == "loglikelihood" else arguments[:1]
+    if not all(isinstance(text, str) for text in texts):
+        raise UserError(f"it has a prompt or a choice that is no text, in {[*arguments]!r:.200}.")
     if kind != "loglikelihood":
-        return [text]
-    return [text.rstrip(), text + rest[0]] if text else []
+        return [arguments[0]]
+    context, continuation = arguments[:2]
+    # Spaces at the end of a context count towards the continuation.
+    return [context.rstrip(), context + continuation] if context else []

@@ -11,7 +11,7 @@ from maester.config.evaluation import EvaluationSettings
 from maester.data.tokenizer import Tokenizer
 from maester.errors import UserError
 from maester.evaluation.generation import Prompt, Sampling
-from maester.evaluation.harness import Order
+from maester.evaluation.harness import HarnessSettings
 from maester.evaluation.harness_process import HarnessProcess
 from maester.evaluation.prompting import Prompter
 from maester.evaluation.requests import Requests
@@ -20,6 +20,7 @@ from maester.job.folder import task_copies
 from maester.seeds import derive_seed
 
 _checked: set[object] = set()
+"""These tasks have passed `check`, for which a job's stages and a sweep's points ask again."""
 
 
 @dataclass(frozen=True)
@@ -27,65 +28,76 @@ class EvaluationSpec:
     settings: EvaluationSettings
     prompter: Prompter
     copies: Path
+    """This folder keeps the data sets that tasks have downloaded."""
     sources: tuple[str, ...]
-    """The names of validation's."""
+    """These are the names of the validation sources, which no task may have too."""
     seed: int
-    patience: int
-    """The seconds that lm-eval may take to load the tasks, or to score one."""
+    timeout_seconds: int
+    """lm-eval may take this long to load the tasks, or to score one."""
 
-    def order(self, from_here: bool = True) -> Order:
-        """A submitted job does not run `from_here`, but in its own folder."""
-        own = Path(self.settings.include_path or "").absolute()
-        roots = [*[Path.cwd()] * from_here, *[own, *own.parents] * bool(self.settings.include_path)]
-        return Order(self.settings, self.prompter.templates(self.settings), self.copies, (*roots,))
+    def harness_settings(self, from_here: bool = True) -> HarnessSettings:
+        """`from_here` is false for a job that is submitted, as that will run in its own folder."""
+        roots = [Path.cwd()] if from_here else []
+        if self.settings.include_path:
+            folder = Path(self.settings.include_path).absolute()
+            roots += [folder, *folder.parents]
+        templates = self.prompter.templates(self.settings)
+        return HarnessSettings(self.settings, templates, self.copies, tuple(roots))
 
     def prompts(self) -> list[Prompt]:
-        settings, prompter, found = self.settings, self.prompter, []
-        templates, most = prompter.templates(settings), settings.max_new_tokens
+        """Encodes `evaluation.prompts`, and refuses any that the model cannot continue."""
+        settings, prompter = self.settings, self.prompter
+        templates = prompter.templates(settings)
+        new_tokens = settings.max_new_tokens
+        prompts = []
         for number, text in enumerate(settings.prompts):
             try:
                 ids = prompter.prompt(text, templates)
             except UserError as error:
                 raise UserError(f"The prompt {text[:40]!r} cannot be used: {error}") from None
-            if len(ids) + most > prompter.max_length:
+            if len(ids) + new_tokens > prompter.max_length:
                 raise UserError(
                     f"The prompt {text[:40]!r} has {len(ids):,} tokens. With max_new_tokens "
-                    f"({most:,}) that is more than the model's {prompter.max_length:,}. Lower "
-                    "that, or raise evaluation.max_length."
+                    f"({new_tokens:,}) that is more than the model's {prompter.max_length:,}. "
+                    "Lower that, or raise evaluation.max_length."
                 )
             seed = derive_seed(self.seed, "sample", number)
-            found.append(Prompt(ids, most, Sampling(settings.temperature), seed=seed))
-        return found
+            prompts.append(Prompt(ids, new_tokens, Sampling(settings.temperature), seed=seed))
+        return prompts
 
     def check(self, from_here: bool) -> None:
-        """Fetch and tokenize all, and refuse what cannot run."""
+        """Fetches and tokenizes all prompts and tasks, and refuses what cannot run."""
         self.prompts()
         if not self.settings.tasks:
             return
-        order, prompter = self.order(from_here), self.prompter
-        key = repr((order, self.sources, prompter.max_length)), *prompter.files.values()
-        if key not in _checked:  # Stages and a sweep's points ask again.
-            with closing(HarnessProcess(order)) as harness:
-                refuse(self.load(harness)[1])
+        settings, prompter = self.harness_settings(from_here), self.prompter
+        key = repr((settings, self.sources, prompter.max_length)), *prompter.files.values()
+        if key not in _checked:
+            with closing(HarnessProcess(settings)) as harness:
+                _, failures = self.load(harness)
+            refuse(failures)
             _checked.add(key)
 
     def load(self, harness: HarnessProcess) -> tuple[Requests, dict[str, str]]:
-        """Also returns why tasks have failed."""
-        requests, failures = Requests(self.prompter), {}
-        for name in dict.fromkeys(self.settings.tasks):
+        """Returns the tasks' requests, and the reason for each task that has failed to load."""
+        requests = Requests(self.prompter)
+        failures = {}
+        for task in dict.fromkeys(self.settings.tasks):
             try:
-                found = harness.call("requests", name)
-                for shared in {*harness.call("names", name)} & {*self.sources}:
-                    raise UserError(f"a validation source is named {shared} too. Rename that.")
-                requests.add(name, found)
+                of_task = harness.call("requests", task)
+                if taken := set(harness.call("names", task)) & set(self.sources):
+                    raise UserError(f"a validation source is named {min(taken)} too. Rename that.")
+                requests.add(task, of_task)
             except UserError as error:
-                failures[name] = str(error)
+                failures[task] = str(error)
         return requests, failures
 
 
 def refuse(failures: dict[str, str]) -> None:
-    for name, reason in failures.items():
-        raise UserError(f"evaluation.tasks: cannot run {name}: {reason}")
+    """Raises `UserError` for the first of the tasks that have failed to load, if any has."""
+    if failures:
+        task, reason = next(iter(failures.items()))
+        raise UserError(f"evaluation.tasks: cannot run {task}: {reason}")
 
 
 def evaluation_of(
@@ -95,7 +107,7 @@ def evaluation_of(
     generation: dict[str, Any],
     sources: list[str],
 ) -> EvaluationSpec:
-    """Of a model that is trained with that config and tokenizer."""
+    """Describes the evaluation of a model that is trained with that config and tokenizer."""
     settings = config.evaluation
     if settings.include_path:
         settings = settings.changed(include_path=str(Path(settings.include_path).absolute()))
@@ -109,10 +121,10 @@ def evaluation_of(
         max_length=settings.max_length or model.context_length(config.seq_len),
     )
     return EvaluationSpec(
-        settings,
-        prompter,
-        task_copies(config),
-        tuple(sources),
-        config.seed,
-        config.slow_timeout_seconds,
+        settings=settings,
+        prompter=prompter,
+        copies=task_copies(config),
+        sources=tuple(sources),
+        seed=config.seed,
+        timeout_seconds=config.slow_timeout_seconds,
     )

@@ -21,7 +21,7 @@ from maester.training.loading import load_frozen
 def built(
     spec: WeightsSpec, config: Config, world: World, say: Callable[[str], None]
 ) -> tuple[Runner, Validator]:
-    """Of a model that has no values yet."""
+    """Builds the parallel model, and what runs it. `load_for_evaluation` then fills its weights."""
     cap_memory(config, world.device)
     infers = spec.evaluation.settings.is_on
     step = with_sound_kernels(spec.step, spec.model, spec.dims, world, say, infers)
@@ -33,6 +33,7 @@ def built(
 
 
 def load_for_evaluation(spec: WeightsSpec, runner: Runner, seed: int) -> None:
+    """Loads the weights. Meanwhile rank 0 keeps a running job from removing the checkpoint."""
     start, world = spec.start, runner.world
-    with holding(start.checkpoint) if start.checkpoint and not world.rank else nullcontext():
+    with holding(start.checkpoint) if start.checkpoint and world.rank == 0 else nullcontext():
         load_frozen(start, runner.model, world, seed)

@@ -47,36 +47,42 @@ def _config(tiny, tmp_path, family, **settings):
     return model, tiny(None, **own, **settings)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_greedy_generation_is_transformers(tiny, tmp_path, family):
-    model, config = _config(tiny, tmp_path, family)
-    expected = []
-    for each in PROMPTS:
-        ids = torch.tensor(each.ids)[None].long()
-        found = model.eval().generate(ids, max_new_tokens=each.max_new_tokens, do_sample=False)
-        expected.append([x for x in found[0, ids.size(1) :].tolist() if x != 1])
-    assert len({token for each in expected for token in each}) > 8
-    assert run_ranks(1, _generate, config, PROMPTS)[0] == expected
+def _their_greedy_tokens(model, prompt):
+    ids = torch.tensor(prompt.ids)[None].long()
+    found = model.generate(ids, max_new_tokens=prompt.max_new_tokens, do_sample=False)
+    return [token for token in found[0, ids.size(1) :].tolist() if token != 1]
 
 
-def _likelihoods(world, config, requests):
+def _their_log_probability(model, request):
+    ids = torch.tensor(request.ids).long()
+    logits = model(ids[None]).logits[0, -request.length - 1 : -1]
+    return logits.log_softmax(-1).gather(1, ids[-request.length :, None]).sum().item()
+
+
+def _tokens_and_likelihoods(world, config, requests):
     trainer = loaded_trainer(world, config)
     runner = Runner(trainer.model, trainer.mesh, world, trainer.spec.step, trainer.spec.limits)
     with runner.working():
-        found = likelihoods(share_out(requests, runner)[0], runner)
-    return [found[number].log_probability for number in range(len(requests))]
+        tokens = generate(dict(enumerate(PROMPTS)), runner, trainer.spec.evaluation.prompter)
+        scores = likelihoods(share_out(requests, runner)[0], runner)
+    return (
+        [tokens[number] for number in range(len(PROMPTS))],
+        [scores[number].log_probability for number in range(len(requests))],
+    )
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_the_likelihoods_of_answers_to_one_question_are_transformers(tiny, tmp_path, family):
+def test_greedy_generation_and_likelihoods_are_transformers(tiny, tmp_path, family):
     model, config = _config(tiny, tmp_path, family)
+    model.eval()
+    # These are three answers to one question.
     requests = [Continuation(np.r_[_IDS[:30], _IDS[at : at + 7]], 7) for at in (50, 70, 90)]
-    expected = []
-    for each in requests:
-        ids = torch.tensor(each.ids).long()
-        logits = model.eval()(ids[None]).logits[0, -8:-1]
-        expected.append(logits.log_softmax(-1).gather(1, ids[-7:, None]).sum().item())
-    assert run_ranks(1, _likelihoods, config, requests)[0] == pytest.approx(expected, abs=1e-4)
+    tokens, scores = run_ranks(1, _tokens_and_likelihoods, config, requests)[0]
+
+    expected = [_their_greedy_tokens(model, prompt) for prompt in PROMPTS]
+    assert len({token for each in expected for token in each}) > 8
+    assert tokens == expected
+    assert scores == pytest.approx([_their_log_probability(model, x) for x in requests], abs=1e-4)
 
 
 def test_samples_depend_on_their_seeds_and_not_on_the_layout_or_the_batch(tiny, tmp_path):

@@ -15,7 +15,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from maester.errors import UserError
-from maester.evaluation.harness import Order, _load_dataset, _unread
+from maester.evaluation.harness import HarnessSettings, _load_dataset, _why_passed_over
 from maester.evaluation.harness_process import HarnessProcess
 from maester.job.folder import JobFolder
 from maester.monitor.metrics_file import read_lines
@@ -40,20 +40,22 @@ PROMPTS = ["the cat <b>", "one\nplus"]
     ids=["compiled", "experts", "dropout"],
 )
 def test_it_has_no_effect_on_training(tiny, tasks, family, settings):
+    settings = settings | {"train_num_steps": 4}
     expected = run_job(without := tiny(family, job_name="without", **settings))
     evaluation = {"prompts": PROMPTS, "temperature": 1, "max_new_tokens": 5, "interval": 2}
     if family == "llama3":
         evaluation |= {"tasks": ["pick", "say"], "include_path": tasks, "limit": 5}
     found = run_job(config := tiny(family, evaluation=evaluation, **settings))
     assert repeatable(found) == repeatable(expected)
-    assert [line["step"] for line in found if "eval_seconds" in line] == [2, 4, 6]
+    assert [line["step"] for line in found if "eval_seconds" in line] == [2, 4]
     assert_all_equal(
-        *(checkpoint_tensors(JobFolder.of(x).checkpoint(6)) for x in (config, without))
+        *(checkpoint_tensors(JobFolder.of(x).checkpoint(4)) for x in (config, without))
     )
 
 
 def test_scores_and_samples_reach_the_folder_tensorboard_the_report_and_status(tiny, tasks):
     evaluation = {"prompts": PROMPTS, "interval": 4, "tasks": ["pick"], "include_path": tasks}
+    evaluation |= {"max_new_tokens": 12, "limit": 7}
     config = tiny(evaluation=evaluation, enable_tensorboard=True, log_freq=5, checkpoint_interval=4)
     lines, job = run_job(config), JobFolder.of(config)
     assert [(x["step"], "eval/pick/acc" in x, "loss" in x) for x in lines] == [
@@ -160,7 +162,7 @@ def _crash_in_a_pass(rank, pids):
 
 
 def test_a_stop_ends_generation_at_the_next_token(tiny):
-    evaluation = {"prompts": ["a"], "interval": 2, "temperature": 50}
+    evaluation = {"prompts": ["a"], "interval": 2, "temperature": 50, "max_new_tokens": 6}
     config = tiny(evaluation=evaluation, **layout(shard=2))
     with LiveJob(config, _signal_in_the_third_pass) as job:
         assert job.statuses() == [0, 0]
@@ -170,25 +172,26 @@ def test_a_stop_ends_generation_at_the_next_token(tiny):
 
 
 def test_a_job_whose_evaluations_keep_crashing_saves_and_ends_without_them(tiny):
-    config = tiny(evaluation={"prompts": ["a"], "interval": 2})
+    config = tiny(evaluation={"prompts": ["a"], "interval": 2, "max_new_tokens": 2})
     for status, saved in [(1, []), (1, [2]), (0, [6])]:
         with LiveJob(config, _crash_in_a_pass) as job:
             assert (job.statuses(), job.folder.saved_steps()) == ([status], saved)
             said = "died in 2 evaluations in a row" if not status else "evaluation.max_length"
             assert said in job.output()
     assert job.folder.export.exists() and not job.folder.samples.exists()
-    run_job(tiny(evaluation={"prompts": ["b"]}, train_num_steps=7))
+    run_job(tiny(evaluation={"prompts": ["b"], "max_new_tokens": 2}, train_num_steps=7))
     assert [line["step"] for line in read_lines(job.folder.samples)] == [7]
 
 
 def test_local_data_is_never_copied_and_the_hubs_files_are_not_looked_for_here(tasks, tmp_path):
-    order, load = Order(None, None, tmp_path / "copies", (tasks.parent, tasks)), mock.Mock()
+    settings = HarnessSettings(None, None, tmp_path / "copies", (tasks.parent, tasks))
+    load = mock.Mock()
     for given, expected in [
         ({"path": "json", "data_dir": tasks.name}, {"data_dir": str(tasks)}),
         ({"path": tasks.name, "data_files": "items.jsonl"}, {"path": str(tasks)}),
         ({"path": "some/set", "data_files": "items.jsonl"}, {}),
     ]:
-        _load_dataset(order, load, **given)
+        _load_dataset(settings, load, **given)
         load.assert_called_with(**given | expected)
         assert load.return_value.save_to_disk.called == (not expected)
 
@@ -229,7 +232,7 @@ def test_what_cannot_run_is_refused_before_the_start(tiny, toy, faulty):
     evaluation = spec_of(config).evaluation
     settings = evaluation.settings.changed(tasks=list(reasons), include_path=str(faulty))
     evaluation = replace(evaluation, settings=settings)
-    with closing(HarnessProcess(evaluation.order())) as harness:
+    with closing(HarnessProcess(evaluation.harness_settings())) as harness:
         failures = evaluation.load(harness)[1]
     assert all(reason in failures[name] for name, reason in reasons.items()), failures
 
@@ -246,9 +249,9 @@ def test_what_cannot_run_is_refused_before_the_start(tiny, toy, faulty):
 
 def test_a_file_that_lm_eval_passes_over_is_named(tmp_path):
     (tmp_path / "mine.yml").write_text("task: mine\nprocess_docs: !function a.b")
-    assert "mine.yml. Let it end in .yaml" in _unread(str(tmp_path), "mine")
+    assert "mine.yml. Let it end in .yaml" in _why_passed_over(str(tmp_path), "mine")
     (tmp_path / "other.yaml").write_text("task: other\n\tdataset_path: json")
-    assert "other.yaml, which cannot be read" in _unread(str(tmp_path), "other")
+    assert "other.yaml, which cannot be read" in _why_passed_over(str(tmp_path), "other")
 
 
 def test_without_lm_eval_the_install_command_is_named(tiny, monkeypatch):

@@ -61,7 +61,8 @@ def _answers(world, config, requests):
     model = spec.model.architecture
     evaluation = evaluation_of(config.changed(evaluation=asked), spec.data.tokenizer, model, {}, [])
     runner = Runner(trainer.model, trainer.mesh, world, spec.step, spec.limits)
-    runner.row_tokens, runner._logits = 300, 0
+    runner.row_tokens = 300
+    runner._logits_at_once = 0
     with mock.patch.object(evaluator, "HarnessProcess", lambda _: _Recorded(requests)):
         return evaluator.Evaluator(evaluation, runner, print).scores()
 
@@ -137,7 +138,7 @@ def _requests(world, config):
     from maester.evaluation.harness import Harness
 
     with mock.patch("maester.evaluation.spec.EvaluationSpec.check"):
-        harness = Harness(loaded_trainer(world, config).spec.evaluation.order())
+        harness = Harness(loaded_trainer(world, config).spec.evaluation.harness_settings())
     return {name: [x[0] for _, x in harness.requests(name)] for name in ("pick", "say")}
 
 

@@ -86,6 +86,19 @@ def _validate(world, config):
     return loaded_trainer(world, config).validator.run()
 
 
+@pytest.fixture(scope="module")
+def on_one_rank(toy, trained, held_out, tmp_path_factory):
+    """Gives the settings with which every layout validates, and one rank's metrics."""
+    shared = {
+        "forced_load_path": trained[0].root,
+        "document_masking": True,
+        "eval_num_batches": 1,
+        "dataset": {"eval_dirs": [held_out]},
+    }
+    config = tiny_config(toy, tmp_path_factory.mktemp("jobs"), None, **shared)
+    return shared, run_ranks(1, _validate, config)[0]
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -97,14 +110,8 @@ def _validate(world, config):
     ],
     ids=["shard", "all", "replicate", "compiled"],
 )
-def test_every_layout_gives_the_same(tiny, trained, held_out, settings):
-    shared = {
-        "forced_load_path": trained[0].root,
-        "document_masking": True,
-        "eval_num_batches": 1,
-        "dataset": {"eval_dirs": [held_out]},
-    }
-    (expected,) = run_ranks(1, _validate, tiny(None, **shared))
+def test_every_layout_gives_the_same(tiny, on_one_rank, settings):
+    shared, expected = on_one_rank
     config = tiny(None, **shared, **settings)
     for found in run_ranks(ranks_of(config), _validate, config):
         assert found == pytest.approx(expected, rel=1e-5)

@@ -11,7 +11,7 @@ _MEAN = {"aggregation": "mean", "higher_is_better": True}
 
 
 def write_task(folder, name, **fields):
-    """JSON is YAML."""
+    """Writes a task's YAML file, by default for multiple choice. Its values are JSON."""
     data = {"data_files": {"test": "items.jsonl", "train": "shots.jsonl"}}
     common = {"dataset_path": "json", "dataset_kwargs": data, "test_split": "test"}
     common |= {"training_split": "train", "doc_to_text": "{{question}}"}
@@ -29,7 +29,10 @@ def write_task(folder, name, **fields):
 
 
 def write_tasks(folder, count=23):
-    """`pick`, `say` and `read`, one of each kind, and the group `both` of `pick` and `again`."""
+    """Writes a task of each kind: `pick` chooses, `say` generates and `read` scores whole texts.
+
+    The group `both` has `pick` and `again`, which has no context.
+    """
     folder.mkdir(exist_ok=True)
     chance = random.Random(1)
 
@@ -37,10 +40,10 @@ def write_tasks(folder, count=23):
         return " ".join(chance.choices(choices, k=chance.randint(1, most)))
 
     def item(n):
-        own, other = (ANIMALS, NUMBERS)[:: 1 if n % 2 else -1]
+        own, other = (ANIMALS, NUMBERS) if n % 2 else (NUMBERS, ANIMALS)
         start = words(own, 2)
         choices = [f"{start} {words(own, 3)}", f"{start} {words(other, 3)}", words(other, 1), start]
-        question = words(own, 40 if n == 4 else 12) + " " * (n == 2)
+        question = words(own, 40 if n == 4 else 12) + (" " if n == 2 else "")
         return {"question": question, "choices": choices, "answer": n % 3, "text": words(own, 60)}
 
     for name, size in (("items", count), ("shots", 6)):
@@ -74,7 +77,7 @@ def write_tasks(folder, count=23):
 
 
 def their_results(export, folder, tasks, **options):
-    """The scores under our names, and each task's requests with their answers."""
+    """Returns lm-eval's scores under our names, and each task's requests with their answers."""
     import lm_eval
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
