@@ -1,1 +1,1 @@
-"""Checkpoints, and Hugging Face models in and out."""
+"""Checkpoints: their tensors, index, manifest and state, and the store that keeps them whole."""

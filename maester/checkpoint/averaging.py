@@ -9,21 +9,26 @@ from maester.models.registry import describe, differences
 
 
 def last_checkpoints(newest: Path, count: int) -> list[Path]:
-    """That one and those before it in its folder, oldest first. They must be of one model."""
+    """Returns the last `count` checkpoints of a folder up to `newest`, the oldest first.
+
+    It refuses them unless all are of one model.
+    """
     state = read_state(newest)
-    beside = step_folders(newest.resolve().parent)
-    found = [*(beside[step] for step in sorted(beside) if step < state.step), newest]
-    if len(found) < count:
+    by_step = step_folders(newest.resolve().parent)
+    available = [*(by_step[step] for step in sorted(by_step) if step < state.step), newest]
+    if len(available) < count:
         raise UserError(
-            f"--average-last is {count}, and there are only {len(found)} checkpoint(s) up to "
+            f"--average-last is {count}, and there are only {len(available)} checkpoint(s) up to "
             f"{newest}. Lower it."
         )
-    for fitting, folder in enumerate(reversed(found[-count:])):
+    chosen = available[-count:]
+    for usable_count, folder in enumerate(reversed(chosen)):
         other = read_state(folder).model
         changed = differences(other.architecture, state.architecture)
-        if changed := changed | other.adapter_differences(state.model):
+        changed |= other.adapter_differences(state.model)
+        if changed:
             raise UserError(
                 f"{folder} cannot be averaged with {newest}: {describe(changed)}. Lower "
-                f"--average-last to {fitting}."
+                f"--average-last to {usable_count}."
             )
-    return found[-count:]
+    return chosen

@@ -14,19 +14,19 @@ from maester.seeds import derive_seed
 
 
 class CompileCache:
-    """It only saves time, so nothing that goes wrong with it is an error."""
+    """Loads and saves compiled code. That only saves time, so no failure of it is an error."""
 
     def __init__(
         self, job: JobFolder | None, settings: ParallelSettings, dims: ParallelDims, world: World
     ):
-        """A job that never restarts gives no folder."""
-        inductor = settings.compile and settings.compile_backend == "inductor"
-        self._job = job if inductor else None
+        """`job` is None for a job that never restarts, which needs no cache."""
+        uses_inductor = settings.compile and settings.compile_backend == "inductor"
+        self._job = job if uses_inductor else None
         # A graph names its GPU's index, and with collectives its rank's groups too. Without
         # those or a pipeline, the first node's ranks have compiled what all nodes need.
-        is_its_own = dims.tp * dims.cp * dims.ep * dims.pp > 1
-        self._author = world.rank if is_its_own else world.device.index or 0
-        self._writes = self._author == world.rank
+        differs_by_rank = dims.tp * dims.cp * dims.ep * dims.pp > 1
+        self._writer_rank = world.rank if differs_by_rank else (world.device.index or 0)
+        self._writes = self._writer_rank == world.rank
 
     def load(self) -> None:
         if self._job:
@@ -36,12 +36,15 @@ class CompileCache:
     def save(self) -> None:
         if self._job and self._writes:
             with suppress(Exception):
-                if compiled := torch.compiler.save_cache_artifacts():
+                if saved := torch.compiler.save_cache_artifacts():
+                    artifacts, _ = saved
                     self._job.compiled.mkdir(exist_ok=True)
-                    write_bytes(self._file(self._job), compiled[0])
+                    write_bytes(self._file(self._job), artifacts)
 
     def _file(self, job: JobFolder) -> Path:
-        """It holds code. Named after this very folder, it is not run from someone else's copy."""
-        root = job.root
-        place = derive_seed(str(root), root.stat().st_ino)
-        return job.compiled / f"{place:x}-rank{self._author}.bin"
+        """Names the file after the folder's path and inode.
+
+        The file holds code, which must not be run from a copy of someone else's job folder.
+        """
+        folder_id = derive_seed(str(job.root), job.root.stat().st_ino)
+        return job.compiled / f"{folder_id:x}-rank{self._writer_rank}.bin"

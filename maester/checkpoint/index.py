@@ -25,7 +25,7 @@ from maester.parallel.shards import Part
 INDEX_FILE = "index.safetensors"
 FORMAT_VERSION = 1
 EXTENT = struct.Struct("<QQ")
-"""Where a part begins in its file, and its bytes. A file ends with one for each of the names."""
+"""This packs a part's offset in its file, and its bytes. A file ends with one for each tensor."""
 
 _SHARED_ELEMENTS = 2**16
 """Ranks with copies of a part this large take turns at writing it. Else the first writes all."""
@@ -36,7 +36,7 @@ def shard_file(rank: int) -> str:
 
 
 class Kind(NamedTuple):
-    """Tensors that are split alike."""
+    """Describes tensors of one shape and type that are split alike over the ranks."""
 
     names: tuple[str, ...]
     shape: tuple[int, ...]
@@ -44,7 +44,7 @@ class Kind(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """A stored part of a tensor, and where `torch.save` has put it."""
+    """Describes a stored part of a tensor, and where `torch.save` has put it."""
 
     part: Part
     file: str
@@ -56,35 +56,42 @@ class Chunk(NamedTuple):
 class Index:
     kinds: list[Kind]
     parts: list[NDArray[np.int64]]
-    """Of each kind: (parts, dimensions, start and stop)."""
+    """For each kind, this has the start and stop of its parts, as (parts, dimensions, 2)."""
     ranks: list[NDArray[np.int64]]
-    """Of each kind: (parts, copies)."""
+    """For each kind, these ranks take turns at writing each part, as (parts, copies)."""
 
     @classmethod
     def of(cls, held: dict[Kind, NDArray[np.int64]]) -> "Index":
-        """A line has a rank, and then the start and stop of its part in each dimension."""
+        """Builds the index from what all ranks hold of each kind.
+
+        A row of `held` has a rank, and then the start and stop of its part in each dimension.
+        """
         index = cls(sorted(held), [], [])
         for kind in index.kinds:
-            lines = held[kind][np.lexsort(held[kind].T)]
-            is_first = np.r_[True, (lines[1:, 1:] != lines[:-1, 1:]).any(axis=1)][: len(lines)]
-            firsts = np.flatnonzero(is_first)
-            parts = lines[firsts, 1:].reshape(len(firsts), len(kind.shape), 2)
+            # Sorting puts the ranks with copies of one part next to each other.
+            rows = held[kind][np.lexsort(held[kind].T)]
+            ranks, bounds = rows[:, 0], rows[:, 1:]
+            is_new_part = np.ones(len(rows), bool)
+            is_new_part[1:] = (bounds[1:] != bounds[:-1]).any(axis=1)
+            firsts = np.flatnonzero(is_new_part)
+            parts = bounds[firsts].reshape(len(firsts), len(kind.shape), 2)
             is_large = np.diff(parts).prod(axis=1).max(initial=0) >= _SHARED_ELEMENTS
-            copies = np.diff(firsts, append=len(lines)).min() if is_large else 1
+            copies = np.diff(firsts, append=len(rows)).min() if is_large else 1
             index.parts.append(parts)
-            index.ranks.append(lines[firsts[:, None] + np.arange(copies), 0])
+            index.ranks.append(ranks[firsts[:, None] + np.arange(copies)])
         return index
 
     @cached_property
     def names(self) -> dict[str, tuple[int, int]]:
-        """Each with its own number and that of its kind."""
-        pairs = ((name, number) for number, kind in enumerate(self.kinds) for name in kind.names)
-        return {name: (own, kind) for own, (name, kind) in enumerate(pairs)}
+        """Gives each tensor's own number, and the number of its kind."""
+        pairs = ((name, n) for n, kind in enumerate(self.kinds) for name in kind.names)
+        return {name: (number, kind_number) for number, (name, kind_number) in enumerate(pairs)}
 
     def writers(self, name: str) -> NDArray[np.int64]:
-        """The rank whose file has each part."""
-        number, kind = self.names[name]
-        return self.ranks[kind][:, number % self.ranks[kind].shape[1]]
+        """Returns the rank whose file has each of the tensor's parts."""
+        number, kind_number = self.names[name]
+        holders = self.ranks[kind_number]
+        return holders[:, number % holders.shape[1]]
 
     def write(self, folder: Path) -> None:
         tables = {f"{n}.parts": each for n, each in enumerate(self.parts)}
@@ -98,17 +105,20 @@ class Index:
         with safe_open(folder / INDEX_FILE, "numpy") as file:
             header = json.loads(file.metadata()["maester"])
             pop_format_version(header, FORMAT_VERSION, folder / INDEX_FILE)
-            kinds = [Kind(tuple(names), tuple(shape), x) for names, shape, x in header["kinds"]]
-            parts, ranks = (
-                [file.get_tensor(f"{n}.{table}") for n in range(len(kinds))]
-                for table in ("parts", "ranks")
-            )
+            kinds = [
+                Kind(tuple(names), tuple(shape), dtype) for names, shape, dtype in header["kinds"]
+            ]
+            parts = [file.get_tensor(f"{n}.parts") for n in range(len(kinds))]
+            ranks = [file.get_tensor(f"{n}.ranks") for n in range(len(kinds))]
         return cls(kinds, parts, ranks)
 
 
 class IndexedChunks:
+    """Finds a checkpoint's chunks by its `Index`."""
+
     def __init__(self, folder: Path):
-        self._folder, self._index = folder, Index.read(folder)
+        self._folder = folder
+        self._index = Index.read(folder)
         self.tensors = {
             name: (kind.shape, getattr(torch, kind.dtype))
             for kind in self._index.kinds
@@ -116,13 +126,16 @@ class IndexedChunks:
         }
 
     def overlapping(self, name: str, wanted: Part) -> Iterator[Chunk]:
+        """Yields the tensor's stored chunks that have any of the wanted part."""
         index = self._index
-        number, kind = index.names[name]
-        starts, stops = index.parts[kind].transpose(2, 0, 1)
+        number, kind_number = index.names[name]
+        parts = index.parts[kind_number]
+        starts, stops = parts.transpose(2, 0, 1)
         overlaps = (starts < [x.stop for x in wanted]) & (stops > [x.start for x in wanted])
-        for found in np.flatnonzero(overlaps.all(axis=1)):
-            file = shard_file(index.writers(name)[found])
+        for part_number in np.flatnonzero(overlaps.all(axis=1)):
+            file = shard_file(index.writers(name)[part_number])
             with (self._folder / file).open("rb", buffering=0) as stream:
                 stream.seek((number - len(index.names)) * EXTENT.size, os.SEEK_END)
-                extent = EXTENT.unpack(stream.read(EXTENT.size))
-            yield Chunk(tuple(slice(*x) for x in index.parts[kind][found].tolist()), file, *extent)
+                offset, length = EXTENT.unpack(stream.read(EXTENT.size))
+            part = tuple(slice(start, stop) for start, stop in parts[part_number].tolist())
+            yield Chunk(part, file, offset, length)

@@ -15,14 +15,15 @@ from maester.job.folder import MANIFEST_FILE
 FORMAT_VERSION = 1
 
 Entries = dict[str, dict[str, Any]]
-"""`bytes` and `xxh128` by each file's path in the checkpoint."""
+"""This gives each file's `bytes` and `xxh128`, by its path in the checkpoint."""
 
 
 class Checksum:
-    """Of bytes as they pass, so that a writer need not read its file again."""
+    """Sums up bytes as they pass, so that a writer need not read its file again."""
 
     def __init__(self) -> None:
-        self._hash, self._size = xxhash.xxh3_128(), 0
+        self._hash = xxhash.xxh3_128()
+        self._size = 0
 
     def add(self, data: Any) -> None:
         self._hash.update(data)
@@ -33,25 +34,26 @@ class Checksum:
 
 
 def require_present(folder: Path, written: Entries) -> None:
+    """Checks on rank 0 that it sees all the files that the ranks have written, at their sizes."""
     for name, entry in written.items():
-        if damage := _damage(folder, name, entry, reads=False):
+        if damage := _damage(folder, name, entry, checks_content=False):
             raise UserError(f"Rank 0 finds that {damage}. All nodes must share dump_dir.")
 
 
 def write_manifest(folder: Path, known: Entries) -> None:
-    """List every file in the folder. Those that are not `known` are read."""
+    """Lists every file in the folder. It reads those whose entries are not already `known`."""
     names = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     files = known | {name: _entry(folder / name) for name in names if name not in known}
     write_stored(folder / MANIFEST_FILE, FORMAT_VERSION, {"files": dict(sorted(files.items()))})
 
 
 def identity(folder: Path) -> str:
-    """Differs between any two checkpoints that do."""
+    """Returns a checksum of the whole checkpoint, which is that of its manifest."""
     return _entry(folder / MANIFEST_FILE)["xxh128"]
 
 
 def find_damage(folder: Path, share: int = 0, shares: int = 1, tensors: bool = True) -> list[str]:
-    """What is wrong with the checkpoint, or with one of `shares` shares of its files.
+    """Lists what is wrong with the checkpoint, or with one of `shares` shares of its files.
 
     Without `tensors`, their files are only measured, which takes no time.
     A file that is there but cannot be read now is no damage, but a `UserError`.
@@ -61,12 +63,13 @@ def find_damage(folder: Path, share: int = 0, shares: int = 1, tensors: bool = T
         if files is None:
             return [f"{MANIFEST_FILE} is missing or unreadable"]
         by_size = sorted(files, key=lambda name: (files[name]["bytes"], name))
+
+        def damage_of(name: str) -> str | None:
+            checks_content = tensors or ".distcp" not in name
+            return _damage(folder, name, files[name], checks_content)
+
         with ThreadPoolExecutor(4) as pool:
-            found = pool.map(
-                lambda name: _damage(folder, name, files[name], tensors or ".distcp" not in name),
-                by_size[share::shares],
-            )
-            return [each for each in found if each]
+            return [damage for damage in pool.map(damage_of, by_size[share::shares]) if damage]
     except OSError as error:
         raise UserError(f"Cannot verify {folder}: {first_line(error)}.") from None
 
@@ -77,6 +80,7 @@ def summary(damage: Iterable[str]) -> str:
 
 
 def _read_manifest(path: Path) -> Entries | None:
+    """Returns None if the manifest is missing or malformed. It refuses one of a later version."""
     try:
         content = json.loads(path.read_bytes())
     except (FileNotFoundError, ValueError):
@@ -85,29 +89,32 @@ def _read_manifest(path: Path) -> Entries | None:
         return None
     files = content.get("files")
     pop_format_version(content, FORMAT_VERSION, path)
-    return (
-        files if isinstance(files, dict) and files and all(map(_is_entry, files.items())) else None
-    )
+    if not (isinstance(files, dict) and files):
+        return None
+    return files if all(_is_entry(name, entry) for name, entry in files.items()) else None
 
 
-def _is_entry(item: tuple[str, Any]) -> bool:
-    name, entry = PurePosixPath(item[0]), item[1]
-    inside = not name.is_absolute() and ".." not in name.parts
-    return inside and isinstance(entry, dict) and isinstance(entry.get("bytes"), int)
+def _is_entry(name: str, entry: Any) -> bool:
+    path = PurePosixPath(name)
+    is_inside = not path.is_absolute() and ".." not in path.parts
+    return is_inside and isinstance(entry, dict) and isinstance(entry.get("bytes"), int)
 
 
-def _damage(folder: Path, name: str, expected: dict[str, Any], reads: bool) -> str | None:
+def _damage(folder: Path, name: str, expected: dict[str, Any], checks_content: bool) -> str | None:
     try:
         size = (folder / name).stat().st_size
     except (FileNotFoundError, NotADirectoryError):
         return f"{name} is missing"
     if size != expected["bytes"]:
         return f"{name} has {size:,} bytes, not {expected['bytes']:,}"
-    return f"{name} has a wrong checksum" if reads and _entry(folder / name) != expected else None
+    if checks_content and _entry(folder / name) != expected:
+        return f"{name} has a wrong checksum"
+    return None
 
 
 def _entry(path: Path) -> dict[str, Any]:
-    checksum, buffer = Checksum(), memoryview(bytearray(2**22))
+    checksum = Checksum()
+    buffer = memoryview(bytearray(2**22))
     with path.open("rb", buffering=0) as file:
         while count := file.readinto(buffer):
             checksum.add(buffer[:count])

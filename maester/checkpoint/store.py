@@ -36,12 +36,16 @@ def write_checkpoint(
     parts: dict[str, Shard],
     job_id: str | None = None,
 ) -> None:
-    """All ranks write under a hidden name, and rank 0 adds the manifest and renames."""
+    """Saves a checkpoint whole or not at all. All ranks call it together.
+
+    Each writes its parts into a hidden folder. Rank 0 then adds the state, the index and the
+    manifest, and gives the folder its name.
+    """
 
     def begin() -> Path:
         with writing(folder):
-            _sweep(folder.parent)
-            partial = _hidden(folder)
+            _remove_partial_folders(folder.parent)
+            partial = _partial_name(folder)
             partial.mkdir()
         return partial
 
@@ -59,13 +63,14 @@ def write_checkpoint(
             commit_folder(partial, folder)
 
     try:
-        partial, index = world.from_rank0(begin), agree_on_index(parts, world)
+        partial = world.from_rank0(begin)
+        index = agree_on_index(parts, world)
         with world.agreeing():
             own = write_parts(parts, index, partial, world.rank)
         written = world.tree.reduce(own, operator.or_)
         world.from_rank0(commit)
     except SharedError as error:
-        world.from_rank0(lambda: _sweep(folder.parent))  # The disk may be full.
+        world.from_rank0(lambda: _remove_partial_folders(folder.parent))  # The disk may be full.
         raise SharedError(
             f"{folder} was not saved. {error} Earlier checkpoints are valid: make room, or mend "
             "the cause, and start the job again."
@@ -73,7 +78,7 @@ def write_checkpoint(
 
 
 def damage_of(folder: Path, world: World | None = None, tensors: bool = True) -> str | None:
-    """What is wrong with the checkpoint. A world's ranks share the reading."""
+    """Says what is wrong with the checkpoint, if anything. A world's ranks share the reading."""
     if world is None:
         found = find_damage(folder, tensors=tensors)
     else:
@@ -89,14 +94,15 @@ def damage_of(folder: Path, world: World | None = None, tensors: bool = True) ->
 
 def require_valid(folder: Path, world: World | None = None, tensors: bool = True) -> None:
     if damage := damage_of(folder, world, tensors):
-        kind = SharedError if world else UserError
-        raise kind(f"The checkpoint {folder} is damaged: {damage}. Use an earlier one.")
+        error_type = SharedError if world else UserError
+        raise error_type(f"The checkpoint {folder} is damaged: {damage}. Use an earlier one.")
 
 
 def damaged_newest(job: JobFolder, world: World | None = None) -> dict[int, str]:
-    """The steps after the job's newest good checkpoint, with their damage. Changes nothing.
+    """Returns the saved steps after the job's newest good checkpoint, each with its damage.
 
-    Without a world, as on a login node, the tensors' files are only measured.
+    It changes nothing, and refuses a job that has checkpoints but no good one. Without a world, as
+    on a login node, the tensors' files are only measured.
     """
 
     def listing() -> tuple[list[int], list[Path]]:
@@ -105,13 +111,15 @@ def damaged_newest(job: JobFolder, world: World | None = None) -> dict[int, str]
     steps, aside = world.from_rank0(listing) if world else listing()
     damaged: dict[int, str] = {}
     for step in reversed(steps):
-        if (damage := damage_of(job.checkpoint(step), world, bool(world))) is None:
+        damage = damage_of(job.checkpoint(step), world, tensors=world is not None)
+        if damage is None:
             return damaged
         damaged[step] = damage
     if damaged or aside:
         reasons = [f"step-{step}: {damage}" for step, damage in damaged.items()]
         reasons += [f"{path.name} was set aside" for path in aside]
-        raise (SharedError if world else UserError)(
+        error_type = SharedError if world else UserError
+        raise error_type(
             f"No checkpoint in {job.checkpoints} is valid ({'; '.join(reasons)}). Restore one from "
             "a backup. To start over, use another job_name or remove that folder."
         )
@@ -133,6 +141,7 @@ def require_own_checkpoints(job: JobFolder) -> None:
 
 
 def set_aside(job: JobFolder, step: int) -> Path:
+    """Renames a damaged checkpoint, so that the job can save that step anew. Returns its path."""
     with writing(job.checkpoints):
         return job.checkpoint(step).rename(job.place_aside(step))
 
@@ -140,7 +149,7 @@ def set_aside(job: JobFolder, step: int) -> Path:
 def prune(job: JobFolder, world: World, settings: CheckpointSettings) -> None:
     """Removes the checkpoints that are no longer wanted, after reading the newest one back."""
     if world.rank == 0:  # A job that was killed in its last removal saves no more.
-        _sweep(job.checkpoints)
+        _remove_partial_folders(job.checkpoints)
     newest, unwanted = world.from_rank0(lambda: _unwanted(job, settings))
     if unwanted:
         require_valid(job.checkpoint(newest), world)
@@ -150,11 +159,14 @@ def prune(job: JobFolder, world: World, settings: CheckpointSettings) -> None:
 def _unwanted(job: JobFolder, settings: CheckpointSettings) -> tuple[int, list[int]]:
     """Returns the newest step, and the older ones that are temporary or not among the last few.
     Temporary checkpoints do not count towards those, and the end of a stage always stays."""
-    identity, every = identity_of(job), settings.checkpoint_keep_every
+    keep_last, keep_every = settings.checkpoint_keep_last, settings.checkpoint_keep_every
+    identity = identity_of(job)
     steps = [step for step in job.saved_steps() if is_own_checkpoint(job, step, identity)]
     lasting = [step for step in steps if not job.temporary_mark(step).exists()]
-    recent = lasting[-settings.checkpoint_keep_last :] if settings.checkpoint_keep_last else lasting
-    older = [step for step in steps[:-1] if step not in recent and (not every or step % every)]
+    kept = set(lasting[-keep_last:] if keep_last else lasting)
+    if keep_every:
+        kept |= {step for step in steps if step % keep_every == 0}
+    older = [step for step in steps[:-1] if step not in kept]
     boundaries = History(job).boundaries if older else []
     return max(steps, default=0), [step for step in older if step not in boundaries]
 
@@ -169,7 +181,10 @@ def _remove_steps(job: JobFolder, steps: list[int]) -> None:
 
 @contextmanager
 def holding(folder: Path) -> Iterator[None]:
-    """Keeps a running job's retention from the checkpoint, where the reader may leave a mark."""
+    """Keeps a running job from removing a checkpoint while it is read, by a mark beside it.
+
+    A reader that may not write there goes without, and gets a clear error if the checkpoint goes.
+    """
     real = folder.resolve()
     mark = real.with_name(f".{real.name}.{uuid.uuid4().hex[:8]}.held")
     with suppress(OSError):
@@ -189,6 +204,8 @@ def holding(folder: Path) -> Iterator[None]:
 
 
 def _unheld(folders: Iterable[Path]) -> list[Path]:
+    """Returns the checkpoints that no reader holds, and removes the marks that have expired."""
+
     def holds(mark: Path) -> bool:
         with suppress(OSError):
             if time.time() - mark.stat().st_mtime < _HOLD_SECONDS:
@@ -202,14 +219,14 @@ def _unheld(folders: Iterable[Path]) -> list[Path]:
 def remove_checkpoints(folders: list[Path]) -> None:
     for folder in folders:
         with writing(folder):  # Renamed first, so that a kill leaves no half of it in sight.
-            shutil.rmtree(folder.rename(_hidden(folder)), ignore_errors=True)
+            shutil.rmtree(folder.rename(_partial_name(folder)), ignore_errors=True)
 
 
-def _hidden(folder: Path) -> Path:
-    """A new name each time: a rank of a killed job may still be writing under the last one."""
+def _partial_name(folder: Path) -> Path:
+    """Returns a new hidden name, as a rank of a killed job may still write under the last one."""
     return folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
 
 
-def _sweep(parent: Path) -> None:
+def _remove_partial_folders(parent: Path) -> None:
     for leftover in parent.glob(".step-*.partial"):
         shutil.rmtree(leftover, ignore_errors=True)

@@ -28,15 +28,18 @@ from maester.hardware.device import host_buffer, wait_for_device
 from maester.parallel.shards import Part, cuts, local, own_part
 
 _Held = dict[Kind, NDArray[np.int64]]
+"""This has a row for each rank that holds a part of that kind, as `Index.of` takes them."""
 
 
 class Shard(NamedTuple):
-    """A rank's part of a tensor."""
+    """Holds a rank's part of a tensor."""
 
     values: Tensor
     part: Part
     shape: tuple[int, ...]
+    """This is the shape of the whole tensor."""
     layout: Hashable
+    """Tensors of one shape that have equal layouts are split alike on all ranks."""
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Shard":
@@ -49,7 +52,10 @@ def parts_of(tensors: Mapping[str, Tensor]) -> dict[str, Shard]:
 
 
 class HostCopy:
-    """Copies of a rank's parts that training cannot change. Their memory is used again."""
+    """Copies a rank's parts to the host, where training cannot change them while they are saved.
+
+    Each copy overwrites the one before it.
+    """
 
     def __init__(self, device: torch.device):
         self._device = device
@@ -57,7 +63,8 @@ class HostCopy:
 
     def take(self, tensors: Mapping[str, Tensor]) -> dict[str, Shard]:
         shards = parts_of(tensors)
-        for name, (values, *_) in shards.items():
+        for name, shard in shards.items():
+            values = shard.values
             if name not in self._buffers or self._buffers[name].shape != values.shape:
                 self._buffers[name] = host_buffer(values)
             self._buffers[name].copy_(values, non_blocking=True)
@@ -66,6 +73,8 @@ class HostCopy:
 
 
 def agree_on_index(shards: dict[str, Shard], world: World) -> Index:
+    """Collects which parts each rank holds, and returns the same index on all ranks."""
+
     def joined(ours: _Held, theirs: _Held) -> _Held:
         both = {x: np.concatenate([ours[x], theirs[x]]) for x in ours.keys() & theirs.keys()}
         return ours | theirs | both
@@ -75,22 +84,24 @@ def agree_on_index(shards: dict[str, Shard], world: World) -> Index:
 
 
 def held_by(rank: int, shards: dict[str, Shard]) -> _Held:
-    """What `Index.of` needs of one rank."""
+    """Groups a rank's shards into kinds, and describes its part of each for `Index.of`."""
     alike: dict[Hashable, list[str]] = {}
     for name, shard in sorted(shards.items()):
         alike.setdefault((shard.shape, shard.values.dtype, shard.layout), []).append(name)
     held = {}
     for names in alike.values():
-        values, part, shape, _ = shards[names[0]]
-        line = np.array([[rank, *(end for each in part for end in (each.start, each.stop))]])
-        kind = Kind(tuple(names), shape, str(values.dtype).removeprefix("torch."))
-        held[kind] = line if values.numel() else line[:0]
+        shard = shards[names[0]]
+        kind = Kind(tuple(names), shard.shape, str(shard.values.dtype).removeprefix("torch."))
+        bounds = [bound for each in shard.part for bound in (each.start, each.stop)]
+        rows = np.array([[rank, *bounds]])
+        held[kind] = rows if shard.values.numel() else rows[:0]
     return held
 
 
 def write_parts(shards: dict[str, Shard], index: Index, folder: Path, rank: int) -> Entries:
-    """Returns the checksum of the rank's file."""
-    path, extents = folder / shard_file(rank), []
+    """Writes the parts that the index assigns to the rank. Returns its file's manifest entry."""
+    path = folder / shard_file(rank)
+    extents = []
     with writing(path), _Stream(path) as stream:
         for name in index.names:
             start = stream.tell()
@@ -104,6 +115,8 @@ def write_parts(shards: dict[str, Shard], index: Index, folder: Path, rank: int)
 
 
 class _Stream(io.BufferedWriter):
+    """Writes a file, and takes its checksum on the way."""
+
     def __init__(self, path: Path):
         super().__init__(io.FileIO(path, "wb"))
         self.checksum = Checksum()
@@ -118,6 +131,7 @@ class _Stream(io.BufferedWriter):
             raise
 
     def save(self, values: Tensor) -> None:
+        # torch.save would write all the memory behind a view.
         is_view = values.untyped_storage().nbytes() != values.nbytes
         try:
             torch.save(values.clone() if is_view else values, self)
@@ -126,7 +140,7 @@ class _Stream(io.BufferedWriter):
 
 
 class StoredTensors:
-    """A rank reads only the chunks that overlap its parts, and runs no code from the files."""
+    """Reads a checkpoint's tensors in any layout, and runs no code from its files."""
 
     def __init__(self, folder: Path):
         self._folder = folder
@@ -138,9 +152,11 @@ class StoredTensors:
         return name in self._chunks.tensors
 
     def fill(self, shards: Mapping[str, Shard]) -> None:
+        """Overwrites the shards' values. It reads only the chunks that overlap them."""
         with self._explained():
             for name, shard in shards.items():
-                if (stored := self._chunks.tensors.get(name, [None])[0]) != shard.shape:
+                stored, _ = self._chunks.tensors.get(name, (None, None))
+                if stored != shard.shape:
                     raise ValueError(f"{name} should have the shape {shard.shape}, not {stored}")
                 if shard.values.numel():
                     self._fill(name, shard)
@@ -167,7 +183,7 @@ class StoredTensors:
 
 
 def _within(own: Part, other: Part) -> Part:
-    """What the two share, counted from the start of the first."""
+    """Returns what the two parts share, counted from the start of the first."""
     return tuple(
         slice(max(a.start, b.start) - a.start, min(a.stop, b.stop) - a.start)
         for a, b in zip(own, other, strict=True)

@@ -1,10 +1,10 @@
-"""A checkpoint as a Hugging Face folder: in one process, one shard at a time."""
+"""Exporting a checkpoint as a Hugging Face folder, in one process and one shard at a time."""
 
 import glob
 import math
 import shutil
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
@@ -49,37 +49,45 @@ def export_checkpoint(
     replace: bool = False,
     earlier: Sequence[Path] = (),
 ) -> None:
-    """Takes verified checkpoints. The weights are the mean of its own and the `earlier` ones'.
-    With `replace`, an old `out` goes once the new is complete."""
+    """Writes the checkpoint's model and tokenizer to `out`. The caller has verified it.
+
+    With `earlier` checkpoints, the weights are the mean of them all. With `replace`, an old `out`
+    is removed once the new one is complete.
+    """
     state = read_state(checkpoint)
-    check_export(model := state.model.build(), dtype)
+    model = state.model.build()
+    check_export(model, dtype)
+    checkpoints = [*earlier, checkpoint]
     config = architecture_to_hf(state.architecture)
     config |= token_ids(state) | version_stamp()
     config |= {
         "max_position_embeddings": state.architecture.context_length(state.seq_len),
         "pad_token_id": None,  # Else Gemma assumes id 0, and would never train that embedding.
         "dtype": dtype,
-        "torch_dtype": dtype,  # transformers 4's name.
+        "torch_dtype": dtype,  # This is transformers 4's name for it.
     }
     with new_export(checkpoint, state, out, dtype, replace) as folder:
         write_json(folder / "config.json", config)
         if earlier:
-            steps = [read_state(each).step for each in [*earlier, checkpoint]]
+            steps = [read_state(each).step for each in checkpoints]
             stamp = {"step": state.step, "dtype": dtype, "averaged_steps": steps}
             write_stored(folder / EXPORT_STAMP, _STAMP_VERSION, stamp)
-        _write_weights([*earlier, checkpoint], model, folder, getattr(torch, dtype), shard_bytes)
-        write_input_adapter([*earlier, checkpoint], state, folder)
+        _write_weights(checkpoints, model, folder, getattr(torch, dtype), shard_bytes)
+        write_input_adapter(checkpoints, state, folder)
 
 
 @contextmanager
 def new_export(
     checkpoint: Path, state: State, out: Path, dtype: str, replace: bool
 ) -> Iterator[Path]:
-    """It has the tokenizer, and becomes `out` when the block ends."""
+    """Yields a hidden folder, which becomes `out` when the block ends without an error.
+
+    The folder already has the tokenizer, the generation settings and the export's stamp.
+    """
     if not (replace or is_vacant(out)):
         raise UserError(f"{out} exists and is not an empty folder. Give a new one.")
     out = out.resolve()
-    # The name is its own, as another export may be writing for the same folder.
+    # The name is unique, as another export may be writing for the same folder.
     partial = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}.partial")
     if replace:  # The job's lock keeps others out, so these are what a kill has left.
         _remove_partial_exports(out)
@@ -110,7 +118,10 @@ def _remove_partial_exports(out: Path) -> None:
 
 
 def is_export_of(checkpoint: Path, out: Path, dtype: str) -> bool:
-    """The step alone does not say so: a job may have gone back and taken another way to it."""
+    """Says whether `out` is this very checkpoint's export in that precision.
+
+    The step alone would not tell, as a job may have gone back and taken another way to it.
+    """
     if not (checkpoint.exists() and (out / EXPORT_STAMP).is_file()):
         return False
     stamp = read_json(out / EXPORT_STAMP)
@@ -120,54 +131,66 @@ def is_export_of(checkpoint: Path, out: Path, dtype: str) -> bool:
 def _write_weights(
     checkpoints: list[Path], model: Decoder, folder: Path, dtype: torch.dtype, shard_bytes: int
 ) -> None:
+    """Writes the mean of the checkpoints' weights, with only one file's in memory at a time."""
+    stored = list(map(StoredWeights, checkpoints))
     sources, buffers = declared(model), buffer_specs(model)
-    specs, stored = parameter_specs(model) | buffers, list(map(StoredWeights, checkpoints))
-    is_transformed = any(each.is_added or each.multiplier != 1 for each in specs.values())
-    kinds = {name: torch.float32 if name in buffers else dtype for name in specs}
-    sizes = {k: math.prod(v.shape) * kinds[k].itemsize for k, v in specs.items() if not v.is_added}
-    shards: list[list[str]] = []
-    for group in hf_groups(specs):
-        if not shards or sum(sizes[each] for each in shards[-1] + group) > shard_bytes:
-            shards.append([])
-        shards[-1] += group
+    specs = parameter_specs(model) | buffers
+    dtypes = {name: torch.float32 if name in buffers else dtype for name in specs}
+    sizes = {
+        name: math.prod(spec.shape) * dtypes[name].itemsize
+        for name, spec in specs.items()
+        if not spec.is_added
+    }
+    is_transformed = any(spec.is_added or spec.multiplier != 1 for spec in specs.values())
+
+    def read(weights: StoredWeights, name: str) -> Tensor:
+        if name in sources:
+            return read_plain(weights, name, sources[name])
+        return weights.read(name, specs[name].shape)
 
     def mean(name: str) -> Tensor:
-        """With adapters merged first: the mean of their products is no product of their means."""
-        values = (
-            read_plain(x, name, sources[name])
-            if name in sources
-            else x.read(name, specs[name].shape)
-            for x in stored
-        )
-        return reduce(Tensor.add_, values).div_(len(stored))
+        """LoRA is merged first, as the mean of its products is not the product of its means."""
+        return reduce(Tensor.add_, (read(each, name) for each in stored)).div_(len(stored))
 
-    files: dict[str, str] = {}
+    shards = _shards(hf_groups(specs), sizes, shard_bytes)
+    weight_map: dict[str, str] = {}
     for number, names in enumerate(shards, start=1):
-        file = (
-            f"model-{number:05}-of-{len(shards):05}.safetensors"
-            if shards[1:]
-            else "model.safetensors"
-        )
-        if is_transformed or stored[1:]:  # Each is rounded once, after all changes.
-            weights = {x: mean(x).to(kinds[x]) for x in names}
+        file = "model.safetensors"
+        if len(shards) > 1:
+            file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        if is_transformed or len(stored) > 1:  # Each weight is rounded once, after all changes.
+            weights = {name: mean(name).to(dtypes[name]) for name in names}
         else:
-            weights = {name: torch.empty(specs[name].shape, dtype=kinds[name]) for name in names}
+            weights = {name: torch.empty(specs[name].shape, dtype=dtypes[name]) for name in names}
             stored[0].load(weights)
         check_finite(weights, checkpoints[-1])
-        weights = dict(_named(weights, {name: specs[name] for name in names}))
+        weights = dict(_pop_as_hf_tensors(weights, {name: specs[name] for name in names}))
         save_weights(weights, folder / file)
-        files |= dict.fromkeys(weights, file)
+        weight_map |= dict.fromkeys(weights, file)
         del weights
-    if shards[1:]:
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
+    if len(shards) > 1:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
         write_json(folder / INDEX_FILE, index)
+
+
+def _shards(
+    groups: Iterable[list[str]], sizes: dict[str, int], shard_bytes: int
+) -> list[list[str]]:
+    """Returns the names for each file. A group becomes one tensor, so it stays together."""
+    shards: list[list[str]] = []
+    for group in groups:
+        if not shards or sum(sizes[name] for name in shards[-1] + group) > shard_bytes:
+            shards.append([])
+        shards[-1] += group
+    return shards
 
 
 def write_input_adapter(checkpoints: list[Path], state: State, folder: Path) -> None:
     """Writes a speech model's adapter and settings. The adapter is small, and stays in float32."""
     if not state.speech:
         return
-    stored, weights = list(map(StoredWeights, checkpoints)), {}
+    stored = list(map(StoredWeights, checkpoints))
+    weights = {}
     for name, spec in parameter_specs(state.model.build()).items():
         if name.startswith(PREFIX):
             values = torch.stack([each.read(name, spec.shape) for each in stored])
@@ -178,7 +201,7 @@ def write_input_adapter(checkpoints: list[Path], state: State, folder: Path) -> 
 
 
 def read_plain(stored: StoredWeights, name: str, source: Declared) -> Tensor:
-    """That parameter in float32, as a model without transforms would need it."""
+    """Reads a parameter in float32, with LoRA, quantization and multipliers folded into it."""
 
     def read(key: str) -> Tensor:
         like = source.layer.get_parameter(key)
@@ -187,23 +210,28 @@ def read_plain(stored: StoredWeights, name: str, source: Declared) -> Tensor:
     return folded(source.layer.to_plain(source.key, read), source.spec)
 
 
-def _named(
+def _pop_as_hf_tensors(
     weights: dict[str, Tensor], specs: dict[str, ParameterSpec]
 ) -> Iterator[tuple[str, Tensor]]:
-    """It takes them out of `weights`."""
+    """Yields transformers' names and tensors, and empties `weights` as it goes to save memory.
+
+    It joins the projections that transformers has fused, and splits experts that it has one by one.
+    """
     for first, *others in hf_groups(specs):
-        weight, names = weights.pop(first), hf_tensor_names(specs[first])
-        weight = torch.cat([weight, *map(weights.pop, others)], -2) if others else weight
+        weight = weights.pop(first)
+        if others:
+            weight = torch.cat([weight, *map(weights.pop, others)], -2)
         weight = weight.contiguous()
-        # Copies, as safetensors refuses tensors that share their memory.
-        tensors = [each.clone() for each in weight] if "{}" in specs[first].hf_name else [weight]
-        yield from zip(names, tensors, strict=True)
+        is_by_expert = "{}" in specs[first].hf_name
+        # The experts are copied, as safetensors refuses tensors that share their memory.
+        tensors = [expert.clone() for expert in weight] if is_by_expert else [weight]
+        yield from zip(hf_tensor_names(specs[first]), tensors, strict=True)
 
 
 def save_weights(weights: dict[str, Tensor], path: Path) -> None:
     try:
         save_file(weights, path, metadata={"format": "pt"})
-    except SafetensorError as error:  # As for a full disk.
+    except SafetensorError as error:  # It also reports a full disk this way.
         raise OSError(error) from None
     shutil.copymode(path.with_name(EXPORT_STAMP), path)  # safetensors ignores the umask.
 
@@ -219,7 +247,7 @@ def check_finite(weights: dict[str, Tensor], checkpoint: Path) -> None:
 
 
 def tokenizer_warnings(model: Architecture, files: Callable[[], Files]) -> list[str]:
-    """If transformers would not take the export's tokenizer as it is."""
+    """Warns if transformers would not take the export's tokenizer as it is."""
     hf = family_of(model.model_name).hf
     if not (hf and hf.forced_tokenizer) or is_same_in(hf.model_types[0], files()):
         return []

@@ -17,51 +17,70 @@ _ABOUT_THE_FILE = ("transformers_version", "_from_model_config", "_commit_hash")
 
 
 def read_generation(folder: Path) -> Settings:
-    """Of a Hugging Face model. Its `eos_token_id` lists those of both its files."""
-    config, path = read_json(folder / "config.json"), folder / GENERATION_FILE
-    own = read_json(path) if path.is_file() else {x: config.get(x) for x in _IN_OLD_CONFIGS}
-    tables = own, config, config.get("text_config") or {}
-    stops = [each for table in tables for each in _listed(table.get("eos_token_id"))]
-    kept = {k: v for k, v in own.items() if v is not None and k not in _ABOUT_THE_FILE}
+    """Reads a Hugging Face model's settings. `eos_token_id` lists those of both its files."""
+    config = read_json(folder / "config.json")
+    if (folder / GENERATION_FILE).is_file():
+        settings = read_json(folder / GENERATION_FILE)
+    else:
+        settings = {key: config.get(key) for key in _IN_OLD_CONFIGS}
+    tables = settings, config, config.get("text_config") or {}
+    stops = [token for table in tables for token in _id_list(table.get("eos_token_id"))]
+    kept = {k: v for k, v in settings.items() if v is not None and k not in _ABOUT_THE_FILE}
     return kept | {"eos_token_id": list(dict.fromkeys(stops))}
 
 
 def for_tokenizer(settings: Settings, source: Path, tokenizer: Tokenizer) -> Settings:
-    """Without the ids that mean something else to the job's tokenizer than to that folder's."""
+    """Drops the ids that mean something else to the job's tokenizer than to the `source`'s."""
     if not (settings and (source / MAIN_FILE).is_file()):
         return settings
-    theirs = backend_of(read_files(source, str(source))[0])
+    source_files, _ = read_files(source, str(source))
+    source_backend = backend_of(source_files)
 
-    def is_same(id: int) -> bool:
-        return id >= 0 and theirs.id_to_token(id) == tokenizer.backend.id_to_token(id)
+    def is_same(token: int) -> bool:
+        if token < 0:
+            return False
+        return source_backend.id_to_token(token) == tokenizer.backend.id_to_token(token)
 
-    of_ids = (key for key in settings if key.endswith(("_token_id", "suppress_tokens")))
-    changed = {key for key in of_ids if not all(map(is_same, _listed(settings[key])))}
-    kept = {key: value for key, value in settings.items() if key not in changed}
+    def still_holds(key: str) -> bool:
+        has_ids = key.endswith(("_token_id", "suppress_tokens"))
+        return not has_ids or all(map(is_same, _id_list(settings[key])))
+
+    kept = {key: value for key, value in settings.items() if still_holds(key)}
     return kept | {"eos_token_id": list(filter(is_same, settings["eos_token_id"]))}
 
 
 def stop_tokens(settings: Settings, stop: int | None, eos: int | None, vocab: int) -> list[int]:
-    """The source's and the job's. A new end of an answer leads, as some tools take only the
-    first."""
-    given = [each for each in _listed(settings.get("eos_token_id")) if 0 <= each < vocab]
-    return list(dict.fromkeys(_listed([*[stop] * (stop not in given), *given, eos])))
+    """Lists the starting weights' stop tokens, with the job's ends of an answer and of a text.
+
+    An end of an answer that is new comes first, as some tools take only the first.
+    """
+    tokens = [token for token in _id_list(settings.get("eos_token_id")) if 0 <= token < vocab]
+    if stop is not None and stop not in tokens:
+        tokens.insert(0, stop)
+    if eos is not None:
+        tokens.append(eos)
+    return list(dict.fromkeys(tokens))
 
 
 def token_ids(state: State) -> Settings:
+    """Returns the special ids that both of an export's config files have."""
     vocab = state.architecture.vocab_size
     stops = stop_tokens(state.generation, state.stop_token, state.eos_token, vocab)
     return {
         "bos_token_id": state.bos_token,
-        "eos_token_id": stops if stops[1:] else next(iter(stops), None),
+        "eos_token_id": stops if len(stops) > 1 else next(iter(stops), None),
     }
 
 
 def version_stamp() -> Settings:
-    """Without it, transformers 4.57 takes a large tokenizer for a faulty one of Mistral's."""
+    """Returns the installed version of transformers, as a config file has it.
+
+    Without that, transformers 4.57 takes a large tokenizer for a faulty one of Mistral's.
+    """
     installed = next(iter(metadata.distributions(name="transformers")), None)
     return {"transformers_version": installed.version} if installed else {}
 
 
-def _listed(ids: Any) -> list[int]:
+def _id_list(ids: Any) -> list[int]:
+    """A setting may have one id, a list of them, or anything else, which counts as none."""
     return [each for each in (ids if isinstance(ids, list) else [ids]) if type(each) is int]

@@ -24,22 +24,28 @@ from maester.models.transforms.lora import targets_of, trained_rows
 
 
 def export_adapter(checkpoint: Path, out: Path, dtype: str) -> None:
-    """Takes a verified checkpoint."""
-    if (lora := (state := read_state(checkpoint)).lora) is None:
+    """Writes the checkpoint's LoRA weights to `out`. The caller has verified the checkpoint."""
+    state = read_state(checkpoint)
+    lora = state.lora
+    if lora is None:
         raise UserError(f"{checkpoint} was trained without [lora], and has no adapter.")
-    model, stored = replace(state.model, speech=None).build(), StoredWeights(checkpoint)
-    added = {name: each for name, each in declared(model).items() if each.spec.is_added}
-    # PEFT can replace rows that the base model has.
-    tables = [x for x in added if x.endswith(".new_rows") and lora.first_new_token is None]
-    for name, each in added.items():
-        if each.spec.role != "matrix" and name not in tables:
+    model = replace(state.model, speech=None).build()
+    stored = StoredWeights(checkpoint)
+    parameters = declared(model)
+    added = {name: each for name, each in parameters.items() if each.spec.is_added}
+    # PEFT can replace embedding rows that the base model has, but cannot add any.
+    row_tables = [x for x in added if x.endswith(".new_rows") and lora.first_new_token is None]
+    matrices = [name for name in added if name not in row_tables]
+    for name in matrices:
+        if added[name].spec.role != "matrix":
             raise UserError(f"An adapter for PEFT has no place for {name}. Leave out --adapter.")
+
     targets: Any = targets_of(model, lora)
     text_model = "model."
     if _base_is_multimodal(state):  # Its vision model has layers of the same names.
         text_model = "model.language_model."
-        ends = "|".join(re.escape(each.removeprefix("model.")) for each in targets)
-        targets = rf"model\.language_model\.(.*\.)?({ends})"
+        endings = "|".join(re.escape(target.removeprefix("model.")) for target in targets)
+        targets = rf"model\.language_model\.(.*\.)?({endings})"
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -52,27 +58,32 @@ def export_adapter(checkpoint: Path, out: Path, dtype: str) -> None:
         "inference_mode": True,
     }
 
-    def their_name(name: str) -> str:
+    def peft_name(name: str) -> str:
         return re.sub(r"^model\.", text_model, hf_name(model, name))
 
-    ids = trained_rows(lora, state.architecture.vocab_size)
+    trained_ids = trained_rows(lora, state.architecture.vocab_size)
     with new_export(checkpoint, state, out, dtype, replace=False) as folder:
-        weights = {their_name(x): read_plain(stored, x, added[x]) for x in added if x not in tables}
-        for name in (each.replace(".new_rows", ".weight") for each in tables):
-            module = their_name(name).removesuffix(".weight")
-            config.setdefault("trainable_token_indices", {})[module] = ids
-            rows = read_plain(stored, name, declared(model)[name])[ids]
+        weights = {peft_name(name): read_plain(stored, name, added[name]) for name in matrices}
+        for table in row_tables:
+            name = table.replace(".new_rows", ".weight")
+            module = peft_name(name).removesuffix(".weight")
+            config.setdefault("trainable_token_indices", {})[module] = trained_ids
+            rows = read_plain(stored, name, parameters[name])[trained_ids]
             weights[f"{module}.token_adapter.trainable_tokens_delta"] = rows
         write_json(folder / "adapter_config.json", config)
-        weights = {f"base_model.model.{x}": y.to(getattr(torch, dtype)) for x, y in weights.items()}
+        weights = {
+            f"base_model.model.{name}": weight.to(getattr(torch, dtype))
+            for name, weight in weights.items()
+        }
         check_finite(weights, checkpoint)
         save_weights(weights, folder / "adapter_model.safetensors")
         write_input_adapter([checkpoint], state, folder)
 
 
 def _base_is_multimodal(state: State) -> bool:
+    """A state of format version 1 does not say, so then the base model's config is fetched."""
     if state.base_is_multimodal is not None or state.base_model is None:
         return bool(state.base_is_multimodal)
-    if state.architecture.model_name != "gemma3":  # The only such family that version 1 had.
+    if state.architecture.model_name != "gemma3":  # Version 1 had no other such family.
         return False
     return is_multimodal(fetch(state.base_model, ["config.json"], "The adapter's base model"))

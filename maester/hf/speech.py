@@ -23,8 +23,9 @@ def write_speech(settings: SpeechSettings, checksums: dict[str, str], folder: Pa
 
 
 def read_speech(folder: Path) -> tuple[SpeechSettings | None, dict[str, str]]:
-    """Read an export's settings, and the checksums of the frozen models that they name."""
-    if not (path := folder / SETTINGS_FILE).is_file():
+    """Reads an export's settings, and the checksums of the frozen models that they name."""
+    path = folder / SETTINGS_FILE
+    if not path.is_file():
         return None, {}
     content = read_stored(path, _FORMAT_VERSION)
     try:
@@ -35,6 +36,7 @@ def read_speech(folder: Path) -> tuple[SpeechSettings | None, dict[str, str]]:
 
 
 def read_input_adapter(folder: Path) -> dict[str, Tensor]:
+    """Reads an export's input adapter, by the names that its parameters have in the decoder."""
     try:
         return {PREFIX + name: x for name, x in load_file(folder / WEIGHTS_FILE).items()}
     except (OSError, SafetensorError) as error:

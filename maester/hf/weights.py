@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from itertools import accumulate
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -19,43 +20,56 @@ from maester.parallel.shards import Part
 
 INDEX_FILE = "model.safetensors.index.json"
 
-# Where the text model lies in Gemma's multimodal files, from transformers 4 and 5.
+# The text model has these prefixes in Gemma's multimodal files from transformers 4 and 5.
 _TEXT_PREFIXES = {"language_model.": "", "model.language_model.": "model."}
 _UNUSED = ("vision_tower.", "multi_modal_projector.", "rotary_emb.inv_freq")
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
-_Stored = tuple[Path, str, tuple[int, ...]]
-"""A tensor's file, its name there, and its shape."""
+_EMBEDDING = "model.embed_tokens.weight"
+_HEAD = "lm_head.weight"
+_ROWS_COMPARED_AT_ONCE = 2**12
 _IF_FUSED = (
     " If it has such tensors fused, load it with transformers, and save_pretrained() it with "
     "save_original_format=True."
 )
 
 
+class _Stored(NamedTuple):
+    path: Path
+    key: str
+    """The tensor has this name in its file."""
+    shape: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class HfWeights:
+    """Knows where a Hugging Face folder has each of our parameters, and reads parts of them."""
+
     places: dict[str, list[tuple[Path, str]]]
-    """For each of our tensors, or each matrix of a stack, its file and its name there."""
-    by_matrix: frozenset[str] = frozenset()
-    """The stacks that are stored that way."""
+    """This gives each parameter's file and its name there, or those of each of its experts."""
+    by_expert: frozenset[str] = frozenset()
+    """These parameters are stored as one matrix for each expert."""
     offsets: dict[str, int] = field(default_factory=dict)
-    """Where the outputs begin of one that shares a stored tensor."""
+    """A parameter that is stored fused with others begins at this row of the stored tensor."""
 
     def read(self, name: str, part: Part) -> Tensor:
-        if name in self.by_matrix:
-            return torch.stack([self._read(*x, part[1:]) for x in self.places[name][part[0]]])
+        if name in self.by_expert:
+            experts = self.places[name][part[0]]
+            return torch.stack([_read_part(path, key, part[1:]) for path, key in experts])
         if offset := self.offsets.get(name):
-            part = (*part[:-2], slice(part[-2].start + offset, part[-2].stop + offset), part[-1])
-        return self._read(*self.places[name][0], part)
+            *leading, rows, columns = part
+            part = (*leading, slice(rows.start + offset, rows.stop + offset), columns)
+        path, key = self.places[name][0]
+        return _read_part(path, key, part)
 
-    def _read(self, path: Path, key: str, part: Part) -> Tensor:
-        try:
-            with safe_open(path, "pt") as file:
-                return file.get_slice(key)[part]
-        except (OSError, SafetensorError) as error:
-            raise UserError(
-                f"forced_load_path: cannot read {path}: {first_line(error)}. Every node needs it, "
-                "so keep it, or HF_HOME, on a shared file system."
-            ) from None
+
+def _read_part(path: Path, key: str, part: Part) -> Tensor:
+    try:
+        with safe_open(path, "pt") as file:
+            return file.get_slice(key)[part]
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"forced_load_path: cannot read {path}: {first_line(error)}. Every node needs it, "
+            "so keep it, or HF_HOME, on a shared file system."
+        ) from None
 
 
 def read_hf_architecture(folder: Path) -> Architecture:
@@ -77,58 +91,85 @@ def is_multimodal(folder: Path) -> bool:
 
 
 def locate_hf_weights(folder: Path, model: Architecture, is_tied: bool) -> HfWeights:
-    """Check, from the files' headers, that they hold this model's weights and no others.
-    `is_tied` is true if their config or the job's says so."""
-    stored = _stored_tensors(folder)
+    """Checks from the files' headers that they hold this model's weights, and no others.
+
+    `is_tied` is true if either the folder's config or the job's ties the embeddings.
+    """
+    unclaimed = _stored_tensors(folder)
     if is_tied:  # Files hold the one tensor under either name, or under both.
-        for one, other in ((_EMBEDDING, _HEAD), (_HEAD, _EMBEDDING)):
-            stored |= {one: stored[other]} if other in stored and one not in stored else {}
-    embedding = stored.get(_EMBEDDING)
-    places: dict[str, list[tuple[Path, str]]] = {}
-    decoder, hf = ModelSpec(model).build(), family_of(model.model_name).hf
-    buffers, offsets = buffer_specs(decoder), dict[str, int]()
+        if _HEAD in unclaimed:
+            unclaimed.setdefault(_EMBEDDING, unclaimed[_HEAD])
+        if _EMBEDDING in unclaimed:
+            unclaimed.setdefault(_HEAD, unclaimed[_EMBEDDING])
+    embedding = unclaimed.get(_EMBEDDING)
+
+    decoder = ModelSpec(model).build()
+    buffers = buffer_specs(decoder)
     specs = parameter_specs(decoder) | buffers
-    by_matrix = frozenset(name for name, spec in specs.items() if "{}" in spec.hf_name)
+    by_expert = frozenset(name for name, spec in specs.items() if "{}" in spec.hf_name)
+    places: dict[str, list[tuple[Path, str]]] = {}
+    offsets: dict[str, int] = {}
     for names in hf_groups(specs):
-        shape = list(specs[names[0]].shape[names[0] in by_matrix :])
-        if names[1:]:
-            *starts, shape[-2] = accumulate((specs[name].shape[-2] for name in names), initial=0)
+        first = names[0]
+        shape = specs[first].shape[1:] if first in by_expert else specs[first].shape
+        if len(names) > 1:  # They are stored fused, with their rows one after another.
+            *starts, rows = accumulate((specs[name].shape[-2] for name in names), initial=0)
             offsets |= zip(names, starts, strict=True)
-        advice = _IF_FUSED * (names[0] in by_matrix)
-        for theirs in hf_tensor_names(specs[names[0]]):
-            if theirs not in stored and names[0] in buffers and theirs.endswith(".bias"):
-                continue  # A setting has added it.
-            if theirs not in stored:
-                advice += " If it is tied, set model.tie_embeddings = true." * (theirs == _HEAD)
-                raise UserError(f"forced_load_path: {folder} has no tensor {theirs}.{advice}")
-            path, key, found = stored.pop(theirs)
-            if found != (*shape,):
+            shape = (*shape[:-2], rows, shape[-1])
+        for hf_name in hf_tensor_names(specs[first]):
+            stored = unclaimed.pop(hf_name, None)
+            if stored is None:
+                if first in buffers and hf_name.endswith(".bias"):
+                    continue  # A setting has added it.
+                advice = _IF_FUSED if first in by_expert else ""
+                if hf_name == _HEAD:
+                    advice += " If it is tied, set model.tie_embeddings = true."
+                raise UserError(f"forced_load_path: {folder} has no tensor {hf_name}.{advice}")
+            if stored.shape != tuple(shape):
                 raise UserError(
-                    f"forced_load_path: {key} in {path} has the shape {found}, not {(*shape,)}."
+                    f"forced_load_path: {stored.key} in {stored.path} has the shape "
+                    f"{stored.shape}, not {tuple(shape)}."
                 )
             for name in names:
-                places.setdefault(name, []).append((path, key))
-    if (head := stored.pop(_HEAD, None)) and embedding and not _are_equal(head, embedding):
+                places.setdefault(name, []).append((stored.path, stored.key))
+
+    head = unclaimed.pop(_HEAD, None)
+    if head and embedding and not _are_equal(head, embedding):
         raise UserError(
             f"forced_load_path: {folder} has an lm_head that differs from its embedding, and "
             "tying them would lose it. Set model.tie_embeddings = false."
         )
-    left = [key for key in stored if not any(part in key for part in _UNUSED)]
-    if left := [key for key in left if not (hf and hf.is_unused(key, model))]:
-        raise UserError(f"forced_load_path: the model has no place for {left[0]} in {folder}.")
-    return HfWeights(places, by_matrix, offsets)
+    if unexpected := [key for key in unclaimed if not _is_unused(key, model)]:
+        raise UserError(
+            f"forced_load_path: the model has no place for {unexpected[0]} in {folder}."
+        )
+    return HfWeights(places, by_expert, offsets)
+
+
+def _is_unused(key: str, model: Architecture) -> bool:
+    """Says whether a stored tensor is one that the text model is known to do without."""
+    hf = family_of(model.model_name).hf
+    return any(part in key for part in _UNUSED) or bool(hf and hf.is_unused(key, model))
 
 
 def _are_equal(first: _Stored, second: _Stored) -> bool:
-    """All rows count: a head may differ only in those of new tokens."""
-    if first == second or first[2] != second[2]:
-        return first == second
-    both, rows = HfWeights({"first": [first[:2]], "second": [second[:2]]}), first[2][0]
-    parts = ((slice(start, min(start + 2**12, rows)),) for start in range(0, rows, 2**12))
-    return all(torch.equal(*(both.read(x, part).float() for x in both.places)) for part in parts)
+    """Compares all rows, as an lm_head may differ from the embedding only in new tokens' rows."""
+    if first == second:
+        return True
+    if first.shape != second.shape:
+        return False
+    rows = first.shape[0]
+    for start in range(0, rows, _ROWS_COMPARED_AT_ONCE):
+        part = (slice(start, min(start + _ROWS_COMPARED_AT_ONCE, rows)),)
+        of_first = _read_part(first.path, first.key, part).float()
+        of_second = _read_part(second.path, second.key, part).float()
+        if not torch.equal(of_first, of_second):
+            return False
+    return True
 
 
 def _stored_tensors(folder: Path) -> dict[str, _Stored]:
+    """Lists the folder's tensors from its files' headers, by their names in a plain text model."""
     if (folder / "model.safetensors").is_file():
         names = ["model.safetensors"]
     elif (folder / INDEX_FILE).is_file():
@@ -144,7 +185,8 @@ def _stored_tensors(folder: Path) -> dict[str, _Stored]:
         try:
             with safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118
-                    stored[_text_name(key)] = path, key, tuple(file.get_slice(key).get_shape())
+                    shape = tuple(file.get_slice(key).get_shape())
+                    stored[_text_name(key)] = _Stored(path, key, shape)
                 aliases |= file.metadata() or {}
         except (OSError, SafetensorError) as error:
             raise UserError(
@@ -156,6 +198,7 @@ def _stored_tensors(folder: Path) -> dict[str, _Stored]:
 
 
 def _text_name(key: str) -> str:
+    """Returns the name that a stored tensor would have in a text model with an lm_head."""
     for prefix, plain in _TEXT_PREFIXES.items():
         if key.startswith(prefix):
             key = plain + key.removeprefix(prefix)

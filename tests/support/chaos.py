@@ -64,11 +64,11 @@ def _kill_a_worker(target, call, victim, rank, pids):
 
 
 def _plant(everyone, delay, target, call, victim, rank, pids):
+    """Kills the victim, or all the job's ranks, `delay` seconds after that call of `target`."""
+
     def kill():
-        for pid in [
-            *(each for each in pids if everyone and each and each != os.getpid()),
-            os.getpid(),
-        ]:
+        others = [pid for pid in pids if pid and pid != os.getpid()] if everyone else []
+        for pid in [*others, os.getpid()]:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
 
@@ -123,7 +123,9 @@ def campaign(make_config, kills, seed=0):
 
 
 def _was_killed(config, phase, chance):
-    job, setup = JobFolder.of(config), None
+    """Starts the job with a kill planted in that phase, and checks what it leaves behind."""
+    job = JobFolder.of(config)
+    setup = None
     if phase:
         target, calls, ranks = PHASES[phase]
         delay = chance.uniform(0.001, 1.0) if phase == "a random moment" else 0
