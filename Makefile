@@ -4,19 +4,26 @@ BIN := $(VENV)/bin
 
 PARTS := defaults window muon muon_options convergence distillation checkpoint data scale tuning evaluation plan mup
 
-.PHONY: setup demo lint test test-quick test-cuda test-xla test-oldest test-newest chaos docs gpu-wheels gpu-check bench bench-cuda bench-speech $(PARTS:%=bench-%)
+.PHONY: help setup demo lint test test-quick test-cuda test-xla test-oldest test-newest chaos docs gpu-wheels gpu-check bench bench-cuda bench-speech $(PARTS:%=bench-%)
 
-setup: $(VENV)/.installed
+# The first target is the default. A target is listed by the comment that ends its line.
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z][a-z -]*:.*## / { printf "%-24s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+	@printf '%-24s %s\n' bench-PART 'Run one benchmark of: $(PARTS)'
+	@echo
+	@echo 'ARGS="..." passes options to the tests, benchmarks and checks.'
+
+setup: $(VENV)/.installed ## Build .venv, with Maester and the development tools
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
-demo: setup
+demo: setup ## Train a small Gemma 3 on 2 ranks
 	$(BIN)/maester demo
 
-lint: setup
+lint: setup ## Run ruff, mypy and the import rules
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -31,7 +38,7 @@ $(OLD_TRANSFORMERS): Makefile | setup
 	touch $@
 
 # The tests start hundreds of processes, and Python may have been told to keep no bytecode.
-test: lint $(OLD_TRANSFORMERS)
+test: lint $(OLD_TRANSFORMERS) ## Lint, and run all tests that need no CUDA build
 	$(BIN)/python -m compileall -q maester tests/support
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
@@ -44,7 +51,7 @@ QUICK := config models/test_parity.py models/test_flavors.py $(patsubst %,tuning
 	$(patsubst %,cluster/test_%.py,attempts submit) \
 	optimizers/test_groups.py checkpoint/test_stored_formats.py test_resolve.py test_project.py
 
-test-quick: setup
+test-quick: setup ## Run the cheapest tests of each part
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(QUICK:%=tests/%)
 
 # The two ends of the tested range of torch, each in an environment of its own.
@@ -57,10 +64,10 @@ test-quick: setup
 		--requirement $< --editable ".[dev]"
 	touch $@
 
-test-oldest test-newest: test-%: .venv-%/.installed $(OLD_TRANSFORMERS)
+test-oldest test-newest: test-%: .venv-%/.installed $(OLD_TRANSFORMERS) ## Run the tests on the oldest or newest supported torch
 	.venv-$*/bin/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
-test-cuda: .venv-newest/.installed
+test-cuda: .venv-newest/.installed ## Run the CUDA paths under a stand-in for the driver
 	$(<D)/bin/python -m tests.cuda.null_gpu $(<D)/bin/pytest tests/cuda --numprocesses 2 --dist worksteal $(ARGS)
 
 # torch-xla is built for one torch, and its newest for 2.9. Any conda can take micromamba's place.
@@ -75,13 +82,13 @@ CONDA ?= micromamba
 		torch-xla==2.9.0 hypothesis pytest pytest-xdist
 	touch $@
 
-test-xla: .venv-xla/.installed
+test-xla: .venv-xla/.installed ## Train on XLA's CPU plug-in, in a conda environment
 	$(<D)/bin/pytest tests/xla --numprocesses 2 --dist worksteal $(ARGS)
 
-bench: setup
+bench: setup ## Compare throughput with other trainers
 	$(BIN)/python -m benchmarks.throughput $(ARGS)
 
-bench-cuda: .venv-newest/.installed
+bench-cuda: .venv-newest/.installed ## Model the time of each recipe's step on H100s
 	$(<D)/bin/python -m tests.cuda.null_gpu $(<D)/bin/python -m tests.cuda.bench $(ARGS)
 
 # Piper speaks the benchmark's data. It is under the GPL, and so stays apart.
@@ -90,10 +97,10 @@ bench-cuda: .venv-newest/.installed
 	$(@D)/bin/pip install --quiet piper-tts==1.8.0 onnx
 	touch $@
 
-bench-speech: setup .venv-piper/.installed
+bench-speech: setup .venv-piper/.installed ## Train and score a small speech model
 	$(BIN)/python -m benchmarks.speech .venv-piper/bin/python $(ARGS)
 
-docs: setup
+docs: setup ## Write docs/settings.md from the code
 	$(BIN)/python -m maester.config.reference > docs/settings.md
 
 $(PARTS:%=bench-%): bench-%: setup
@@ -102,11 +109,11 @@ $(PARTS:%=bench-%): bench-%: setup
 # Without a finished setup these two take the Python that is there, as in a container.
 AT_HAND = $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
 
-gpu-wheels:
+gpu-wheels: ## Gather the wheels that gpu-check needs in a container without a network
 	$(AT_HAND) -m benchmarks.wheels gather $(ARGS)
 
-gpu-check:
+gpu-check: ## Check kernels and short jobs on a real GPU
 	$(AT_HAND) -m benchmarks.wheels run benchmarks.gpu_check $(ARGS)
 
-chaos: setup
+chaos: setup ## Kill a job many times, and check that it resumes exactly
 	$(BIN)/python -m tests.support.chaos $(ARGS)
