@@ -27,7 +27,7 @@ from maester.speech.prepared import open_prepared
 from maester.speech.records import CODES, FEATURES, TEXT
 from maester.speech.sizes import layout_of
 from maester.speech.whisper import Whisper
-from maester.training.inference import built, load_for_evaluation
+from maester.training.inference import build_for_evaluation, load_for_evaluation
 
 RECIPE, JUDGE = "speech_small", "openai/whisper-base"
 VOICES = ["en_US-john-medium", "en_US-ljspeech-medium", "en_GB-cori-high"]
@@ -72,7 +72,7 @@ def score() -> None:
         spec = find_weights(config, world, overrides)
         settings = spec.model.speech
         assert settings
-        runner, _ = built(spec, config, world, lambda _: None)
+        runner, _ = build_for_evaluation(spec, config, world, lambda _: None)
         load_for_evaluation(spec, runner, config.seed)
         files, _ = open_prepared("data/speech/held-out", "", settings)
         rows = [file.read(row) for file in files for row in range(file.rows)]

@@ -157,7 +157,6 @@ Feature = Literal[
     "training",
     "sharded weights",
     "FSDP2",
-    "pipeline parallelism",
     "async tensor parallelism",
     "compile",
     "compiled autograd",
@@ -264,7 +263,6 @@ PRIVATE_APIS: dict[Feature, list[Api]] = {
             Defines(_FSDP, "unsharded_grad_dtype"), Defines(_FSDP, "to_accumulated_grad_if_needed")
         ),
     ],
-    "pipeline parallelism": [],
     "async tensor parallelism": [
         Name("torch._inductor.config:_micro_pipeline_tp"),
         Reads("torch._inductor.fx_passes", "_micro_pipeline_tp"),

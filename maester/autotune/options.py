@@ -7,7 +7,7 @@ import torch
 
 from maester.config.settings import AttentionBackend
 from maester.kernels import backends, liger
-from maester.parallel.layouts import other_chunks
+from maester.parallel.layouts import other_expert_chunks
 from maester.parallel.microbatches import microbatch_sizes
 from maester.parallel.model import loss_chunk
 from maester.planning.estimate import Estimate
@@ -27,13 +27,13 @@ def changes_to_try(estimate: Estimate, device: torch.device) -> list[Change]:
     """Returns the changes that apply to this job and device, the most promising first."""
     step, is_cpu = estimate.step, estimate.machine.is_cpu
     choices: dict[str, list[Any]] = {"ac_mode": ["auto", "none", "selective"]}
-    if estimate.sharers > 1:
+    if estimate.fsdp_ranks > 1:
         choices["fsdp_reshard_after_forward"] = ["auto", "never", "default"]
     choices["train_batch_size"] = _nearby_microbatch_sizes(estimate)
     choices["attention_backend"] = _usable_attention_backends(estimate, device)
     if estimate.has_fsdp:
         choices["gradient_accumulation_sync_each_step"] = [False, True]
-    choices |= other_chunks(step, is_cpu)
+    choices |= other_expert_chunks(step, is_cpu)
     if not liger.obstacle(device):
         choices["enable_liger"] = [False, True]
     if step.enable_cut_cross_entropy:

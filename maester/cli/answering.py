@@ -20,7 +20,7 @@ from maester.speech.encoding import read_question
 from maester.speech.records import Features, stacked
 from maester.speech.sizes import layout_of, vectors_of
 from maester.speech.whisper import Whisper
-from maester.training.inference import built, load_for_evaluation
+from maester.training.inference import build_for_evaluation, load_for_evaluation
 
 
 def answer_aloud(config: Config, world: World, overrides: Overrides, audio: Path, out: Path) -> int:
@@ -49,7 +49,7 @@ def answer_aloud(config: Config, world: World, overrides: Overrides, audio: Path
     for warning in spec.warnings:
         say_if_a_warning(f"Warning: {warning}")
     features = world.from_rank0(listen)
-    runner, _ = built(spec, config, world, say_if_a_warning)
+    runner, _ = build_for_evaluation(spec, config, world, say_if_a_warning)
     load_for_evaluation(spec, runner, config.seed)
     limit = overrides.get("evaluation.max_new_tokens")
     (ids,) = answers([features], spec, runner, int(limit) if limit else None)

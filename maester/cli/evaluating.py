@@ -12,7 +12,7 @@ from maester.evaluation.evaluator import Evaluator
 from maester.monitor.sinks import Metrics, Sample
 from maester.resolve.start import Start
 from maester.resolve.weights import Overrides, find_weights
-from maester.training.inference import built, load_for_evaluation
+from maester.training.inference import build_for_evaluation, load_for_evaluation
 
 
 class _Results(NamedTuple):
@@ -58,7 +58,7 @@ def _evaluate(
 
     for warning in spec.warnings:
         warn(warning)
-    runner, validator = built(spec, config, world, say)
+    runner, validator = build_for_evaluation(spec, config, world, say)
     with closing(Evaluator(spec.evaluation, runner, warn)) as evaluator:
         evaluator.require_tasks()
         load_for_evaluation(spec, runner, config.seed)

@@ -7,7 +7,7 @@ from maester.cli.arguments import Parser
 from maester.launcher import usable_cores
 
 if TYPE_CHECKING:
-    from maester.hardware.detection import Found
+    from maester.hardware.detection import DeviceGroup
 
 
 def run(words: list[str]) -> int:
@@ -26,12 +26,12 @@ def run(words: list[str]) -> int:
     return 0
 
 
-def _as_json(devices: "Found") -> dict[str, Any]:
+def _as_json(devices: "DeviceGroup") -> dict[str, Any]:
     card = devices.card._asdict() if devices.card else {}
     return {"kind": devices.kind, "count": devices.count, "remark": devices.remark, **card}
 
 
-def _as_line(devices: "Found") -> str:
+def _as_line(devices: "DeviceGroup") -> str:
     card = devices.card
     if devices.kind == "CPU":
         facts = [f"{devices.count} core(s)"]

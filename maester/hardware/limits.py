@@ -82,7 +82,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return has_sign or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
-def is_of_the_host(error: BaseException) -> bool:
+def is_host_out_of_memory(error: BaseException) -> bool:
     """Returns whether an out-of-memory error is about the host's memory and not a device's."""
     return not (
         isinstance(error, torch.OutOfMemoryError)

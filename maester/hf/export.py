@@ -29,7 +29,7 @@ from maester.models.decoder import Decoder
 from maester.models.hf_format import (
     architecture_to_hf,
     check_export,
-    folded,
+    fold_multiplier,
     hf_groups,
     hf_tensor_names,
 )
@@ -207,7 +207,7 @@ def read_plain(stored: StoredWeights, name: str, source: Declared) -> Tensor:
         like = source.layer.get_parameter(key)
         return stored.read(name.removesuffix(source.key) + key, like.shape, like.dtype)
 
-    return folded(source.layer.to_plain(source.key, read), source.spec)
+    return fold_multiplier(source.layer.to_plain(source.key, read), source.spec)
 
 
 def _pop_as_hf_tensors(

@@ -20,7 +20,7 @@ from maester.hf.export import (
 from maester.hf.weights import is_multimodal
 from maester.hub import fetch
 from maester.models.layers.base import declared, hf_name
-from maester.models.transforms.lora import targets_of, trained_rows
+from maester.models.transforms.lora import matched_lora_targets, trained_rows
 
 
 def export_adapter(checkpoint: Path, out: Path, dtype: str) -> None:
@@ -40,7 +40,7 @@ def export_adapter(checkpoint: Path, out: Path, dtype: str) -> None:
         if added[name].spec.role != "matrix":
             raise UserError(f"An adapter for PEFT has no place for {name}. Leave out --adapter.")
 
-    targets: Any = targets_of(model, lora)
+    targets: Any = matched_lora_targets(model, lora)
     text_model = "model."
     if _base_is_multimodal(state):  # Its vision model has layers of the same names.
         text_model = "model.language_model."

@@ -98,10 +98,6 @@ class JobFolder:
         return self.root / "wandb" / "run_id"
 
     @property
-    def lock(self) -> Path:
-        return self.root / ".lock"
-
-    @property
     def attempts(self) -> Path:
         return self.root / "attempts.json"
 

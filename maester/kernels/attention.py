@@ -55,7 +55,7 @@ class _Causal:
 
 
 @dataclass(frozen=True)
-class Inferring:
+class InferenceMask:
     """This takes the place of a mask in a pass that scores or generates."""
 
     inference: Inference
@@ -63,7 +63,7 @@ class Inferring:
 
 
 @dataclass(frozen=True)
-class Watched:
+class MaxLogitMask:
     """This wraps a mask with its runs of keys, so that QK-clip can measure the visible logits."""
 
     mask: "Mask"
@@ -71,14 +71,14 @@ class Watched:
     last: Tensor
 
 
-Mask = _Spans | _Causal | Documents | BlockMask | Inferring | Watched
+Mask = _Spans | _Causal | Documents | BlockMask | InferenceMask | MaxLogitMask
 
 
-def watched(make: Callable[..., Mask], *args: Any, **options: Any) -> Watched:
-    """Makes the mask that `make` would, and wraps it as `Watched`."""
+def make_max_logit_mask(make: Callable[..., Mask], *args: Any, **options: Any) -> MaxLogitMask:
+    """Makes the mask that `make` would, and wraps it as `MaxLogitMask`."""
     spans = make(*args, **options | {"plain": True})
     assert isinstance(spans, _Spans)
-    return Watched(make(*args, **options), spans.first, spans.last)
+    return MaxLogitMask(make(*args, **options), spans.first, spans.last)
 
 
 def make_mask(
@@ -126,7 +126,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> Tens
 
     q has that shape too. k and v are (batch, keys, kv_heads, dim).
     """
-    assert not isinstance(mask, (Inferring, Watched))
+    assert not isinstance(mask, (InferenceMask, MaxLogitMask))
     precision = q.dtype
     q, k, v = upcast(q), upcast(k), upcast(v)
     if isinstance(mask, _Spans):

@@ -16,7 +16,7 @@ def matmul_with_copy(x: Tensor, weights: list[Tensor]) -> Tensor:
     return x @ torch.cat(weights).T
 
 
-def matmul_with_passing_copy(x: Tensor, weights: list[Tensor]) -> Tensor:
+def matmul_with_recomputed_copy(x: Tensor, weights: list[Tensor]) -> Tensor:
     """Concatenates the weights again in backward, so that the copy takes no memory in between."""
     return x @ checkpoint(torch.cat, weights, use_reentrant=False, preserve_rng_state=False).T
 

@@ -14,7 +14,7 @@ from maester.kernels.matmul import upcast
 from maester.kernels.plain_attention import TILE_SCORES
 
 
-def report_peaks(
+def report_max_logits(
     q: Tensor, k: Tensor, peaks: Tensor | None, first: Tensor, last: Tensor, scale: float
 ) -> Tensor:
     """Returns `q`, and makes each head's largest logit the gradient of `peaks`, (heads,).

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from maester.config.architecture import Architecture
-from maester.kernels.attention import Inferring, Mask, make_mask
+from maester.kernels.attention import InferenceMask, Mask, make_mask
 from maester.kernels.inference import Inference
 from maester.models.family import Family
 from maester.models.layers.base import Layer
@@ -29,7 +29,7 @@ class DropoutSeeds:
 
     is_needed = False
     """A layer with dropout sets this, and the trainer then draws the seeds."""
-    keys: Tensor | None = None
+    per_token: Tensor | None = None
     """These are the seeds, (batch, length). They are None outside training."""
 
 
@@ -109,7 +109,7 @@ class Decoder(Layer):
         A `segment` runs alone, from the `hidden` states that the one before it has returned.
         With speech `features`, (batch, count, width), the id -1 - n stands for feature n.
         """
-        self.dropout_seeds.keys = dropout_seeds
+        self.dropout_seeds.per_token = dropout_seeds
         segment = segment or self.segments[0]
         if hidden is None:
             x, tied_weight = self.embed(ids, features)
@@ -154,7 +154,7 @@ class Decoder(Layer):
         masks: dict[int, Mask] = {}
         for window in {block.window for block in blocks}:
             if inference:
-                masks[window] = Inferring(inference, window)
+                masks[window] = InferenceMask(inference, window)
             else:
                 masks[window] = self._mask(positions, window, x.dtype, document_starts)
         rope_tables = {rope: rope.table(positions) for rope in {block.rope for block in blocks}}

@@ -47,7 +47,7 @@ def hf_groups(specs: Mapping[str, ParameterSpec]) -> list[list[str]]:
     return list(groups.values())
 
 
-def folded(weight: Tensor, spec: ParameterSpec) -> Tensor:
+def fold_multiplier(weight: Tensor, spec: ParameterSpec) -> Tensor:
     """Folds muP's multiplier, which transformers' model lacks, into a float32 weight."""
     if spec.multiplier == 1:
         return weight

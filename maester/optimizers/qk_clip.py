@@ -48,7 +48,7 @@ class QkClip:
             # A layer reports its peaks as this tensor's gradient, which also works when compiled.
             peaks = torch.zeros_like(self._peaks[row, own], requires_grad=True)
             peaks.register_post_accumulate_grad_hook(partial(_keep_largest, self._peaks[row, own]))
-            modules_of(layer, DotProduct)[0].use_peaks(peaks)
+            modules_of(layer, DotProduct)[0].use_max_logits(peaks)
 
     def begin_step(self) -> None:
         self._peaks.zero_()

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from maester.config.settings import OptimizerGroup, StepSettings
 from maester.distributed.dims import ParallelDims
 from maester.models.decoder import Decoder
-from maester.parallel.layouts import experts_of
+from maester.parallel.layouts import expert_count
 
 Collective = Literal[
     "all-reduce", "all-gather", "reduce-scatter", "all-to-all", "broadcast", "send"
@@ -72,7 +72,7 @@ def communicators_of(
         expert_shard_ranks = shard_ranks // dims.ep
         # Muon sends nothing between ranks that each hold whole experts.
         of_experts = of_weights
-        if experts_of(model) % shard_ranks == 0:
+        if expert_count(model) % shard_ranks == 0:
             of_experts = tuple(each for each in of_weights if each != "all-to-all")
         of_expert_tensor: tuple[Collective, ...] = tuple(
             dict.fromkeys([*of_optimizers, "all-reduce"])

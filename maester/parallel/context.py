@@ -19,7 +19,7 @@ from maester.config.settings import INPUT_FEATURES
 from maester.distributed.collectives import all_gather, all_to_all
 from maester.distributed.mesh import Mesh
 from maester.hardware.device import to_device
-from maester.kernels.attention import Inferring
+from maester.kernels.attention import InferenceMask
 from maester.models.decoder import Decoder, MakeMask
 from maester.models.layers.attention import DotProduct
 from maester.models.layers.base import modules_of
@@ -145,7 +145,7 @@ def _fetch_keys(
     q, k and v are (batch, this rank's tokens, heads, head_dim).
     """
     q, k, v, mask = args
-    if isinstance(mask, Inferring):  # Then each rank has whole sequences of its own.
+    if isinstance(mask, InferenceMask):  # Then each rank has whole sequences of its own.
         return args
     if not _has_window(window, ranks, k.size(1) // 2):
         return q, *_gather_keys(k, v, group), mask

@@ -40,7 +40,7 @@ def fuse_projections(model: Decoder, mesh: Mesh, settings: StepSettings) -> None
                 continue
             linears = [getattr(layer, name) for name in names]
             if settings.enable_async_tensor_parallel:  # It only finds torch's own matmul.
-                kernel = fused_matmul.matmul_with_passing_copy
+                kernel = fused_matmul.matmul_with_recomputed_copy
             elif is_cast:
                 kernel = fused_matmul.matmul_with_copy
             elif any(each.specs["weight"].shares_heads(mesh.dims.tp) for each in linears):

@@ -29,7 +29,7 @@ SETTING_NAMES = {
 
 def dims_used_by(dims: ParallelDims, model: Decoder) -> ParallelDims:
     """Returns the layout of a frozen model. A dense one makes no use of the expert ranks."""
-    return dims if experts_of(model) else replace(dims, ep=1)
+    return dims if expert_count(model) else replace(dims, ep=1)
 
 
 def resolve_dims(settings: ParallelSettings, world_size: int) -> ParallelDims:
@@ -79,7 +79,7 @@ def for_ranks(settings: S, ranks: int, kept: Collection[str]) -> S:
     return settings.changed(**{name: ParallelSettings.model_fields[name].default for name in names})
 
 
-def chunks_of(settings: ParallelSettings, on_cpu: bool) -> int:
+def expert_chunks_of(settings: ParallelSettings, on_cpu: bool) -> int:
     """Returns in how many chunks a microbatch's tokens travel to their experts.
 
     Two let one travel during the other's compute, for which a CPU has no spare cores.
@@ -87,11 +87,11 @@ def chunks_of(settings: ParallelSettings, on_cpu: bool) -> int:
     return settings.expert_parallel_chunks or (1 if on_cpu else 2)
 
 
-def other_chunks(settings: ParallelSettings, on_cpu: bool) -> dict[str, list[int]]:
+def other_expert_chunks(settings: ParallelSettings, on_cpu: bool) -> dict[str, list[int]]:
     """Returns the other values of `expert_parallel_chunks` that `maester tune` can try."""
     if settings.expert_parallel_degree == 1:
         return {"expert_parallel_chunks": []}
-    return {"expert_parallel_chunks": [2 if chunks_of(settings, on_cpu) == 1 else 1]}
+    return {"expert_parallel_chunks": [2 if expert_chunks_of(settings, on_cpu) == 1 else 1]}
 
 
 def fewest_ranks(settings: ParallelSettings) -> int:
@@ -110,7 +110,7 @@ def check_layout(dims: ParallelDims, model: Decoder, seq_len: int, infers: bool 
 
     `infers` says that the job also scores tasks or generates text.
     """
-    _check_experts(dims, experts_of(model))
+    _check_experts(dims, expert_count(model))
     _check_token_mixing(dims, model, infers)
     if reason := _tensor_problem(dims.tp, model):
         fitting = [n for n in divisors(model.architecture.n_heads) if not _tensor_problem(n, model)]
@@ -137,7 +137,7 @@ def check_layout(dims: ParallelDims, model: Decoder, seq_len: int, infers: bool 
 
 def layouts(world: int, model: Decoder, seq_len: int) -> Iterator[ParallelDims]:
     """Yields every layout of `world` ranks that has no pipeline and that `check_layout` accepts."""
-    experts = experts_of(model) or 1
+    experts = expert_count(model) or 1
     for tp in divisors(world):
         if _tensor_problem(tp, model):
             continue
@@ -154,7 +154,7 @@ def layouts(world: int, model: Decoder, seq_len: int) -> Iterator[ParallelDims]:
                     )
 
 
-def experts_of(model: Decoder) -> int:
+def expert_count(model: Decoder) -> int:
     """Counts the experts in each MoE layer. A dense model has 0."""
     sizes = model.architecture
     return sizes.n_experts if sizes.n_dense_layers < sizes.n_layers else 0

@@ -19,7 +19,7 @@ Losses = Callable[[Microbatch], list[Tensor]]
 """Runs a forward pass. Returns the loss that is logged, and then the auxiliary losses."""
 
 
-def run_in_turn(
+def accumulate_microbatches(
     model: ParallelModel,
     settings: StepSettings,
     count: int,

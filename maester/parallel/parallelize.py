@@ -7,7 +7,7 @@ import torch
 from maester.config.settings import StepSettings
 from maester.distributed.mesh import Mesh
 from maester.hardware.device import has_host_memory_only
-from maester.kernels.attention import watched
+from maester.kernels.attention import make_max_logit_mask
 from maester.models.decoder import Decoder
 from maester.models.layers.base import Layer, modules_of
 from maester.models.spec import ModelSpec
@@ -18,8 +18,8 @@ from maester.parallel.expert import apply_expert_parallel, expert_units
 from maester.parallel.float8 import agree_on_scales, gathers_in_float8, mark_weights
 from maester.parallel.fsdp import apply_fsdp
 from maester.parallel.fused_projections import fuse_projections
-from maester.parallel.layouts import chunks_of
-from maester.parallel.pipeline.stages import deal
+from maester.parallel.layouts import expert_chunks_of
+from maester.parallel.pipeline.stages import split_into_stages
 from maester.parallel.pipeline.weight_gradients import WeightGradients, make_placeholder
 from maester.parallel.tensor import apply_tensor_parallel
 from maester.torch_compat import enable_async_tensor_parallel
@@ -30,7 +30,7 @@ def build_model(spec: ModelSpec, mesh: Mesh, settings: StepSettings) -> Decoder:
     model = spec.build(mesh.device)
     choose_kernels(model, settings, mesh.device)
     if settings.qk_clip_threshold:
-        model.use_masks(lambda make_mask: partial(watched, make_mask))
+        model.use_masks(lambda make_mask: partial(make_max_logit_mask, make_mask))
     parallelize(model, mesh, settings)
     model.to_empty(device="cpu" if settings.enable_cpu_offload else mesh.device)
     for layer in modules_of(model, Layer):  # Buffers are never offloaded.
@@ -59,7 +59,9 @@ def parallelize(model: Decoder, mesh: Mesh, settings: StepSettings) -> None:
         apply_tensor_parallel(model, mesh.tensor)
         if settings.enable_async_tensor_parallel:
             enable_async_tensor_parallel(mesh.tensor.get_group().group_name)
-    apply_expert_parallel(model, mesh, chunks_of(settings, has_host_memory_only(mesh.device)))
+    apply_expert_parallel(
+        model, mesh, expert_chunks_of(settings, has_host_memory_only(mesh.device))
+    )
     if mesh.dims.cp > 1:
         apply_context_parallel(model, mesh.context)
     checkpoint_and_compile(model, settings)
@@ -71,7 +73,7 @@ def parallelize(model: Decoder, mesh: Mesh, settings: StepSettings) -> None:
 
 def _keep_own_stages(model: Decoder, mesh: Mesh, settings: StepSettings) -> None:
     """Drops the other pipeline ranks' blocks, and for ZB-V splits the backward pass of the rest."""
-    stages = deal(model, mesh.dims.pp, settings.pipeline_schedule, settings.seq_len)
+    stages = split_into_stages(model, mesh.dims.pp, settings.pipeline_schedule, settings.seq_len)
     model.keep_only(stages.of_rank(mesh.pipeline_rank))
     if settings.pipeline_schedule != "zbv":
         return

@@ -34,7 +34,7 @@ from maester.parallel.communicators import communicators_of
 from maester.parallel.fsdp import gathered_units, needs_fsdp
 from maester.parallel.layouts import resolve_dims
 from maester.parallel.pipeline.schedules import bubble
-from maester.parallel.pipeline.stages import Stages, deal
+from maester.parallel.pipeline.stages import Stages, split_into_stages
 from maester.planning.buffers import nccl_gib
 
 GIB = 2**30
@@ -228,7 +228,7 @@ class Estimate:
         return needs_fsdp(self.step, self.dims)
 
     @property
-    def sharers(self) -> int:
+    def fsdp_ranks(self) -> int:
         """Counts the ranks over which FSDP shards one tensor rank's weights."""
         return self.dims.dp_shard * self.dims.cp
 
@@ -243,7 +243,7 @@ class Estimate:
     def own(self, measure: Measure) -> float:
         """Sums a measure of all weights, over the shards that one rank stores."""
         total = sum(getattr(each, measure) for each in self.weights.values())
-        return total / self.dims.tp / self.sharers
+        return total / self.dims.tp / self.fsdp_ranks
 
     @property
     def head_role(self) -> WeightRole:
@@ -330,7 +330,7 @@ class Estimate:
     def _stages_of(self, model: Decoder) -> Stages:
         arguments = model, self.dims.pp, self.step.pipeline_schedule, self.step.seq_len
         if (key := ("stages", arguments)) not in self._cache:
-            self._cache[key] = deal(*arguments)
+            self._cache[key] = split_into_stages(*arguments)
         return self._cache[key]
 
     def _shares_in(self, segments: Sequence[Segment]) -> dict[WeightRole, float]:

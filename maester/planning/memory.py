@@ -92,7 +92,7 @@ def _memory_of_rank(estimate: Estimate) -> Memory:
     teacher = estimate.teacher_bytes
     weights = optimizer = final_gradients = 0.0
     if not _is_offloaded(estimate):
-        weights = estimate.own("stored") + teacher.weights / estimate.sharers
+        weights = estimate.own("stored") + teacher.weights / estimate.fsdp_ranks
         optimizer = estimate.own("optimizer")
         final_gradients = FLOAT32_BYTES * estimate.own("trained")
     if estimate.has_fsdp:  # A frozen model's last block and lm_head stay gathered.
@@ -148,7 +148,9 @@ def _moments(estimate: Estimate, final_gradients: float) -> list[_Moment]:
     tied_gradient = computed_itemsize * head_elements if is_tied else 0
     # The gradient of any other is reduced at once.
     head_reduction = 0 if is_tied else reduced_itemsize * head_elements
-    head_shard = 0 if is_tied or accumulated else FLOAT32_BYTES * head_elements / estimate.sharers
+    head_shard = (
+        0 if is_tied or accumulated else FLOAT32_BYTES * head_elements / estimate.fsdp_ranks
+    )
 
     activations = _activations(estimate)
     one_blocks_activations = estimate.tokens * estimate.block.saved
@@ -182,7 +184,7 @@ def _moments(estimate: Estimate, final_gradients: float) -> list[_Moment]:
         + _gathered_block_bytes(estimate, 3)
         + last_reduction,
     )
-    embedding_shard = FLOAT32_BYTES * embedding_elements / estimate.sharers
+    embedding_shard = FLOAT32_BYTES * embedding_elements / estimate.fsdp_ranks
     in_first_block = _Moment(
         gradients=max(accumulated, final_gradients - embedding_shard),
         activations=activations.of_other_microbatches + one_blocks_activations + temporaries,
@@ -346,7 +348,7 @@ def _muon_bytes(estimate: Estimate) -> float:
         return 0
     # A matrix, or a rank's share of a layer's experts, is never split.
     largest_elements = max(
-        math.prod(shape[-2:]) * max(1, math.prod(shape[:-2]) / estimate.sharers)
+        math.prod(shape[-2:]) * max(1, math.prod(shape[:-2]) / estimate.fsdp_ranks)
         for shape in estimate.shapes["in_muon"]
     )
     # Replicas share the matrices out among themselves, too.
@@ -374,7 +376,7 @@ def _unfused_optimizer_bytes(estimate: Estimate) -> float:
     if not estimate.machine.is_cpu:
         return estimate.own("unfused")
     largest_elements = max(map(math.prod, estimate.shapes["unfused"]), default=0)
-    largest_shard = FLOAT32_BYTES * largest_elements / estimate.sharers / estimate.dims.tp
+    largest_shard = FLOAT32_BYTES * largest_elements / estimate.fsdp_ranks / estimate.dims.tp
     return 2 * min(estimate.own("unfused"), largest_shard)
 
 
@@ -399,7 +401,7 @@ def _pinning_factor(estimate: Estimate) -> float:
     """Returns by how much pinned tensors grow, where each is rounded up to a power of two."""
     if not estimate.machine.rounds_pinned_memory:
         return 1
-    ranks = estimate.sharers * estimate.dims.tp
+    ranks = estimate.fsdp_ranks * estimate.dims.tp
     shards = [(size / ranks, count) for size, count in estimate.tensor_sizes.items() if size]
     rounded = sum(count * 2 ** math.ceil(math.log2(size)) for size, count in shards)
     return rounded / sum(count * size for size, count in shards)

@@ -32,7 +32,7 @@ def traffic(estimate: Estimate) -> dict[str, float]:
     kept_share = min(1, estimate.gathered_units / (estimate.layers + 1))
     gathers = kept_share + (1 - kept_share) * 2 * microbatches
     weights = gathers * _sent_by_fsdp(estimate, "working")
-    teacher = microbatches * estimate.teacher_bytes.weights * _sent_share(estimate.sharers)
+    teacher = microbatches * estimate.teacher_bytes.weights * _sent_share(estimate.fsdp_ranks)
 
     reductions = microbatches if step.gradient_accumulation_sync_each_step else 1
     gradients = estimate.reduce_itemsize * reductions * _sent_by_fsdp(estimate, "trained")
@@ -41,7 +41,7 @@ def traffic(estimate: Estimate) -> dict[str, float]:
 
     # Muon sends each matrix in 16 bits to the rank that orthogonalizes it, and back.
     muon_one_way = estimate.own("in_muon") / 2
-    muon = 2 * muon_one_way * _sent_share(estimate.sharers * dims.tp)
+    muon = 2 * muon_one_way * _sent_share(estimate.fsdp_ranks * dims.tp)
 
     # Within a block, activations travel in forward, in backward, and in a repeated forward.
     passes = 2 + _share_of_blocks(estimate, "full")
@@ -103,8 +103,8 @@ def _sent_by_fsdp(estimate: Estimate, measure: Measure) -> float:
     """Returns how much of that measure a rank sends to gather, or to reduce, all weights once."""
     experts = estimate.gathered(measure, "experts")
     others = estimate.gathered(measure) - experts
-    expert_sharers = estimate.sharers / estimate.dims.ep
-    return others * _sent_share(estimate.sharers) + experts * _sent_share(expert_sharers)
+    expert_sharers = estimate.fsdp_ranks / estimate.dims.ep
+    return others * _sent_share(estimate.fsdp_ranks) + experts * _sent_share(expert_sharers)
 
 
 def _share_of_blocks(estimate: Estimate, mode: Checkpointing) -> float:

@@ -19,7 +19,7 @@ from maester.objectives.distillation import Distillation
 from maester.objectives.registry import objective_of
 from maester.parallel.layouts import check_layout, dims_used_by
 from maester.parallel.pipeline.stages import check_pipeline
-from maester.resolve.layer_checks import probe_layers
+from maester.resolve.layer_checks import check_plugin_layers
 from maester.resolve.start import Start, find_start
 from maester.resolve.tokenizer import keeps_ids
 
@@ -92,7 +92,7 @@ def checked_frozen_model(
         model = teacher.model.build()
         check_layout(dims_used_by(dims, model), model, config.seq_len)
         check_pipeline(model, config.part(StepSettings))
-        probe_layers(teacher.model, dims, infers=False)
+        check_plugin_layers(teacher.model, dims, infers=False)
         if keeps_ids(teacher.start, tokenizer, and_no_more=True) is False:
             raise UserError(
                 f"{name} has another vocabulary than the job's tokenizer. Take a "

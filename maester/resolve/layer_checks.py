@@ -20,7 +20,7 @@ _TOLERANCE = 1e-3
 
 
 @torch.no_grad()
-def probe_layers(spec: ModelSpec, dims: ParallelDims, infers: bool) -> list[str]:
+def check_plugin_layers(spec: ModelSpec, dims: ParallelDims, infers: bool) -> list[str]:
     """Refuses a plug-in's sublayers if they would train wrongly on this layout.
 
     Returns warnings about those that cannot run on the CPU, and so cannot be checked.

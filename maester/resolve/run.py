@@ -51,7 +51,7 @@ from maester.resolve.batch import global_batch
 from maester.resolve.data import data_spec_of, open_dataset, open_held_out, stored_settings
 from maester.resolve.frozen_model import checked_frozen_model, with_pinned_teachers
 from maester.resolve.inheritance import rewarm_of, skips_of_the_trunk, with_optimizer
-from maester.resolve.layer_checks import probe_layers
+from maester.resolve.layer_checks import check_plugin_layers
 from maester.resolve.model import model_spec_of
 from maester.resolve.resume import check_restart, rope_warnings
 from maester.resolve.spec import JobSpec, RunSpec
@@ -179,7 +179,7 @@ def _resolve_stage(span: Span, start: Start, job: _Job) -> tuple[RunSpec, Estima
     architecture = model_spec.architecture
     model = model_spec.build()
     check_layout(dims, model, step.seq_len, config.evaluation.is_on)
-    layer_warnings = probe_layers(model_spec, dims, config.evaluation.is_on)
+    layer_warnings = check_plugin_layers(model_spec, dims, config.evaluation.is_on)
     frozen = checked_frozen_model(config, tokenizer, architecture.vocab_size, dims)
     machine = machine_for(config, job.device)
     step, speed_warnings = _usable_step(config, step, model, dims, machine, job.device)

@@ -130,7 +130,6 @@ def require_torch_support(
     used: dict[Feature, bool] = {
         "sharded weights": is_sharded or dims.tp > 1,
         "FSDP2": is_sharded,
-        "pipeline parallelism": dims.pp > 1,
         "async tensor parallelism": step.enable_async_tensor_parallel and dims.tp > 1,
         "compile": step.compile,
         "compiled autograd": step.compile and step.enable_compiled_autograd,

@@ -31,7 +31,7 @@ from maester.models.spec import ModelSpec, parameter_shapes
 from maester.parallel.layouts import check_layout, for_ranks, resolve_dims
 from maester.resolve.batch import guess_global_batch
 from maester.resolve.data import data_spec_of, open_held_out
-from maester.resolve.layer_checks import probe_layers
+from maester.resolve.layer_checks import check_plugin_layers
 from maester.resolve.model import model_spec_of, speech_differences
 from maester.resolve.speed_settings import require_torch_support, usable_settings
 from maester.resolve.start import Start, find_start, newest_start
@@ -90,7 +90,9 @@ def resolve_weights(
     dims = resolve_dims(config, world_size)
     decoder = model.build()
     check_layout(dims, decoder, config.seq_len, config.evaluation.is_on)
-    warnings = untested_version_warnings() + probe_layers(model, dims, config.evaluation.is_on)
+    warnings = untested_version_warnings() + check_plugin_layers(
+        model, dims, config.evaluation.is_on
+    )
     step = config.part(StepSettings).changed(qk_clip_threshold=None)
     if not config.dataset.eval_dirs:  # Tasks and prompts never run compiled.
         step = step.changed(compile=False)

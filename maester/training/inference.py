@@ -18,7 +18,7 @@ from maester.training.guards.kernel_check import with_sound_kernels
 from maester.training.loading import load_frozen
 
 
-def built(
+def build_for_evaluation(
     spec: WeightsSpec, config: Config, world: World, say: Callable[[str], None]
 ) -> tuple[Runner, Validator]:
     """Builds the parallel model, and what runs it. `load_for_evaluation` then fills its weights."""

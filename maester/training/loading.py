@@ -38,7 +38,7 @@ from maester.models.initialization import initial_weights
 from maester.models.layers.base import buffer_specs, declared
 from maester.models.layers.parameters import ParameterSpec
 from maester.models.spec import parameter_shapes
-from maester.models.transforms.new_tokens import grown, with_twins_redrawn
+from maester.models.transforms.new_tokens import grown_table, with_twins_redrawn
 from maester.objectives.load_balancing import LoadBalancing
 from maester.objectives.registry import Objectives
 from maester.parallel.shards import Part, fill
@@ -96,7 +96,7 @@ def load_weights(start: Start, model: Decoder, world: World, seed: int) -> None:
             return initial_weights(seed, name, spec, part)
         read_part: Callable[[Part], Tensor] = partial(read_old, name)
         if old_shapes[name] != spec.shape:
-            read_part = partial(grown, read_part, old_shapes[name][0], seed, name, spec)
+            read_part = partial(grown_table, read_part, old_shapes[name][0], seed, name, spec)
         if name in redrawn:
             return with_twins_redrawn(read_part, start.unlearnt_tokens, seed, name, spec, part)
         return read_part(part)

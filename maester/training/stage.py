@@ -11,7 +11,7 @@ from maester.data import progress
 from maester.data.feed import Feed
 from maester.distributed.world import World
 from maester.errors import SharedError, UserError
-from maester.hardware.limits import capped_memory, is_of_the_host, is_out_of_memory
+from maester.hardware.limits import capped_memory, is_host_out_of_memory, is_out_of_memory
 from maester.job.identity import find_moved, has_moved
 from maester.monitor.console import Console
 from maester.monitor.metrics import Monitor
@@ -47,7 +47,7 @@ def run_stage(job: JobSpec, world: World, requests: StopRequests, console: Conso
     except BaseException as error:
         if not is_out_of_memory(error):
             raise
-        on_host = is_of_the_host(error) and not estimate.machine.is_cpu
+        on_host = is_host_out_of_memory(error) and not estimate.machine.is_cpu
         advice = host_advice if on_host else memory_advice
         raise UserError(f"Rank {world.rank} ran out of memory. {advice(estimate)}") from None
 

@@ -30,7 +30,7 @@ from maester.optimizers.qk_clip import QkClip
 from maester.parallel.communicators import communicators_of
 from maester.parallel.context import shard_batch
 from maester.parallel.gradients import LossScale, gradient_norm, unscale_and_clip
-from maester.parallel.microbatches import run_in_turn
+from maester.parallel.microbatches import accumulate_microbatches
 from maester.parallel.model import Microbatch, ParallelModel
 from maester.parallel.parallelize import build_frozen_model, build_model
 from maester.parallel.pipeline.runner import PipelineRunner
@@ -233,7 +233,7 @@ class Trainer:
             objective.begin_step(arrays)
         if self.qk_clip:
             self.qk_clip.begin_step()
-        run = self.pipeline or partial(run_in_turn, self.parallel_model, self.settings)
+        run = self.pipeline or partial(accumulate_microbatches, self.parallel_model, self.settings)
         total = run(count, microbatch_at, self._forward, heartbeat)
         align_gradients(self.optimizers.trained)
         self.parallel_model.links.sum_tied_gradients()

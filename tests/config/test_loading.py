@@ -102,9 +102,11 @@ def test_a_config_extends_another_relative_to_itself(toml, monkeypatch):
     assert (config.dataset.data_dirs, config.dataset.num_lanes) == (["/scratch/a"], 3)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_saved_on_windows(toml, encoding):
-    assert load_config(toml('seed = 1\r\njob_name = "å"\r\n'.encode(encoding))).job_name == "å"
+def test_files_saved_on_windows(toml):
+    text = 'seed = 1\r\njob_name = "å"\r\n'
+    assert load_config(toml(text.encode("utf-8-sig"))).job_name == "å"
+    with pytest.raises(UserError, match="Save it as UTF-8"):
+        load_config(toml(text.encode("utf-16")))
 
 
 @pytest.mark.parametrize(

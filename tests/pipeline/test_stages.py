@@ -11,7 +11,7 @@ from maester.models.registry import resolve_architecture
 from maester.models.spec import ModelSpec
 from maester.parallel.pipeline.runner import PipelineRunner
 from maester.parallel.pipeline.schedules import Cost, bubble, stage_ranks
-from maester.parallel.pipeline.stages import deal, pipeline_problem
+from maester.parallel.pipeline.stages import pipeline_problem, split_into_stages
 from tests.support.commands import printed
 from tests.support.jobs import layout, loaded_trainer
 from tests.support.ranks import run_ranks
@@ -23,9 +23,13 @@ def published(name, flavor):
 
 def test_the_head_and_the_embedding_count():
     """Gemma 3 1B's lm_head has 11 times the weights of a block, and Llama 405B's two thirds."""
-    assert deal(published("gemma3", "1B"), 2, "1f1b", 2048).blocks == [18, 8]
-    assert deal(published("gemma3", "1B"), 4, "1f1b", 2048).blocks[-1] == 0
-    assert deal(published("llama3", "405B"), 16, "1f1b", 8192).blocks == [7, *[8] * 14, 7]
+    assert split_into_stages(published("gemma3", "1B"), 2, "1f1b", 2048).blocks == [18, 8]
+    assert split_into_stages(published("gemma3", "1B"), 4, "1f1b", 2048).blocks[-1] == 0
+    assert split_into_stages(published("llama3", "405B"), 16, "1f1b", 8192).blocks == [
+        7,
+        *[8] * 14,
+        7,
+    ]
 
 
 def test_blocks_that_read_from_others_are_refused():

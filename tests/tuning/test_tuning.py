@@ -139,7 +139,7 @@ def test_dropout_drops_its_share_of_every_token_and_feature_independently():
     seeds, x = DropoutSeeds(), torch.ones(1, 2000, 2000)
     dropout = Dropout(0.25, seeds, torch.from_numpy(odd_numbers(range(2000), 1)))
     assert dropout(x) is x
-    seeds.keys = torch.from_numpy(odd_numbers([range(2000)], derive_seed(2)))
+    seeds.per_token = torch.from_numpy(odd_numbers([range(2000)], derive_seed(2)))
     kept = dropout(x)[0]
     assert kept.unique().tolist() == pytest.approx([0, 1 / 0.75])
     for each in (kept, kept.T):  # Six standard deviations of independent draws.

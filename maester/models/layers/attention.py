@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from maester.config.architecture import Architecture
-from maester.kernels.attention import Inferring, Mask, Watched, attention
-from maester.kernels.peaks import report_peaks
+from maester.kernels.attention import InferenceMask, Mask, MaxLogitMask, attention
+from maester.kernels.peaks import report_max_logits
 from maester.models.layers.base import Layer
 from maester.models.layers.footprint import Footprint, Workload, combined
 from maester.models.layers.linear import Linear, SharedInput, residual_std, saved_input
@@ -23,21 +23,21 @@ class DotProduct(Layer):
         self.heads, self.kv_heads, self.head_dim = model.n_heads, model.n_kv_heads, model.head_dim
         self.scale = (model.query_pre_attn_scalar or model.head_dim) ** -0.5
         self.peaks: Tensor | None = None
-        """Under a `Watched` mask, this tensor's gradient is each local head's largest logit."""
+        """Under a `MaxLogitMask` mask, this tensor's gradient is each local head's largest logit."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
         """Returns the attention's result in the shape of q, (batch, length, heads, dim).
 
         k and v are (batch, length, kv_heads, dim).
         """
-        if isinstance(mask, Inferring):
+        if isinstance(mask, InferenceMask):
             return mask.inference.attend(self, q[0], k[0], v[0], mask.window, self.scale)[None]
-        if isinstance(mask, Watched):
-            q = report_peaks(q, k, self.peaks, mask.first, mask.last, self.scale)
+        if isinstance(mask, MaxLogitMask):
+            q = report_max_logits(q, k, self.peaks, mask.first, mask.last, self.scale)
             mask = mask.mask
         return attention(q, k, v, mask, self.scale)
 
-    def use_peaks(self, peaks: Tensor) -> None:
+    def use_max_logits(self, peaks: Tensor) -> None:
         """Reports each head's largest logit as the gradient of that tensor."""
         self.peaks = peaks
 

@@ -37,9 +37,9 @@ class Dropout(nn.Module):
             token_seeds.is_needed = True
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.token_seeds.keys is None or not self.probability:
+        if self.token_seeds.per_token is None or not self.probability:
             return x
-        tokens, features = self.token_seeds.keys[..., None], self.feature_seeds
+        tokens, features = self.token_seeds.per_token[..., None], self.feature_seeds
         # They are multiplied in halves, as products of 32 bits are much quicker than those of 64.
         drawn = (tokens & _MASK) * (features & _MASK) + (tokens >> _BITS) * (features >> _BITS)
         is_kept = (drawn & _MASK) >= round(self.probability * 2**_BITS)
@@ -174,7 +174,7 @@ def add_adapters(
     `device` is where the model will run.
     """
     _refuse_unsupported_layers(model, lora)
-    targets = targets_of(model, lora)
+    targets = matched_lora_targets(model, lora)
     for name, layer in _projections(model).items():
         inputs = layer.weight.size(1)
         seeds = torch.from_numpy(odd_numbers(range(inputs), derive_seed(name))).to(device)
@@ -227,7 +227,7 @@ def trained_rows(lora: LoraSettings, vocab_size: int) -> list[int]:
     return sorted({*ids, *range(vocab_size if first is None else first, vocab_size)})
 
 
-def targets_of(model: Decoder, lora: LoraSettings) -> list[str]:
+def matched_lora_targets(model: Decoder, lora: LoraSettings) -> list[str]:
     """Returns the `target_modules` that match a layer of the model.
 
     A target that matches none is refused, unless the targets are the defaults and another matches.
@@ -272,7 +272,7 @@ def adapter_warnings(model: Decoder, lora: LoraSettings | None) -> list[str]:
             f"Stacks such as {name}.weight get no adapters, and stay frozen. For adapters, add "
             f"{name.split('.')[-2]!r} to target_modules."
         )
-    targets = targets_of(model, lora)
+    targets = matched_lora_targets(model, lora)
     left_out = dict.fromkeys(
         name.rpartition(".")[2]
         for name in _projections(model)

@@ -17,7 +17,7 @@ unused rows lie within 0.03 of each other, and a trained row's nearest is about 
 Part = tuple[slice, ...]
 
 
-def grown(
+def grown_table(
     read: Callable[[Part], Tensor], old: int, seed: int, name: str, spec: ParameterSpec, part: Part
 ) -> Tensor:
     """Returns a part of an embedding table that has grown beyond its first `old` rows.

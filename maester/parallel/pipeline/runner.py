@@ -18,7 +18,7 @@ from maester.parallel.fsdp import begin_microbatch, end_backward
 from maester.parallel.microbatches import Losses, MicrobatchAt
 from maester.parallel.model import Microbatch, ParallelModel, StageInput
 from maester.parallel.pipeline.schedules import Action, timeline
-from maester.parallel.pipeline.stages import deal
+from maester.parallel.pipeline.stages import split_into_stages
 
 
 class _InFlight(NamedTuple):
@@ -50,7 +50,9 @@ class PipelineRunner:
         self._settings = settings
         self._segments = self._model.segments
         self._ranks = model.mesh.dims.pp
-        self._costs = deal(plain, self._ranks, settings.pipeline_schedule, settings.seq_len).costs
+        self._costs = split_into_stages(
+            plain, self._ranks, settings.pipeline_schedule, settings.seq_len
+        ).costs
         self._width = model.stage_width
         self._count = 0
         """The actions are planned for this many microbatches."""
@@ -124,7 +126,7 @@ class PipelineRunner:
         hidden = None if segment.is_first else self._wait_for_input(action).requires_grad_()
         stage = StageInput(action.stage, hidden, microbatch.arrays)
         result, *auxiliary = losses(replace(microbatch, stage=stage))
-        flight = _InFlight(hidden, result, auxiliary, self._model.dropout_seeds.keys)
+        flight = _InFlight(hidden, result, auxiliary, self._model.dropout_seeds.per_token)
         self._in_flight[action.stage, action.microbatch] = flight
         if segment.is_last:
             total += result.detach()
@@ -140,7 +142,9 @@ class PipelineRunner:
         result_grad = None if segment.is_last else self._wait_for_input(action)
         pairs = [(result, result_grad), *((loss, None) for loss in auxiliary)]
         pairs = [(output, grad) for output, grad in pairs if output.requires_grad]
-        self._model.dropout_seeds.keys = dropout_seeds  # A checkpointed block reads them again.
+        self._model.dropout_seeds.per_token = (
+            dropout_seeds  # A checkpointed block reads them again.
+        )
         self._tell_fsdp(action)
         if pairs:
             torch.autograd.backward([output for output, _ in pairs], [grad for _, grad in pairs])

@@ -58,7 +58,9 @@ class _Flops(NamedTuple):
         return flops
 
 
-def deal(model: Decoder, ranks: int, schedule: PipelineSchedule, seq_len: int) -> Stages:
+def split_into_stages(
+    model: Decoder, ranks: int, schedule: PipelineSchedule, seq_len: int
+) -> Stages:
     """Splits the blocks into stages, so that ranks, and then stages, have about equal work."""
     owners = tuple(stage_ranks(schedule, ranks))
     lm_head = 6 * model.architecture.vocab_size * model.architecture.dim

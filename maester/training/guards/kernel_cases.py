@@ -16,7 +16,7 @@ from maester.config.settings import IGNORED, Kernel, StepSettings
 from maester.distributed.dims import ParallelDims
 from maester.hardware.abilities import abilities_of
 from maester.hardware.device import has_host_memory_only
-from maester.kernels.attention import Inferring
+from maester.kernels.attention import InferenceMask
 from maester.kernels.inference import Inference, KeyValueCache, NextTokens, Numbers, PrefixTree
 from maester.kernels.loss import VocabularyPart
 from maester.kernels.norm import normalize
@@ -219,7 +219,7 @@ class KernelCases:
 
         def attend(inference: Inference, start: int, stop: int) -> Tensor:
             q, k, v = (each[None, start:stop] for each in inputs)
-            return layer(q, k, v, Inferring(inference, window))[0]
+            return layer(q, k, v, InferenceMask(inference, window))[0]
 
         paths, tokens = prompts.paths(), prompts.tokens
         lengths = np.array([len(path) for path in paths])
