@@ -43,13 +43,11 @@ test: lint $(OLD_TRANSFORMERS) ## Lint, and run all tests that need no CUDA buil
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 # The cheapest tests of each part, with real jobs on several ranks among them.
-QUICK := config models/test_parity.py models/test_flavors.py $(patsubst %,tuning/test_%.py,conversations records templates) \
-	$(patsubst %,data/test_%.py,formats flat_files leaks tokenizers stream) \
-	$(patsubst %,kernels/test_%.py,attention embedding varlen on_the_device) \
-	distributed/test_world.py parallel/test_traffic.py \
-	$(patsubst %,planning/test_%.py,cards automatic) \
-	$(patsubst %,cluster/test_%.py,attempts submit) \
-	optimizers/test_groups.py checkpoint/test_stored_formats.py test_resolve.py test_project.py
+QUICK := unit/config unit/models unit/kernels/test_attention.py unit/kernels/test_embedding.py \
+	$(patsubst %,unit/data/test_%.py,conversations records templates formats flat_files leaks tokenizers stream) \
+	unit/planning unit/optimizers unit/cluster/test_attempts.py unit/test_project.py \
+	jobs/distributed/test_world.py jobs/parallel/test_traffic.py jobs/resolve/test_resolve.py \
+	commands/cluster/test_submit.py commands/checkpoint/test_stored_formats.py
 
 test-quick: setup ## Run the cheapest tests of each part
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(QUICK:%=tests/%)

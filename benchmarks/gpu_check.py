@@ -158,7 +158,8 @@ def _outcome(job: Job) -> tuple[list[float], list[str]]:
 
 
 def _test_kernels(folder: Path, seconds: float) -> str:
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "kernel", "tests/kernels"]
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "kernel"]
+    command += ["tests/unit/kernels", "tests/jobs/kernels"]
     if not lacking("xdist"):  # Most of their time goes to compiling.
         command += [f"--numprocesses={min(6, usable_cores())}", "--dist=worksteal"]
     output, failure = run_until(command, seconds, {"HF_HUB_OFFLINE": "1"})

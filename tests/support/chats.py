@@ -17,7 +17,7 @@ from maester.data.tokenizer import load_tokenizer
 from tests.support.jobs import spec_of
 
 INPUTS = Path(__file__).parents[1] / "fixtures" / "inputs"
-TEMPLATES = Path(__file__).parents[1] / "tuning" / "templates"
+TEMPLATES = Path(__file__).with_name("templates")
 
 
 def chat(*texts):

@@ -23,7 +23,7 @@ class DotProduct(Layer):
         self.heads, self.kv_heads, self.head_dim = model.n_heads, model.n_kv_heads, model.head_dim
         self.scale = (model.query_pre_attn_scalar or model.head_dim) ** -0.5
         self.peaks: Tensor | None = None
-        """Under a `MaxLogitMask` mask, this tensor's gradient is each local head's largest logit."""
+        """Under a `MaxLogitMask`, this tensor's gradient is each local head's largest logit."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, mask: Mask) -> Tensor:
         """Returns the attention's result in the shape of q, (batch, length, heads, dim).
