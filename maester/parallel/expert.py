@@ -14,9 +14,10 @@ through an MoE layer, whose steps 2 to 6 are `_dispatch_over_ranks`:
    and each token's rows are summed.
 
 No token is dropped or padded. The backward pass takes the same way in reverse, so an expert's
-gradient has the tokens of all expert ranks without any further sum over those. `token_exchange.py`
-runs the all-to-alls beside compute. Without expert parallelism the layer sorts its rows and runs
-all experts itself.
+gradient has the tokens of all expert ranks without any further sum over those. This file works out
+the orders and sizes as a `Route`. `token_exchange.py` follows that: it copies, reorders and sums the
+rows, and runs the all-to-alls beside compute. Without expert parallelism the layer sorts its rows
+and runs all experts itself.
 """
 
 from functools import partial
@@ -93,8 +94,11 @@ def _dispatch_over_ranks(
         assume_not_negative(rows)
         sizes = split_sizes[number]
         by_expert = _order_by_expert(arriving[number], rows)
-        token_routes.append(Route(sizes, order // active, inverse.view(-1, active), by_expert))
-        weight_routes.append(Route(sizes, order, inverse[:, None], by_expert))
+        token_routes.append(
+            Route(sizes, tokens=order // active, rows=inverse.view(-1, active), order=by_expert)
+        )
+        # A routing weight belongs to one row, and so travels like a token with one choice.
+        weight_routes.append(Route(sizes, tokens=order, rows=inverse[:, None], order=by_expert))
 
     exchange = TokenExchange(x, group)
     sent_weights = [
@@ -125,6 +129,7 @@ def _exchange_counts(counts: Tensor, group: str) -> tuple[Tensor, Tensor, Tensor
     leaving = counts.view(len(counts), ranks.size(), -1).transpose(0, 1).contiguous()
     arriving = torch.empty_like(leaving)
     dist.all_to_all_single(arriving, leaving, group=ranks)
+    # This is (chunks, leaving or arriving, ranks).
     split_sizes = torch.stack([leaving, arriving]).sum(3).cpu().movedim(2, 0).contiguous()
     return arriving.transpose(0, 1).contiguous(), split_sizes, split_sizes[:, 1].sum(1)
 
@@ -135,9 +140,9 @@ def _order_by_expert(arriving: Tensor, rows: int) -> Tensor:
     `arriving` counts them, (ranks, own experts). One sender's rows for one expert stay together as
     a run, so no sort is needed: each row moves by as much as the end of its run does.
     """
-    ends_before = arriving.flatten().cumsum(0).view(arriving.shape).T.flatten()
-    ends = arriving.T.flatten().cumsum(0)
-    return _shifted_runs(ends, ends_before - ends, rows)
+    unsorted_ends = arriving.flatten().cumsum(0).view(arriving.shape).T.flatten()
+    sorted_ends = arriving.T.flatten().cumsum(0)
+    return _shifted_runs(sorted_ends, unsorted_ends - sorted_ends, rows)
 
 
 @torch.library.custom_op("maester::sorting_order", mutates_args=())

@@ -9,7 +9,8 @@ is a sum. Before each backward pass, `begin_microbatch` tells FSDP2 which ones t
 - Sharding. As soon as a unit's backward pass ends, FSDP2 reduce-scatters its gradients over the
   dp_shard x cp ranks. Experts go over only those of them that hold the same experts.
 - Accumulation. Only a step's last microbatch reduce-scatters, and until then each rank adds up its
-  own unsharded gradients. With `gradient_accumulation_sync_each_step`, every microbatch does.
+  own unsharded gradients. With `gradient_accumulation_sync_each_step`, whose name means each
+  step of the accumulation, every microbatch does.
 - HSDP. After the last microbatch's reduce-scatter, FSDP2 all-reduces each shard over the
   dp_replicate ranks. That is once in a step, except that with CPU offload it follows every
   reduce-scatter.
@@ -22,7 +23,7 @@ is a sum. Before each backward pass, `begin_microbatch` tells FSDP2 which ones t
   `pipeline/links.py`, in which those two add up their shards of its gradient.
 
 After that the gradients are complete, and `gradients.py` takes their norm and clips them. A job
-with one data and context rank needs no FSDP2, and only casts its weights.
+with one data and context rank only casts its weights, unless it uses FSDP2 to save memory.
 """
 
 from collections.abc import Iterator
@@ -83,10 +84,10 @@ def needs_fsdp(settings: ParallelSettings, dims: ParallelDims) -> bool:
     return dims.dp * dims.cp > 1 or saves_memory
 
 
-def gathered_units(settings: StepSettings, blocks: int) -> int:
-    """Counts the last blocks that are gathered only once in a step.
+def count_gathered_blocks(settings: StepSettings, blocks: int) -> int:
+    """Counts the last blocks that stay gathered for a whole step.
 
-    That holds even if each microbatch reduces its gradients. The embedding counts as the block
+    They stay so even if each microbatch reduces its gradients. The embedding counts as the block
     before the first.
     """
     if settings.fsdp_reshard_after_forward == "never":
@@ -132,7 +133,8 @@ def apply_fsdp(model: Decoder, mesh: Mesh, settings: StepSettings, inner: list[I
             mp_policy=mixed_precision,
             offload_policy=offload,
         )
-        # These make FSDP2 sum and not average. In torch 2.13 they do not reach nested units.
+        # These make FSDP2 sum and not average. Each unit is told, as in torch 2.13 a call on the
+        # root would not reach the others.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
         if unit in embeddings:  # A lookup's gradient does not need the table.
@@ -173,7 +175,7 @@ def _plan_gathering(
     if model.blocks:
         needed_first.update(model.blocks[-1].modules())
 
-    count = gathered_units(settings, len(model.blocks))
+    count = count_gathered_blocks(settings, len(model.blocks))
     last_parts = [*reversed(model.blocks), model.tok_embeddings][:count]
     whole_step = {module for part in last_parts for module in part.modules()}
     if count:
@@ -225,9 +227,12 @@ def begin_microbatch(
 ) -> None:
     """Tells FSDP2 which reductions the next backward pass makes, and what stays gathered after it.
 
-    `is_last` says that this pass completes the step's gradients. In a pipeline the pass covers one
-    `segment`, and an input-gradient pass leaves the weights' gradients for later. A rank's segments
-    may share the root unit, which then waits for the pass that `ends_step`.
+    Without a pipeline, `is_last` marks the step's last microbatch, and the other arguments are not
+    used. In a pipeline a pass covers one `segment`, and `is_last` marks that segment's last one:
+
+    - The segment's units reduce in that pass. An input-gradient pass has no weight gradients yet.
+    - The other units wait. The root unit belongs to all of a rank's segments, and so reduces in the
+      rank's very last pass, which `ends_step` marks.
     """
     if not isinstance(model, FSDPModule):
         return
@@ -237,18 +242,18 @@ def begin_microbatch(
     syncs_each_microbatch = settings.gradient_accumulation_sync_each_step
     for unit in _units_of(model):
         if running is None or unit in running:
-            is_final = is_last
-            reduces = is_final or (syncs_each_microbatch and not is_input_gradient_pass)
+            is_complete = is_last
+            reduces = is_complete or (syncs_each_microbatch and not is_input_gradient_pass)
             gathering = _GATHERING[unit]
             stays_gathered = gathering.for_the_whole_step if reduces else gathering.after_forward
         else:
-            is_final = reduces = ends_step and unit is model
+            is_complete = reduces = ends_step and unit is model
             stays_gathered = True
         unit.set_requires_gradient_sync(reduces, recurse=False)
         # Replicas sum once in a step, unless that would keep offloaded gradients on the device.
-        sums_replicas = is_final or (reduces and settings.enable_cpu_offload)
+        sums_replicas = is_complete or (reduces and settings.enable_cpu_offload)
         unit.set_requires_all_reduce(sums_replicas, recurse=False)
-        unit.set_reshard_after_backward(is_final or not stays_gathered, recurse=False)
+        unit.set_reshard_after_backward(is_complete or not stays_gathered, recurse=False)
 
 
 def end_backward(module: nn.Module) -> None:

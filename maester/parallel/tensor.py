@@ -130,7 +130,8 @@ def distribute(target: Declared, mesh: DeviceMesh, *dims: int | None) -> None:
     """Turns a parameter into a DTensor, of which its layer sees the local part.
 
     `dims` names the parameter's dimension that each of the mesh's splits, or None to replicate it.
-    If the last replicates it, each backward pass all-reduces the gradient over those ranks.
+    If the mesh's last dimension replicates it, each backward pass all-reduces the gradient over
+    those ranks, in the working precision.
     """
     placements = [Replicate() if dim is None else Shard(dim) for dim in dims]
     weight = target.parameter

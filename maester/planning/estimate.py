@@ -31,7 +31,7 @@ from maester.models.spec import ModelSpec
 from maester.optimizers.checks import trial_optimizers
 from maester.parallel.activation_checkpointing import Checkpointing, checkpointing_of
 from maester.parallel.communicators import communicators_of
-from maester.parallel.fsdp import gathered_units, needs_fsdp
+from maester.parallel.fsdp import count_gathered_blocks, needs_fsdp
 from maester.parallel.layouts import resolve_dims
 from maester.parallel.pipeline.schedules import bubble
 from maester.parallel.pipeline.stages import Stages, split_into_stages
@@ -267,7 +267,7 @@ class Estimate:
     @property
     def gathered_units(self) -> int:
         """Counts the FSDP units that stay gathered all through a step."""
-        return gathered_units(self.step, self.layers) if self.has_fsdp else 0
+        return count_gathered_blocks(self.step, self.layers) if self.has_fsdp else 0
 
     @cached_property
     def block(self) -> Footprint:

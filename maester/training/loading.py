@@ -1,9 +1,11 @@
 """Fills a model that has memory but no values, from a checkpoint, a Hugging Face model or the seed.
 
-A resume loads what `Trainer.snapshot` saved. `Trainer.load` does it, from the newest checkpoint:
+A resume loads what `Trainer.snapshot` saved. `Trainer.load` does it, from the newest valid
+checkpoint, which `RunSpec.start` names. A `Start` says where a job's weights come from.
 
 - The weights, and each parameter's optimizer state, such as its moments. These are DCP tensors, of
   which each rank reads its own shard, so the mesh may differ from the one that saved them.
+  `load_weights_and_optimizers` in `checkpoint/state.py` reads them.
 - The model's buffers (`load_buffers`).
 - From `state.json`: the step, the count of tokens, the optimizers' state that is no tensor, the
   guard's record of bad steps, float16's loss scale, and each objective's state (`load_states`).
@@ -11,16 +13,21 @@ A resume loads what `Trainer.snapshot` saved. `Trainer.load` does it, from the n
 The position in the data is in `state.json` too. It is read earlier, when the job is resolved, and
 reaches the trainer as `RunSpec.position`.
 
-A resume derives all else, which is therefore not saved:
+The checkpoint also describes the model, the tokenizer and the optimizers' classes. Resolving takes
+those, or checks the config against them (`resolve/resume.py`), and an export needs them.
 
-- The learning rates follow from replaying the config's schedule up to the step. The optimizers'
+A resume derives the rest, which is therefore not saved:
+
+- The learning rates follow from replaying the config's schedule up to the step. If the job was
+  made longer, its history says where the rate climbed again (`RunSpec.rewarm`). The optimizers'
   arguments come from the config.
 - All random numbers, such as dropout's, follow from the seed and the step or the sample's number.
 - The mesh and the gradient accumulation follow from the config and the number of ranks.
 - A frozen model, such as a teacher, is read again from its own weights (`load_frozen`).
 
-A new job takes only the `forced_load_parts` of its `forced_load_path`. Without "optimizer" among
-them, `load_weights` reads the weights alone, and draws from the seed whatever they lack.
+A new job takes only the `forced_load_parts` of its `forced_load_path`: "model", "optimizer" with
+the guard and loss scale, "scheduler" for the step and tokens, and "data". Without "optimizer",
+`load_weights` reads the weights alone, and draws from the seed whatever they lack.
 """
 
 from collections.abc import Callable
@@ -56,6 +63,7 @@ def load_weights(start: Start, model: Decoder, world: World, seed: int) -> None:
     source = start.model.architecture if start.model else model.architecture
     old_shapes = parameter_shapes(model.architecture.changed(vocab_size=source.vocab_size))
     speech_adapter = [name for name in unfilled if name.startswith(hf_speech.PREFIX)]
+    # A base model's rows for turn tokens may be copies of each other, and are then drawn anew.
     redrawn = _trained_tables(model) if start.unlearnt_tokens else []
 
     # First come the weights that are stored just as this model has them.
@@ -161,6 +169,7 @@ def load_buffers(start: Start, model: Decoder, world: World) -> None:
 
 def load_states(start: Start, objectives: Objectives) -> None:
     """Gives each objective the state that the checkpoint has under its key, if there is any."""
+    # These are the keys of state.json that `State` does not declare.
     saved = (start.state.model_extra or {}) if start.state else {}
     for key, objective in objectives.items():
         if saved.get(key) is not None:

@@ -1,8 +1,11 @@
 """The loop around the step: logging, validating, saving, evaluating, and agreeing when to stop.
 
-Any rank may learn of a reason to stop: a signal, the stop file, bad data or a failed save. No rank
-acts on that alone. In each step all ranks vote, by taking the maximum of what they know, and then
-all act on the same `Decision`. Bad steps need no vote, as all ranks have the same loss and norm.
+Any rank may learn of a reason to stop: a request, such as a signal (`guards/stopping.py`), bad data
+or a failed save. No rank acts on that alone. In each step all ranks vote, by taking the maximum of
+what they know, and then all act on the same `Decision`. A validation or evaluation holds the same
+kind of vote between its batches. Bad steps need none, as all ranks have the same loss and norm.
+
+When the loop has ended for any of these reasons, `stage.py` saves a checkpoint of the last step.
 """
 
 import gc
@@ -59,8 +62,8 @@ class Loop:
             watchdog.extended_timeout,
             self.monitor.console.warn,
         )
-        decision = self._start_vote(may_save=False).result()
-        request = decision.stop_request or self._make_up_for_the_last_start()
+        decision = self._fetch_batch_and_start_vote(may_save=False).result()
+        request = decision.stop_request or self._run_missed_evaluations()
         watchdog.allow("init_timeout_seconds")
         with _without_automatic_collection():
             while trainer.step < spec.span.last:
@@ -75,13 +78,13 @@ class Loop:
                 )
                 with profiler.watching(step):
                     gradients = trainer.compute_gradients(batch, is_logged, watchdog.beat)
-                    # The vote travels while the devices update, which needs all ranks anyway. An
-                    # earlier one would hide no more, and would keep a signal waiting for a step.
-                    vote = self._start_vote(may_save=True)
+                    # The vote travels while the devices update, which hides its latency. Voting
+                    # earlier would gain nothing, and a signal during backward would miss it.
+                    vote = self._fetch_batch_and_start_vote(may_save=True)
                     result = trainer.update(gradients)
                 decision = vote.result()
                 request = decision.stop_request
-                if request == FOLDER_MOVED:
+                if request == FOLDER_MOVED:  # Nothing may be written to the old path any more.
                     break
 
                 self.monitor.count(step, waited)
@@ -99,8 +102,11 @@ class Loop:
         watchdog.allow("slow_timeout_seconds")
         return request
 
-    def _start_vote(self, may_save: bool) -> Future[Decision]:
-        """Takes the next step's batch, and starts telling all ranks what this one knows."""
+    def _fetch_batch_and_start_vote(self, may_save: bool) -> Future[Decision]:
+        """Starts telling all ranks what this one knows.
+
+        The next step's batch is fetched first, so that bad data in it is part of the vote.
+        """
         step, world = self.trainer.step, self.trainer.world
         request = self.requests.pending()
         save_is_due = may_save and self.saver.is_due(step)
@@ -109,8 +115,11 @@ class Loop:
         own = Decision(request, save_is_due, self.feed.error is not None, self.saver.has_failed)
         return in_background(world.all_reduce, own, _merged)
 
-    def _make_up_for_the_last_start(self) -> int:
-        """Runs what is owed before the first step. Returns a request that has cut that short."""
+    def _run_missed_evaluations(self) -> int:
+        """Validates starting weights, and repeats a validation or evaluation that a stop cut short.
+
+        Returns a request to stop, if one has arrived meanwhile.
+        """
         request = self.validations.make_up() if self.validations.is_owed else 0
         if self.evaluations.is_owed and not request:
             request = self.evaluations.run(self.trainer.step)
@@ -143,8 +152,8 @@ class Loop:
         if decision.save_failed or (saves and is_sound):
             with self.watchdog.extended_timeout():
                 self.saver.wait()  # This raises the error of a failed save, on all ranks.
-                stays = bool(request) or is_last or step % config.checkpoint_interval == 0
-                self.saver.start(*trainer.snapshot(), is_temporary=not stays)
+                is_permanent = bool(request) or is_last or step % config.checkpoint_interval == 0
+                self.saver.start(*trainer.snapshot(), is_temporary=not is_permanent)
         if evaluates and not request:
             with self.watchdog.extended_timeout():
                 self.saver.wait()  # A crash in the evaluation must not cost the checkpoint.

@@ -4,7 +4,7 @@
 - A *slice* is a part of a source that can be read on its own. Each document is in exactly one.
 - A *chunk* holds the documents that are read at one time. Most slices are one chunk. A compressed
   file or a JSON array can only be read forwards, so its slices have many chunks, which lie in
-  stripes from its front to its end.
+  stripes: three slices A, B and C share a file as A B C A B C ..., so one pass serves them all.
 - A *lane* is one of `dataset.num_lanes` independent readers. A rank runs some of them.
 - A *cursor* says where a lane is in a source: at which slice, chunk, document and token.
 

@@ -1,7 +1,8 @@
-"""The order of the samples. Nothing here knows of ranks or workers.
+"""The order of the samples, which does not depend on the ranks or the workers.
 
 Sample n comes from lane n mod lanes, and from one source. A lane takes its chunks of that source in
-turn, and cuts their tokens into samples without padding.
+turn, and cuts their tokens into samples without padding. A step of B sequences takes the next B
+samples, of which data-parallel rank r gets those whose number is r mod the ranks (`stream.py`).
 """
 
 import bisect
@@ -26,9 +27,11 @@ _TURN = 2**64
 _GOLDEN = 0x9E3779B97F4A7C15  # Steps of this share of a turn cover it most evenly.
 
 _HELD_CHARACTERS = 2**27
-"""A rank's lanes hold this much in all. One without room for its whole chunk reads it again."""
+"""A rank's lanes hold this much text in all. A lane whose share of that is too small for its chunk
+keeps a part, and reads the chunk again for the rest."""
 _OWN_CACHE_BYTES = 2**26
-"""A sample may take several slices of so small a source, so no other's row groups evict its own."""
+"""A source up to this size gets a reader and a cache of its own. Its slices are so small that one
+sample may take several, and other sources would evict its row groups in between."""
 
 
 Cursors = dict[tuple[int, int], Cursor]
@@ -64,7 +67,11 @@ class Corpus:
         return bisect.bisect_right(self._bounds, (self._angles[lane] + count * _GOLDEN) % _TURN)
 
     def seed_of(self, source: int) -> int:
-        """Returns the seed that shuffles a source. Others can come and go without changing it."""
+        """Returns the seed that shuffles a source.
+
+        It must not depend on the source's place, so that others can come and go. Different sources
+        can share a seed, and only a source that is listed twice needs a second one.
+        """
         fingerprints = [each.fingerprint for each in self.sources]
         earlier_copies = fingerprints[:source].count(fingerprints[source])
         return derive_seed(self.seed, "source", earlier_copies)
@@ -159,8 +166,8 @@ class _Lane:
     def __init__(self, next_chunk: Callable[[], LaneChunk], start: Cursor, tokenizer: Tokenizer):
         self._next_chunk = next_chunk
         self._tokenizer = tokenizer
-        self._token = start.token
-        self._tokens, self._empty, self._bad = start.tokens, start.empty, start.bad
+        self._token_offset = start.token
+        self._tokens_read, self._empty, self._bad = start.tokens, start.empty, start.bad
         # A resumed lane has already counted the skipped records of the chunk that it is in.
         self._is_counted = start.tokens > 0
         self._tokenized: deque[Ids] = deque()
@@ -172,11 +179,11 @@ class _Lane:
         The cursor stays on the last token, which is also the first of the next sample.
         """
         documents, origins = [], []
-        self._tokens += count - 1
+        self._tokens_read += count - 1
         while True:
             if not self._tokenized:
                 self._tokenize(count)
-            ids = self._tokenized[0][self._token : self._token + count]
+            ids = self._tokenized[0][self._token_offset : self._token_offset + count]
             if len(ids):
                 documents.append(ids)
                 origins.append(self._chunk.origins[self._document - self._chunk.start.document])
@@ -187,20 +194,20 @@ class _Lane:
                 break
             self._tokenized.popleft()
             self._document += 1
-            self._token = 0
-        self._token += len(ids) - 1
+            self._token_offset = 0
+        self._token_offset += len(ids) - 1
         return documents, origins, self._cursor()
 
     def _cursor(self) -> Cursor:
         chunk = self._chunk
-        documents_done = self._document + self._token / len(self._tokenized[0])
+        documents_done = self._document + self._token_offset / len(self._tokenized[0])
         share_of_slice = min(1, chunk.done + documents_done / chunk.size * chunk.span)
         return Cursor(
             slice=chunk.start.slice,
             chunk=chunk.start.chunk,
             document=self._document,
-            token=self._token,
-            tokens=self._tokens,
+            token=self._token_offset,
+            tokens=self._tokens_read,
             empty=self._empty,
             bad=self._bad,
             progress=round(chunk.start.slice + share_of_slice, 4),

@@ -103,7 +103,11 @@ class Experts(Layer):
         self.gated = swiglu
 
     def forward(self, function: Callable[..., Any], *inputs: Any) -> Any:
-        """Runs a function that needs the experts' weights. FSDP2 gathers them for this call."""
+        """Only calls that function: the experts run in `compute`.
+
+        FSDP2 gathers a module's weights when the module is called. `parallel/fsdp.py` therefore
+        runs the whole block within this call, outside of compiled code.
+        """
         return function(*inputs)
 
     def compute(self, x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
@@ -119,7 +123,8 @@ class Experts(Layer):
 def sorted_by_expert(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the order that sorts the tokens' choices, its inverse, and each expert's count."""
     chosen = chosen.flatten()
-    order = chosen.short().argsort(stable=True)  # A radix sort launches once for each byte.
+    # The keys are made short, as a GPU's radix sort launches a kernel for each of their bytes.
+    order = chosen.short().argsort(stable=True)
     inverse = torch.empty_like(order).scatter(
         0, order, torch.arange(len(order), device=order.device)
     )
