@@ -29,6 +29,7 @@ OLDEST_TESTED, NEWEST_TESTED = "2.10", "2.16"
 
 FSDP_SHARDS_BYTES = torch.__version__ >= "2.13"
 """Says whether FSDP2 can shard a parameter that is not floating-point."""
+_WAIT_IS_DIFFERENTIABLE = torch.__version__ >= "2.11"
 
 
 def require_private_apis(*features: Feature) -> None:
@@ -252,7 +253,7 @@ def all_reduce(x: Tensor, group: Any) -> Tensor:
 def all_to_all(x: Tensor, arriving: list[int], leaving: list[int], group: Any) -> Tensor:
     """Runs torch's differentiable all-to-all over the rows of `x`."""
     result = functional.all_to_all_single_autograd(x.contiguous(), arriving, leaving, group)
-    if torch.__version__ < "2.11":
+    if not _WAIT_IS_DIFFERENTIABLE:
         # In torch 2.10 an explicit wait has no autograd kernel, and makes the backward pass warn.
         # The result waits by itself when it is first used.
         return result

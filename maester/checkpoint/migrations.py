@@ -10,7 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from maester.config import Config
+from maester.config import Config, load_config
+from maester.config.stages import stage_configs
 from maester.data.chat.dataset import ChatDataset
 from maester.data.chat.packed_file import PackedFile
 from maester.data.dataset import Dataset
@@ -59,6 +60,8 @@ def migrated_position(
     if isinstance(data, ChatDataset) and "conversations" in saved and is_old_position(saved):
         header = data.file.header
         if saved["conversations"] != header.fingerprint:
+            if data.may_restart or not _had_these_sources(checkpoint, data):
+                return saved, []  # The conversations have changed, and not only the rules.
             samples = saved["samples"]
             if logged := _last_logged("data/epochs", checkpoint, step):
                 samples = round(logged["data/epochs"] * step / logged["step"] * header.rows)
@@ -73,6 +76,19 @@ def reads_an_old_packed_file(config: Config) -> bool:
         return False
     path = Path(config.sft.packed_path).absolute()
     return path.is_file() and PackedFile(path).header.format_version == 1
+
+
+def _had_these_sources(checkpoint: Path | None, data: ChatDataset) -> bool:
+    """Tells whether the checkpoint's job packed its conversations from the same paths."""
+    job = job_folder_of(checkpoint) if checkpoint else None
+    if job is None:
+        return False
+    sources = {Path(source).absolute() for source, _ in data.places}
+    return any(
+        {Path(name).absolute() for name in stage.dataset.data_dirs} == sources
+        for stage in stage_configs(load_config(job))
+        if stage.sft and not stage.sft.packed_path
+    )
 
 
 def _migrated_text(
@@ -113,13 +129,16 @@ def _old_entry_of(
     fingerprints = {each.fingerprint for each in corpus.sources}
     old = [entry for entry in entries if entry.get("version") == 1]
     by_content = [entry for entry in old if entry["fingerprint"] == source.fingerprint]
+    is_migrated = any(x not in old and x["name"] == source.name for x in entries)
+    if by_content or is_migrated or corpus.rules.settings.restart_changed_sources:
+        return next(iter(by_content), None)
     by_path = [
         entry
         for entry in old
         if entry["fingerprint"] not in fingerprints
         and Path(entry["name"]).absolute() == Path(source.name)
     ]
-    return next(iter(by_content + by_path), None)
+    return next(iter(by_path), None)
 
 
 def _has_its_old_slices(source: Source) -> bool:

@@ -44,12 +44,13 @@ def binds(configs: list[Config], root: Path, python: str | None) -> list[Path]:
 
 def _inputs(config: Config) -> list[str]:
     """Returns the paths and hub names of all that the job reads."""
+    from maester.resolve.frozen_model import names_of_starting_weights
+
     names = [
         config.tokenizer_name,
-        config.forced_load_path,
+        *names_of_starting_weights(config),
         config.sft.packed_path if config.sft else None,
         config.evaluation.include_path,
-        config.distillation.teacher if config.distillation else None,
         config.speech.codec if config.speech else None,
         *config.dataset.data_dirs,
         *config.dataset.eval_dirs,

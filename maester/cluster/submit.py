@@ -16,7 +16,7 @@ from maester.config import Config
 from maester.config.loading import save_config, save_given_config
 from maester.errors import UserError, Warn
 from maester.files import writing
-from maester.job.folder import JobFolder, keep_starting_checkpoints, slurm_log
+from maester.job.folder import JobFolder, keep_checkpoints, slurm_log
 from maester.job.identity import claim
 from maester.job.lock import JobLock
 from maester.slurm import refuse_if_queued, require_sbatch, sbatch
@@ -159,7 +159,9 @@ def write_job(config: Config, given: Config) -> None:
         save_given_config(given, job.root)
         save_config(config, job.root)
         job.stop_file.unlink(missing_ok=True)
-    keep_starting_checkpoints(config)
+    from maester.resolve.frozen_model import names_of_starting_weights
+
+    keep_checkpoints(names_of_starting_weights(config))
 
 
 def check_python(script: Path, config: Config, site: Site, warn: Warn) -> None:

@@ -6,6 +6,7 @@ import os
 import re
 import socket
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,6 @@ from typing import Any
 from maester.config import Config, load_config, rlrs
 from maester.config.keeping import with_kept_settings
 from maester.config.loading import CONFIG_FILE, is_job_folder
-from maester.config.stages import stage_configs
 from maester.errors import UserError
 from maester.files import read_json, tail, write_json, writing
 
@@ -204,10 +204,9 @@ def as_resumed(config: Config) -> Config:
     return with_kept_settings(config, earlier) if earlier else config
 
 
-def keep_starting_checkpoints(config: Config) -> None:
-    """Makes other jobs keep their temporary checkpoints that this one starts or learns from."""
-    teachers = [each.distillation.teacher for each in stage_configs(config) if each.distillation]
-    for name in filter(None, [config.forced_load_path, *teachers]):
+def keep_checkpoints(names: Iterable[str]) -> None:
+    """Makes other jobs keep those of their temporary checkpoints that have one of these paths."""
+    for name in names:
         with suppress(OSError):
             _temporary_mark(Path(name).resolve()).unlink()
 

@@ -15,9 +15,9 @@ through an MoE layer, whose steps 2 to 6 are `_dispatch_over_ranks`:
 
 No token is dropped or padded. The backward pass takes the same way in reverse, so an expert's
 gradient has the tokens of all expert ranks without any further sum over those. This file works out
-the orders and sizes as a `Route`. `token_exchange.py` follows that: it copies, reorders and sums the
-rows, and runs the all-to-alls beside compute. Without expert parallelism the layer sorts its rows
-and runs all experts itself.
+the orders and sizes as a `Route`. `token_exchange.py` follows that: it copies, reorders and sums
+the rows, and runs the all-to-alls beside compute. Without expert parallelism the layer sorts its
+rows and runs all experts itself.
 """
 
 from functools import partial

@@ -32,6 +32,10 @@ from maester.torch_compat import forget_forward_passes
 
 LossFunction = Callable[[Tensor, Mapping[str, Tensor]], Tensor]
 _MODEL_INPUTS = ("input_ids", "position_ids")
+_ONE_PASS = (
+    "In a pipeline, an objective makes one forward pass on the microbatch's own inputs, and this "
+    "one makes another. Set pipeline_parallel_degree = 1."
+)
 
 
 class StageInput(NamedTuple):
@@ -234,6 +238,7 @@ class ParallelModel:
         assert self.frozen
         segment, hidden = None, None
         if stage := microbatch.stage:
+            _require_own_inputs(microbatch, stage)
             segment = self.frozen.segments[stage.number]
             if stage.hidden is not None:
                 hidden = stage.hidden[..., self.decoder.architecture.dim :].contiguous()
@@ -254,12 +259,9 @@ class ParallelModel:
         """
         if stage.hidden is None:
             return
-        is_changed = any(microbatch[name] is not stage.arrays[name] for name in _MODEL_INPUTS)
-        if is_changed or self._last_stage_input() is stage.hidden:
-            raise UserError(
-                "In a pipeline, an objective makes one forward pass on the microbatch's own "
-                "inputs, and this one makes another. Set pipeline_parallel_degree = 1."
-            )
+        _require_own_inputs(microbatch, stage)
+        if self._last_stage_input() is stage.hidden:
+            raise UserError(_ONE_PASS)
         self._last_stage_input = weakref.ref(stage.hidden)
 
     def _with_whole_vocabulary(self, head: HeadInputs) -> HeadInputs:
@@ -291,6 +293,11 @@ class ParallelModel:
         if tally := microbatch.tally:
             groups = self.decoder.own_tokens(tally.groups).flatten()
             tally.add(losses.detach().flatten() * microbatch.factor, groups)
+
+
+def _require_own_inputs(microbatch: Microbatch, stage: StageInput) -> None:
+    if any(microbatch[name] is not stage.arrays[name] for name in _MODEL_INPUTS):
+        raise UserError(_ONE_PASS)
 
 
 def _by_token(microbatch: Microbatch) -> dict[str, Tensor]:

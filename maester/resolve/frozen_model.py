@@ -61,6 +61,21 @@ def with_pinned_teachers(config: Config, resumes: bool) -> Config:
     return config if stages == config.stages else config.changed(stages=stages)
 
 
+def names_of_starting_weights(config: Config) -> list[str]:
+    """Lists the job's `forced_load_path`, and the frozen model of each of its stages."""
+    frozen = (objective_of(stage)[1].frozen_weights for stage in stage_configs(config))
+    return [name for name in (config.forced_load_path, *frozen) if name]
+
+
+def _require_lasting_name(name: str) -> None:
+    """Refuses a name that may stand for other weights at the job's next start."""
+    path = Path(name)
+    if is_job_folder(path):
+        raise UserError("a job's newest checkpoint may change. Name one of its checkpoints.")
+    if path.exists() and not path.is_absolute():
+        raise UserError(f"the job may start again in another folder. Give {path.absolute()}.")
+
+
 def find_frozen_model(config: Config) -> FrozenModelSpec | None:
     """Returns the frozen model that the job's objective asks for, if any. It reads no weights."""
     _, objective = objective_of(config)
@@ -68,8 +83,8 @@ def find_frozen_model(config: Config) -> FrozenModelSpec | None:
         return None
     own = {"forced_load_path": objective.frozen_weights, "forced_load_parts": ["model"]}
     with blaming_setting(objective.frozen_setting):
-        if not config.distillation and is_job_folder(Path(objective.frozen_weights)):
-            raise UserError("a job's newest checkpoint may change. Name one of its checkpoints.")
+        if not config.distillation:  # A teacher has been pinned, and a plug-in's name cannot be.
+            _require_lasting_name(objective.frozen_weights)
         start = find_start(config.changed(**own), None)
     assert start.model
     model = replace(

@@ -19,12 +19,13 @@ from maester.errors import UserError, first_line
 from maester.files import writing
 from maester.hardware.device import free_cached_memory
 from maester.hardware.pinned import free_cached_pinned_memory
-from maester.job.folder import JobFolder, keep_starting_checkpoints
+from maester.job.folder import JobFolder, keep_checkpoints
 from maester.job.history import History
 from maester.job.identity import claim, has_moved, identity_of
 from maester.job.lock import JobLock
 from maester.launcher import SUBMITTED
 from maester.monitor.console import Console
+from maester.resolve.frozen_model import names_of_starting_weights
 from maester.resolve.run import resolve_on_all_ranks
 from maester.resolve.spec import JobSpec, RunSpec
 from maester.resolve.stages import set_by_stages
@@ -117,7 +118,7 @@ def _open_folder(job: JobSpec, lock: JobLock, ranks: int) -> None:
     lock.take()
     claim(folder)
     _record_start(job, ranks)
-    keep_starting_checkpoints(job.stored)
+    keep_checkpoints(names_of_starting_weights(job.stored))
     with writing(folder.root):
         save_given_config(job.given, folder.root)
         save_config(job.stored, folder.root)

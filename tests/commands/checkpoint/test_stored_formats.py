@@ -263,3 +263,12 @@ def test_a_fresh_job_starts_as_it_did(tiny, old):
     assert (found["loss"], found["norm"]) == pytest.approx(
         (old["loss"], old["grad_norm"]), rel=1e-5
     )
+
+
+def test_other_conversations_are_not_taken_for_an_old_jobs_own(toy, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "format-1-odd-chats", tmp_path / "copy"))
+    other = {"dataset.data_dirs": [toy / "chats.jsonl"], "dataset.eval_dirs": []}
+    with pytest.raises(UserError, match="cannot go on where step 3 left the data"):
+        spec_of(load_config("job", other))
+    restarted = spec_of(load_config("job", other | {"dataset.restart_changed_sources": True}))
+    assert restarted.position.samples == 0
