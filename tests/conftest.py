@@ -9,7 +9,7 @@ from tests.support.speech import tiny_speech
 from tests.support.tasks import write_tasks
 from tests.support.tiny import tiny_config, tiny_sft, write_toy
 
-pytest_plugins = ["tests.support.slurm"]
+pytest_plugins = ["tests.support.data_fixtures", "tests.support.slurm"]
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None

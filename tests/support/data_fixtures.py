@@ -1,3 +1,5 @@
+"""Fixtures for the tests of the data."""
+
 import contextlib
 
 import pytest
