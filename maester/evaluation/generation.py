@@ -2,20 +2,29 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from maester.data.formats.base import Ids
+from maester.evaluation.logit_processors import LogitProcessors
 from maester.evaluation.packing import pack
 from maester.evaluation.prompting import Prompter
 from maester.evaluation.runner import Runner
 from maester.kernels.inference import KeyValueCache
 
 _MOST_PROMPTS_IN_A_BATCH = 256
+_WARPERS = {
+    "min_p": "MinPLogitsWarper",
+    "typical_p": "TypicalLogitsWarper",
+    "epsilon_cutoff": "EpsilonLogitsWarper",
+    "eta_cutoff": "EtaLogitsWarper",
+}
+"""These classes of transformers apply the rarer settings of sampling, in this order."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,10 @@ class Sampling:
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
+    min_p: float | None = None
+    typical_p: float | None = None
+    epsilon_cutoff: float | None = None
+    eta_cutoff: float | None = None
 
 
 @dataclass(frozen=True)
@@ -34,12 +47,16 @@ class Prompt:
     """These texts end the generation, as the model's stop tokens do."""
     seed: int = 0
     """Each prompt has its own draws, so that neither the layout nor other prompts change them."""
+    stops: frozenset[int] | None = None
+    """These take the place of the model's stop tokens, and stay in the result, as for lm-eval."""
+    processors: Mapping[str, Any] = field(default_factory=dict)
+    """These are the settings for `LogitProcessors`, such as `repetition_penalty`."""
 
 
 def generate(
     prompts: Mapping[int, Prompt], runner: Runner, prompter: Prompter
 ) -> dict[int, list[int]]:
-    """Returns each prompt's new tokens by its number, without the stop token."""
+    """Returns each prompt's new tokens by its number, without the model's stop token."""
     generated: dict[int, list[int]] = {}
     for numbers in _batches(prompts, runner.cache_tokens):
         batch = _Batch([prompts[n] for n in numbers], runner, prompter)
@@ -74,6 +91,11 @@ class _Batch:
         self._generators = [np.random.default_rng(prompt.seed) for prompt in prompts]
         self._generated: list[list[int]] = [[] for _ in prompts]
         self._unfinished = set(range(len(prompts)))
+        self._processors = {
+            n: LogitProcessors(x.processors, x.ids, x.max_new_tokens, x.stops or (), runner.device)
+            for n, x in enumerate(prompts)
+            if x.processors
+        }
 
     def run(self) -> list[list[int]]:
         self._prefill()
@@ -102,13 +124,16 @@ class _Batch:
 
     def _extend(self, numbers: list[int], part: slice, logits: Tensor) -> None:
         """Chooses a token for each prompt of `numbers[part]`, from (prompts, vocabulary) logits."""
+        for row, number in enumerate(numbers[part]):
+            if number in self._processors and number in self._unfinished:
+                logits[row] = self._processors[number].apply(logits[row], self._generated[number])
         draws = [self._generators[n].random(dtype=np.float32) for n in numbers[part]]
         sampling = self._prompts[0].sampling
         tokens = choose(logits, sampling, self._runner.sent(np.array(draws, np.float32)))
         for number, token in zip(numbers[part], tokens.tolist(), strict=True):
             if number not in self._unfinished:
                 continue
-            if token in self._prompter.stops:
+            if self._prompts[number].stops is None and token in self._prompter.stops:
                 self._unfinished.remove(number)
                 continue
             self._generated[number].append(token)
@@ -117,6 +142,8 @@ class _Batch:
 
     def _is_complete(self, number: int) -> bool:
         prompt, generated = self._prompts[number], self._generated[number]
+        if generated[-1] in (prompt.stops or ()):
+            return True
         # A token has at least one byte, so a text that has just appeared is in this many tokens.
         reach = max((len(text.encode()) + 2 for text in prompt.until), default=0)
         end = self._prompter.decode(generated[-reach:], with_special=True) if reach else ""
@@ -133,10 +160,15 @@ def choose(logits: Tensor, sampling: Sampling, draws: Tensor) -> Tensor:
     if 0 < sampling.top_k < vocab:
         least_kept = logits.topk(sampling.top_k).values[:, -1:]
         logits = logits.masked_fill(logits < least_kept, -math.inf)
-    probabilities = logits.softmax(1)
     if sampling.top_p < 1:
+        probabilities = logits.softmax(1)
         ranked = probabilities.sort(descending=True).values
         last_rank = (ranked.cumsum(1) < sampling.top_p).sum(1, keepdim=True).clamp(max=vocab - 1)
-        probabilities = probabilities * (probabilities >= ranked.gather(1, last_rank))
-    cumulative = probabilities.cumsum(1)
+        logits = logits.masked_fill(probabilities < ranked.gather(1, last_rank), -math.inf)
+    for name, class_name in _WARPERS.items():
+        if (value := getattr(sampling, name)) is not None:
+            import transformers
+
+            logits = getattr(transformers, class_name)(value)(None, logits)
+    cumulative = logits.softmax(1).cumsum(1)
     return (cumulative <= draws[:, None] * cumulative[:, -1:]).sum(1).clamp(max=vocab - 1)

@@ -1,6 +1,6 @@
 """lm-eval's requests as tokens, cut as its transformers back end cuts them, and their answers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -8,14 +8,12 @@ import numpy as np
 
 from maester.data.formats.base import Ids
 from maester.errors import UserError
-from maester.evaluation.generation import Prompt, Sampling
+from maester.evaluation.decoding import Decoding, decoding_of
+from maester.evaluation.generation import Prompt
 from maester.evaluation.harness import Request
 from maester.evaluation.likelihood import Continuation, Likelihood
 from maester.evaluation.prompting import Prompter
 from maester.seeds import derive_seed
-
-_NEUTRAL_OPTIONS = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0}
-"""Maester lacks these options of generation, but with these values they have no effect."""
 
 
 class Results(NamedTuple):
@@ -37,10 +35,13 @@ class Requests:
     """Collects the requests of several tasks, so that they can share forward passes."""
 
     prompter: Prompter
+    generation: Mapping[str, Any] = field(default_factory=dict)
+    """These are the settings of the model's `generation_config.json`."""
     continuations: list[Continuation] = field(default_factory=list)
     prompts: list[Prompt] = field(default_factory=list)
     answers: dict[str, list[Answer]] = field(default_factory=dict)
     """Each task has an entry here for each of its requests."""
+    _decodings: dict[str, Decoding] = field(default_factory=dict)
 
     def add(self, task: str, requests: list[Request]) -> None:
         """Adds a task's requests. If one cannot be run, it raises `UserError` and adds none."""
@@ -99,23 +100,11 @@ class Requests:
 
     def _add_generation(self, ids: Ids, options: dict[str, Any], seed: int) -> Answer:
         prompter = self.prompter
-        options = dict(options)
-        max_new_tokens = options.pop("max_gen_toks")
-        ends = [*options.pop("until"), prompter.special_tokens.get("eos_token")]
+        ends = [*options["until"], prompter.special_tokens.get("eos_token")]
         until = tuple(str(end) for end in ends if end)
-        if not 0 < max_new_tokens < prompter.max_length:
-            raise UserError(
-                f"it generates up to {max_new_tokens:,} tokens, and the model sees "
-                f"{prompter.max_length:,}. Raise evaluation.max_length."
-            )
-        sampling = _pop_sampling(options)
-        for key, value in options.items():
-            if value not in (None, _NEUTRAL_OPTIONS.get(key)):
-                raise UserError(f"its generation_kwargs have {key}, which Maester lacks.")
-        room = prompter.max_length - max_new_tokens
-        ids = ids[-room:] if len(ids) else prompter.prompt("", None)
+        ids = ids if len(ids) else prompter.prompt("", None)
         number = len(self.prompts)
-        self.prompts.append(Prompt(ids, max_new_tokens, sampling, until, seed))
+        self.prompts.append(self._decoding(options).prompt(ids, until, seed))
 
         def answer(results: Results) -> str:
             text = prompter.decode(results.generated[number])
@@ -125,13 +114,14 @@ class Requests:
 
         return answer
 
-
-def _pop_sampling(options: dict[str, Any]) -> Sampling:
-    values: dict[str, Any] = {"temperature": 1.0}
-    for key in ("temperature", "top_k", "top_p"):
-        if (value := options.pop(key, None)) is not None:
-            values[key] = value
-    return Sampling(**values) if options.pop("do_sample", False) else Sampling()
+    def _decoding(self, options: dict[str, Any]) -> Decoding:
+        """Checks each set of options only once, as a task's requests all have the same."""
+        prompter, key = self.prompter, repr(options)
+        if key not in self._decodings:
+            model = {**self.generation, "eos_token_id": sorted(prompter.stops)}
+            decoding = decoding_of(options, model, prompter.max_length, prompter.vocab_size)
+            self._decodings[key] = decoding
+        return self._decodings[key]
 
 
 def _texts_to_encode(request: Request) -> list[str]:

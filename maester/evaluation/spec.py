@@ -27,6 +27,8 @@ _checked: set[object] = set()
 class EvaluationSpec:
     settings: EvaluationSettings
     prompter: Prompter
+    generation: dict[str, Any]
+    """These are the model's generation settings, which tasks follow as they do under lm-eval."""
     copies: Path
     """This folder keeps the data sets that tasks have downloaded."""
     sources: tuple[str, ...]
@@ -71,7 +73,8 @@ class EvaluationSpec:
         if not self.settings.tasks:
             return
         settings, prompter = self.harness_settings(from_here), self.prompter
-        key = repr((settings, self.sources, prompter.max_length)), *prompter.files.values()
+        described = repr((settings, self.sources, prompter.max_length, self.generation))
+        key = described, *prompter.files.values()
         if key not in _checked:
             with closing(HarnessProcess(settings)) as harness:
                 _, failures = self.load(harness)
@@ -80,7 +83,7 @@ class EvaluationSpec:
 
     def load(self, harness: HarnessProcess) -> tuple[Requests, dict[str, str]]:
         """Returns the tasks' requests, and the reason for each task that has failed to load."""
-        requests = Requests(self.prompter)
+        requests = Requests(self.prompter, self.generation)
         failures = {}
         for task in dict.fromkeys(self.settings.tasks):
             try:
@@ -123,6 +126,7 @@ def evaluation_of(
     return EvaluationSpec(
         settings=settings,
         prompter=prompter,
+        generation=generation,
         copies=task_copies(config),
         sources=tuple(sources),
         seed=config.seed,
