@@ -163,6 +163,15 @@ def hf_model(family):
     )
 
 
+def model_with_keys(model_type, **keys):
+    """Builds a tiny model with those keys of a config.json, and the common sizes otherwise."""
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **_COMMON | keys)
+    return randomized(
+        transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    )
+
+
 def multimodal_gemma(text_config):
     vision = {
         "hidden_size": 16,

@@ -251,6 +251,11 @@ def matched_lora_targets(model: Decoder, lora: LoraSettings) -> list[str]:
     return found
 
 
+def adapted_layers(model: Decoder, target: str) -> list[str]:
+    """Returns transformers' names of the linear layers that a target matches, without experts."""
+    return [hf_name(model, name) for name in _projections(model) if _matches(model, name, target)]
+
+
 def with_default_targets(model: Decoder, lora: LoraSettings) -> LoraSettings:
     """Targets each kind of projection, if the model has others than the usual seven."""
     last_names = (hf_name(model, name).rpartition(".")[2] for name in _projections(model))
