@@ -228,7 +228,18 @@ class Architecture(Sizes):
     model_name: str
     norm_type: NormType = "compiled_rmsnorm"
     mup: Mup | None = None
+    hf_model_type: str | None = None
+    """The starting weights had this `model_type` in place of the family's, and exports keep it."""
 
     @property
     def has_rmsnorm(self) -> bool:
         return self.norm_type.endswith("rmsnorm")
+
+    def warnings(self) -> list[str]:
+        if self.hf_model_type is None:
+            return super().warnings()
+        return [
+            *super().warnings(),
+            f"The model_type {self.hf_model_type!r} is trained as {self.model_name}, whose class "
+            "its config.json names. Exports keep that type, and have none of the model's own code.",
+        ]

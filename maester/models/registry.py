@@ -21,7 +21,12 @@ BUILT_IN = frozenset(FAMILIES)
 CUSTOM = "custom"
 FIXED_BY_WEIGHTS = {"model_name", "norm_type", "n_heads", "n_kv_heads", "mup"}
 """Starting weights decide these besides their shapes. RoPE and the window may change."""
-_ONLY_IN_TRAINING = {"max_position_embeddings", "router_aux_loss_coef", "router_bias_rate"}
+_NOT_IN_THE_FORWARD_PASS = {
+    "max_position_embeddings",
+    "router_aux_loss_coef",
+    "router_bias_rate",
+    "hf_model_type",
+}
 
 
 def family_of(model_name: str) -> Family:
@@ -136,7 +141,7 @@ def differences(ours: Architecture, theirs: Architecture) -> dict[str, tuple[Any
     """Returns the fields in which two architectures compute different things, with both values."""
 
     def normalized(model: Architecture) -> Table:
-        return model.model_dump(exclude=_ONLY_IN_TRAINING) | {
+        return model.model_dump(exclude=_NOT_IN_THE_FORWARD_PASS) | {
             "model_name": _kind(model.model_name),
             "norm_type": model.has_rmsnorm or model.norm_type,
             "query_pre_attn_scalar": model.query_pre_attn_scalar or model.head_dim,

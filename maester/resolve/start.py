@@ -1,7 +1,9 @@
 """Where the weights come from: the job's checkpoint, else `forced_load_path`, else the seed."""
 
+import tempfile
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, get_args
 
@@ -10,11 +12,11 @@ from maester.checkpoint.state import TOKENIZER_FOLDER, State, read_state
 from maester.checkpoint.store import require_valid
 from maester.config import Config
 from maester.config.architecture import Architecture
-from maester.config.settings import LoadPart
+from maester.config.settings import DatasetSettings, LoadPart
 from maester.config.speech import SpeechSettings
 from maester.data.dataset import Dataset, Position
-from maester.data.tokenizer import Tokenizer
-from maester.data.tokenizer.files import MAIN_FILE
+from maester.data.tokenizer import Tokenizer, load_tokenizer
+from maester.data.tokenizer.files import MAIN_FILE, PATTERNS, has_tokenizer
 from maester.errors import UserError
 from maester.files import absolute_if_local
 from maester.hf import speech as hf_speech
@@ -74,7 +76,22 @@ class Start:
     def tokenizer_folder(self) -> Path:
         if self.checkpoint:
             return self.checkpoint / TOKENIZER_FOLDER
-        return fetch(str(self.name), [MAIN_FILE], _SETTING)
+        return fetch(str(self.name), PATTERNS, _SETTING)
+
+    @cached_property
+    def own_tokenizer(self) -> Tokenizer | None:
+        """Loads the weights' tokenizer as a job would that takes it from them, if they have one."""
+        if not (self.checkpoint or self.name) or not has_tokenizer(
+            folder := self.tokenizer_folder()
+        ):
+            return None
+        name = str(folder if self.checkpoint else self.name)
+        try:
+            return load_tokenizer(name, DatasetSettings(eos_token=-1), bool(self.checkpoint))
+        except UserError:
+            if (folder / MAIN_FILE).is_file():
+                raise
+            return None  # It needs the model's own code, as Kimi's does.
 
     def state_for(self, part: LoadPart) -> State | None:
         """Returns the checkpoint's state if that part is taken from it."""
@@ -150,7 +167,11 @@ class Start:
         """Returns a copy whose stop tokens are ids of the job's tokenizer."""
         if self.tokenizer_name in (None, name) or not self.generation:
             return self
-        stops = for_tokenizer(self.generation, self.tokenizer_folder(), tokenizer)
+        if self.own_tokenizer is None:
+            return self
+        with tempfile.TemporaryDirectory() as folder:  # This copy has all its added tokens.
+            self.own_tokenizer.save(Path(folder))
+            stops = for_tokenizer(self.generation, Path(folder), tokenizer)
         return replace(self, generation=stops)
 
     def with_weights_for(self, spec: ModelSpec) -> "Start":

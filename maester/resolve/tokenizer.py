@@ -1,26 +1,20 @@
 """A job's tokenizer, and how its tokens relate to those of the starting weights."""
 
 from collections.abc import Collection
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-
-import tokenizers
+from typing import Any
 
 from maester.checkpoint.migrations import reads_an_old_packed_file
 from maester.config import Config
 from maester.config.architecture import Architecture
-from maester.config.settings import DatasetSettings
 from maester.config.tuning import SftSettings
 from maester.data.chat.turn_tokens import with_turn_tokens, written_tokens
 from maester.data.tokenizer import Tokenizer, load_tokenizer
+from maester.data.tokenizer.auto import completed_backend
+from maester.data.tokenizer.bos import default_bos, named_bos
 from maester.data.tokenizer.comparison import IF_MEANT, have_same_ids, vocabularies
-from maester.data.tokenizer.files import (
-    MAIN_FILE,
-    backend_of,
-    has_tokenizer,
-    read_files,
-)
+from maester.data.tokenizer.files import MAIN_FILE, has_tokenizer, read_files
 from maester.errors import UserError
 from maester.files import absolute_if_local
 from maester.models.registry import resolve_architecture
@@ -32,6 +26,8 @@ from maester.speech import model as speech_model
 def find_model(config: Config, start: Start) -> tuple[str, Tokenizer, Architecture]:
     """Returns the tokenizer's name, the tokenizer, and the architecture, which must fit it."""
     name, tokenizer = _find_tokenizer(config, start)
+    if config.dataset.bos_token is None:
+        tokenizer = replace(tokenizer, bos=_unset_bos(config, start, tokenizer))
     if not (start.resumes or config.dataset.allow_tokenizer_mismatch):
         _require_the_weights_tokenizer(start, name, tokenizer)
     # A vocabulary grows only at the start of a job.
@@ -40,6 +36,8 @@ def find_model(config: Config, start: Start) -> tuple[str, Tokenizer, Architectu
     if config.speech:
         speech_model.check_tokenizer(config.speech, tokenizer)
     architecture = resolve_architecture(config, tokenizer.size, start.architecture)
+    if start.resumes and start.state:  # No setting has it, and the starting weights may be gone.
+        architecture = architecture.changed(hf_model_type=start.state.architecture.hf_model_type)
     architecture = with_speech_tokens(architecture, config)
     needed = _rows_needed(config, tokenizer)
     rows = architecture.vocab_size
@@ -60,24 +58,29 @@ def find_model(config: Config, start: Start) -> tuple[str, Tokenizer, Architectu
     return name, tokenizer, architecture
 
 
+def _unset_bos(config: Config, start: Start, tokenizer: Tokenizer) -> int | None:
+    """Returns the BOS that a checkpoint's documents had, or else the tokenizer's own."""
+    default = default_bos(tokenizer.files, tokenizer.backend, tokenizer.eos)
+    if (state := start.state) and state.bos_token in (tokenizer.bos, default):
+        is_text = state.stop_token is None
+        if is_text or start.resumes or start.saved_data:
+            return state.bos_token
+    is_inherited = tokenizer.bos != named_bos(tokenizer.files, tokenizer.backend)
+    # In conversations the template decides on the BOS, and an export has that template.
+    return tokenizer.bos if config.sft or is_inherited else default
+
+
 def _require_the_weights_tokenizer(start: Start, name: str, tokenizer: Tokenizer) -> None:
     """Refuses a tokenizer whose ids mean something else to the starting weights."""
     if start.tokenizer_name in (None, name):
         return
-    own = _own_tokenizer(start) or _converted_tokenizer(start)
-    if own and not have_same_ids(own, tokenizer.backend):
+    own = start.own_tokenizer
+    if own and not have_same_ids(own.backend, tokenizer.backend):
         raise UserError(
             f"tokenizer_name: {name} gives its ids other meanings than the tokenizer of "
             f"{start.name}, with which those weights were trained. Remove tokenizer_name to take "
             f"theirs. {IF_MEANT}"
         )
-
-
-def _converted_tokenizer(start: Start) -> tokenizers.Tokenizer | None:
-    """Loads the weights' tokenizer from files such as a SentencePiece model, if they have any."""
-    with suppress(UserError):
-        return load_tokenizer(str(start.name), DatasetSettings(eos_token=-1)).backend
-    return None
 
 
 def keeps_ids(start: Start, tokenizer: Tokenizer, and_no_more: bool = False) -> bool | None:
@@ -86,23 +89,24 @@ def keeps_ids(start: Start, tokenizer: Tokenizer, and_no_more: bool = False) -> 
     Returns None if they have no tokenizer. A special token that only one of the two has does not
     count, because reserved ones get renamed.
     """
-    if (own := _own_tokenizer(start)) is None:
+    if (own := start.own_tokenizer) is None:
         return None
-    theirs, ours = vocabularies(own, tokenizer.backend)
-    return theirs == ours if and_no_more else theirs.items() <= ours.items()
+
+    def keeps(first: Any, second: Any) -> bool:
+        theirs, ours = vocabularies(first, second)
+        return theirs == ours if and_no_more else theirs.items() <= ours.items()
+
+    if keeps(own.backend, tokenizer.backend):
+        return True
+    # A checkpoint's copy is taken as it is stored, so only one of the two may have been completed.
+    return keeps(completed_backend(own.files), completed_backend(tokenizer.files))
 
 
 def first_new_token(start: Start, name: str, tokenizer: Tokenizer) -> int | None:
     """Returns the first id beyond the starting weights' tokenizer, if the job's has any."""
-    if start.tokenizer_name in (None, name) or (own := _own_tokenizer(start)) is None:
+    if start.tokenizer_name in (None, name) or (own := start.own_tokenizer) is None:
         return None
-    size: int = max(own.get_vocab().values()) + 1
-    return size if size < tokenizer.size else None
-
-
-def _own_tokenizer(start: Start) -> tokenizers.Tokenizer | None:
-    path = start.tokenizer_folder() / MAIN_FILE
-    return backend_of(read_files(path, str(path.parent))[0]) if path.is_file() else None
+    return own.size if own.size < tokenizer.size else None
 
 
 def _rows_needed(config: Config, tokenizer: Tokenizer) -> int:
@@ -128,10 +132,7 @@ def _learnt_turn_tokens(start: Start) -> Collection[str]:
     A chat model stops at one of those tokens. A base model may have the template too, but stops
     only at the end of a document.
     """
-    folder = start.tokenizer_folder() if start.checkpoint else start.name
-    try:
-        own = load_tokenizer(str(folder), DatasetSettings(eos_token=-1), as_stored=True)
-    except UserError:
+    if (own := start.own_tokenizer) is None:
         return ()
     written = written_tokens(own, SftSettings(template="tokenizer"))
     stops = {*start.generation.get("eos_token_id", []), start.state and start.state.stop_token}

@@ -59,7 +59,8 @@ def with_what_transformers_adds(files: Files, path: Path, name: str) -> tuple[Fi
         built = _with_additions(backend_of(files), built)
 
     named = {k: v for k, v in theirs.special_tokens_map.items() if isinstance(v, str)}
-    config = {k: v for k, v in table_of(files).items() if not k.endswith("_token")} | named
+    given = table_of(files).items()
+    config = {k: v for k, v in given if k == "add_bos_token" or not k.endswith("_token")} | named
     config |= {
         "additional_special_tokens": [
             x for x in theirs.all_special_tokens if x not in named.values()
@@ -69,6 +70,12 @@ def with_what_transformers_adds(files: Files, path: Path, name: str) -> tuple[Fi
     result = {k: v for k, v in files.items() if k not in (NAMES_FILE, ADDED_FILE)}
     main = json.dumps(json.loads(built.to_str()), ensure_ascii=False).encode()
     return result | {MAIN_FILE: main, CONFIG_FILE: as_file(config)}, []
+
+
+def completed_backend(files: Files) -> Any:
+    """Returns the backend with transformers' additions, which an old checkpoint's copy lacks."""
+    with tempfile.TemporaryDirectory() as empty:
+        return backend_of(with_what_transformers_adds(files, Path(empty), empty)[0])
 
 
 def _with_additions(backend: Any, built: Any) -> Any:

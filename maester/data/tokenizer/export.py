@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from maester.data.tokenizer.bos import leaves_bos_to_the_caller, named_bos, opening_of
 from maester.data.tokenizer.files import (
     ADDED_FILE,
     CONFIG_FILE,
@@ -60,11 +61,18 @@ def exported_files(files: Files, opening: list[int] | None) -> Files:
     result = {k: v for k, v in files.items() if k not in (NAMES_FILE, ADDED_FILE)}
     result = with_templates(result | {CONFIG_FILE: as_file(config)}, chat_templates(files))
     changes: dict[str, Any] = {key: None for key in ("truncation", "padding") if main.get(key)}
-    if opening is not None and opening != opening_of(backend):
+    if opening is not None and not _is_its_own(opening, files, backend):
         changes["post_processor"] = _opening_with(opening, list(map(backend.id_to_token, opening)))
     if not changes:
         return result
     return result | {MAIN_FILE: json.dumps(main | changes, ensure_ascii=False).encode()}
+
+
+def _is_its_own(opening: list[int], files: Files, backend: Any) -> bool:
+    """Tells whether a job that put those ids before a text has used the tokenizer as it is."""
+    if opening == opening_of(backend):
+        return True
+    return opening == [named_bos(files, backend)] and leaves_bos_to_the_caller(files, backend)
 
 
 def _opening_with(ids: list[int], tokens: list[str]) -> dict[str, Any]:
@@ -78,10 +86,3 @@ def _opening_with(ids: list[int], tokens: list[str]) -> dict[str, Any]:
         "pair": first + second,
         "special_tokens": own,
     }
-
-
-def opening_of(backend: Any) -> list[int]:
-    """Returns the ids that the tokenizer itself puts before a text."""
-    marked = backend.encode("a")
-    own = [index for index, each in enumerate(marked.special_tokens_mask) if not each]
-    return marked.ids[: own[0]] if own else []

@@ -13,9 +13,13 @@ import tokenizers
 from maester.cli import main
 from maester.config import load_config
 from maester.config.loading import save_config
+from maester.config.settings import DatasetSettings
+from maester.data.tokenizer import load_tokenizer
 from maester.data.toy import train_tokenizer
 from maester.errors import UserError
 from maester.job.folder import JobFolder
+from maester.resolve.start import Start
+from maester.resolve.tokenizer import keeps_ids
 from tests.support.jobs import run_job, spec_of
 from tests.support.tiny import tiny_config
 
@@ -67,13 +71,18 @@ def test_a_tokenizer_may_lack_the_weights_added_tokens(tiny, base, pair, tmp_pat
     assert spec_of(tiny(None, forced_load_path=weights, tokenizer_name=pair[0]))
 
 
-def test_weights_with_only_a_sentencepiece_model_are_checked(tiny, base, pair, tmp_path):
-    weights = shutil.copytree(base.export, tmp_path / "a", ignore=shutil.ignore_patterns("token*"))
+def with_a_sentencepiece_model(source, folder):
+    weights = shutil.copytree(source, folder, ignore=shutil.ignore_patterns("token*"))
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(topics["assert"].splitlines()),
         model_prefix=weights / "tokenizer",
         **{"model_type": "bpe", "vocab_size": 200, "minloglevel": 2},
     )
+    return weights
+
+
+def test_weights_with_only_a_sentencepiece_model_are_checked(tiny, base, pair, tmp_path):
+    weights = with_a_sentencepiece_model(base.export, tmp_path / "a")
     with pytest.raises(UserError, match="gives its ids other meanings"):
         spec_of(tiny(None, forced_load_path=weights, tokenizer_name=pair[0]))
     assert spec_of(tiny(None, forced_load_path=weights, tokenizer_name=weights / "tokenizer.model"))
@@ -137,3 +146,45 @@ def test_a_job_that_has_begun_resumes_but_takes_no_new_mismatch(tiny, base, pair
     assert spec_of(load_config(path.parent)).position.samples == 8
     with pytest.raises(UserError, match=r"2\.ds was made with the tokenizer"):
         spec_of(load_config(path.parent, {"dataset.data_dirs": [trained, new]}))
+
+
+def with_tokens_in_its_config(source, folder, *tokens):
+    """Copies a model, and adds tokens that only its `tokenizer_config.json` has, as Qwen's do."""
+    path = shutil.copytree(source, folder) / "tokenizer_config.json"
+    added = {1000 + n: {"content": x, "special": False} for n, x in enumerate(tokens)}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"added_tokens_decoder": added}))
+    return folder
+
+
+def test_tokens_that_only_a_config_adds_count_on_both_sides(tiny, base, tmp_path):
+    weights = with_tokens_in_its_config(base.export, tmp_path / "a", "<think>", "<stop>")
+    (weights / "generation_config.json").write_text('{"eos_token_id": [1, 1001]}')
+    same = shutil.copytree(weights, tmp_path / "same")
+    swapped = with_tokens_in_its_config(base.export, tmp_path / "b", "<stop>", "<think>")
+
+    def start(tokenizer, **settings):
+        return spec_of(tiny(None, forced_load_path=weights, tokenizer_name=tokenizer, **settings))
+
+    spec = start(same, distillation={"teacher": weights})
+    assert spec.start.unlearnt_tokens == ()
+    assert spec.start.generation["eos_token_id"] == [1, 1001]
+    with pytest.raises(UserError, match="gives its ids other meanings"):
+        start(swapped)
+    for teacher in (swapped, base.export):
+        with pytest.raises(UserError, match="has another vocabulary"):
+            start(same, distillation={"teacher": teacher})
+
+
+def test_a_stored_copy_without_its_configs_tokens_is_the_same_tokenizer(base, tmp_path):
+    folder = with_tokens_in_its_config(base.export, tmp_path / "a", "<think>")
+    stored = load_tokenizer(str(folder), DatasetSettings(), as_stored=True)
+    assert stored.size == 1000
+    assert keeps_ids(Start(str(folder)), stored, and_no_more=True)
+
+
+def test_a_teacher_with_only_a_sentencepiece_model_is_checked(tiny, base, tmp_path):
+    teacher = with_a_sentencepiece_model(base.export, tmp_path / "a")
+    own = {"tokenizer_name": None, "distillation": {"teacher": teacher}}
+    with pytest.raises(UserError, match="has another vocabulary"):
+        spec_of(tiny(None, forced_load_path=base.export, **own))
+    assert spec_of(tiny(None, forced_load_path=teacher, **own))
