@@ -249,7 +249,9 @@ def check_finite(weights: dict[str, Tensor], checkpoint: Path) -> None:
 def tokenizer_warnings(model: Architecture, files: Callable[[], Files]) -> list[str]:
     """Warns if transformers would not take the export's tokenizer as it is."""
     hf = family_of(model.model_name).hf
-    if not (hf and hf.forced_tokenizer) or is_same_in(hf.model_types[0], files()):
+    if not (hf and hf.forced_tokenizer):
+        return []
+    if is_same_in(model.hf_model_type or hf.model_types[0], files()):
         return []
     return [
         f"transformers 5 opens the tokenizer of a {model.model_name} model as a "

@@ -7,7 +7,7 @@ from torch import Tensor
 from maester.config.architecture import Architecture
 from maester.errors import UserError, first_line
 from maester.models.decoder import Decoder
-from maester.models.family import Family, Table
+from maester.models.family import Family, HfFormat, Table
 from maester.models.hf_rope import rope_of, rotary_share
 from maester.models.layers.base import parameter_specs
 from maester.models.layers.parameters import ParameterSpec
@@ -94,7 +94,7 @@ def architecture_to_hf(model: Architecture) -> Table:
     scaling = model.rope_scaling
     config = {
         "architectures": [hf.class_name],
-        "model_type": hf.model_types[0],
+        "model_type": model.hf_model_type or hf.model_types[0],
         **{theirs: getattr(model, ours) for ours, theirs in _SIZES.items()},
         "rope_scaling": None if scaling.rope_type == "default" else scaling.in_use(),
         **hf.constants,
@@ -105,15 +105,9 @@ def architecture_to_hf(model: Architecture) -> Table:
 
 def architecture_from_hf(config: Table) -> Architecture:
     """Reads a config.json of transformers 4 or 5. Of a multimodal model, takes the text model."""
-    model_type = config.get("model_type")
-    formats = {name: family.hf for name, family in FAMILIES.items() if family.hf}
-    name = next((name for name, hf in formats.items() if model_type in hf.model_types), None)
-    if name is None:
-        known = sorted({model_type for hf in formats.values() for model_type in hf.model_types})
-        raise UserError(f"its model_type is {model_type!r}, and Maester has {', '.join(known)}.")
+    name, hf = _format_of(config)
     if config.get("quantization_config"):
         raise UserError("it is quantized. Use the unquantized weights.")
-    hf = formats[name]
     outer = {key: config[key] for key in ["tie_word_embeddings"] if key in config}
     text = hf.defaults | (config.get("text_config") or config) | outer
     unread = {key: value for key, value in _USUALLY_ABSENT.items() if key not in hf.defaults}
@@ -127,7 +121,33 @@ def architecture_from_hf(config: Table) -> Architecture:
         sizes |= {"rope_scaling": rope, **hf.read_sizes(text), "model_name": name}
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"a key is missing or has the wrong type: {first_line(error)}.") from None
+    if config["model_type"] not in hf.model_types:
+        sizes["hf_model_type"] = config["model_type"]
     return make_architecture(sizes)
+
+
+def _format_of(config: Table) -> tuple[str, HfFormat]:
+    """Finds a config's family by its `model_type`, or else by the class that it names.
+
+    Kimi K2, for example, is a `DeepseekV3ForCausalLM` with a `model_type` of its own.
+    """
+    model_type = config.get("model_type")
+    formats = {name: family.hf for name, family in FAMILIES.items() if family.hf}
+    for name, hf in formats.items():
+        if model_type in hf.model_types:
+            return name, hf
+    for name, hf in formats.items():
+        if config.get("architectures") == [hf.class_name] and _may_be(model_type, hf.class_name):
+            return name, hf
+    known = sorted({model_type for hf in formats.values() for model_type in hf.model_types})
+    raise UserError(f"its model_type is {model_type!r}, and Maester has {', '.join(known)}.")
+
+
+def _may_be(model_type: object, class_name: str) -> bool:
+    """Tells whether that is a `model_type` for which transformers has no other class."""
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as classes
+
+    return isinstance(model_type, str) and classes.get(model_type, class_name) == class_name
 
 
 def _refuse_unsupported_keys(config: Table, family: Family, constants: Table) -> None:

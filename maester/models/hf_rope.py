@@ -21,6 +21,12 @@ def rope_of(config: Table) -> Table:
         longest = config["max_position_embeddings"]
         rope[name] = config.get(name) or rope.get(name) or longest
         rope.setdefault("factor", longest / rope[name])
+    if "attn_factor" in rope:
+        raise UserError(
+            "its RoPE has an attn_factor, which vLLM follows and transformers ignores. Remove it "
+            "for transformers' model. For vLLM's, replace it by an attention_factor of "
+            "attn_factor * (1 + 0.1 * ln(factor))."
+        )
     return rope
 
 

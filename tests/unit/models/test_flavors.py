@@ -116,6 +116,7 @@ def test_impossible_models(settings, message):
         ({"layer_types": ["sliding_attention"] * 4}, "layer_types"),
         ({"per_layer_config": {"1": {"intermediate_size": 8}}}, "per_layer_config"),
         ({"rope_scaling": {"rope_type": "yarn", "factor": 2, "llama_4_beta": 1}}, "llama_4_beta"),
+        ({"rope_scaling": {"type": "yarn", "attn_factor": 0.9}}, "transformers ignores"),
         ({"rope_scaling": "yarn"}, "wrong type"),
         ({"attention_bias": True}, "attention_bias"),
         ({"hidden_act": "relu"}, "hidden_act"),
