@@ -46,7 +46,8 @@ class DatasetSettings(Group):
     allow_tokenizer_mismatch: bool = False
     """Accept starting weights and token files that belong to another tokenizer than the job's."""
     bos_token: TokenId | None = None
-    """The token id put before each document; -1 for none. Unset, the tokenizer's BOS."""
+    """The token id put before each document; -1 for none. Unset, the tokenizer's BOS, if it
+    uses one."""
     eos_token: TokenId | None = None
     """The token id put after each document; -1 for none. Unset, the tokenizer's EOS."""
     drop_tokens: list[NonNegativeInt] = Field(default=[])

@@ -56,7 +56,7 @@ def _local_tokenizer(name: str) -> Tokenizer | None:
     """Loads a tokenizer if it is on this machine. A name in a data file is never downloaded."""
     with suppress(UserError, OSError, ValueError):
         if Path(name).exists():
-            return load_tokenizer(name, DatasetSettings(eos_token=-1), as_stored=True)
+            return load_tokenizer(name, DatasetSettings(eos_token=-1))
     return None
 
 
