@@ -19,7 +19,7 @@ from maester.evaluation.runner import Runner
 from maester.launcher import Launch
 from maester.parallel.parallelize import build_model
 from maester.resolve.weights import resolve_weights
-from maester.training.loading import load_weights
+from maester.training.loading import load_starting_weights
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 
@@ -44,7 +44,7 @@ def with_items(task: str, items: Path, folder: Path) -> str:
 def our_evaluator(config: Config, world: World) -> Evaluator:
     spec = resolve_weights(config, {}, 1, world.device)
     model = build_model(spec.model, mesh := Mesh.build(spec.dims, world.device), spec.step)
-    load_weights(spec.start, model, world, 0)
+    load_starting_weights(spec.start, model, world, 0)
     evaluator = Evaluator(spec.evaluation, Runner(model, mesh, world, spec.step, config), warn)
     evaluator.require_tasks()
     return evaluator

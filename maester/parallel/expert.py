@@ -1,7 +1,7 @@
 """Expert parallelism: a rank has some of each layer's experts, and tokens travel to them.
 
-Of E experts, expert rank r holds the E / ep from number r * E / ep on. A token takes this way
-through an MoE layer, whose steps 2 to 6 are `_dispatch_over_ranks`:
+Of E experts, expert rank r holds E / ep consecutive ones, starting at r * E / ep. A token takes
+this way through an MoE layer, whose steps 2 to 6 are `_dispatch_over_ranks`:
 
 1. On the token's own rank, the router (`models/layers/moe.py`) chooses its experts and their
    routing weights. The token becomes one row for each choice.

@@ -23,7 +23,8 @@ is a sum. Before each backward pass, `begin_microbatch` tells FSDP2 which ones t
   `pipeline/links.py`, in which those two add up their shards of its gradient.
 
 After that the gradients are complete, and `gradients.py` takes their norm and clips them. A job
-with one data and context rank only casts its weights, unless it uses FSDP2 to save memory.
+with one data and context rank skips FSDP2, unless that saves memory, and casts its weights to
+`mixed_precision_param`.
 """
 
 from collections.abc import Iterator
@@ -68,7 +69,7 @@ class InnerUnit(NamedTuple):
 class _Gathering(NamedTuple):
     """Says for how long a unit's weights stay gathered. FSDP2 can be told that, but not asked."""
 
-    after_forward: bool
+    kept_after_forward: bool
     for_the_whole_step: bool
 
 
@@ -128,7 +129,7 @@ def apply_fsdp(model: Decoder, mesh: Mesh, settings: StepSettings, inner: list[I
         sharded = fully_shard(
             unit,
             mesh=ranks,
-            reshard_after_forward=not _GATHERING[unit].after_forward,
+            reshard_after_forward=not _GATHERING[unit].kept_after_forward,
             shard_placement_fn=partial(_placement, ranks=ranks.size(-1), dims=mesh.dims),
             mp_policy=mixed_precision,
             offload_policy=offload,
@@ -180,11 +181,13 @@ def _plan_gathering(
     whole_step = {module for part in last_parts for module in part.modules()}
     if count:
         whole_step |= needed_first
-    after_forward = set(whole_step)
+    kept_after_forward = set(whole_step)
     if settings.fsdp_reshard_after_forward != "always":
-        after_forward |= needed_first
+        kept_after_forward |= needed_first
     return {
-        unit: _Gathering(after_forward=unit in after_forward, for_the_whole_step=unit in whole_step)
+        unit: _Gathering(
+            kept_after_forward=unit in kept_after_forward, for_the_whole_step=unit in whole_step
+        )
         for unit in units
     }
 
@@ -245,7 +248,9 @@ def begin_microbatch(
             is_complete = is_last
             reduces = is_complete or (syncs_each_microbatch and not is_input_gradient_pass)
             gathering = _GATHERING[unit]
-            stays_gathered = gathering.for_the_whole_step if reduces else gathering.after_forward
+            stays_gathered = (
+                gathering.for_the_whole_step if reduces else gathering.kept_after_forward
+            )
         else:
             is_complete = reduces = ends_step and unit is model
             stays_gathered = True
@@ -267,8 +272,8 @@ def end_backward(module: nn.Module) -> None:
 
 @contextmanager
 def keeping_gathered(model: nn.Module) -> Iterator[None]:
-    """Keeps all weights gathered within the block, for many forward passes in a row."""
-    freed = [each for each in _units_of(model) if not _GATHERING[each].after_forward]
+    """Keeps all weights gathered inside the `with` statement, for many forward passes."""
+    freed = [each for each in _units_of(model) if not _GATHERING[each].kept_after_forward]
     for unit in freed:
         unit.set_reshard_after_forward(False, recurse=False)
     try:

@@ -8,7 +8,7 @@ checkpoint, which `RunSpec.start` names. A `Start` says where a job's weights co
   `load_weights_and_optimizers` in `checkpoint/state.py` reads them.
 - The model's buffers (`load_buffers`).
 - From `state.json`: the step, the count of tokens, the optimizers' state that is no tensor, the
-  guard's record of bad steps, float16's loss scale, and each objective's state (`load_states`).
+  guard's record of bad steps, float16's loss scale, and each objective's state.
 
 The position in the data is in `state.json` too. It is read earlier, when the job is resolved, and
 reaches the trainer as `RunSpec.position`.
@@ -19,7 +19,7 @@ those, or checks the config against them (`resolve/resume.py`), and an export ne
 A resume derives the rest, which is therefore not saved:
 
 - The learning rates follow from replaying the config's schedule up to the step. If the job was
-  made longer, its history says where the rate climbed again (`RunSpec.rewarm`). The optimizers'
+  made longer, its history says at which step it warmed up again (`RunSpec.rewarm`). The optimizers'
   arguments come from the config.
 - All random numbers, such as dropout's, follow from the seed and the step or the sample's number.
 - The mesh and the gradient accumulation follow from the config and the number of ranks.
@@ -27,7 +27,7 @@ A resume derives the rest, which is therefore not saved:
 
 A new job takes only the `forced_load_parts` of its `forced_load_path`: "model", "optimizer" with
 the guard and loss scale, "scheduler" for the step and tokens, and "data". Without "optimizer",
-`load_weights` reads the weights alone, and draws from the seed whatever they lack.
+`load_starting_weights` reads the weights alone, and draws from the seed whatever they lack.
 """
 
 from collections.abc import Callable
@@ -52,7 +52,7 @@ from maester.parallel.shards import Part, fill
 from maester.resolve.start import Start
 
 
-def load_weights(start: Start, model: Decoder, world: World, seed: int) -> None:
+def load_starting_weights(start: Start, model: Decoder, world: World, seed: int) -> None:
     """Loads the starting weights and the buffers, without any optimizer state.
 
     What the start lacks is drawn from the seed: new adapters, new tokens' rows, or all weights.
@@ -149,9 +149,9 @@ def load_frozen(start: Start, model: Decoder, world: World, seed: int = 0) -> No
     """Loads a model that is only run and never trained, such as a teacher."""
     if start.checkpoint:
         require_valid(start.checkpoint, world)
-    load_weights(start, model, world, seed)
+    load_starting_weights(start, model, world, seed)
     if LoadBalancing.applies_to(model):  # Format version 1 has the routers' biases in its state.
-        load_states(start, {"routers": LoadBalancing(model, world.device)})
+        load_objective_states(start, {"routers": LoadBalancing(model, world.device)})
 
 
 def load_buffers(start: Start, model: Decoder, world: World) -> None:
@@ -167,7 +167,7 @@ def load_buffers(start: Start, model: Decoder, world: World) -> None:
                 buffer.copy_(start.hf_weights.read(name, (slice(0, len(buffer)),)))
 
 
-def load_states(start: Start, objectives: Objectives) -> None:
+def load_objective_states(start: Start, objectives: Objectives) -> None:
     """Gives each objective the state that the checkpoint has under its key, if there is any."""
     # These are the keys of state.json that `State` does not declare.
     saved = (start.state.model_extra or {}) if start.state else {}

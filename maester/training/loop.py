@@ -2,10 +2,11 @@
 
 Any rank may learn of a reason to stop: a request, such as a signal (`guards/stopping.py`), bad data
 or a failed save. No rank acts on that alone. In each step all ranks vote, by taking the maximum of
-what they know, and then all act on the same `Decision`. A validation or evaluation holds the same
-kind of vote between its batches. Bad steps need none, as all ranks have the same loss and norm.
+what they know, so one rank's reason suffices and all act on the same `Decision`. A validation or
+evaluation holds the same kind of vote between its batches. Bad steps need none, as all ranks have
+the same loss and norm.
 
-When the loop has ended for any of these reasons, `stage.py` saves a checkpoint of the last step.
+After a request, bad data or bad steps, `stage.py` saves a checkpoint of the last step.
 """
 
 import gc

@@ -41,7 +41,12 @@ from maester.seeds import derive_seed, odd_numbers
 from maester.training.guards.collective_check import connect
 from maester.training.guards.steps import StepGuard
 from maester.training.guards.watchdog import longest_wait
-from maester.training.loading import load_buffers, load_frozen, load_states, load_weights
+from maester.training.loading import (
+    load_buffers,
+    load_frozen,
+    load_objective_states,
+    load_starting_weights,
+)
 
 T = TypeVar("T")
 
@@ -128,16 +133,16 @@ class Trainer:
         takes all parts, and a new job those in `forced_load_parts`.
         """
         start, device = self.spec.start, self.world.device
-        if state := start.state_for("scheduler"):
+        if state := start.state_for("scheduler"):  # The rates follow from the step.
             self.step, self.tokens = state.step, state.tokens
-        if start.checkpoint and (state := start.state_for("optimizer")):
+        if start.checkpoint and (state := start.state_for("optimizer")):  # As in every resume.
             load_weights_and_optimizers(start.checkpoint, self.world, state, self.optimizers)
             load_buffers(start, self.model, self.world)
             self.guard = StepGuard(self.spec.guards, device, state.step_guard)
             self.loss_scale = LossScale(device, state.loss_scale) if self.loss_scale else None
         else:
-            load_weights(start, self.model, self.world, self.spec.seed)
-        load_states(start, self.objectives)
+            load_starting_weights(start, self.model, self.world, self.spec.seed)
+        load_objective_states(start, self.objectives)
         if self.frozen_model and (frozen := self.spec.frozen):
             with blaming_setting(frozen.setting):
                 load_frozen(frozen.start, self.frozen_model, self.world)

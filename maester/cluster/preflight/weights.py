@@ -8,13 +8,13 @@ from maester.models.layers.base import declared, modules_of
 from maester.models.layers.moe import Router
 from maester.models.layers.parameters import INIT_STD
 from maester.resolve.start import Start
-from maester.training.loading import load_weights
+from maester.training.loading import load_starting_weights
 
 
 @torch.no_grad()
 def draw_weights(model: Decoder, world: World, seed: int) -> None:
     """Fills a model that is not parallel. All ranks must call this together, and get the same."""
-    load_weights(Start(), model, world, seed)
+    load_starting_weights(Start(), model, world, seed)
     generator = torch.Generator().manual_seed(seed)
     for each in declared(model).values():
         if not each.spec.std:  # Next to LoRA's zeros, the other matrix would have no gradient.

@@ -2,7 +2,7 @@
 
 Sample n comes from lane n mod lanes, and from one source. A lane takes its chunks of that source in
 turn, and cuts their tokens into samples without padding. A step of B sequences takes the next B
-samples, of which data-parallel rank r gets those whose number is r mod the ranks (`stream.py`).
+samples, of which data-parallel rank r gets those with n % dp == r (`stream.py`).
 """
 
 import bisect
@@ -92,7 +92,8 @@ class Samples(NamedTuple):
 
     numbers: list[int]
     tokens: Ids
-    """Its shape is (samples, seq_len + 1). A row's last is a label, and its lane's next input."""
+    """Its shape is (samples, seq_len + 1). A row's last token is only a label here, and begins
+    the lane's next sample of that source."""
     lengths: list[list[int]]
     """These say how many of a row's tokens each of its documents has."""
     sources: list[int]
