@@ -112,8 +112,8 @@ def decoding_of(
             if key in task:
                 raise UserError(f"its generation_kwargs have {key} = {value!r}, {problem}.")
             raise UserError(
-                f"the model's generation_config.json has {key} = {value!r}, {problem}. Remove it "
-                "there, or set it to null in the task's generation_kwargs."
+                f"the model's generation_config.json has {key} = {value!r}, {problem}. Set it to "
+                "null in the task's generation_kwargs, or remove it there before the job begins."
             )
     return Decoding(settings, max_length)
 

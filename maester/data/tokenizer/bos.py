@@ -15,6 +15,8 @@ from maester.data.tokenizer.files import (
 )
 
 _PLAIN_CLASSES = (PLAIN_CLASS, "TokenizersBackend")
+_CLASSES_WITH_BOS = ("Llama", "CodeLlama", "Gemma")
+"""In transformers 4, these classes add a BOS unless the config says otherwise."""
 
 
 def opening_of(backend: Any) -> list[int]:
@@ -45,8 +47,7 @@ def leaves_bos_to_the_caller(files: Files, backend: Any) -> bool:
 
     Version 4 follows `add_bos_token` in a model's own class, and version 5 never does.
     """
-    config = table_of(files)
-    is_added = config.get("add_bos_token") and config.get("tokenizer_class") not in _PLAIN_CLASSES
+    is_added = _asks_for_bos(files) and table_of(files).get("tokenizer_class") not in _PLAIN_CLASSES
     return _expects_bos(files) and not is_added and not opening_of(backend)
 
 
@@ -55,4 +56,10 @@ def _expects_bos(files: Files) -> bool:
     if (text := named_tokens(files).get("bos_token")) is None:
         return False
     template = chat_templates(files).get("default", "")
-    return bool(table_of(files).get("add_bos_token")) or "bos_token" in template or text in template
+    return _asks_for_bos(files) or "bos_token" in template or text in template
+
+
+def _asks_for_bos(files: Files) -> bool:
+    config = table_of(files)
+    by_default = str(config.get("tokenizer_class")).startswith(_CLASSES_WITH_BOS)
+    return bool(config.get("add_bos_token", by_default))

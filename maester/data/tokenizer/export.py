@@ -58,6 +58,8 @@ def exported_files(files: Files, opening: list[int] | None) -> Files:
         "add_prefix_space": steps.get("add_prefix_space", False),  # Version 4 would reset it.
         "model_input_names": ["input_ids", "attention_mask"],  # And add token_type_ids.
     }
+    if source.get("add_bos_token") and leaves_bos_to_the_caller(files, backend):
+        config["add_bos_token"] = True  # The plain class ignores it, but a later job follows it.
     result = {k: v for k, v in files.items() if k not in (NAMES_FILE, ADDED_FILE)}
     result = with_templates(result | {CONFIG_FILE: as_file(config)}, chat_templates(files))
     changes: dict[str, Any] = {key: None for key in ("truncation", "padding") if main.get(key)}

@@ -5,6 +5,11 @@ import json
 import pytest
 import transformers
 
+from maester.config.settings import DatasetSettings
+from maester.data.tokenizer import load_tokenizer
+from maester.data.tokenizer.bos import default_bos, opening_of
+from maester.data.tokenizer.export import exported_files
+from maester.data.tokenizer.files import backend_of, with_templates
 from maester.job.folder import JobFolder
 from tests.support.chats import INPUTS, with_template
 from tests.support.jobs import run_job, spec_of
@@ -53,6 +58,22 @@ def test_a_job_leaves_its_tokenizer_as_it_is(tiny, toy, tmp_path, source, before
     job = JobFolder.of(config)
     assert ids_from(job.export) == expected
     assert document_of(config) == document_of(job.saved_config()) == [*before, *expected, EOS]
+    later = tiny(None, forced_load_path=job.export, tokenizer_name=None, job_name="later")
+    assert document_of(later) == [*before, *expected, EOS]
+
+
+@pytest.mark.parametrize("name", ["LlamaTokenizerFast", "GemmaTokenizer"])
+def test_a_class_that_adds_a_bos_by_default_keeps_it(toy, tmp_path, name):
+    """The copies in checkpoints of earlier releases have such a class and no `add_bos_token`."""
+    template = "{{ bos_token }}{{ messages[0].content }}"
+    folder = weights_with(toy, tmp_path / "in", template=template, tokenizer_class=name)
+    config = json.loads((path := folder / "tokenizer_config.json").read_text())
+    config.pop("add_bos_token", None)
+    path.write_text(json.dumps(config))
+    stored = load_tokenizer(str(folder), DatasetSettings(), as_stored=True)
+    assert opening_of(backend_of(exported_files(stored.files, [BOS]))) == [BOS]
+    without_template = with_templates(stored.files, {})
+    assert default_bos(without_template, stored.backend, EOS) == BOS
 
 
 def test_a_bos_that_was_asked_for_stays_with_the_weights(tiny, toy, tmp_path):
