@@ -173,7 +173,8 @@ def test_vram_fraction_caps_what_the_allocator_gives_out(train):
 
 def test_the_kernel_check_needs_no_more_memory_than_the_job(train):
     small = {"flavor": "270M", "model.sliding_window": 0, "seq_len": 2048, "global_batch_size": 1}
-    assert train("gemma3_1b", SHORT | small | {"lora.r": 8, "vram_fraction": 0.055}).status == 0
+    tuned = {"lora.r": 8, "forced_load_path": "none", "vram_fraction": 0.055}
+    assert train("gemma3_1b", SHORT | small | tuned).status == 0
 
 
 def read_a_value_in_each_step():

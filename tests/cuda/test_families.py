@@ -54,6 +54,7 @@ def test_a_step(train, name, flavor, sizes, settings):
 def test_qlora_on_experts_with_muons_options(train):
     lora = {"target_modules": ["experts"], "load_in_4bit": True}
     settings = SHORT | EAGER | {"model.n_layers": 1, "model.n_experts": 8, "lora": lora}
+    settings |= {"forced_load_path": "none"}
     options = {"cautious": True, "normuon_beta": 0.95}
     settings |= {f"optimizer_groups.0.opt_cfg.{name}": x for name, x in options.items()}
     settings |= {"expert_parallel_degree": 1, "model.router_bias_rate": 0}
