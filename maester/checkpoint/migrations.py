@@ -2,7 +2,10 @@
 
 Version 1 of a position in the data was taken under other rules: they read all splits of a folder,
 cut row groups and compressed files into other slices, and took fewer kinds of conversation. Such a
-job goes on at about the same share of its data under today's rules, and then saves version 2.
+job goes on at about the same share of its data under today's rules, and then saves the newest.
+
+Up to version 2, each conversation was one sample, and its loss mask was found in another way. A job
+whose conversations now pack otherwise goes on at the same share of its epoch.
 """
 
 import json
@@ -13,7 +16,7 @@ from typing import Any
 from maester.config import Config, load_config
 from maester.config.stages import stage_configs
 from maester.data.chat.dataset import ChatDataset
-from maester.data.chat.packed_file import PackedFile
+from maester.data.chat.packed_file import Header, PackedFile
 from maester.data.dataset import Dataset
 from maester.data.formats.base import Access
 from maester.data.text.chunks import Cursor
@@ -21,6 +24,7 @@ from maester.data.text.dataset import TextDataset
 from maester.data.text.lanes import Corpus
 from maester.data.text.source import Source
 from maester.data.text.survey import estimated_tokens
+from maester.errors import UserError
 from maester.job.folder import job_folder_of
 
 _RENAMED_KEYS = {"modality": "speech", "modality_checksums": "speech_checksums"}
@@ -57,17 +61,42 @@ def migrated_position(
     """
     if isinstance(data, TextDataset) and "sources" in saved:
         return _migrated_text(saved, data, checkpoint, step)
-    if isinstance(data, ChatDataset) and "conversations" in saved and is_old_position(saved):
-        header = data.file.header
-        if saved["conversations"] != header.fingerprint:
-            if data.may_restart or not _had_these_sources(checkpoint, data):
-                return saved, []  # The conversations have changed, and not only the rules.
-            samples = saved["samples"]
-            if logged := _last_logged("data/epochs", checkpoint, step):
-                samples = round(logged["data/epochs"] * step / logged["step"] * header.rows)
-            saved = saved | {"conversations": header.fingerprint, "samples": samples}
-        return saved, [_NEW_RULES.format("its epoch")]
+    if isinstance(data, ChatDataset) and "conversations" in saved and saved.get("version", 1) < 3:
+        return _migrated_chats(saved, data, checkpoint, step)
     return saved, []
+
+
+def _migrated_chats(
+    saved: dict[str, Any], data: ChatDataset, checkpoint: Path | None, step: int
+) -> tuple[dict[str, Any], list[str]]:
+    header = data.file.header
+    warnings = [_NEW_RULES.format("its epoch")]
+    if saved["conversations"] == header.fingerprint:
+        return saved, warnings if is_old_position(saved) else []
+    samples = saved["samples"]
+    if not is_old_position(saved) and (old := _cached_header(data, saved["conversations"])):
+        is_same = old.made_with == header.made_with and _digests(old) == _digests(header)
+        samples = round(samples / old.rows * header.rows)
+    else:
+        is_same = not data.may_restart and _had_these_sources(checkpoint, data)
+        if logged := _last_logged("data/epochs", checkpoint, step):
+            samples = round(logged["data/epochs"] * step / logged["step"] * header.rows)
+    if not is_same or data.mixture:
+        return saved, []  # The conversations or their settings have changed, not only the rules.
+    return saved | {"conversations": header.fingerprint, "samples": samples}, warnings
+
+
+def _cached_header(data: ChatDataset, fingerprint: str) -> Header | None:
+    """Finds what a job has read, if the cache that has today's packed file still has that too."""
+    for path in sorted(data.file.path.parent.glob("*.parquet")):
+        with suppress(UserError):
+            if (header := PackedFile(path).header).fingerprint == fingerprint:
+                return header
+    return None
+
+
+def _digests(header: Header) -> list[str]:
+    return [digest for _, digest, *_ in header.files]
 
 
 def reads_an_old_packed_file(config: Config) -> bool:
@@ -83,7 +112,7 @@ def _had_these_sources(checkpoint: Path | None, data: ChatDataset) -> bool:
     job = job_folder_of(checkpoint) if checkpoint else None
     if job is None:
         return False
-    sources = {Path(source).absolute() for source, _ in data.places}
+    sources = {Path(source).absolute() for source, _ in data.origin_files}
     return any(
         {Path(name).absolute() for name in stage.dataset.data_dirs} == sources
         for stage in stage_configs(load_config(job))

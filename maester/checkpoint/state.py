@@ -54,7 +54,8 @@ class State(BaseModel, extra="allow"):
     base_is_multimodal: bool | None = None
     """This says whether those are the text model of a larger one. Format 1 does not say."""
     generation: dict[str, Any] = {}
-    """These are the starting weights' stop tokens and sampling settings."""
+    """These are the starting weights' stop tokens and sampling settings. The stop tokens include
+    any besides `stop_token` that ended a trained answer."""
 
     @property
     def model(self) -> ModelSpec:

@@ -26,8 +26,8 @@ class SftSettings(Group):
     """Which tokens are trained on: every answer with its end token (`assistant_only`), the last
     answer (`last_assistant`), or `all`."""
     conversation_column: str = "conversations"
-    """The column or JSON key with the turns. `messages` is found too, and so are `prompt` and
-    `completion`."""
+    """The column or JSON key with the turns. `messages` is found too, and so are `prompt` with
+    `completion`, and `instruction` with `output`."""
     overlong: Literal["auto", "truncate", "drop", "refuse"] = "auto"
     """Whether to `truncate`, `drop` or `refuse` a conversation that is longer than `seq_len`.
     `auto` truncates, but refuses the job if that would lose more than 1% of the trained tokens."""

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from maester.data.copies import DataFile
 from maester.data.tokenizer import Tokenizer
 
-POSITION_VERSION = 2
+POSITION_VERSION = 3
 """A saved position has this version. `checkpoint/migrations.py` brings older ones up to it."""
 
 
@@ -25,6 +25,8 @@ class Position:
     """These are the saved positions in sources that have left the config, for their return."""
     steps: int = 0
     """This counts the global batches, if the dataset needs that."""
+    taken: tuple[int, ...] = ()
+    """All ranks together have taken so many rows of each source, if conversations are mixed."""
 
     @classmethod
     def merged(cls, positions: list["Position"]) -> "Position":

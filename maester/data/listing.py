@@ -9,6 +9,8 @@ from pathlib import Path, PurePath
 
 from maester.data.formats.base import reading
 from maester.data.formats.custom import FORMATS
+from maester.data.formats.delimited import delimiter_of
+from maester.data.formats.foreign import refuse_foreign
 from maester.data.formats.lines import codec_of
 from maester.data.formats.megatron import index_of
 from maester.data.splits import of_one_split
@@ -49,11 +51,13 @@ def list_files(
     setting: str,
     json_is_data: bool = False,
     as_begun: bool = False,
+    takes_csv: bool = False,
 ) -> tuple[list[str], list[str]]:
     """Returns the data files of a folder, file or glob, and warnings.
 
     `setting` names the source in messages. With `json_is_data`, a plain `.json` file is read even
-    beside other data. See `of_one_split` for `as_begun`.
+    beside other data. With `takes_csv`, CSV and TSV files are read where there is nothing else.
+    See `of_one_split` for `as_begun`.
     """
     for path in (name, f"{name.removesuffix('.idx')}.bin"):  # Megatron names a pair by its stem.
         if Path(path).is_file() and format_of(path) and not Path(name).is_dir():
@@ -63,9 +67,14 @@ def list_files(
     matches = [name] if Path(name).exists() else glob.glob(name, recursive=True)  # noqa: PTH207
     if not matches:
         raise UserError(f"{setting}: {name} does not exist. Give a folder, a file or a glob.")
+    known = f"{_KNOWN}, or .csv or .tsv" if takes_csv else _KNOWN
     visited: set[str] = set()
     found = {path for match in sorted(matches) for path in _walk(match, setting, visited)}
     data = {path for path in found if format_of(path)}
+    if takes_csv and not data:
+        data = set(filter(delimiter_of, found))
+    if not as_begun:
+        refuse_foreign(f"{setting}: {name}", data, found - data, known)
     # Beside other data, a plain .json file most often describes it, and an array belongs to it.
     plain_json = {path for path in data if path.lower().endswith(".json")}
     flat = {path for path in data if format_of(path) == "flat"}
@@ -77,7 +86,7 @@ def list_files(
 
     others = _without_indexes(found - data, data)
     if not data:
-        raise UserError(f"{setting}: {name} has no data files. They are {_KNOWN}.")
+        raise UserError(f"{setting}: {name} has no data files. They are {known}.")
     for_validation = setting.endswith("eval_dirs")
     data, warnings = of_one_split(name, data, for_validation, as_begun)
     if not as_begun:

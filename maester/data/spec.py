@@ -79,6 +79,11 @@ def pooling_warnings(settings: DatasetSettings, table: str) -> list[str]:
                 f"dataset.{name} does not apply to [{table}], which pools its sources. Remove it. "
                 "A source that is listed twice counts twice."
             )
+    return text_only_warnings(settings, table)
+
+
+def text_only_warnings(settings: DatasetSettings, table: str) -> list[str]:
+    """Returns a warning for each setting that was changed and applies to text alone."""
     changed = settings.model_dump(exclude_defaults=True)
     unused = [name for name in _ONLY_FOR_TEXT if name in changed]
     return [f"dataset.{name} has no effect with [{table}]." for name in unused]

@@ -49,6 +49,14 @@ def for_tokenizer(settings: Settings, source: Path, tokenizer: Tokenizer) -> Set
     return kept | {"eos_token_id": list(filter(is_same, settings["eos_token_id"]))}
 
 
+def with_trained_stops(settings: Settings, tokenizer: Tokenizer) -> Settings:
+    """Adds the tokens besides `tokenizer.stop` that end a trained answer, as after a tool call."""
+    if not tokenizer.other_stops:
+        return settings
+    stops = [*_id_list(settings.get("eos_token_id")), *tokenizer.other_stops]
+    return settings | {"eos_token_id": list(dict.fromkeys(stops))}
+
+
 def stop_tokens(settings: Settings, stop: int | None, eos: int | None, vocab: int) -> list[int]:
     """Lists the starting weights' stop tokens, with the job's ends of an answer and of a text.
 

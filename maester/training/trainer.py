@@ -19,6 +19,7 @@ from maester.distributed.world import World
 from maester.evaluation.validation import Validator
 from maester.hardware.abilities import abilities_of
 from maester.hardware.device import end_graph
+from maester.hf.generation import with_trained_stops
 from maester.models.layers.base import parameter_specs
 from maester.monitor.breakdowns import LayerNorms, SourceLosses
 from maester.monitor.coordinates import coordinate_sizes
@@ -329,7 +330,7 @@ class Trainer:
             stop_token=tokenizer.stop,
             base_model=spec.start.base_model(spec.model.architecture),
             base_is_multimodal=spec.start.is_multimodal,
-            generation=spec.start.generation,
+            generation=with_trained_stops(spec.start.generation, tokenizer),
             data=spec.data.save(Position.merged(positions)) if positions else {},
             optimizer_classes=self.optimizers.classes(),
             optimizer_values=self.world.tree.reduce(self.optimizers.values(), merged_values),

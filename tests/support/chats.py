@@ -60,14 +60,30 @@ def runs_of(tokenizer, ids, trained):
     return [tokenizer.decode(ids[run].tolist()) for run in runs if trained[run[0]]]
 
 
-def encode(folder, record, dataset=None, **settings):
-    """Its ids, and the texts that are trained on."""
+def template_of(folder, dataset=None, **settings):
     tokenizer = load_tokenizer(str(folder), DatasetSettings(**dataset or {}))
-    template = ChatTemplate(tokenizer, SftSettings(**settings))
-    (encoded,) = template.encode([template.render(record)])
-    if isinstance(encoded, BadRecord):
-        raise encoded
-    return encoded.ids.tolist(), runs_of(tokenizer, *encoded)
+    return tokenizer, ChatTemplate(tokenizer, SftSettings(**settings))
+
+
+def samples_of(template, record):
+    """The ids of each of a record's samples, and whether each is trained on."""
+    samples = template.encode(template.render(record).samples)
+    for each in samples:
+        if isinstance(each, BadRecord):
+            raise each
+    return samples
+
+
+def encode_all(folder, record, dataset=None, **settings):
+    """The ids of each of a record's samples, and the texts that are trained on."""
+    tokenizer, template = template_of(folder, dataset, **settings)
+    return [(x.ids.tolist(), runs_of(tokenizer, *x)) for x in samples_of(template, record)]
+
+
+def encode(folder, record, dataset=None, **settings):
+    """The same for a record that has one sample."""
+    (sample,) = encode_all(folder, record, dataset, **settings)
+    return sample
 
 
 def theirs(folder, turns, **options):

@@ -1,7 +1,8 @@
 """Packed conversations as a job's batches.
 
 Sample n is a row of the file, in an order that is new each epoch. So the position in the data is
-that one number. Checkpoints hold it, which makes the order part of the stored format.
+that one number, and with weights or caps also the rows taken of each source. Checkpoints hold it,
+which makes the order part of the stored format.
 """
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
@@ -14,6 +15,7 @@ import numpy as np
 
 from maester.background import read_ahead
 from maester.config.settings import IGNORED
+from maester.data.chat.mixing import Mixture, shuffled_row
 from maester.data.chat.packed_file import PackedFile, PackedRow
 from maester.data.copies import DataFile
 from maester.data.dataset import POSITION_VERSION, Batch, Position, Provenance, own_samples
@@ -21,7 +23,7 @@ from maester.data.formats.base import Ids
 from maester.data.listing import short_names
 from maester.data.tokenizer import Tokenizer
 from maester.errors import UserError
-from maester.seeds import derive_seed, shuffled
+from maester.seeds import shuffled
 
 PADDING = -1
 """Padding has this as its `document_ids`."""
@@ -33,6 +35,8 @@ class ChatDataset:
 
     file: PackedFile
     tokenizer: Tokenizer
+    mixture: Mixture | None
+    """Without one, the sources are pooled."""
     seed: int
     may_restart: bool
     """Other conversations than a checkpoint's are then read from their start, and else refused."""
@@ -62,10 +66,20 @@ class ChatDataset:
     def batches(
         self, start: Position, size: int, rank: int = 0, ranks: int = 1
     ) -> Generator[Batch, None, None]:
-        def read(done: int) -> Batch:
-            first = start.samples + done * size
-            rows = list(map(self._row, own_samples(first, size, rank, ranks)))
-            batch = padded(rows, self.file.header.made_with["seq_len"], Position(first + size))
+        after = start
+
+        def read(_: int) -> Batch:
+            nonlocal after
+            first = after.samples
+            own = own_samples(first, size, rank, ranks)
+            if self.mixture:
+                drawn, taken = self.mixture.draw(after, size, self.seed)
+                numbers = [self.mixture.row(*drawn[n - first], self.seed) for n in own]
+            else:
+                numbers, taken = list(map(self._pooled_row, own)), ()
+            after = Position(first + size, taken=taken)
+            rows = list(map(self.file.row, numbers))
+            batch = padded(rows, self.file.header.made_with["seq_len"], after)
             sources = [self._source_of[row.origins % len(self.origin_files)] for row in rows]
             by_token = [x[ids] for x, ids in zip(sources, batch["document_ids"], strict=True)]
             origins = [row.origins.tolist() for row in rows]
@@ -76,12 +90,14 @@ class ChatDataset:
     def tokens_left(self, epochs: float, position: Position, trained: int) -> float:
         # By the position, as conversations that were replaced count from their start.
         header = self.file.header
-        return (epochs * header.rows - position.samples) * header.made_with["seq_len"]
+        return (epochs * self._epoch_rows - position.samples) * header.made_with["seq_len"]
 
     def metrics(self, position: Position, total: Callable[[Any], Any]) -> dict[str, float]:
         header = self.file.header
+        epochs = self.mixture.epochs(position) if self.mixture else []
         return {
-            "data/epochs": round(position.samples / header.rows, 6),
+            **{f"data/{x}/epochs": round(n, 6) for x, n in zip(self.sources, epochs, strict=False)},
+            "data/epochs": round(position.samples / self._epoch_rows, 6),
             "data/padding_efficiency": round(header.efficiency, 6),
             "data/truncated_conversations": header.truncated,
             "data/dropped_conversations": header.dropped,
@@ -94,6 +110,7 @@ class ChatDataset:
             "samples": position.samples,
             "conversations": self.file.header.fingerprint,
             "seed": self.seed,
+            **(self.mixture.saved(position) if self.mixture else {}),
         }
 
     def restore(self, saved: dict[str, Any]) -> tuple[Position, list[str]]:
@@ -102,7 +119,8 @@ class ChatDataset:
         if self.seed != saved["seed"]:
             raise UserError(f"sft.seed is {self.seed}, but was {saved['seed']}.")
         if saved["conversations"] == self.file.header.fingerprint:
-            return Position(saved["samples"]), []
+            taken = self.mixture.taken_in(saved) if self.mixture else ()
+            return Position(saved["samples"], taken=taken), []
         changed = "The conversations, or the way in which they are packed, have changed"
         if not self.may_restart:
             raise UserError(f"{changed}. dataset.restart_changed_sources = true starts them anew.")
@@ -112,14 +130,26 @@ class ChatDataset:
         return {"keep_rejected_answers": self.keeps_rejected}
 
     def summary(self, tokens: int) -> list[str]:
-        return [f"{self._epochs(tokens):,.2f} epochs to come, of {self.file.header}"]
+        return [
+            f"{self._epochs(tokens):,.2f} epochs to come, of {self.file.header}",
+            *self._shares(tokens),
+        ]
+
+    def _shares(self, tokens: int) -> list[str]:
+        rows = tokens / self.file.header.made_with["seq_len"]
+        return self.mixture.lines(self.sources, rows) if self.mixture else []
+
+    @property
+    def _epoch_rows(self) -> int:
+        return self.mixture.epoch_rows if self.mixture else self.file.header.rows
 
     def _epochs(self, tokens: int) -> float:
-        return tokens / (self.file.header.rows * self.file.header.made_with["seq_len"])
+        return tokens / (self._epoch_rows * self.file.header.made_with["seq_len"])
 
     def inspect(self, tokens: int, warn: Callable[[str], None]) -> Iterator[str]:
         header = self.file.header
         yield f"That is {self._epochs(tokens):,.2f} epochs of {header}."
+        yield from self._shares(tokens)
 
     def decoded(self, sample: Mapping[str, list[int]]) -> dict[str, Any]:
         """Returns a sample's text without its padding, and the parts that are trained on."""
@@ -136,10 +166,8 @@ class ChatDataset:
             [numbers.setdefault(x, len(numbers)) for x, _ in self.origin_files], np.int32
         )
 
-    def _row(self, sample: int) -> PackedRow:
-        rows = self.file.header.rows
-        epoch, turn = divmod(sample, rows)
-        return self.file.row(shuffled(turn, rows, derive_seed(self.seed, "chats", epoch)))
+    def _pooled_row(self, sample: int) -> int:
+        return shuffled_row(sample, self.file.header.rows, self.seed)
 
 
 @dataclass(frozen=True)

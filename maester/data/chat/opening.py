@@ -2,16 +2,18 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from maester.data.chat.conversations import conversation_files
 from maester.data.chat.dataset import ChatDataset, HeldOutChats
+from maester.data.chat.mixing import mixture_of
 from maester.data.chat.packed_file import PackedFile
 from maester.data.chat.packing import Packer, has_left_out_rejected
 from maester.data.copies import DataFile, check_held_out, repeats
 from maester.data.dataset import Dataset, HeldOut
-from maester.data.spec import DatasetKind, DataSpec, pooling_warnings
+from maester.data.spec import DatasetKind, DataSpec, text_only_warnings
 from maester.errors import UserError, tell
 
 
@@ -23,7 +25,9 @@ def open_conversations(
     assert sft
     settings = spec.settings
     packer = Packer.of(sft, spec.seq_len, spec.tokenizer, spec.rules)
-    warnings = pooling_warnings(settings, "sft") + sft.unused()
+    if "taken" in saved:  # Its sources stay apart, even if they no longer have weights.
+        packer = replace(packer, by_source=True)
+    warnings = text_only_warnings(settings, "sft") + sft.unused()
     if sft.packed_path:
         file = packer.given(Path(sft.packed_path).absolute())
         files = [DataFile(*each) for each in file.header.files]
@@ -43,9 +47,14 @@ def open_conversations(
             "The job began with all its conversations, also any with rejected answers, and goes on "
             "so. It stores dataset.keep_rejected_answers = true."
         )
+    stops = file.header.stop_tokens
+    if stops is None:
+        stops = [packer.template.call_stop_token]
+    other_stops = tuple(each for each in stops if each != packer.tokenizer.stop)
     chats = ChatDataset(
         file,
-        packer.tokenizer,
+        replace(packer.tokenizer, other_stops=other_stops),
+        mixture_of(file, spec, saved) if packer.by_source else None,
         seed=spec.seed if sft.seed is None else sft.seed,
         may_restart=settings.restart_changed_sources,
         files=files,

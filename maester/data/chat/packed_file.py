@@ -18,7 +18,7 @@ from maester.errors import UserError
 from maester.files import pop_format_version, replacing, writing
 from maester.launcher import node_name
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 GROUP_TOKENS = 2**15
 """A sequence is read with its whole row group, so those are small."""
 _KEY = b"maester"
@@ -52,6 +52,7 @@ class Header:
     """This is a digest of the rows."""
     rows: int
     conversations: int
+    """This counts each sample of a conversation that has several."""
     tokens: int
     trained_tokens: int
     highest_id: int
@@ -65,6 +66,12 @@ class Header:
     """These are the path and digest of each file that was packed."""
     places: list[Any] = field(default_factory=list)
     """These are the source and path of each file, even an empty one. An older header has none."""
+    stop_tokens: list[int] | None = None
+    """These ids end the answers that are trained on. Versions 1 and 2 do not say."""
+    split: int = 0
+    """So many conversations have several samples."""
+    sources: list[Any] = field(default_factory=list)
+    """If no row mixes sources, these are each source's rows and tokens, in the rows' order."""
     format_version: int = FORMAT_VERSION
 
     @property
@@ -73,11 +80,17 @@ class Header:
         return self.tokens / (self.rows * self.made_with["seq_len"])
 
     def __str__(self) -> str:
-        return (
-            f"{self.conversations:,} conversations in {self.rows:,} sequences, which are "
-            f"{self.efficiency:.1%} full. {self.trained_tokens:,} of {self.tokens:,} tokens are "
-            "trained on"
-        ) + (f". Keys that are not used: {', '.join(self.unused)}" if self.unused else "")
+        text = (
+            f"{self.conversations:,} {'samples' if self.split else 'conversations'} in "
+            f"{self.rows:,} sequences, which are {self.efficiency:.1%} full. "
+            f"{self.trained_tokens:,} of {self.tokens:,} tokens are trained on"
+        )
+        if self.split:
+            text += (
+                f". {self.split:,} conversation(s) give several samples, as the chat template "
+                "rewrites earlier turns"
+            )
+        return text + (f". Keys that are not used: {', '.join(self.unused)}" if self.unused else "")
 
     def losses(self) -> list[str]:
         """Returns a sentence for each kind of conversation that is not there whole."""

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import groupby
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import xxhash
@@ -17,6 +17,7 @@ from maester.config.tuning import SftSettings
 from maester.data.best_fit import best_fit
 from maester.data.chat.chatml import is_first_chatml
 from maester.data.chat.conversations import read_records
+from maester.data.chat.loss_mask import Sample
 from maester.data.chat.overlong import Overflow
 from maester.data.chat.packed_file import FORMAT_VERSION, Header, PackedFile, write_packed
 from maester.data.chat.template import ChatTemplate, Rendered
@@ -32,10 +33,19 @@ from maester.errors import UserError
 from maester.files import writing
 
 _WRITTEN_AT_ONCE = 2**22
-_ENCODED_AT_ONCE = 512
+_ENCODED_AT_ONCE = 2**19
+"""The tokenizer gets about so many characters at a time."""
 _MOST_NAMED = 30
 _ALL_OFF = "have all their turns switched off, and are left out"
 _REJECTED = "are marked as rejected answers, and are left out"
+
+
+class _Waiting(NamedTuple):
+    """Holds a sample that is yet to be tokenized, and the conversation that it is of."""
+
+    record: Record
+    rendered: Rendered
+    sample: Sample
 
 
 @dataclass
@@ -49,6 +59,7 @@ class _Tally:
     """This names the first conversation with each loss."""
     unused: set[str] = field(default_factory=set)
     empty: list[str] = field(default_factory=list)
+    stops: set[str] = field(default_factory=set)
 
     def lose(self, losses: Iterable[str], record: Record) -> None:
         for loss in losses:
@@ -73,13 +84,16 @@ class Packer:
     tokenizer: Tokenizer
     template: ChatTemplate
     rules: Rules
+    by_source: bool = False
+    """No row mixes sources, so that each source can have its own share of the rows."""
 
     @classmethod
     def of(cls, settings: SftSettings, seq_len: int, tokenizer: Tokenizer, rules: Rules) -> Self:
         settings = with_template_decided(settings, tokenizer)
         template = ChatTemplate(tokenizer, settings)
         tokenizer = tokenizer.for_chat(template.texts, template.stop_token)
-        return cls(settings, seq_len, tokenizer, template, rules)
+        by_source = bool(rules.settings.dataset_weights or rules.settings.max_epochs)
+        return cls(settings, seq_len, tokenizer, template, rules, by_source)
 
     @property
     def made_with(self) -> dict[str, Any]:
@@ -95,7 +109,9 @@ class Packer:
 
     def for_validation(self) -> Self:
         """Returns a packer that truncates by default, as that loses no training here."""
-        return replace(self, settings=self.settings.changed(overlong=self._overlong))
+        return replace(
+            self, settings=self.settings.changed(overlong=self._overlong), by_source=False
+        )
 
     @property
     def _overlong(self) -> str:
@@ -122,7 +138,7 @@ class Packer:
             self.settings.conversation_column,
             self.rules.settings.skip_bad_records,
             named_tokens(self.tokenizer.files),  # A template may write these.
-            "with origins",
+            _source_numbers(files) if self.by_source else None,
         ]
         keeps_rejected = self.rules.settings.keep_rejected_answers
         if not keeps_rejected:
@@ -206,15 +222,25 @@ class Packer:
                     "unused": sorted(tally.unused)[:_MOST_NAMED],
                     "files": [each for each in files if each.path not in tally.empty],
                     "places": [(each.source, each.path) for each in files],
+                    "stop_tokens": sorted(map(self.template.id_of, tally.stops)),
+                    "split": counts["split"],
                 }
+                sources = _source_numbers(files) if self.by_source else None
                 return pack_tokens(
-                    tokens, np.array(lengths), np.array(origins), self.made_with, about, out
+                    tokens,
+                    np.array(lengths),
+                    np.array(origins),
+                    self.made_with,
+                    about,
+                    out,
+                    sources,
                 )
 
     def _rendered(self, files: list[DataFile], tally: _Tally) -> Iterator[tuple[Record, Rendered]]:
         for number, file in enumerate(files):
             verdicts = Verdicts(self.rules.settings.keep_rejected_answers)
-            records = read_records(file.path, self.settings.conversation_column, self.rules)
+            columns = {self.settings.conversation_column, *self.template.arguments}
+            records = read_records(file.path, columns, self.rules)
             is_empty = True
             for row, record in enumerate(records):
                 is_empty = False
@@ -237,24 +263,55 @@ class Packer:
             tally.counts["bad"] += 1
         return None
 
-    def _conversations(self, files: list[DataFile], tally: _Tally) -> Iterator[tuple[int, Encoded]]:
-        """Yields each conversation's origin and tokens. A thread tokenizes as more are written."""
-        rendered = self._rendered(files, tally)
+    def _runs(self, files: list[DataFile], tally: _Tally) -> Iterator[list[_Waiting]]:
+        """Yields the samples in runs of a bounded size, however many a conversation has."""
+        run, size = [], 0
+        for record, rendered in self._rendered(files, tally):
+            for sample in rendered.samples:
+                run.append(_Waiting(record, rendered, sample))
+                size += len(sample)
+                if size >= _ENCODED_AT_ONCE:
+                    yield run
+                    run, size = [], 0
+        if run:
+            yield run
+
+    def _encoded(
+        self, files: list[DataFile], tally: _Tally
+    ) -> Iterator[tuple[_Waiting, Encoded | BadRecord]]:
+        """Yields each sample with its tokens. A thread tokenizes as more are written."""
+        runs = self._runs(files, tally)
         with ThreadPoolExecutor(1) as thread:
-            run = list(islice(rendered, _ENCODED_AT_ONCE))
+            run = next(runs, [])
             while run:
-                encoded = thread.submit(self.template.encode, [text for _, text in run])
-                done, run = run, list(islice(rendered, _ENCODED_AT_ONCE))
-                for (record, text), each in zip(done, encoded.result(), strict=True):
-                    if isinstance(each, BadRecord):
-                        skip_or_refuse(self.rules, record.location, each)
-                        tally.counts["bad"] += 1
-                    elif not each.trained.any():
-                        tally.lose([_ALL_OFF], record)
-                    elif fitting := self._fitted(each, record, tally):
-                        tally.lose(text.losses, record)
-                        tally.unused |= text.unused
-                        yield record.origin, fitting
+                encoded = thread.submit(self.template.encode, [each.sample for each in run])
+                done, run = run, next(runs, [])
+                yield from zip(done, encoded.result(), strict=True)
+
+    def _conversations(self, files: list[DataFile], tally: _Tally) -> Iterator[tuple[int, Encoded]]:
+        """Yields each sample's origin and tokens, and counts what became of each conversation."""
+        for origin, samples in groupby(self._encoded(files, tally), lambda x: x[0].record.origin):
+            kept = 0
+            is_all_off = True
+            for (record, rendered, sample), each in samples:
+                if isinstance(each, BadRecord):
+                    skip_or_refuse(self.rules, record.location, each)
+                    tally.counts["bad"] += 1
+                    is_all_off = False
+                    break
+                if not each.trained.any():
+                    continue
+                is_all_off = False
+                if fitting := self._fitted(each, record, tally):
+                    kept += 1
+                    if kept == 1:
+                        tally.lose(rendered.losses, record)
+                        tally.unused |= rendered.unused
+                    tally.stops |= sample.ends
+                    yield origin, fitting
+            tally.counts["split"] += kept > 1
+            if is_all_off:
+                tally.lose([_ALL_OFF], record)
 
     def _fitted(self, whole: Encoded, record: Record, tally: _Tally) -> Encoded | None:
         """Returns as much of a conversation as fits a sequence, or None if it is dropped."""
@@ -272,6 +329,12 @@ class Packer:
         return cut if is_kept else None
 
 
+def _source_numbers(files: list[DataFile]) -> list[int]:
+    """Returns the number of each file's source."""
+    numbers: dict[str, int] = {}
+    return [numbers.setdefault(each.source, len(numbers)) for each in files]
+
+
 def has_left_out_rejected(header: Header) -> bool:
     """Tells whether any conversation was left out of that file for its rejected answer."""
     return any(_REJECTED in warning for warning in header.warnings)
@@ -284,15 +347,29 @@ def pack_tokens(
     made_with: dict[str, Any],
     about: dict[str, Any],
     out: Path,
+    sources: list[int] | None = None,
 ) -> Header:
     """Packs conversations into rows, writes them to `out`, and returns the file's header.
 
     `tokens` has the conversations end to end, with `~id` for a token that is not trained on.
-    `about` has the header's fields that do not follow from them.
+    `about` has the header's fields that do not follow from them. With `sources`, which has the
+    number of each file's source, no row mixes two sources.
     """
     seq_len = made_with["seq_len"]
     starts = lengths.cumsum() - lengths
-    rows = best_fit(lengths, seq_len) if made_with["sft.use_packed"] else np.arange(len(lengths))
+    numbers = np.array(sources or [0])
+    source_of = numbers[origins % len(numbers)]
+    rows = np.empty(len(lengths), np.int64)
+    sizes_of_sources: list[tuple[int, int]] = []
+    for source in range(numbers.max() + 1):
+        own = lengths[source_of == source]
+        own_rows = (
+            best_fit(own, seq_len)
+            if made_with["sft.use_packed"] and len(own)
+            else np.arange(len(own))
+        )
+        rows[source_of == source] = own_rows + sum(count for count, _ in sizes_of_sources)
+        sizes_of_sources.append((int(own_rows.max(initial=-1)) + 1, int(own.sum())))
     order = np.argsort(rows, kind="stable")
     firsts = rows[order].searchsorted(np.arange(rows.max() + 2))  # Of each row, in `order`.
 
@@ -327,6 +404,7 @@ def pack_tokens(
         tokens=len(tokens),
         trained_tokens=trained,
         highest_id=int(max(tokens.max(), ~tokens.min())),
+        sources=sizes_of_sources if sources else [],
         **about,
     )
     write_packed(out, header, groups())

@@ -1,15 +1,14 @@
-"""What a chat template writes and takes, found by filling it with small conversations."""
+"""Applying a chat template, and finding its turn markers by filling it with small conversations."""
 
-import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
-from itertools import product
+from functools import cache, cached_property
 from typing import Any
 
 import jinja2
 import tokenizers
+from jinja2 import nodes
 
 from maester.data.chat.records import Message
 from maester.data.chat.tokens import Encoder, any_of
@@ -20,16 +19,26 @@ OTHERWISE = 'set sft.template = "chatml"'
 QUESTION = {"role": "user", "content": "What is it?"}
 ANSWER = {"role": "assistant", "content": "It is that."}
 _SYSTEM = {"role": "system", "content": "Be brief."}
-_ARGUMENTS = {"which_one": "this very one"}
+ARGUMENTS = {"which_one": "this very one"}
 _CALL_ID = "a1b2c3d4e"  # Mistral's template wants nine characters.
+RESULT = {"role": "tool", "tool_call_id": _CALL_ID, "content": "It is found."}
 _PARAMETERS = {"which_one": {"type": "string", "description": "Its name."}}
-_FUNCTION: dict[str, Any] = {
+FUNCTION: dict[str, Any] = {
     "name": "look_up",
     "description": "Looks it up.",
     "parameters": {"type": "object", "properties": _PARAMETERS, "required": ["which_one"]},
 }
-_TOOLS = {"tools": [{"type": "function", "function": _FUNCTION}]}
+TOOLS = {"tools": [{"type": "function", "function": FUNCTION}]}
+_NOT_FROM_RECORDS = {"messages", "add_generation_prompt", "raise_exception", "strftime_now", "loop"}
+_NOT_FROM_RECORDS |= {"namespace", "range", "dict", "tools", "documents"}
 _REASONING_TAG = re.compile("think|thought|reason", re.IGNORECASE)
+
+
+def calling(arguments: Any, content: str | None) -> Message:
+    """Returns an answer that calls `FUNCTION`."""
+    function = {"name": FUNCTION["name"], "arguments": arguments}
+    calls = [{"id": _CALL_ID, "type": "function", "function": function}]
+    return {"role": "assistant", "content": content, "tool_calls": calls}
 
 
 @cache
@@ -46,6 +55,23 @@ class Templates:
 
     texts: dict[str, str]
     named_tokens: dict[str, str]
+
+    @cached_property
+    def arguments(self) -> frozenset[str]:
+        """Returns the variables that the templates take from their caller, such as a date."""
+        parser = jinja2.Environment(extensions=["jinja2.ext.loopcontrols"])
+        found: set[str] = set()
+        for text in self.texts.values():
+            with suppress(jinja2.TemplateError):  # Applying the template reports that.
+                tree = parser.parse(re.sub(r"\{%\W*(end)?generation\W*?%\}", "", text))
+                names = list(tree.find_all(nodes.Name))
+                found |= {x.name for x in names} - {x.name for x in names if x.ctx != "load"}
+                for use in tree.find_all((nodes.Test, nodes.Filter)):
+                    assert isinstance(use, nodes.Test | nodes.Filter)
+                    is_optional = use.name in ("defined", "undefined", "default")
+                    if is_optional and isinstance(use.node, nodes.Name):
+                        found.add(use.node.name)
+        return frozenset(x for x in found - _NOT_FROM_RECORDS if not x.endswith("_token"))
 
     def text_for(self, options: dict[str, Any]) -> str:
         return ("tools" in options and self.texts.get("tool_use")) or self.texts["default"]
@@ -81,93 +107,93 @@ class Templates:
 
 
 class Ends:
-    """Finds out how a template ends an answer."""
+    """Finds out at which tokens a server takes the turn back from the model.
 
-    def __init__(self, templates: Templates, encoder: Encoder):
+    `call` is a tool call that the template takes, if there is one.
+    """
+
+    def __init__(self, templates: Templates, encoder: Encoder, call: Message | None):
         try:
             self.probe = templates.fill([QUESTION, ANSWER], {})
         except BadRecord as error:
             raise UserError(
                 f"The tokenizer's chat template does not work ({first_line(error)}): {OTHERWISE}."
             ) from None
-        after = self.probe.rpartition(ANSWER["content"])[2]
-        if not (last := encoder.any_added.search(after)):
+        self._encoder = encoder
+        find = encoder.any_added.findall
+        prompt = templates.tried([QUESTION], {}, as_prompt=True)
+        self.after_question = prompt.rpartition(QUESTION["content"])[2]
+        """A prompt has this after its question."""
+        unasked = encoder.shared(prompt, templates.tried([QUESTION], {}))
+        self.header = prompt[unasked : encoder.shared(prompt, self.probe)].strip()
+        """The generation prompt and an answer's turn both begin with this."""
+
+        last = self.probe.rpartition(ANSWER["content"])[2]
+        longer = templates.tried([QUESTION, ANSWER, QUESTION], {}, as_prompt=True)
+        earlier = longer.partition(ANSWER["content"])[2]
+        self._next_markers: dict[bool, str] = {}
+        """Only the next turn's marker may end an answer (False) or a call (True), as in GLM."""
+        if tokens := find(last):
+            # A tag may close the answer's text before the token that closes any turn.
+            closers = {templates.named_tokens.get("eos_token"), *find(self.after_question)[:1]}
+            always = find(last[: encoder.shared(last, earlier)])
+            self.stop: str = next((each for each in always if each in closers), tokens[0])
+            """This token ends an answer."""
+        elif not last.strip() and (marker := encoder.next_added(earlier)):
+            self.stop = marker[1]
+            self._next_markers[False] = marker[0]
+        else:
             raise UserError(
                 f"The tokenizer's chat template ends an answer with no token: {OTHERWISE}."
             )
-        self.stop: str = last[0]
-        self.closing = after[last.end() :]
+        self.closing = last.partition(self.stop)[2]
         """The template writes this after the last turn."""
-        longer = templates.tried([QUESTION, ANSWER, QUESTION, ANSWER], {})
-        earlier = encoder.any_added.match(longer.partition(ANSWER["content"])[2].lstrip())
-        self.stops = any_of({self.stop, earlier[0] if earlier else self.stop})
-        """Some templates end an earlier answer with another token than the last one."""
+        self.of_turns = any_of({self.stop, *find(earlier)[:1]})
+        """Some templates end an earlier turn with another token than the last one."""
+        self.of_call: str | None = None
+        """This token ends a call."""
+        if call:
+            self._find_end_of_call(templates, call)
 
+    def _find_end_of_call(self, templates: Templates, call: Message) -> None:
+        def written(*messages: Message) -> str:
+            """Returns the text after the first call's argument."""
+            text = templates.tried([QUESTION, *messages], TOOLS)
+            return text.partition(ARGUMENTS["which_one"])[2].removesuffix(self.closing).rstrip()
 
-class Spellings:
-    """Finds out in which form a template takes tool calls and their results.
+        once = written(call)
+        twice = written(call | {"tool_calls": call["tool_calls"] * 2})
+        end = self.stop if self.stop in once else self._last_token(once)
+        closes_each_call = end and end != self.stop and twice.count(end) > once.count(end)
+        if self._next_markers or closes_each_call or not end:
+            answered = written(call, RESULT)
+            marker = answered.startswith(once) and self._encoder.next_added(answered, len(once))
+            if marker:
+                self._next_markers[True], end = marker[0], marker[1]
+        self.of_call = end
 
-    A call's arguments may be an object or JSON, the content beside it null or empty, and a tool's
-    result an object or only text.
-    """
+    def _last_token(self, text: str) -> str | None:
+        tokens = self._encoder.any_added.findall(text)
+        return tokens[-1] if tokens and text.endswith(tokens[-1]) else None
 
-    def __init__(self, templates: Templates):
-        self._forms: list[tuple[bool, str | None]] = []
-        self.call = ""
-        """This is a conversation that ends in a call, as the template writes it."""
-        self._takes_objects = False
-        self.writes_tools = _FUNCTION["name"] in templates.tried([QUESTION], _TOOLS, as_prompt=True)
-        probes = {"system": [_SYSTEM, QUESTION, ANSWER]}
-        probes["tool"] = [QUESTION, ANSWER, _SYSTEM | {"role": "tool"}, ANSWER]
-        texts = {role: templates.tried(messages, {}) for role, messages in probes.items()}
-        self.left_out = {k for k, text in texts.items() if text and _SYSTEM["content"] not in text}
-        """The template does not write the turns of these roles."""
-        for as_json, blank in product([False, True], ["", None]):
-            arguments = json.dumps(_ARGUMENTS) if as_json else _ARGUMENTS
-            function = {"name": _FUNCTION["name"], "arguments": arguments}
-            calls = [{"id": _CALL_ID, "type": "function", "function": function}]
-            asked: list[Message] = [
-                QUESTION,
-                {"role": "assistant", "content": blank, "tool_calls": calls},
-            ]
-            text = templates.tried(asked, _TOOLS)
-            after = text.partition(QUESTION["content"])[2]
-            if "this very one" in after and not re.search(r'\\"which|\'which|None', after):
-                self._forms.append((as_json, blank))
-                result = {"role": "tool", "tool_call_id": _CALL_ID, "content": {"it": "is found"}}
-                self._takes_objects = "is found" in templates.tried([*asked, result], _TOOLS)
-                self.call = text
-                self.left_out.discard("tool")  # It may write a result only after a call.
-
-    def of(self, message: Message) -> Message:
-        """Returns a message in a form that the template takes, unchanged if possible."""
-        content = message["content"]
-        if message["role"] == "tool" and not (isinstance(content, str) or self._takes_objects):
-            return message | {"content": json.dumps(content, ensure_ascii=False, default=str)}
-        if "tool_calls" not in message:
-            return message
-        if not self._forms:
-            raise BadRecord(f"the chat template has no place for tool_calls: {OTHERWISE}")
-        blanks = [blank for _, blank in self._forms]
-        if not content and content not in blanks:
-            content = blanks[0]
-        calls = [x | {"function": self._function(x["function"])} for x in message["tool_calls"]]
-        return message | {"content": content, "tool_calls": calls}
-
-    def _function(self, function: dict[str, Any]) -> dict[str, Any]:
-        given = function["arguments"]
-        if isinstance(given, str) in (as_json for as_json, _ in self._forms):
-            return function
-        try:
-            if isinstance(given, str):
-                return function | {"arguments": json.loads(given, strict=False)}
-            return function | {"arguments": json.dumps(given, ensure_ascii=False)}
-        except (ValueError, TypeError, RecursionError):
-            raise BadRecord(f"the arguments of a call of {function['name']} are not JSON") from None
+    def ended(self, added: str, is_call: bool) -> tuple[str, str]:
+        """Returns the model's text and its last token, given what the template adds for a turn."""
+        own, stop, _ = added.partition(self.stop)
+        if stop:
+            return own + stop, stop
+        own = added.removesuffix(self.closing).rstrip()
+        if is_call and (marker := self._next_markers.get(True)):
+            return own + marker, marker.lstrip()
+        if marker := self._next_markers.get(False):
+            kept = marker.removesuffix(self.stop)  # The last turn may have that whitespace too.
+            return added.removesuffix(kept) + marker, self.stop
+        if end := self._last_token(own):
+            return own, end
+        raise BadRecord(f"the chat template ends an answer without {self.stop}")
 
 
 def markers_of(
-    templates: Templates, encoder: Encoder, ends: Ends, spellings: Spellings
+    templates: Templates, encoder: Encoder, ends: Ends, call: Message | None
 ) -> tuple[re.Pattern[str], re.Pattern[str]]:
     """Returns patterns of the tokens that stay text in any message, and of those in an answer.
 
@@ -180,12 +206,14 @@ def markers_of(
     pairs = {name for name in encoder.added if re.fullmatch(r"</[\w-]+>", name)}
     tags = {x for name in pairs for x in (name, f"<{name[2:]}") if f"<{name[2:]}" in encoder.added}
     tags = (tags - known) | set(filter(_REASONING_TAG.search, encoder.added))
+    stops = {ends.stop, ends.of_call or ends.stop}
     special = {name for name, token in encoder.added.items() if token.special}
-    markers = ((special | written) - tags) | set(templates.named_tokens.values()) | {ends.stop}
+    markers = ((special | written) - tags) | set(templates.named_tokens.values()) | stops
     markers = {name for name in markers if name[1:].strip() and name in encoder.added}
 
-    prompt = templates.tried([QUESTION], _TOOLS, as_prompt=True)
+    prompt = templates.tried([QUESTION], TOOLS, as_prompt=True)
     asked = find(prompt.rpartition(QUESTION["content"])[2])
-    call = spellings.call.rpartition(QUESTION["content"])[2].removesuffix(ends.closing)
-    of_calls = set(find(call)[:-1]) - {*asked, *written, *templates.named_tokens.values()}
+    called = templates.tried([QUESTION, call], TOOLS) if call else ""
+    of_calls = set(find(called.rpartition(QUESTION["content"])[2].removesuffix(ends.closing)))
+    of_calls -= {*asked, *written, *stops, *templates.named_tokens.values()}
     return any_of(markers), any_of(markers - of_calls)

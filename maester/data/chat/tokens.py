@@ -16,6 +16,9 @@ from maester.data.tokenizer.files import Files, backend_of
 
 CUT = "\ud800"
 """This is put inside a marker that a message spells out. No valid text has this character."""
+_TAG = r"<[^<>\s]{1,40}>|\[[^\[\]\s]{1,40}\]"
+_LONGEST_TAG = 128
+_WORD = re.compile(r"\w+")
 
 
 class Encoded(NamedTuple):
@@ -43,6 +46,18 @@ def defused(text: str, markers: re.Pattern[str]) -> str:
     return text
 
 
+def common_length(first: str, second: str) -> int:
+    """Returns the length of two texts' common start."""
+    low, high = 0, min(len(first), len(second))
+    while low < high:
+        middle = (low + high + 1) // 2
+        if first.startswith(second[low:middle], low):
+            low = middle
+        else:
+            high = middle - 1
+    return low
+
+
 class Encoder:
     """Tokenizes templated text, in which added tokens get their own ids."""
 
@@ -51,6 +66,24 @@ class Encoder:
         self.backend.post_processor = None  # It may trim the offsets.
         self.added = {x.content: x for x in self.backend.get_added_tokens_decoder().values()}
         self.any_added = any_of(self.added)
+        self.next_added = re.compile(rf"\s*?({self.any_added.pattern})").match
+        """This matches an added token at an offset, after any whitespace."""
+        self._tags = re.compile(f"{self.any_added.pattern}|{_TAG}")
+
+    def shared(self, first: str, second: str) -> int:
+        """Returns the length of two texts' common start.
+
+        That never ends within a token or tag of either, nor within a word of the first.
+        """
+        if second.startswith(first):
+            return len(first)
+        length = common_length(first, second)
+        near = max(0, length - _LONGEST_TAG), length + _LONGEST_TAG
+        searches = (self._tags, first), (self._tags, second), (_WORD, first)
+        spans = (
+            each.span() for pattern, text in searches for each in pattern.finditer(text, *near)
+        )
+        return min((start for start, stop in spans if start < length < stop), default=length)
 
     def encode(self, texts: list[str]) -> list[list[EncodedSpan]]:
         """Tokenizes each text, as one span unless it has cuts."""
@@ -87,7 +120,7 @@ class Encoder:
 
 
 def ids_of(encoded: list[EncodedSpan]) -> Ids:
-    return np.array([each for part in encoded for each in part.encoding.ids], np.int32)
+    return np.concatenate([np.array(part.encoding.ids, np.int32) for part in encoded])
 
 
 def trained_tokens(

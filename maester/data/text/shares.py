@@ -55,7 +55,21 @@ def mix_of(sources: Sequence[Source], spec: DataSpec, saved: dict[str, Any]) -> 
     mix = Mix(weights, sizes, sizes_decide, follows_sizes)
     if settings.max_epochs is None:
         return mix
-    epochs = settings.max_epochs * (len(sources) // len(settings.max_epochs))
+    read = [sum(Cursor(*x).tokens for x in entry.get("cursors", {}).values()) for entry in before]
+    names = [source.name for source in sources]
+    return within_caps(mix, spec, names, read, [entry.get("share") for entry in before])
+
+
+def within_caps(
+    mix: Mix, spec: DataSpec, names: list[str], read: list[int], old_shares: Sequence[float | None]
+) -> Mix:
+    """Returns the mix that keeps to `max_epochs`, or refuses a run that cannot.
+
+    The job has `read` so many tokens of each source, at its old share.
+    """
+    caps, sizes, weights = spec.settings.max_epochs, mix.sizes, mix.weights
+    assert caps
+    epochs = caps * (len(sizes) // len(caps))
     most = [
         cap * size if weight else 0.0
         for cap, size, weight in zip(epochs, sizes, weights, strict=True)
@@ -67,11 +81,12 @@ def mix_of(sources: Sequence[Source], spec: DataSpec, saved: dict[str, Any]) -> 
             f"about {sum(most):,.0f}. Shorten the run, add data, or raise dataset.max_epochs."
         )
     mix = replace(mix, weights=capped(weights, [each / (tokens or 1) for each in most]))
-    for source, entry, share, limit in zip(sources, before, mix.shares, most, strict=True):
-        read = sum(Cursor(*each).tokens for each in entry.get("cursors", {}).values())
-        if left and share and entry.get("share") != share and read + share * left > limit * _SLACK:
+    for name, done, old, share, limit in zip(
+        names, read, old_shares, mix.shares, most, strict=True
+    ):
+        if left and share and old != share and done + share * left > limit * _SLACK:
             raise UserError(
-                f"The job has read {read:,} tokens of {source.name}, and the rest of the run would "
+                f"The job has read {done:,} tokens of {name}, and the rest of the run would "
                 "take it past dataset.max_epochs. Raise that, or lower its dataset_weights."
             )
     return mix

@@ -46,6 +46,8 @@ class Tokenizer:
     stop: int | None = None
     """This id ends an answer, if the job trains with a chat template."""
     warnings: tuple[str, ...] = field(default=(), compare=False)
+    other_stops: tuple[int, ...] = ()
+    """These ids end some of the trained answers in place of `stop`, as after a tool call."""
 
     @cached_property
     def backend(self) -> Any:

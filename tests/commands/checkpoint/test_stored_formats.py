@@ -174,7 +174,7 @@ def test_a_job_of_version_1_goes_on_at_the_same_share(name, tmp_path, monkeypatc
 
     before = samples()
     assert column(run_job(config), "step") == [1, 2, 3, 4, 5]
-    assert read_state(Path("job/checkpoints/step-5")).data["version"] == 2
+    assert read_state(Path("job/checkpoints/step-5")).data["version"] == 3
     assert not of_the_rules(job_of(config).warnings)
     moved = shutil.copytree(checkpoint / "tokenizer", tmp_path / "moved")
     assert samples() == samples(f"--tokenizer-name={moved}") == before
@@ -263,6 +263,37 @@ def test_a_fresh_job_starts_as_it_did(tiny, old):
     assert (found["loss"], found["norm"]) == pytest.approx(
         (old["loss"], old["grad_norm"]), rel=1e-5
     )
+
+
+@pytest.mark.parametrize("has_cache", [True, False])
+def test_a_job_whose_conversations_now_pack_otherwise_goes_on_at_the_same_share(
+    has_cache, tmp_path, monkeypatch
+):
+    """Its template drops earlier reasoning, and version 2 made one sample of each conversation."""
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "format-2-reasoning", tmp_path / "copy"))
+    if has_cache:
+        Path("cache").rename(".packed")
+    logged = json.loads(Path("job/metrics.jsonl").read_text().splitlines()[-1])["data/epochs"]
+    job = job_of(config := load_config("job", {"train_num_steps": 4}))
+    header = job.current.data.file.header
+    assert header.conversations == 2 * header.split == 24
+    assert job.current.position.samples == round(logged * header.rows) != 6
+    assert len(of_the_rules(job.warnings)) == 1
+    if has_cache:  # That tells new rules from new data.
+        content = Path("chats.jsonl").read_text()
+        Path("chats.jsonl").write_text(content.replace("cat", "dog"))
+        with pytest.raises(UserError, match="have changed"):
+            spec_of(config)
+        Path("chats.jsonl").write_text(content)
+    assert column(run_job(config), "step") == [1, 2, 3, 4]
+    assert not of_the_rules(job_of(config).warnings)
+
+
+def test_a_job_that_mixes_conversations_goes_on_with_the_same_losses(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "format-3-mixed-chats", tmp_path / "copy"))
+    losses = column(run_job(load_config("job", {"train_num_steps": 9})), "loss")
+    unbroken = json.loads(Path("unbroken.json").read_text())
+    assert losses == pytest.approx(unbroken["losses"], rel=1e-5)
 
 
 def test_other_conversations_are_not_taken_for_an_old_jobs_own(toy, tmp_path, monkeypatch):

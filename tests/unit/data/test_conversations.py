@@ -214,7 +214,7 @@ def test_the_default_truncates_validation_data_and_takes_a_packed_file_as_it_is(
 @pytest.mark.parametrize(
     ("turns", "message"),
     [
-        ([{"role": "narrator", "content": "a"}, *chat("a", "b")], "the role 'narrator' is unknown"),
+        ([*chat("a"), {"role": "bot", "content": "b"}], "The role 'bot' is unknown"),
         (chat("a"), "has no answer"),
         (chat("a", "b", "c", " "), "or an empty one"),
         (chat("a", None), "a turn of 'assistant' has no text"),
@@ -244,7 +244,9 @@ def test_bad_settings(chatty, toy):
         },
         "has no chat template": {"sft": {"template": "tokenizer"}},
         "no 'conversations' and no 'messages'": {"dataset": {"data_dirs": [toy / "animals"]}},
-        "dataset_weights does not apply": {"dataset": {"dataset_weights": [1]}},
+        "lists a source twice": {
+            "dataset": {"data_dirs": [toy / "chats.jsonl"] * 2, "dataset_weights": [1, 2]}
+        },
         "not written by `maester data pack`": {"sft": {"packed_path": toy / "animals/0.parquet"}},
         "no conversation is left": {"seq_len": 4, "sft": {"overlong": "truncate"}},
         "302 tokens, and the model's vocabulary only 301": {"model": {"vocab_size": 301}},

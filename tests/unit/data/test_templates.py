@@ -13,6 +13,7 @@ from tests.support.chats import (
     INPUTS,
     chat,
     encode,
+    encode_all,
     first_record,
     of_family,
     packed,
@@ -60,7 +61,7 @@ def smollm2():
 ANSWERS = {
     "llama31": ["a cat<|eot_id|>", "a dog<|eot_id|>"],
     "qwen25": [" a cat\n<|im_end|>", "\na dog<|im_end|>"],
-    "qwen3": [" a cat\n<|im_end|>", f"{EMPTY}a dog<|im_end|>"],
+    "qwen3": [f"{EMPTY} a cat\n<|im_end|>", f"{EMPTY}a dog<|im_end|>"],
     "gemma3": ["a cat<end_of_turn>", "a dog<end_of_turn>"],
     "mistral": [" a cat<eos>", " a dog<eos>"],
     "phi": ["a cat\n<|end|>", "a dog<|end|>"],
@@ -72,7 +73,11 @@ ANSWERS = {
 def test_answers(families, family):
     turns = [SYSTEM] * (family != "mistral") + chat(" one? ", " a cat\n", "two?\n", "\na dog")
     ids = theirs(families[family], turns)
-    assert encode(families[family], turns, **OWN) == (ids, ANSWERS[family])
+    expected = [(ids, ANSWERS[family])]
+    if family == "qwen3":  # Its history lacks the empty thought that the model has to write.
+        first, second = ANSWERS[family]
+        expected = [(theirs(families[family], turns[:3]), [first]), (ids, [second])]
+    assert encode_all(families[family], turns, **OWN) == expected
     last = encode(families[family], turns, mask_strategy="last_assistant", **OWN)
     assert last == (ids, ANSWERS[family][1:])
 
@@ -89,14 +94,17 @@ CALLS = {
 @pytest.mark.parametrize("family", CALLS)
 def test_calls_in_every_spelling(families, family):
     call, answer = CALLS[family]
-    last = EMPTY * (family == "qwen3") + "A storm."
-    trained = [call % "Oslo", answer % "Calm.", call % "Riga", answer % last]
+    empty = EMPTY * (family == "qwen3")
+    trained = [call % "Oslo", answer % "Calm.", call % "Riga", answer % "A storm."]
+    trained = [empty + each for each in trained]
     taken = with_calls(content=None, as_json=True) if family == "deepseek" else with_calls()
-    expected = theirs(families[family], taken, tools=TOOLS), trained
+    whole = theirs(families[family], taken, tools=TOOLS)
     for content in ("", None):
         for as_json in (False, True):
             record = {"messages": with_calls(content=content, as_json=as_json), "tools": TOOLS}
-            assert encode(families[family], record, **OWN) == expected
+            samples = encode_all(families[family], record, **OWN)
+            assert [text for _, texts in samples for text in texts] == trained
+            assert samples[-1][0] == whole
 
 
 def test_several_calls_text_beside_them_and_a_result_that_is_an_object(families):
@@ -128,8 +136,9 @@ def test_chatml_writes_tools_calls_and_reasoning(chatty, tmp_path):
     [
         ("gemma3", {"messages": chat("a", "b"), "tools": TOOLS}, "no place for tools"),
         ("phi", {"messages": chat("a", "b"), "tools": TOOLS}, "no place for tools"),
+        ("qwen3", first_record("result_in_answer.jsonl"), "no place for tool_responses"),
         ("phi", with_calls(), "no place for tool_calls"),
-        ("mistral", [SYSTEM, *chat("a", "b")], "leaves out a turn of 'system'"),
+        ("mistral", [*chat("a", "b"), SYSTEM, *chat("c", "d")], "leaves out a turn of 'system'"),
         ("deepseek", [*chat("a"), asking("Oslo", content="I ask.")], "leaves out a tool call"),
     ],
 )
@@ -156,7 +165,7 @@ SAME = {"reasoning_content": "Hmm."}
 @pytest.mark.parametrize(
     ("family", "record", "warning"),
     [
-        ("qwen3", {"messages": thinking(SAME, SAME)}, "have reasoning that the chat template"),
+        ("qwen3", {"messages": thinking(SAME, SAME)}, None),
         ("qwen3", {"messages": thinking({}, SAME)}, None),
         ("gemma3", {"messages": thinking({"thinking": "Hmm."})}, "have reasoning that"),
         ("deepseek", first_record("reasoning.jsonl"), "have reasoning that"),
@@ -190,11 +199,14 @@ def test_a_template_that_drops_all_reasoning_is_named(chatty, smollm2, tmp_path)
 
 def test_reasoning_and_the_templates_arguments(families):
     folder, turns = families["qwen3"], thinking(SAME, SAME)
-    ids, trained = encode(folder, turns, **OWN)
-    assert ids == theirs(folder, turns)
-    assert trained == ["b<|im_end|>", "<think>\nHmm.\n</think>\n\nb<|im_end|>"]
+    trained = ["<think>\nHmm.\n</think>\n\nb<|im_end|>"]
+    expected = [(theirs(folder, turns[:n]), trained) for n in (2, 4)]
+    assert encode_all(folder, turns, **OWN) == expected
+    assert encode_all(folder, turns, mask_strategy="last_assistant", **OWN) == expected[1:]
+    first, (_, rest) = encode_all(folder, turns, mask_strategy="all", **OWN)
+    assert first == expected[0] and "".join(rest).count("b<|im_end|>") == 1
     record = {"messages": thinking({}, {}), "chat_template_kwargs": {"enable_thinking": False}}
-    assert encode(folder, record, **OWN)[1] == ["b<|im_end|>"] * 2
+    assert [x for _, x in encode_all(folder, record, **OWN)] == [["b<|im_end|>"]] * 2
 
 
 def test_a_template_of_its_own_for_tools(toy, tmp_path, families):
