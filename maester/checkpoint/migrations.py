@@ -108,13 +108,17 @@ def reads_an_old_packed_file(config: Config) -> bool:
 
 
 def _had_these_sources(checkpoint: Path | None, data: ChatDataset) -> bool:
-    """Tells whether the checkpoint's job packed its conversations from the same paths."""
+    """Tells whether the checkpoint's job packed its conversations alike, from the same paths."""
     job = job_folder_of(checkpoint) if checkpoint else None
     if job is None:
         return False
     sources = {Path(source).absolute() for source, _ in data.origin_files}
+    made_with = data.file.header.made_with
     return any(
         {Path(name).absolute() for name in stage.dataset.data_dirs} == sources
+        and stage.seq_len == made_with["seq_len"]
+        and stage.sft.mask_strategy == made_with["sft.mask_strategy"]
+        and stage.sft.use_packed == made_with["sft.use_packed"]
         for stage in stage_configs(load_config(job))
         if stage.sft and not stage.sft.packed_path
     )

@@ -87,8 +87,8 @@ class Header:
         )
         if self.split:
             text += (
-                f". {self.split:,} conversation(s) give several samples, as the chat template "
-                "rewrites earlier turns"
+                f". The chat template rewrites earlier turns, so {self.split:,} of the "
+                "conversations give several samples"
             )
         return text + (f". Keys that are not used: {', '.join(self.unused)}" if self.unused else "")
 

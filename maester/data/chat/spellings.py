@@ -39,6 +39,8 @@ class Spellings:
         """The template takes this call."""
         self._takes_objects = False
         self.writes_tools = FUNCTION["name"] in templates.tried([QUESTION], TOOLS, as_prompt=True)
+        bare = templates.tried([QUESTION], {"tools": [FUNCTION]}, as_prompt=True)
+        self._wraps_tools = self.writes_tools and FUNCTION["name"] not in bare
         for as_json, blank in product([False, True], ["", None]):
             call = calling(json.dumps(ARGUMENTS) if as_json else ARGUMENTS, blank)
             after = templates.tried([QUESTION, call], TOOLS).partition(QUESTION["content"])[2]
@@ -71,6 +73,16 @@ class Spellings:
         calls = [x | {"function": self._function(x["function"])} for x in message["tool_calls"]]
         return message | {"content": content, "tool_calls": calls}
 
+    def of_options(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Returns the options with each tool as OpenAI spells it, if the template needs that."""
+        if not (self._wraps_tools and "tools" in options):
+            return options
+        tools = [
+            {"type": "function", "function": each} if "name" in each else each
+            for each in options["tools"]
+        ]
+        return options | {"tools": tools}
+
     def _content(self, turn: Turn) -> Any:
         """Returns a turn's parts if the template reads those, and else their joined text."""
         message = turn.message
@@ -91,8 +103,8 @@ class Spellings:
         return content if is_joined or not self._takes_parts(role) else parts
 
     def _writes_parts(self, role: str) -> bool:
-        message = {"role": role, "content": list(map(_text, _TEXTS))}
-        around = {
+        message: Message = {"role": role, "content": list(map(_text, _TEXTS))}
+        around: dict[str, list[Message]] = {
             "system": [message, QUESTION, ANSWER],
             "user": [message, ANSWER],
             "assistant": [QUESTION, message],

@@ -101,7 +101,7 @@ class ChatTemplate:
         conversation = conversation_of(record, self._settings.conversation_column, self.arguments)
         turns = conversation.turns
         messages = list(map(self._message, turns))
-        options = _defused(conversation.options, self._markers)
+        options = _defused(self._spellings.of_options(conversation.options), self._markers)
         dialogue = Dialogue(self._templates, self._encoder, self._ends, messages, options)
         unused = {*conversation.unused, *self._unused(messages, options, dialogue.whole)}
         if "tools" in options and not self._spellings.writes_tools:

@@ -204,6 +204,14 @@ def test_keys_roles_and_parts_that_the_template_reads(tmp_path):
         encode(folder, chat([{"type": "table"}], "a"), **OWN)
 
 
+def test_a_bare_function_is_wrapped_for_a_template_that_needs_that(tmp_path):
+    listing = "{% for tool in tools or [] %}{{ tool.function.name }}{% endfor %}"
+    text = listing + (INPUTS / "plain.jinja").read_text()
+    folder, turns = folder_with(tmp_path, text), chat("a", "b")
+    ids, _ = encode(folder, {"messages": turns, "tools": [TOOLS[0]["function"]]}, **OWN)
+    assert ids == theirs(folder, turns, tools=TOOLS)
+
+
 def test_reasoning_in_one_answers_text_says_nothing_of_the_others(tmp_path):
     folder = folder_with(tmp_path, (TEMPLATES / "qwen3.jinja").read_text())
     thought = "<think>\nHmm.\n</think>\n\nd"
