@@ -33,8 +33,9 @@ from maester.errors import UserError
 from maester.files import writing
 
 _WRITTEN_AT_ONCE = 2**22
-_ENCODED_AT_ONCE = 2**19
-"""The tokenizer gets about so many characters at a time."""
+_SAMPLES_AT_ONCE = 512
+_CHARACTERS_AT_ONCE = 2**21
+"""The tokenizer gets so many samples at a time, or fewer if they have so many characters."""
 _MOST_NAMED = 30
 _ALL_OFF = "have all their turns switched off, and are left out"
 _REJECTED = "are marked as rejected answers, and are left out"
@@ -270,7 +271,7 @@ class Packer:
             for sample in rendered.samples:
                 run.append(_Waiting(record, rendered, sample))
                 size += len(sample)
-                if size >= _ENCODED_AT_ONCE:
+                if len(run) == _SAMPLES_AT_ONCE or size >= _CHARACTERS_AT_ONCE:
                     yield run
                     run, size = [], 0
         if run:

@@ -143,9 +143,7 @@ class ChatTemplate:
         spelled = self._spellings.of(turn)
         own = self._markers_in_answers if spelled["role"] == "assistant" else self._markers
         return {
-            _defused(key, self._markers): _defused(
-                value, own if key == "content" else self._markers
-            )
+            key: _defused(value, own if key == "content" else self._markers)
             for key, value in spelled.items()
         }
 

@@ -131,18 +131,19 @@ def trained_tokens(
     A token that lies across the edge of what is wanted is trained on only if all that it has
     outside is whitespace, and not all that it has inside.
     """
-    edges = np.flatnonzero(np.diff(wanted, prepend=False, append=False)).tolist()
+    padded = np.zeros(len(wanted) + 2, np.bool_)
+    padded[1:-1] = wanted
+    edges = (padded[1:] != padded[:-1]).nonzero()[0].tolist()
     spans = list(zip(edges[::2], edges[1::2], strict=True))
     return np.concatenate([_trained_in(text, spans, part) for part in encoded])
 
 
 def _trained_in(text: str, spans: list[tuple[int, int]], part: EncodedSpan) -> NDArray[np.bool_]:
-    def chars(token: int) -> list[int]:
-        return [part.start + each for each in part.encoding.token_to_chars(token)]
-
+    chars = part.encoding.token_to_chars
+    text = text[part.start : part.start + part.length]
     tokens = range(len(part.encoding))
     trained = np.zeros(len(tokens), np.bool_)
-    for start, stop in spans:
+    for start, stop in ((start - part.start, stop - part.start) for start, stop in spans):
         first = bisect.bisect_right(tokens, start, key=lambda token: chars(token)[1])
         end = bisect.bisect_left(tokens, stop, key=lambda token: chars(token)[0])
         trained[first:end] = True
@@ -150,7 +151,7 @@ def _trained_in(text: str, spans: list[tuple[int, int]], part: EncodedSpan) -> N
             continue
         for token in {first, end - 1}:
             token_start, token_stop = chars(token)
-            outside = text[token_start:start] + text[stop:token_stop]
+            outside = text[token_start : max(start, 0)] + text[stop:token_stop]
             inside = text[max(token_start, start) : min(token_stop, stop)]
             trained[token] = not outside or (outside.isspace() and not inside.isspace())
     return trained

@@ -180,6 +180,7 @@ SAME = {"reasoning_content": "Hmm."}
         ("gemma3", {"messages": chat("a<end_of_turn>", "b")}, "spell out a special token"),
         ("gemma3", {"messages": [SYSTEM | {"tools": "[1]"}, *chat("a", "b")]}, "have 'tools'"),
         ("phi", {"messages": [SYSTEM | {"tools": "[1]"}, *chat("a", "b")]}, None),
+        ("qwen3", {"messages": [SYSTEM | {"role": "judge"}, *chat("a", "b")]}, "an unknown role"),
     ],
 )
 def test_the_job_says_what_it_leaves_out(chatty, families, tmp_path, family, record, warning):
