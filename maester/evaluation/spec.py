@@ -15,7 +15,7 @@ from maester.evaluation.harness import HarnessSettings
 from maester.evaluation.harness_process import HarnessProcess
 from maester.evaluation.prompting import Prompter
 from maester.evaluation.requests import Requests
-from maester.hf.generation import stop_tokens
+from maester.hf.generation import stop_tokens, with_trained_stops
 from maester.job.folder import task_copies
 from maester.seeds import derive_seed
 
@@ -116,9 +116,10 @@ def evaluation_of(
         settings = settings.changed(include_path=str(Path(settings.include_path).absolute()))
         if settings.tasks and not Path(str(settings.include_path)).is_dir():
             raise UserError(f"evaluation.include_path: {settings.include_path} is not a folder.")
+    trained = with_trained_stops(generation, tokenizer)
     prompter = Prompter(
         tokenizer.exported(),
-        frozenset(stop_tokens(generation, tokenizer.stop, tokenizer.eos, model.vocab_size)),
+        frozenset(stop_tokens(trained, tokenizer.stop, tokenizer.eos, model.vocab_size)),
         is_chat_model=tokenizer.stop is not None,
         vocab_size=model.vocab_size,
         max_length=settings.max_length or model.context_length(config.seq_len),

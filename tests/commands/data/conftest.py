@@ -1,3 +1,0 @@
-from tests.unit.data.conftest import tokenizer
-
-__all__ = ["tokenizer"]
