@@ -32,6 +32,10 @@ _NEW_RULES = (
     "The job began under an older Maester's rules for reading data. It goes on at about the same "
     "share of {} under today's rules, so it may repeat some samples and miss others in this epoch."
 )
+_UNVERIFIED = (
+    "Without the file that the job packed, Maester cannot tell whether its conversations or chat "
+    "template have changed too. If so, set dataset.restart_changed_sources to read them anew."
+)
 
 
 def migrated_state(content: dict[str, Any]) -> dict[str, Any]:
@@ -79,6 +83,7 @@ def _migrated_chats(
         samples = round(samples / old.rows * header.rows)
     else:
         is_same = not data.may_restart and _had_these_sources(checkpoint, data)
+        warnings.append(_UNVERIFIED)
         if logged := _last_logged("data/epochs", checkpoint, step):
             samples = round(logged["data/epochs"] * step / logged["step"] * header.rows)
     if not is_same or data.mixture:

@@ -157,8 +157,8 @@ class Dialogue:
         """
         pause = self._encoder.shared(asked, added)
         if pause == len(asked):
-            ends = self._encoder.any_added.findall(asked)[-1:]
-        elif opening := self._encoder.next_added(added, pause):
+            ends = self._encoder.any_end.findall(asked)[-1:]
+        elif opening := self._encoder.next_end(added, pause):
             pause, ends = opening.end(), [opening[1]]
         else:
             ends = []

@@ -28,7 +28,7 @@ _READ |= {"chat_template_kwargs", "enable_thinking", *VERDICT_KEYS}
 _READ |= {"instruction", "input", "output", "history", "train", "weight", "rejected"}
 """These columns of a table are read. Of the others, only the names count."""
 _TEXT_CELLS = {"prompt", "completion", "instruction", "input", "output", "system"}
-"""These cells of a CSV file are text, even if they read like JSON."""
+"""These cells of a CSV file are text, even if they read like JSON other than turns."""
 
 
 def conversation_files(
@@ -63,7 +63,7 @@ def read_records(path: str, columns: Collection[str], rules: Rules) -> Iterator[
             case "jsonl":
                 yield from json_records(path, rules, is_turn)
             case "csv":
-                yield from delimited_records(path, rules, read - _TEXT_CELLS)
+                yield from delimited_records(path, rules, read, _may_be_json)
             case _:
                 raise UserError(
                     f"{path} cannot hold conversations. Give JSON Lines, JSON, Parquet, Arrow, CSV "
@@ -73,6 +73,12 @@ def read_records(path: str, columns: Collection[str], rules: Rules) -> Iterator[
 
 def is_turn(value: Any) -> bool:
     return isinstance(value, dict) and bool(value.get("role") or value.get("from"))
+
+
+def _may_be_json(column: str, value: Any) -> bool:
+    """Tells whether a CSV file's cell stands for that value, and not for its own text."""
+    has_turns = isinstance(value, list) and bool(value) and all(map(is_turn, value))
+    return column not in _TEXT_CELLS or (has_turns and column in ("prompt", "completion"))
 
 
 def _numbered(path: str, rows: Iterator[Callable[[], Any]]) -> Iterator[Record]:

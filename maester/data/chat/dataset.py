@@ -118,10 +118,12 @@ class ChatDataset:
             raise UserError("It was not training on conversations, and the config has [sft].")
         if self.seed != saved["seed"]:
             raise UserError(f"sft.seed is {self.seed}, but was {saved['seed']}.")
-        if saved["conversations"] == self.file.header.fingerprint:
+        # Several sources are read in one order if they are pooled, and in another if mixed.
+        has_same_order = ("taken" in saved) == bool(self.mixture) or len(self.sources) == 1
+        if saved["conversations"] == self.file.header.fingerprint and has_same_order:
             taken = self.mixture.taken_in(saved) if self.mixture else ()
             return Position(saved["samples"], taken=taken), []
-        changed = "The conversations, or the way in which they are packed, have changed"
+        changed = "The conversations, or the way in which they are packed or mixed, have changed"
         if not self.may_restart:
             raise UserError(f"{changed}. dataset.restart_changed_sources = true starts them anew.")
         return Position(), [f"{changed}, and they are read from their start."]

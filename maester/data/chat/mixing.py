@@ -1,6 +1,7 @@
 """Sources of conversations with weights or epoch caps: which source and row a sample is."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -78,7 +79,7 @@ class Mixture:
 
 
 def _taken_in(saved: dict[str, Any], rows: list[int]) -> list[int]:
-    """Returns the rows taken of each source. A job that pooled them has read them all alike."""
+    """Returns the rows taken of each source. A job without a mixture saves only its samples."""
     return saved.get("taken") or [saved.get("samples", 0) * each // sum(rows) for each in rows]
 
 
@@ -95,6 +96,12 @@ def mixture_of(file: PackedFile, spec: DataSpec, saved: dict[str, Any]) -> Mixtu
                 "dataset.dataset_weights and max_epochs need. Run `maester data pack` with them."
             )
         raise UserError("dataset.data_dirs lists a source twice. List it once, with its weight.")
+    listed = [str(Path(name).absolute()) for name in settings.data_dirs]
+    if is_for_each and listed != names and sorted(listed) == sorted(names):
+        raise UserError(
+            f"{file.path} has its sources in another order than dataset.data_dirs, and the weights "
+            f"and caps follow that. List them as {', '.join(names)}."
+        )
     rows, tokens = (list(each) for each in zip(*header.sources, strict=True))
     weights = []
     for name, weight, count, size in zip(

@@ -44,6 +44,8 @@ from maester.errors import UserError
 _ACTED_ON = re.compile(
     r"chosen|rejected.*|labels?|kto_tag|reward|history|input_ids|.*(mask|weight|loss).*|train.*"
     r"|tool(s|_calls|_responses)|function.*|documents|system.*|.*(reason|think).*|instructions?"
+    r"|input|context",
+    re.IGNORECASE,
 )
 """These keys change what other trainers do. Any other unused key only gets a mention."""
 _OWN = {"role", "content", "tool_calls", *REASONING}

@@ -120,7 +120,7 @@ class Ends:
                 f"The tokenizer's chat template does not work ({first_line(error)}): {OTHERWISE}."
             ) from None
         self._encoder = encoder
-        find = encoder.any_added.findall
+        find = encoder.any_end.findall
         prompt = templates.tried([QUESTION], {}, as_prompt=True)
         self.after_question = prompt.rpartition(QUESTION["content"])[2]
         """A prompt has this after its question."""
@@ -139,7 +139,7 @@ class Ends:
             always = find(last[: encoder.shared(last, earlier)])
             self.stop: str = next((each for each in always if each in closers), tokens[0])
             """This token ends an answer."""
-        elif not last.strip() and (marker := encoder.next_added(earlier)):
+        elif not last.strip() and (marker := encoder.next_end(earlier)):
             self.stop = marker[1]
             self._next_markers[False] = marker[0]
         else:
@@ -167,13 +167,13 @@ class Ends:
         closes_each_call = end and end != self.stop and twice.count(end) > once.count(end)
         if self._next_markers or closes_each_call or not end:
             answered = written(call, RESULT)
-            marker = answered.startswith(once) and self._encoder.next_added(answered, len(once))
+            marker = answered.startswith(once) and self._encoder.next_end(answered, len(once))
             if marker:
                 self._next_markers[True], end = marker[0], marker[1]
         self.of_call = end
 
     def _last_token(self, text: str) -> str | None:
-        tokens = self._encoder.any_added.findall(text)
+        tokens = self._encoder.any_end.findall(text)
         return tokens[-1] if tokens and text.endswith(tokens[-1]) else None
 
     def ended(self, added: str, is_call: bool) -> tuple[str, str]:

@@ -66,8 +66,10 @@ class Encoder:
         self.backend.post_processor = None  # It may trim the offsets.
         self.added = {x.content: x for x in self.backend.get_added_tokens_decoder().values()}
         self.any_added = any_of(self.added)
-        self.next_added = re.compile(rf"\s*?({self.any_added.pattern})").match
-        """This matches an added token at an offset, after any whitespace."""
+        self.any_end = any_of(filter(str.strip, self.added))
+        """These may end a turn. Gemma has a line break as an added token, and that ends none."""
+        self.next_end = re.compile(rf"\s*?({self.any_end.pattern})").match
+        """This matches such a token at an offset, after any whitespace."""
         self._tags = re.compile(f"{self.any_added.pattern}|{_TAG}")
 
     def shared(self, first: str, second: str) -> int:

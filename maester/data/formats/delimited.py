@@ -3,9 +3,10 @@
 import csv
 import io
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, suppress
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from maester.data.formats.base import BadRecord, Rules
@@ -21,20 +22,39 @@ def delimiter_of(path: str) -> str | None:
     return _DELIMITERS.get(name.rpartition(".")[2].lower())
 
 
-def delimited_records(path: str, rules: Rules, typed: Collection[str]) -> Iterator[Record]:
-    """Yields a file's rows. A cell is text, unless its column is `typed` and it holds JSON."""
+def delimited_records(
+    path: str, rules: Rules, columns: Collection[str], may_be_json: Callable[[str, Any], bool]
+) -> Iterator[Record]:
+    """Yields a file's rows. The first line may spell the `columns` with capitals.
+
+    A cell is text, unless it holds JSON that `may_be_json` accepts for one of those columns.
+    """
+
+    def record(names: list[str], cells: list[str]) -> dict[str, Any]:
+        _require_one_row(names, cells, delimiter)
+        return {
+            name: value if name in columns and may_be_json(name, value := _value(cell)) else cell
+            for name, cell in zip(names, cells, strict=True)
+        }
+
     csv.field_size_limit(max(csv.field_size_limit(), int(rules.most_bytes)))
     with closing(Lines(path)) as lines:
         text = io.TextIOWrapper(lines.file, "utf-8-sig", newline="")
-        rows = csv.reader(text, delimiter=delimiter_of(path) or ",", strict=True)
         line = 1
         try:
-            names = [name.strip() for name in next(rows, [])]
+            header = text.readline()
+            delimiter = delimiter_of(path) or ","
+            if delimiter not in header and ";" in header:  # As Excel writes in much of Europe.
+                delimiter = ";"
+            rows = csv.reader(chain([header], text), delimiter=delimiter, strict=True)
+            given = [name.strip() for name in next(rows, [])]
+            in_lower_case = set(columns) - set(given)
+            names = [name.lower() if name.lower() in in_lower_case else name for name in given]
             line = rows.line_num + 1
             for cells in rows:
                 if any(cells):
                     location = partial("{}, line {}".format, path, line)
-                    yield Record(location, partial(_record, names, cells, typed))
+                    yield Record(location, partial(record, names, cells))
                 line = rows.line_num + 1
         except csv.Error as error:
             raise UserError(
@@ -45,13 +65,19 @@ def delimited_records(path: str, rules: Rules, typed: Collection[str]) -> Iterat
             raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def _record(names: list[str], cells: list[str], typed: Collection[str]) -> dict[str, Any]:
+def _require_one_row(names: list[str], cells: list[str], delimiter: str) -> None:
     if len(cells) != len(names):
         raise BadRecord(
             f"the row has {len(cells)} cells, and the first line names {len(names)} columns. Put "
             "a cell that has the delimiter or a line break in quotes"
         )
-    return {x: _value(cell) if x in typed else cell for x, cell in zip(names, cells, strict=True)}
+    if delimiter == "\t" and len(names) > 1:  # Many programs write TSV without any quoting.
+        lines = "\t".join(cells).split("\n")
+        if len(lines) > 1 and all(each.count("\t") == len(names) - 1 for each in lines):
+            raise BadRecord(
+                f"a quote joins {len(lines)} lines that could each be a row. Put a cell that "
+                "begins with a quote in quotes, and double those within it"
+            )
 
 
 def _value(cell: str) -> Any:

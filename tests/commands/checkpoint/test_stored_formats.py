@@ -279,6 +279,7 @@ def test_a_job_whose_conversations_now_pack_otherwise_goes_on_at_the_same_share(
     assert header.conversations == 2 * header.split == 24
     assert job.current.position.samples == round(logged * header.rows) != 6
     assert len(of_the_rules(job.warnings)) == 1
+    assert any("cannot tell whether" in each for each in job.warnings) != has_cache
     with pytest.raises(UserError, match="have changed"):
         spec_of(load_config("job", {"sft.mask_strategy": "last_assistant"}))
     if has_cache:  # That tells new rules from new data.

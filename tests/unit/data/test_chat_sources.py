@@ -62,6 +62,38 @@ def test_a_bad_row_is_named(chatty, tmp_path, row, message):
         packed(chatty, path)
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        "instruction;input;output;system\nAdd, please;2 and 3;5;s",
+        'Instruction,Input,Output,System\n"Add, please",2 and 3,5,s',
+        'prompt,completion,system\n"Add, please\n2 and 3",'
+        '"[{""role"": ""assistant"", ""content"": ""5""}]",s',
+    ],
+)
+def test_csv_as_spreadsheets_save_it(chatty, toy, tmp_path, content):
+    (path := tmp_path / "a.csv").write_text(content)
+    turns = [{"role": "system", "content": "s"}, *chat("Add, please\n2 and 3", "5")]
+    assert packed(chatty, path)[0] == [encode(toy / "chat-tokenizer", turns)]
+
+
+def test_a_stray_quote_joins_no_rows_of_a_tsv_file(chatty, tmp_path):
+    (path := tmp_path / "a.tsv").write_text('prompt\tcompletion\nTell\t"Once\nNext\tthe end."\n')
+    with pytest.raises(UserError, match="line 2: a quote joins 2 lines"):
+        packed(chatty, path)
+
+
+def test_a_line_break_that_is_an_added_token_ends_no_answer(toy, tmp_path):
+    text = (
+        "{% for m in messages %}### {{ m.role }}:\n{{ m.content }}{{ '\n' }}"
+        "{% if m.role == 'assistant' %}{{ eos_token }}{% endif %}{% endfor %}"
+        "{% if add_generation_prompt %}### assistant:{{ '\n' }}{% endif %}"
+    )
+    folder = with_template(toy / "tokenizer", tmp_path / "own", text, ordinary=["\n"])
+    _, trained = encode(folder, chat("q", "ONE\nTWO"), template="tokenizer")
+    assert trained == ["ONE\nTWO\n<eos>"]
+
+
 def test_arrows_json_type_at_any_depth(chatty, tmp_path):
     expected = packed(chatty, INPUTS / "mixed_content.jsonl")[0]
     assert packed(chatty, INPUTS / "mixed_content.parquet")[0] == expected
@@ -178,6 +210,26 @@ def test_a_mix_is_the_same_in_any_layout_and_after_a_resume(chatty, sources):
     (rest,) = read(only_z, only_z.restore(saved)[0], 20 - saved["taken"][0], 1)
     before = texts_in(data, read(data, Position(), 6, 1)[0])
     assert len({text for text, _ in before + texts_in(data, rest) if "z" in text}) == 20
+
+
+def test_pooled_sources_do_not_go_on_as_a_mix(chatty, sources):
+    def data_with(**dataset):
+        own = {"sft": {"use_packed": False}, "train_num_steps": 1}
+        return spec_of(chatty(dataset={"data_dirs": sources, **dataset}, **own)).data
+
+    pooled, mixed = data_with(), data_with(max_epochs=[1])
+    for first, then in [(pooled, mixed), (mixed, pooled)]:
+        saved = first.save(read(first, Position(), 8, 1)[0].after)
+        with pytest.raises(UserError, match="packed or mixed, have changed"):
+            then.restore(saved)
+
+
+def test_weights_follow_the_order_of_a_packed_file(chatty, sources):
+    dataset = {"data_dirs": sources, "dataset_weights": [9, 1]}
+    sft = {"packed_path": spec_of(chatty(dataset=dataset)).data.file.path}
+    assert spec_of(chatty(dataset=dataset, sft=sft)).data.mixture
+    with pytest.raises(UserError, match="another order"):
+        spec_of(chatty(dataset=dataset | {"data_dirs": sources[::-1]}, sft=sft))
 
 
 def test_a_cap_holds_a_source_down(chatty, sources):
