@@ -43,16 +43,21 @@ def delimited_records(
         line = 1
         try:
             header = text.readline()
-            delimiter = delimiter_of(path) or ","
-            if delimiter not in header and ";" in header:  # As Excel writes in much of Europe.
-                delimiter = ";"
-            rows = csv.reader(chain([header], text), delimiter=delimiter, strict=True)
+            # Excel writes semicolons in much of Europe, and people call any table a CSV file.
+            named = delimiter_of(path) or ","
+            delimiter = next((each for each in (named, ";", "\t") if each in header), named)
+            rows = csv.reader(
+                chain([header], text),
+                delimiter=delimiter,
+                skipinitialspace=f"{delimiter} " in header,
+                strict=True,
+            )
             given = [name.strip() for name in next(rows, [])]
             in_lower_case = set(columns) - set(given)
             names = [name.lower() if name.lower() in in_lower_case else name for name in given]
             line = rows.line_num + 1
             for cells in rows:
-                if any(cells):
+                if any(map(str.strip, cells)):
                     location = partial("{}, line {}".format, path, line)
                     yield Record(location, partial(record, names, cells))
                 line = rows.line_num + 1
@@ -68,7 +73,8 @@ def delimited_records(
 def _require_one_row(names: list[str], cells: list[str], delimiter: str) -> None:
     if len(cells) != len(names):
         raise BadRecord(
-            f"the row has {len(cells)} cells, and the first line names {len(names)} columns. Put "
+            f"the row has {len(cells)} cells, and the first line names {len(names)} columns, "
+            f"starting with {''.join(names[:1])[:40]!r}. Remove any line above the names, and put "
             "a cell that has the delimiter or a line break in quotes"
         )
     if delimiter == "\t" and len(names) > 1:  # Many programs write TSV without any quoting.

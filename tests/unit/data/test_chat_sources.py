@@ -66,6 +66,8 @@ def test_a_bad_row_is_named(chatty, tmp_path, row, message):
     "content",
     [
         "instruction;input;output;system\nAdd, please;2 and 3;5;s",
+        "instruction\tinput\toutput\tsystem\n  \nAdd, please\t2 and 3\t5\ts",
+        'instruction, input, output, system\n"Add, please", 2 and 3, 5, s',
         'Instruction,Input,Output,System\n"Add, please",2 and 3,5,s',
         'prompt,completion,system\n"Add, please\n2 and 3",'
         '"[{""role"": ""assistant"", ""content"": ""5""}]",s',
