@@ -21,7 +21,7 @@ Layers = Annotated[int, Field(gt=0, le=10_000)]
 Heads = Annotated[int, Field(gt=0, le=2**16)]
 HeadWidth = Annotated[int, Field(gt=0, le=2**16)]
 Rows = Annotated[int, Field(gt=0, le=2**24)]
-Experts = Annotated[int, Field(ge=0, le=2**16)]
+Experts = Annotated[int, Field(ge=0, le=2**14)]  # Their numbers are sorted in 16 bits.
 
 # A huge value of these is a way to say "no limit", so it is lowered to one that means the same.
 # torch counts a deadline in 63 bits of nanoseconds: beyond 7e9 s it hangs, or times out at once.

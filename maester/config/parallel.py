@@ -13,7 +13,15 @@ from maester.config.fields import Group, Precision
 
 AttentionBackend = Literal["auto", "flash", "flash3", "cudnn", "flex"]
 Kernel = Literal[
-    "attention", "inference_attention", "loss", "norm", "gate", "grouped_matmul", "float8_matmul"
+    "attention",
+    "inference_attention",
+    "loss",
+    "norm",
+    "gate",
+    "grouped_matmul",
+    "expert_dispatch",
+    "float8_matmul",
+    "nf4",
 ]
 PipelineSchedule = Literal["1f1b", "gpipe", "interleaved_1f1b", "zbv"]
 
@@ -93,7 +101,8 @@ class ParallelSettings(Group):
     fails is replaced by the plain form, with a warning."""
     plain_kernels: list[Kernel] = Field(default=[])
     """Kernels that always take their plain PyTorch form: `attention`, `inference_attention` (for
-    scoring and generation), `loss`, `norm`, `gate`, `grouped_matmul` or `float8_matmul`."""
+    scoring and generation), `loss`, `norm`, `gate`, `grouped_matmul`, `expert_dispatch`,
+    `float8_matmul` or `nf4`."""
 
     @field_validator("data_parallel_shard_degree")
     @classmethod

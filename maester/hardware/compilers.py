@@ -1,5 +1,6 @@
 """The programs with which kernels are built while a job starts."""
 
+import functools
 import os
 import shutil
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 import torch
 
 from maester.hardware.abilities import abilities_of
+from maester.hardware.device import has_bfloat16
 
 
 def missing_compiler(device: torch.device) -> str | None:
@@ -31,6 +33,12 @@ def missing_compiler(device: torch.device) -> str | None:
     if not _has_python_headers():
         return "Triton's C compiler has no Python.h. Install Python's headers, as python3-dev"
     return None
+
+
+@functools.cache
+def has_triton(device: torch.device) -> bool:
+    """Returns whether Maester's own Triton kernels run here, as from the A100 on and on AMD."""
+    return device.type == "cuda" and has_bfloat16(device) and not missing_compiler(device)
 
 
 def _has_python_headers() -> bool:

@@ -188,8 +188,14 @@ def has_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def has_grouped_matmul(tensor: torch.Tensor) -> bool:
-    """Returns whether one kernel can multiply runs of the tensor's rows by different matrices."""
-    return tensor.is_cpu or tensor.dtype == torch.bfloat16
+    """Returns whether torch's grouped matmul is fast for this tensor.
+
+    On other GPUs than Hopper's and Blackwell's, it loops over the groups while the host waits.
+    """
+    if tensor.is_cpu:
+        return True
+    has_kernel = architecture_of(tensor.device).startswith(("sm_9", "sm_10"))
+    return has_kernel and tensor.dtype == torch.bfloat16
 
 
 def has_host_memory_only(device: torch.device) -> bool:

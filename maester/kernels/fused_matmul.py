@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from maester.kernels.grouped import grouped_operator, stack_gradient
+
 
 def matmul_with_copy(x: Tensor, weights: list[Tensor]) -> Tensor:
     """Concatenates the weights, which is free where the compiler has to cast them anyway."""
@@ -64,3 +66,34 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
 
 
 _matmul.register_autograd(_differentiate, setup_context=_save)
+
+
+def joined_grouped_matmul(x: Tensor, stacks: list[Tensor], counts: Tensor) -> Tensor:
+    """Is `grouped_matmul` with several stacks of (groups, outputs, inputs) at once.
+
+    They are concatenated again in backward, so that the copy takes no memory in between.
+    """
+    return _JoinedStacks.apply(x, counts.cumsum(0, dtype=torch.int32), *stacks)
+
+
+class _JoinedStacks(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, ends: Tensor, *stacks: Tensor) -> Tensor:
+        ctx.save_for_backward(x, ends, *stacks)
+        return grouped_operator(x, _concatenated(list(stacks), False).mT, ends, False)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, ends, *stacks = ctx.saved_tensors
+        grad_x = grouped_operator(grad, _concatenated(stacks, True), ends, False)
+        sizes = [each.size(1) for each in stacks]
+        return grad_x, None, *stack_gradient(grad, x, ends, False).split(sizes, 1)
+
+
+@torch.library.custom_op("maester::concatenated_stacks", mutates_args=())
+def _concatenated(stacks: list[Tensor], is_backward: bool) -> Tensor:
+    """`is_backward` only keeps the compiler from reusing the forward pass's copy."""
+    return torch.cat(stacks, 1)
+
+
+_concatenated.register_fake(lambda stacks, _: torch.cat(stacks, 1))

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from maester.hardware.abilities import abilities_of
+from maester.hardware.compilers import has_triton
 from maester.hardware.device import has_grouped_matmul, makes_the_host_wait
 from maester.kernels.matmul import upcast
 from maester.torch_compat import grouped_mm, select_rows
@@ -104,6 +105,8 @@ def grouped_operator(x: Tensor, matrices: Tensor, ends: Tensor, plain: bool) -> 
         result = _plain_matmul(x, matrices, ends)
     elif _has_kernel(x, matrices):
         result = grouped_mm(x, matrices, ends)
+    elif has_triton(x.device):
+        result = triton_matmul(x, matrices, ends, x.dtype, None, None)
     else:
         result = x.new_empty(len(x), matrices.size(2))
         for matrix, rows in zip(matrices, _row_slices(ends), strict=True):
@@ -113,16 +116,41 @@ def grouped_operator(x: Tensor, matrices: Tensor, ends: Tensor, plain: bool) -> 
 
 @torch.library.custom_op("maester::grouped_gradient", mutates_args=())
 def _grouped_gradient(grad: Tensor, x: Tensor, ends: Tensor, plain: bool) -> Tensor:
-    """Returns the matrices' gradient as they are stored, (groups, outputs, inputs)."""
     precision = x.dtype
     grad, x = upcast(grad).contiguous(), upcast(x).contiguous()
     if plain:
         result = _plain_gradient(grad, x, ends)
     elif _has_kernel(x, grad):
         result = grouped_mm(grad.T, x, ends)
+    elif has_triton(x.device):
+        result = _triton_gradient(grad, x, ends)
     else:
         result = torch.stack([grad[rows].T @ x[rows] for rows in _row_slices(ends)])
     return result.to(precision)
+
+
+# The Triton kernels are operators of their own so that a profile shows them with their shapes.
+
+
+@torch.library.custom_op("maester::triton_grouped_matmul", mutates_args=())
+def triton_matmul(
+    x: Tensor,
+    matrices: Tensor,
+    ends: Tensor,
+    dtype: torch.dtype,
+    row_scales: Tensor | None,
+    output_scales: Tensor | None,
+) -> Tensor:
+    from maester.kernels.triton_kernels.grouped import multiply
+
+    return multiply(x, matrices, ends, dtype, row_scales, output_scales)
+
+
+@torch.library.custom_op("maester::triton_grouped_gradient", mutates_args=())
+def _triton_gradient(grad: Tensor, x: Tensor, ends: Tensor) -> Tensor:
+    from maester.kernels.triton_kernels.grouped import matrix_gradients
+
+    return matrix_gradients(grad, x, ends)
 
 
 def falls_back_to_a_loop(
@@ -130,7 +158,7 @@ def falls_back_to_a_loop(
 ) -> bool:
     """Returns whether the grouped matmul is really a loop for which the host waits.
 
-    On some GPUs torch's own operator is such a loop and does not say so, so this tries it.
+    It is one without Triton. torch's own operator may be one and not say so, so this tries it.
     """
     x = torch.zeros(2, inputs, dtype=dtype, device=device)
     stack = torch.zeros(2, outputs, inputs, dtype=dtype, device=device)
@@ -151,6 +179,16 @@ def _row_slices(ends: Tensor) -> list[slice]:
     return [slice(*each) for each in pairwise([0, *ends.tolist()])]
 
 
+def stack_gradient(grad: Tensor, x: Tensor, ends: Tensor, plain: bool) -> Tensor:
+    """Returns the matrices' gradient as they are stored, (groups, outputs, inputs)."""
+    stack = _grouped_gradient(grad, x, ends, plain)
+    if x.is_cpu:
+        return stack
+    # Nothing promises that torch's kernel for GPUs writes a group without rows.
+    is_empty = ends == F.pad(ends[:-1], (1, 0))
+    return torch.where(is_empty[:, None, None], 0, stack)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     *tensors, ctx.plain = inputs
     ctx.save_for_backward(*tensors)
@@ -158,13 +196,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, matrices, ends = ctx.saved_tensors
-    grad_matrices = None
-    if ctx.needs_input_grad[1]:
-        stack = _grouped_gradient(grad, x, ends, ctx.plain)
-        if not x.is_cpu:  # Nothing promises that a GPU's kernel writes a group without rows.
-            is_empty = ends == F.pad(ends[:-1], (1, 0))
-            stack = torch.where(is_empty[:, None, None], 0, stack)
-        grad_matrices = stack.mT
+    grad_matrices = stack_gradient(grad, x, ends, ctx.plain).mT if ctx.needs_input_grad[1] else None
     return grouped_operator(grad, matrices.mT, ends, ctx.plain), grad_matrices, None, None
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,11 +11,21 @@ from torch import Tensor
 
 from maester.config.settings import IGNORED, LossSettings
 from maester.hardware.abilities import abilities_of
+from maester.hardware.compilers import has_triton
 from maester.kernels import liger
 from maester.kernels.matmul import add_matmul, matmul, upcast
 
-_ChunkLoss = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-"""This maps a chunk's logits and labels to each token's loss and the logits' gradient."""
+
+class _ChunkResult(NamedTuple):
+    losses: Tensor
+    """These are the tokens' losses."""
+    gradient: Tensor
+    """This is the logits' gradient, (tokens, vocab), once its rows are multiplied by any scales."""
+    scales: Tensor | None = None
+
+
+_ChunkLoss = Callable[[Tensor, Tensor], _ChunkResult]
+"""This takes a chunk's logits and labels."""
 
 
 @dataclass(frozen=True)
@@ -121,16 +132,7 @@ class LinearCrossEntropy:
             losses = self._unchunked_loss(logits, labels, smoothing, z_weight, softcap)
             return total(losses * factor)
 
-        def cross_entropy(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-            # Liger rounds the gradient before the factor, which float16 has too little range for.
-            if self._with_liger and hidden.dtype != torch.float16:
-                return liger.loss_and_gradient(logits, labels, factor, smoothing, z_weight)
-            arguments = labels, factor, smoothing, z_weight, softcap, self.part
-            if self._is_compiled and not logits.is_cpu:
-                return self._in_place(logits, *arguments), logits
-            return self._loss_and_gradient(logits, *arguments)
-
-        per_chunk: _ChunkLoss = cross_entropy
+        per_chunk: _ChunkLoss = partial(self._cross_entropy, hidden.dtype, factor)
         if teacher:
             teacher_hidden = teacher.hidden.flatten(0, -2)[chosen]
             # A chunk then gets its tokens' indices, by which it finds the teacher's states too.
@@ -141,8 +143,31 @@ class LinearCrossEntropy:
         if not torch.is_grad_enabled():
             weight = upcast(weight.to(hidden.dtype))
             chunks = zip(hidden.split(size), labels.split(size), strict=True)
-            return total(torch.cat([per_chunk(upcast(x) @ weight.T, y)[0] for x, y in chunks]))
+            return total(torch.cat([per_chunk(upcast(x) @ weight.T, y).losses for x, y in chunks]))
         return _Chunked.apply(hidden, weight, labels, size, per_chunk, total, self._is_plain)
+
+    def _cross_entropy(
+        self, precision: torch.dtype, factor: Tensor, logits: Tensor, labels: Tensor
+    ) -> _ChunkResult:
+        """Computes a chunk's loss and gradient with the fastest kernel that applies."""
+        smoothing, z_weight = self.settings.label_smoothing, self.settings.z_loss_weight
+        # Two kernels round the gradient before the factor, which float16 has too little range for.
+        has_range = precision != torch.float16
+        if self._with_liger and has_range:
+            return _ChunkResult(
+                *liger.loss_and_gradient(logits, labels, factor, smoothing, z_weight)
+            )
+        # Smoothing and a split vocabulary need a row's sum before they can write its gradient.
+        is_one_pass = self._is_compiled and has_range and not (smoothing or self.part)
+        if is_one_pass and has_triton(logits.device):
+            losses, scales = _in_one_pass_(
+                logits, labels.contiguous(), factor, z_weight, self._softcap
+            )
+            return _ChunkResult(losses, logits, scales)
+        arguments = labels, factor, smoothing, z_weight, self._softcap, self.part
+        if self._is_compiled and not logits.is_cpu:
+            return _ChunkResult(self._in_place(logits, *arguments), logits)
+        return _ChunkResult(*self._loss_and_gradient(logits, *arguments))
 
     def _distillation(
         self, teacher: Teacher, teacher_hidden: Tensor, labels: Tensor, factor: Tensor
@@ -152,11 +177,10 @@ class LinearCrossEntropy:
         terms = self.settings.label_smoothing, self.settings.z_loss_weight, self._softcap
         teacher_terms = teacher.softcap, teacher.share, teacher.temperature
 
-        def per_chunk(logits: Tensor, indices: Tensor) -> tuple[Tensor, Tensor]:
+        def per_chunk(logits: Tensor, indices: Tensor) -> _ChunkResult:
             teacher_logits = upcast(teacher_hidden[indices]) @ teacher_head.T
-            return self._distilled(
-                logits, teacher_logits, labels[indices], factor, terms, teacher_terms, self.part
-            )
+            arguments = labels[indices], factor, terms, teacher_terms, self.part
+            return _ChunkResult(*self._distilled(logits, teacher_logits, *arguments))
 
         return per_chunk
 
@@ -200,15 +224,19 @@ class _Chunked(torch.autograd.Function):
         grad_hidden = torch.empty_like(hidden)
         grad_weight = None
         for start in range(0, len(hidden), size):
-            chunk = slice(start, start + size)
-            chunk_loss, grad_logits = per_chunk(hidden[chunk] @ weight.T, labels[chunk])
+            x, grad_x = hidden[start : start + size], grad_hidden[start : start + size]
+            chunk_loss, grad_logits, scales = per_chunk(x @ weight.T, labels[start : start + size])
             losses.append(chunk_loss)
-            torch.mm(grad_logits, weight, out=grad_hidden[chunk])
+            if scales is None:
+                torch.mm(grad_logits, weight, out=grad_x)
+            else:  # They go to the matmuls' other factors, which are far smaller than the logits.
+                torch.mul(add_matmul(None, grad_logits, weight), scales[:, None], out=grad_x)
+                x = torch.mul(x, scales[:, None], out=torch.empty_like(x))
             if ctx.needs_input_grad[1] and len(hidden) <= size and weight_dtype == hidden.dtype:
-                grad_weight = grad_logits.T @ hidden
+                grad_weight = grad_logits.T @ x
             elif ctx.needs_input_grad[1]:
                 # Summed in float32, so that the number of chunks does not show in the result.
-                grad_weight = add_matmul(grad_weight, grad_logits.T, hidden[chunk], plain)
+                grad_weight = add_matmul(grad_weight, grad_logits.T, x, plain)
             del grad_logits
         grad_weight = None if grad_weight is None else grad_weight.to(weight_dtype)
         ctx.save_for_backward(grad_hidden.to(precision), grad_weight)
@@ -301,6 +329,15 @@ def _distilled(
         loss = loss + label_loss
         gradient.add_(label_gradient)
     return loss, gradient.to(logits.dtype)
+
+
+@torch.library.custom_op("maester::cross_entropy_", mutates_args=("logits",))
+def _in_one_pass_(
+    logits: Tensor, labels: Tensor, factor: Tensor, z_weight: float, softcap: float
+) -> tuple[Tensor, Tensor]:
+    from maester.kernels.triton_kernels.cross_entropy import loss_and_gradient_
+
+    return loss_and_gradient_(logits, labels, factor, z_weight, softcap)
 
 
 def _loss_and_gradient_in_place(logits: Tensor, *arguments: Any) -> Tensor:

@@ -4,23 +4,25 @@ Of E experts, expert rank r holds E / ep consecutive ones, starting at r * E / e
 this way through an MoE layer, whose steps 2 to 6 are `_dispatch_over_ranks`:
 
 1. On the token's own rank, the router (`models/layers/moe.py`) chooses its experts and their
-   routing weights. The token becomes one row for each choice.
-2. The rank sorts its rows by expert, and so by the rank that they go to. In a small all-to-all the
-   ranks exchange their counts of rows. The host waits for those, as it needs them as sizes.
-3. Dispatch: one all-to-all sends the rows' routing weights, and another the rows.
-4. The rows arrive ordered by sender, and are sorted by the receiver's experts.
+   routing weights. The token gets one slot for each rank that holds any of those experts.
+2. In a small all-to-all the ranks tell each other how many tokens and choices will arrive. The host
+   waits for those counts, as it needs them as sizes.
+3. Another small all-to-all sends each token's choices and routing weights. The receiver makes a row
+   for each choice of one of its own experts, and sorts the rows by expert.
+4. Dispatch: an all-to-all sends each token once to each of those ranks, which copy it to its rows.
 5. The experts run as grouped matmuls, and scale each row by its routing weight.
-6. Combine: that sorting is undone, an all-to-all returns the rows to the ranks that they came from,
-   and each token's rows are summed.
+6. Combine: each rank sums its rows of a token, an all-to-all returns those sums to the token's own
+   rank, and that adds them up.
 
 No token is dropped or padded. The backward pass takes the same way in reverse, so an expert's
 gradient has the tokens of all expert ranks without any further sum over those. This file works out
-the orders and sizes as a `Route`. `token_exchange.py` follows that: it copies, reorders and sums
-the rows, and runs the all-to-alls beside compute. Without expert parallelism the layer sorts its
-rows and runs all experts itself.
+the places and sizes as a `Route`. `token_exchange.py` follows that: it copies and sums the tokens,
+and runs the all-to-alls beside compute. Without expert parallelism the layer sorts its rows and
+runs all experts itself.
 """
 
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -29,18 +31,19 @@ from torch import Tensor
 from maester.distributed.mesh import Mesh
 from maester.models.decoder import Decoder
 from maester.models.layers.base import declared, modules_of
-from maester.models.layers.moe import Experts, MoE, sorted_by_expert
+from maester.models.layers.moe import Experts, MoE
 from maester.parallel.fsdp import InnerUnit
 from maester.parallel.tensor import distribute
 from maester.parallel.token_exchange import Route, TokenExchange
 from maester.torch_compat import assume_not_negative, group_named
 
 
-def apply_expert_parallel(model: Decoder, mesh: Mesh, chunks: int) -> None:
+def apply_expert_parallel(model: Decoder, mesh: Mesh, chunks: int, plain: bool) -> None:
     """Splits the experts' stacked weights, and makes each MoE layer send its tokens to them.
 
     The expert ranks split a stack between its experts, and the tensor ranks split each expert's
-    matrix as its layer declares. A microbatch's tokens travel in that many `chunks`.
+    matrix as its layer declares. A microbatch's tokens travel in that many `chunks`. If `plain`,
+    they are copied and summed by torch's own kernels.
     """
     has_ep, has_tp = mesh.dims.ep > 1, mesh.dims.tp > 1
     expert_layers = {layer for experts in modules_of(model, Experts) for layer in experts.modules()}
@@ -54,8 +57,11 @@ def apply_expert_parallel(model: Decoder, mesh: Mesh, chunks: int) -> None:
             distribute(stack, mesh.tensor, stack.spec.split_dim)
     if has_ep:
         group = mesh.experts.get_group("expert").group_name
+        dispatcher = partial(
+            _dispatch_over_ranks, group=group, ranks=mesh.dims.ep, chunks=chunks, plain=plain
+        )
         for moe in modules_of(model, MoE):
-            moe.use_dispatcher(partial(_dispatch_over_ranks, group=group, chunks=chunks))
+            moe.use_dispatcher(dispatcher)
 
 
 def expert_units(model: Decoder, mesh: Mesh) -> list[InnerUnit]:
@@ -73,95 +79,115 @@ def expert_units(model: Decoder, mesh: Mesh) -> list[InnerUnit]:
 
 
 def _dispatch_over_ranks(
-    moe: MoE, x: Tensor, weights: Tensor, chosen: Tensor, group: str, chunks: int
+    moe: MoE,
+    x: Tensor,
+    weights: Tensor,
+    chosen: Tensor,
+    group: str,
+    ranks: int,
+    chunks: int,
+    plain: bool,
 ) -> Tensor:
     """Sends each token to the ranks of its experts, runs those, and sums what comes back.
 
     `x` and the result are (tokens, dim), and `weights` and `chosen` are (tokens, active experts).
-    Every rank takes part in each all-to-all, also one that sends or gets no row. With two chunks of
-    tokens, one travels while the experts work on the other.
+    Every rank takes part in each all-to-all, also one that sends or gets no token. With two chunks
+    of tokens, one travels while the experts work on the other.
     """
-    token_chunks, weight_chunks, choices = (each.chunk(chunks) for each in (x, weights, chosen))
-    active = chosen.size(1)
+    experts_of_a_rank, active = moe.n_experts // ranks, chosen.size(1)
+    slots, counts = zip(
+        *(_slots(each // experts_of_a_rank, ranks) for each in chosen.chunk(chunks)), strict=True
+    )
+    split_sizes, totals = _exchange_counts(torch.stack(counts), group)
 
-    # The ranks first tell each other how many rows they have for each expert.
-    sortings = [sorted_by_expert(each, moe.n_experts) for each in choices]
-    counts = torch.stack([counts for _, _, counts in sortings])
-    arriving, split_sizes, totals = _exchange_counts(counts, group)
-    token_routes, weight_routes = [], []
-    for number, (order, inverse, _) in enumerate(sortings):
-        rows = totals[number].item()
-        assume_not_negative(rows)
-        sizes = split_sizes[number]
-        by_expert = _order_by_expert(arriving[number], rows)
-        token_routes.append(
-            Route(sizes, tokens=order // active, rows=inverse.view(-1, active), order=by_expert)
+    # The choices travel as floating-point numbers beside their weights, which holds them exactly.
+    exchange = TokenExchange(x, group, plain)
+    sent_routings = []
+    for number, routing in enumerate(torch.cat([weights, chosen.float()], 1).chunk(chunks)):
+        arriving = torch.arange(_size(totals[number, 0]), device=x.device)
+        as_they_arrive = Route(split_sizes[number], slots[number], arriving[:, None], arriving)
+        sent_routings.append(exchange.dispatch(routing, as_they_arrive))
+
+    routes, row_weights, row_counts = [], [], []
+    for number, handle in enumerate(sent_routings):
+        routing = exchange.wait(handle)
+        rows, choices, rows_of_experts = _rows_by_expert(
+            routing.detach()[:, active:], _size(totals[number, 1]), experts_of_a_rank, group
         )
-        # A routing weight belongs to one row, and so travels like a token with one choice.
-        weight_routes.append(Route(sizes, tokens=order, rows=inverse[:, None], order=by_expert))
+        routes.append(Route(split_sizes[number], slots[number], rows, choices))
+        row_weights.append(routing[choices // active, choices % active][:, None])
+        row_counts.append(rows_of_experts)
 
-    exchange = TokenExchange(x, group)
-    sent_weights = [
-        exchange.dispatch(each.reshape(-1, 1), route)
-        for each, route in zip(weight_chunks, weight_routes, strict=True)
-    ]
-    sent_tokens = [
-        exchange.dispatch(each, route)
-        for each, route in zip(token_chunks, token_routes, strict=True)
-    ]
+    sent = [exchange.dispatch(*each) for each in zip(x.chunk(chunks), routes, strict=True)]
     combined = []
-    for number, route in enumerate(token_routes):
-        own_rows = exchange.wait(sent_tokens[number])
-        own_weights = exchange.wait(sent_weights[number])
-        results = moe.experts.compute(own_rows, own_weights, arriving[number].sum(0))
+    for number, route in enumerate(routes):
+        own_rows = exchange.wait(sent[number])
+        results = moe.experts.compute(own_rows, row_weights[number], row_counts[number])
         combined.append(exchange.combine(results, route))
     return torch.cat([exchange.wait(each) for each in combined])
 
 
+def _slots(chosen_ranks: Tensor, ranks: int) -> tuple[Tensor, Tensor]:
+    """Takes the rank of each token's choices, (tokens, active experts), and returns `Route.slots`.
+
+    The second result counts the tokens and the choices that go to each rank, (ranks, 2).
+    """
+    all_ranks = torch.arange(ranks, device=chosen_ranks.device)
+    choices = (chosen_ranks == all_ranks[:, None, None]).sum(2)
+    goes = choices > 0
+    slots = torch.where(goes, goes.flatten().cumsum(0).view(goes.shape) - 1, -1)
+    return slots.T.contiguous(), torch.stack([goes.sum(1), choices.sum(1)], 1)
+
+
+def _size(on_host: Tensor) -> Any:
+    size = on_host.item()
+    assume_not_negative(size)
+    return size
+
+
 @torch.library.custom_op("maester::all_to_all_counts", mutates_args=())
-def _exchange_counts(counts: Tensor, group: str) -> tuple[Tensor, Tensor, Tensor]:
-    """Tells each rank how many rows this one has for its experts. `counts` is (chunks, experts).
+def _exchange_counts(counts: Tensor, group: str) -> tuple[Tensor, Tensor]:
+    """Tells each rank how many tokens and choices this one has for it, (chunks, ranks, 2).
 
-    Returns the counts that arrive, (chunks, ranks, own experts). The other two results are on the
-    host, which waits for them: each chunk's `Route.split_sizes`, and its total of arriving rows.
+    The results are on the host, which waits for them: each chunk's `Route.split_sizes`, and its
+    totals of arriving tokens and choices, (chunks, 2).
     """
-    ranks = group_named(group)
-    leaving = counts.view(len(counts), ranks.size(), -1).transpose(0, 1).contiguous()
-    arriving = torch.empty_like(leaving)
-    dist.all_to_all_single(arriving, leaving, group=ranks)
-    # This is (chunks, leaving or arriving, ranks).
-    split_sizes = torch.stack([leaving, arriving]).sum(3).cpu().movedim(2, 0).contiguous()
-    return arriving.transpose(0, 1).contiguous(), split_sizes, split_sizes[:, 1].sum(1)
+    both = counts.transpose(0, 1).repeat(2, 1, 1, 1)
+    dist.all_to_all_single(both[1], both[0], group=group_named(group))
+    # This is (chunks, leaving or arriving, ranks, tokens or choices).
+    on_host = both.cpu().movedim(2, 0)
+    return on_host[..., 0].contiguous(), on_host[:, 1].sum(1)
 
 
-def _order_by_expert(arriving: Tensor, rows: int) -> Tensor:
-    """Returns the order that sorts by expert the rows that have arrived sorted by sender.
+@torch.library.custom_op("maester::sort_by_expert", mutates_args=())
+def _rows_by_expert(
+    chosen: Tensor, count: int, experts: int, group: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Gives a row to each of the `count` choices of this rank's `experts`, in their order.
 
-    `arriving` counts them, (ranks, own experts). One sender's rows for one expert stay together as
-    a run, so no sort is needed: each row moves by as much as the end of its run does.
+    `chosen` has all choices of the tokens that have arrived, (tokens, active experts). Returns
+    `Route.rows`, `Route.choices`, and each expert's number of rows.
     """
-    unsorted_ends = arriving.flatten().cumsum(0).view(arriving.shape).T.flatten()
-    sorted_ends = arriving.T.flatten().cumsum(0)
-    return _shifted_runs(sorted_ends, unsorted_ends - sorted_ends, rows)
-
-
-@torch.library.custom_op("maester::sorting_order", mutates_args=())
-def _shifted_runs(ends: Tensor, shifts: Tensor, rows: int) -> Tensor:
-    """Returns the numbers up to `rows`, each plus the shift of the run that it lies in."""
-    places = torch.arange(rows, device=ends.device)
-    return places.add_(shifts.take(torch.searchsorted(ends, places, right=True)))
+    first = group_named(group).rank() * experts
+    # The keys are made short, as a GPU's radix sort launches a kernel for each of their bytes.
+    keys = chosen.short().flatten()
+    # Other ranks' experts go last.
+    keys, order = keys.masked_fill_(keys < first, first + experts).sort(stable=True)
+    choices = order[:count]
+    rows = torch.full_like(order, -1).scatter_(0, choices, torch.arange(count, device=order.device))
+    firsts = torch.arange(first, first + experts + 1, dtype=keys.dtype, device=keys.device)
+    return rows.view(chosen.shape), choices.clone(), torch.searchsorted(keys, firsts).diff()
 
 
 @_exchange_counts.register_fake
-def _(counts: Tensor, group: str) -> tuple[Tensor, Tensor, Tensor]:
-    on_host = partial(counts.new_empty, device="cpu")
-    chunks = len(counts)
-    ranks = group_named(group).size()
-    return (
-        torch.empty_like(counts).view(chunks, ranks, -1),
-        on_host(chunks, 2, ranks),
-        on_host(chunks),
+def _(counts: Tensor, group: str) -> tuple[Tensor, Tensor]:
+    chunks, ranks, _ = counts.shape
+    return counts.new_empty(chunks, 2, ranks, device="cpu"), counts.new_empty(
+        chunks, 2, device="cpu"
     )
 
 
-_shifted_runs.register_fake(lambda ends, shifts, rows: ends.new_empty(rows))
+@_rows_by_expert.register_fake
+def _(chosen: Tensor, count: int, experts: int, group: str) -> tuple[Tensor, Tensor, Tensor]:
+    empty = partial(chosen.new_empty, dtype=torch.int64)
+    return empty(chosen.shape), empty(count), empty(experts)

@@ -3,6 +3,7 @@
 import torch
 
 from maester.config.settings import StepSettings
+from maester.distributed.dims import ParallelDims
 from maester.distributed.mesh import Mesh
 from maester.hardware.abilities import abilities_of
 from maester.kernels import fused_matmul
@@ -11,7 +12,9 @@ from maester.models.decoder import Decoder
 from maester.models.layers.attention import Attention
 from maester.models.layers.base import modules_of
 from maester.models.layers.feed_forward import FeedForward
-from maester.models.layers.linear import Linear, SharedInput
+from maester.models.layers.linear import GroupedLinear, Linear, SharedInput
+from maester.models.layers.moe import Experts
+from maester.models.transforms.kernels import can_fuse_gate
 from maester.parallel.activation_checkpointing import checkpointing_of
 from maester.parallel.fsdp import needs_fsdp
 from maester.torch_compat import gather_side_by_side
@@ -34,6 +37,9 @@ def fuse_projections(model: Decoder, mesh: Mesh, settings: StepSettings) -> None
     for block, mode in zip(model.blocks, modes, strict=True):
         if mode == "op":  # It keeps every second matmul, and would keep much more of fused ones.
             continue
+        for experts in modules_of(block, Experts):
+            if _gains_by_joining(experts, mesh.dims, settings):
+                experts.use_joined_matmul()
         for layer in modules_of(block, SharedInput):
             names = _fusable(layer, settings)
             if not names:
@@ -50,6 +56,8 @@ def fuse_projections(model: Decoder, mesh: Mesh, settings: StepSettings) -> None
             else:
                 continue
             layer.use_fused_matmul(names, kernel)
+            if isinstance(layer, FeedForward) and can_fuse_gate(layer, settings, mesh.device):
+                layer.use_fused_gate()
 
 
 def _fusable(layer: SharedInput, settings: StepSettings) -> tuple[str, ...]:
@@ -65,3 +73,19 @@ def _fusable(layer: SharedInput, settings: StepSettings) -> tuple[str, ...]:
         return ()
     are_trained_alike = len({each.weight.requires_grad for each in linears}) == 1
     return names if are_trained_alike else ()
+
+
+def _gains_by_joining(experts: Experts, dims: ParallelDims, settings: StepSettings) -> bool:
+    """Says whether the experts' gate and `up_proj` can share a matmul, and move fewer bytes so.
+
+    Apart, backward adds their two gradients of the input, which is three passes over the rows.
+    Joined, each of forward and backward reads and writes both stacks.
+    """
+    stacks = experts.gate_proj, experts.up_proj
+    are_plain = all(type(each) is GroupedLinear and each.weight.requires_grad for each in stacks)
+    if not are_plain or settings.enable_float8 or "grouped_matmul" in settings.plain_kernels:
+        return False
+    spec = experts.gate_proj.specs["weight"]
+    tokens = settings.microbatch_size * settings.seq_len / dims.cp
+    rows_of_an_expert = tokens * dims.ep * spec.active_share
+    return 3 * rows_of_an_expert > 4 * 2 * spec.shape_on_rank(dims.tp)[1]

@@ -59,9 +59,8 @@ def parallelize(model: Decoder, mesh: Mesh, settings: StepSettings) -> None:
         apply_tensor_parallel(model, mesh.tensor)
         if settings.enable_async_tensor_parallel:
             enable_async_tensor_parallel(mesh.tensor.get_group().group_name)
-    apply_expert_parallel(
-        model, mesh, expert_chunks_of(settings, has_host_memory_only(mesh.device))
-    )
+    chunks = expert_chunks_of(settings, has_host_memory_only(mesh.device))
+    apply_expert_parallel(model, mesh, chunks, plain="expert_dispatch" in settings.plain_kernels)
     if mesh.dims.cp > 1:
         apply_context_parallel(model, mesh.context)
     checkpoint_and_compile(model, settings)

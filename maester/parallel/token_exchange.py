@@ -8,30 +8,35 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor
 
+from maester.kernels.rows import copy_to_rows, sum_of_rows
 from maester.torch_compat import group_named
 
 
 class Route(NamedTuple):
-    """Says how tokens are dispatched as rows to other ranks, and how the results are combined."""
+    """Says how tokens are dispatched to other ranks' experts, and how the results are combined.
+
+    A token is copied twice: to a slot for each rank that it goes to, and there to a row for each
+    of its experts. `kernels/rows.py` describes the form of `slots` and `rows`.
+    """
 
     split_sizes: Tensor
-    """Counts the rows that leave for each rank and arrive from each: (2, ranks), on the host."""
-    tokens: Tensor
-    """Gives the token of each row that leaves: (rows,)."""
+    """Counts the tokens that leave for each rank and arrive from each: (2, ranks), on the host."""
+    slots: Tensor
+    """Gives each token's places among those that leave: (tokens, ranks)."""
     rows: Tensor
-    """Gives the rows of each token: (tokens, rows of a token)."""
-    order: Tensor
-    """Sorts the rows that arrive by their experts."""
+    """Gives the rows of each token that arrives: (arriving tokens, active experts)."""
+    choices: Tensor
+    """Gives each row's place in the flattened `rows`: (rows,)."""
 
 
 class TokenExchange:
     """Runs a layer's all-to-alls one after the other. Starting one finishes the one before it."""
 
-    def __init__(self, like: Tensor, group: str):
+    def __init__(self, like: Tensor, group: str, plain: bool):
         self._group = group
+        self._is_plain = plain
         self._dependency = like.new_empty(1)
         """Each call takes the last one's, which keeps the compiler from reordering them."""
         self._route: list[Tensor] = []
@@ -66,6 +71,7 @@ class TokenExchange:
             self._is_dispatch,
             *self._width_and_dtype,
             self._group,
+            self._is_plain,
         )
         self._results += finished
         self._route = new_route
@@ -96,6 +102,7 @@ def _start_and_finish(
     width: int,
     dtype: torch.dtype,
     group: str,
+    plain: bool,
 ) -> list[Tensor]:
     """Starts an all-to-all along `route`, and then finishes the one along `earlier_route`.
 
@@ -106,26 +113,27 @@ def _start_and_finish(
     earlier = _under_way.pop(group, None)
     results = [torch.empty_like(inputs[0])]
     if route:
-        _under_way[group] = _start(inputs[1], Route(*route), is_dispatch, group)
+        _under_way[group] = _start(inputs[1], Route(*route), is_dispatch, group, plain)
     if earlier:  # Without an `earlier_route`, it is left from a pass that was cut short.
         earlier.work.wait()
     if earlier_route:
         assert earlier
         finished = Route(*earlier_route)
         if was_dispatch:
-            results.append(earlier.received.index_select(0, finished.order))
+            count = len(finished.choices)
+            results.append(copy_to_rows(earlier.received, finished.rows, count, plain))
         else:
-            results.append(F.embedding_bag(finished.rows, earlier.received, mode="sum"))
+            results.append(sum_of_rows(earlier.received, finished.slots, plain))
     return results
 
 
-def _start(x: Tensor, route: Route, is_dispatch: bool, group: str) -> _Transfer:
+def _start(x: Tensor, route: Route, is_dispatch: bool, group: str, plain: bool) -> _Transfer:
     if is_dispatch:
         leaving, arriving = route.split_sizes.tolist()
-        sent = x.index_select(0, route.tokens)
+        sent = copy_to_rows(x, route.slots, sum(leaving), plain)
     else:
         arriving, leaving = route.split_sizes.tolist()
-        sent = x.new_empty(x.shape).index_copy_(0, route.order, x)
+        sent = sum_of_rows(x, route.rows, plain)
     received = x.new_empty(sum(arriving), x.size(1))
     work = dist.all_to_all_single(
         received, sent, arriving, leaving, group=group_named(group), async_op=True
@@ -137,17 +145,17 @@ def _start(x: Tensor, route: Route, is_dispatch: bool, group: str) -> _Transfer:
 def _(
     inputs: list[Tensor], route: list[Tensor], earlier_route: list[Tensor], *rest: Any
 ) -> list[Tensor]:
-    _, was_dispatch, width, dtype, _ = rest
+    _, was_dispatch, width, dtype, *_ = rest
     results = [torch.empty_like(inputs[0])]
     if earlier_route:
         finished = Route(*earlier_route)
-        count = (finished.order if was_dispatch else finished.rows).size(0)
+        count = (finished.choices if was_dispatch else finished.slots).size(0)
         results.append(inputs[0].new_empty(count, width, dtype=dtype))
     return results
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    sent, route, earlier_route, ctx.is_dispatch, ctx.was_dispatch, _, _, ctx.group = inputs
+    sent, route, earlier_route, ctx.is_dispatch, ctx.was_dispatch, *_, ctx.group, ctx.plain = inputs
     ctx.width, ctx.dtype = sent[-1].size(-1), sent[-1].dtype
     ctx.route_length = len(route)
     ctx.save_for_backward(*route, *earlier_route)
@@ -169,8 +177,9 @@ def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
         width=ctx.width,
         dtype=ctx.dtype,
         group=ctx.group,
+        plain=ctx.plain,
     )
-    return results, [None] * len(route), [None] * len(earlier_route), None, None, None, None, None
+    return results, [None] * len(route), [None] * len(earlier_route), *[None] * 6
 
 
 _start_and_finish.register_autograd(_backward, setup_context=_setup_context)

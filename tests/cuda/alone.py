@@ -103,15 +103,24 @@ def _zeros(seed, name, spec, part):
 
 
 def even_routing(config):
-    """Returns the variables by which the host reads that all expert ranks send it equal shares."""
+    """Returns the variables by which the host reads that all expert ranks send it equal shares.
+
+    Each token is taken to choose its experts at random. The host reads pairs of counts: of the
+    tokens that go from one rank to another, and of their choices there.
+    """
+    from maester.models.layers.moe import chance_of_a_rank
     from maester.models.registry import resolve_architecture
 
     if (ranks := config.expert_parallel_degree) == 1:
         return {}
-    tokens = config.microbatch_size * config.seq_len // config.context_parallel_degree
-    chunks = config.expert_parallel_chunks or 2
-    rows = tokens * resolve_architecture(config, 1).n_active_experts // ranks // chunks
-    return {"NULL_GPU_LIST_LENGTH": str(2 * ranks * chunks), "NULL_GPU_LIST_VALUE": str(rows)}
+    chunks, model = config.expert_parallel_chunks or 2, resolve_architecture(config, 1)
+    tokens = config.microbatch_size * config.seq_len // config.context_parallel_degree // chunks
+    sent = round(tokens * chance_of_a_rank(model.n_experts, model.n_active_experts, ranks))
+    return {
+        "NULL_GPU_LIST_LENGTH": str(4 * ranks * chunks),
+        "NULL_GPU_LIST_EVEN": str(sent),
+        "NULL_GPU_LIST_ODD": str(tokens * model.n_active_experts // ranks),
+    }
 
 
 def _route_evenly():

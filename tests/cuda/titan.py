@@ -72,7 +72,7 @@ def route_evenly(options):
     rows = options.microbatch * options.seq_len * ACTIVE_EXPERTS // options.expert_ranks
     if options.expert_ranks > 1:
         os.environ["NULL_GPU_LIST_LENGTH"] = str(options.expert_ranks)
-        os.environ["NULL_GPU_LIST_VALUE"] = str(rows)
+        os.environ["NULL_GPU_LIST_EVEN"] = os.environ["NULL_GPU_LIST_ODD"] = str(rows)
 
 
 if __name__ == "__main__":

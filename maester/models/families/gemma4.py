@@ -15,6 +15,7 @@ from torch import Tensor
 from maester.config.architecture import Architecture, Option
 from maester.errors import UserError
 from maester.kernels.attention import Mask
+from maester.kernels.gate import geglu
 from maester.kernels.norm import normalize
 from maester.models.family import Family, HfFormat, Table, sizes
 from maester.models.hf_rope import local_theta, rope_of, rotary_share
@@ -22,7 +23,7 @@ from maester.models.layers.attention import Attention
 from maester.models.layers.base import Layer
 from maester.models.layers.block import Block
 from maester.models.layers.embedding import Embedding
-from maester.models.layers.feed_forward import FeedForward, geglu
+from maester.models.layers.feed_forward import FeedForward
 from maester.models.layers.linear import Linear, residual_std
 from maester.models.layers.moe import MoE, Router, Routing
 from maester.models.layers.norm import Norm

@@ -1,40 +1,39 @@
 """The gated feed-forward layer."""
 
 from collections.abc import Callable
-from typing import Literal
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from maester.config.architecture import Architecture
+from maester.kernels.gate import GATES, Activation, gated_linear
 from maester.models.layers.footprint import Footprint, Workload
 from maester.models.layers.linear import Linear, Matmul, SharedInput, residual_std, saved_input
-
-
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return F.silu(gate) * up
-
-
-def geglu(gate: Tensor, up: Tensor) -> Tensor:
-    return F.gelu(gate, approximate="tanh") * up
 
 
 class FeedForward(SharedInput):
     projections = ("gate_proj", "up_proj")
 
-    def __init__(self, model: Architecture, activation: Literal["silu", "gelu_tanh"] = "silu"):
+    def __init__(self, model: Architecture, activation: Activation = "silu"):
         super().__init__()
         self.gate_proj = Linear(model.dim, model.ffn_dim, "colwise")
         self.up_proj = Linear(model.dim, model.ffn_dim, "colwise")
         self.down_proj = Linear(model.ffn_dim, model.dim, "rowwise", std=residual_std(model))
         self.activation = activation
-        self.gated: Callable[..., Tensor] = {"silu": swiglu, "gelu_tanh": geglu}[activation]
+        self.gated: Callable[..., Tensor] = GATES[activation]
+        self.fuses_gate = False
 
     def use_gate(self, gated: Callable[[Tensor, Tensor], Tensor]) -> None:
         """Takes another kernel for the activation of the gate and its product."""
         self.gated = gated
 
+    def use_fused_gate(self) -> None:
+        """Runs the gate together with `down_proj`. This needs `use_fused_matmul` too."""
+        self.fuses_gate = True
+
     def forward(self, x: Tensor) -> Tensor:
+        if self.fuses_gate:
+            both = self.fused_matmul(x, [self.gate_proj.value(), self.up_proj.value()])
+            return gated_linear(both, self.down_proj.value(), self.activation)
         return self.down_proj(self.gated(*self.project(x)))
 
     def footprint(self, work: Workload) -> Footprint:

@@ -1,5 +1,6 @@
 """A mixture of experts in place of the feed-forward layer. No token is ever dropped."""
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,9 +10,12 @@ from torch import Tensor
 
 from maester.config.architecture import Architecture
 from maester.errors import UserError
+from maester.kernels.fused_matmul import joined_grouped_matmul
+from maester.kernels.gate import swiglu
 from maester.kernels.grouped import permute
+from maester.kernels.matmul import linear_into_float32
 from maester.models.layers.base import Layer
-from maester.models.layers.feed_forward import FeedForward, gated_footprint, swiglu
+from maester.models.layers.feed_forward import FeedForward, gated_footprint
 from maester.models.layers.footprint import Footprint, Workload, combined
 from maester.models.layers.linear import GroupedLinear, Linear, residual_std
 
@@ -29,7 +33,7 @@ class Gate(Linear):
     """Computes the router's logits in float32, whatever the working precision."""
 
     def multiply(self, x: Tensor) -> Tensor:
-        return x.float() @ self.value().float().T
+        return linear_into_float32(x, self.value())
 
 
 class Router(Layer):
@@ -101,6 +105,11 @@ class Experts(Layer):
         self.up_proj = stack(model.dim, model.ffn_dim, "colwise")
         self.down_proj = stack(model.ffn_dim, model.dim, "rowwise", std=residual_std(model))
         self.gated = swiglu
+        self.joins_gate_and_up = False
+
+    def use_joined_matmul(self) -> None:
+        """Multiplies by the stacks of the gate and of `up_proj` at once."""
+        self.joins_gate_and_up = True
 
     def forward(self, function: Callable[..., Any], *inputs: Any) -> Any:
         """Only calls that function: the experts run in `compute`.
@@ -116,8 +125,12 @@ class Experts(Layer):
         `counts` says how many rows each expert has. The router's `weights`, (rows, 1), apply before
         the last matmul, so that backward does not need that matmul's results.
         """
-        features = self.gated(self.gate_proj(x, counts), self.up_proj(x, counts))
-        return self.down_proj((features * weights).to(x.dtype), counts)
+        if self.joins_gate_and_up:
+            stacks = [self.gate_proj.value(), self.up_proj.value()]
+            gate, up = joined_grouped_matmul(x, stacks, counts).chunk(2, dim=1)
+        else:
+            gate, up = self.gate_proj(x, counts), self.up_proj(x, counts)
+        return self.down_proj((self.gated(gate, up) * weights).to(x.dtype), counts)
 
 
 def sorted_by_expert(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -149,6 +162,12 @@ def dispatch_locally(moe: "MoE", x: Tensor, weights: Tensor, chosen: Tensor) -> 
         dispatched, permute(weights.reshape(-1, 1), order, inverse), counts
     )
     return permute(results, inverse, order).view(copies.shape).sum(1)
+
+
+def chance_of_a_rank(experts: int, active: int, ranks: int) -> float:
+    """Returns how likely a given expert rank is to hold any of a token's experts, by even load."""
+    elsewhere = experts - experts // ranks
+    return 1 - math.comb(elsewhere, active) / math.comb(experts, active)
 
 
 class MoE(Layer):
@@ -195,10 +214,11 @@ class MoE(Layer):
         kept = dispatched if expert_ranks > 1 else 0
         if not work.is_compiled:
             kept += dispatched + (self.dim if expert_ranks > 1 else 0)
+        chance = chance_of_a_rank(self.n_experts, active, int(expert_ranks))
         own = Footprint(
-            saved=4 * self.dim + 8 * self.n_experts,  # The router's input and output.
+            saved=work.itemsize * self.dim + 8 * self.n_experts,  # The router's input and output.
             saved_selectively=(kept + summed) * work.matmul_itemsize,
-            sent={"expert": 2 * dispatched * (1 - 1 / expert_ranks) * work.itemsize},
+            sent={"expert": 2 * self.dim * (expert_ranks - 1) * chance * work.itemsize},
         )
         routed = gated_footprint(
             work, experts.gate_proj, experts.up_proj, experts.down_proj, copies=active

@@ -8,16 +8,20 @@ from torch import Tensor
 
 from maester.config.architecture import NormType
 from maester.config.settings import ParallelSettings
+from maester.hardware.compilers import has_triton
 from maester.kernels import backends, liger
 from maester.kernels.attention import FLASH_WIDEST_HEAD, Mask
+from maester.kernels.gate import WIDEST_FUSED
+from maester.kernels.matmul import matmul
 from maester.models.decoder import Decoder, MakeMask
 from maester.models.layers.attention import DotProduct
 from maester.models.layers.base import modules_of
 from maester.models.layers.block import Block
 from maester.models.layers.feed_forward import FeedForward
-from maester.models.layers.linear import GroupedLinear
+from maester.models.layers.linear import GroupedLinear, Linear
 from maester.models.layers.norm import Norm
 from maester.models.transforms.float8 import use_float8
+from maester.models.transforms.lora import LoraLinear, LoraStack
 
 
 def choose_kernels(model: Decoder, settings: ParallelSettings, device: torch.device) -> None:
@@ -37,6 +41,10 @@ def choose_kernels(model: Decoder, settings: ParallelSettings, device: torch.dev
     if "grouped_matmul" in plain:
         for grouped in modules_of(model, GroupedLinear):
             grouped.use_plain_kernel()
+    if "nf4" in plain:
+        for module in model.modules():
+            if isinstance(module, LoraLinear | LoraStack):
+                module.use_plain_decoding()
     if settings.enable_liger and "gate" not in plain:
         # The blocks share these objects, so that they also share a compiled graph.
         gates = {
@@ -47,6 +55,21 @@ def choose_kernels(model: Decoder, settings: ParallelSettings, device: torch.dev
             layer.use_gate(gates[layer.activation])
     if settings.enable_float8:
         use_float8(model, settings, device)
+
+
+def can_fuse_gate(layer: FeedForward, settings: ParallelSettings, device: torch.device) -> bool:
+    """Says whether the layer gains by `gated_linear`, once its other two projections are fused."""
+    down = layer.down_proj
+    is_plain = type(layer) is FeedForward and type(down) is Linear and down.matmul is matmul
+    return (
+        is_plain
+        and down.weight.requires_grad
+        and down.specs["weight"].shape[0] <= WIDEST_FUSED
+        and settings.mixed_precision_param != "float32"
+        and not settings.enable_async_tensor_parallel  # It only finds torch's own matmul.
+        and "gate" not in settings.plain_kernels
+        and has_triton(device)
+    )
 
 
 def blocks_without_flash(model: Decoder) -> list[Block]:

@@ -57,6 +57,7 @@ class LoraLinear(Linear):
         self.shape = (outputs, inputs)
         self.scale = lora.alpha / lora.r
         self.is_quantized = lora.load_in_4bit
+        self.decodes_plainly = False
         if self.is_quantized:
             stored = torch.empty(nf4.quantized_size(inputs * outputs), dtype=torch.uint8)
             self.weight = nn.Parameter(stored, requires_grad=False)
@@ -69,9 +70,14 @@ class LoraLinear(Linear):
             self.lora_A = Linear(inputs, lora.r, a_split, std=(3 * inputs) ** -0.5, **added)
             self.lora_B = Linear(lora.r, outputs, b_split, std=0.0, **added | like_base)
 
+    def use_plain_decoding(self) -> None:
+        self.decodes_plainly = True
+
     def multiply(self, x: Tensor) -> Tensor:
         if self.is_quantized:
-            result = nf4.nf4_matmul(x, self.value(), self.shape[0], transposed=True)
+            result = nf4.nf4_matmul(
+                x, self.value(), self.shape[0], transposed=True, plain=self.decodes_plainly
+            )
         else:
             result = super().multiply(x)
         if self.dropout is None:
@@ -120,6 +126,7 @@ class LoraStack(GroupedLinear):
         self.shape = (outputs, inputs)
         self.scale = lora.alpha / lora.r
         self.is_quantized = lora.load_in_4bit
+        self.decodes_plainly = False
         self.is_target = is_target
         if self.is_quantized:
             stored = torch.empty(count, *nf4.shape_in_stack(inputs * outputs), dtype=torch.uint8)
@@ -130,10 +137,19 @@ class LoraStack(GroupedLinear):
             self.lora_A = GroupedLinear(count, inputs, lora.r, a_split, std=std, is_added=True)
             self.lora_B = GroupedLinear(count, lora.r, outputs, b_split, std=0.0, is_added=True)
 
+    def use_plain_decoding(self) -> None:
+        self.decodes_plainly = True
+
     def forward(self, x: Tensor, counts: Tensor) -> Tensor:
         if self.is_quantized:
             result = nf4.grouped_nf4_matmul(
-                x, self.value(), counts, self.shape[0], transposed=True, plain=self.is_plain
+                x,
+                self.value(),
+                counts,
+                self.shape[0],
+                transposed=True,
+                plain_decoding=self.decodes_plainly,
+                plain_matmul=self.is_plain,
             )
         else:
             result = super().forward(x, counts)

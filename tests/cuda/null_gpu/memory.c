@@ -132,7 +132,7 @@ int cudaMemcpyAsync(void *to, const void *from, size_t size, int kind, void *str
     memset(to, 0, size);
     size_t length = setting("NULL_GPU_LIST_LENGTH", 0);
     for (size_t i = 0; size == length * sizeof(int64_t) && i < length; i++)
-      ((int64_t *)to)[i] = setting("NULL_GPU_LIST_VALUE", 0);
+      ((int64_t *)to)[i] = setting(i % 2 ? "NULL_GPU_LIST_ODD" : "NULL_GPU_LIST_EVEN", 0);
   }
   return count(KERNELS, kind == cudaMemcpyDeviceToDevice);
 }

@@ -18,6 +18,8 @@ class Constants:
     float32: float = 50e12
     grouped: float = 600e12
     """It lies between the 524 of pytorch/ao#2490 and the 705 of pytorch/pytorch#156203."""
+    triton_matmul: float = 540e12
+    """Maester's own matmuls, which are not tuned, are estimated at three quarters of cuBLAS."""
 
     # The rates of attention are for the forward and the backward pass. The next five follow the
     # figures of the FlashAttention-3 paper, arXiv 2407.08608.

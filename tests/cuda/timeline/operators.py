@@ -30,6 +30,8 @@ def work_of(event, allocated_bytes, triton_file):
         return _triton_traffic(inputs, triton_file)
     if _MATMUL.match(name):
         return _matmul(event, _bytes(inputs) + allocated_bytes)
+    if name.startswith("maester::triton_"):
+        return _triton_matmul(name, _tensors(inputs), _bytes(inputs) + allocated_bytes)
     if _ATTENTION.match(name):
         return _fused_attention(event)
     return _eager_traffic(name, inputs, allocated_bytes)
@@ -68,6 +70,16 @@ def _matmul(event, moved_bytes):
     inner = left.sizes[-1]
     if is_grouped and len(left.sizes) == len(right.sizes) == 2:
         inner /= tensors[-1].sizes[0]  # The groups' offsets then split the inner dimension.
+    return Matmul(2 * math.prod(left.sizes) * right.sizes[-1], inner, moved_bytes, rate)
+
+
+def _triton_matmul(name, tensors, moved_bytes):
+    """Maester's own matmuls take their two factors first. In float8 they count as in 16 bits."""
+    left, right = tensors[:2]
+    inner = left.sizes[-1]
+    if name.endswith("grouped_gradient"):  # It sums over each group's rows.
+        inner = left.sizes[0] / tensors[2].sizes[0]
+    rate = "float32" if left.dtype == torch.float32 else "triton_matmul"
     return Matmul(2 * math.prod(left.sizes) * right.sizes[-1], inner, moved_bytes, rate)
 
 

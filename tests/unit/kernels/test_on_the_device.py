@@ -91,7 +91,7 @@ def test_nf4():
     pytest.importorskip("torchao")
     stored = quantize(torch.randn(128, 256, generator=torch.manual_seed(0)))
     matrix, stored = dequantize(stored, 128, 256, torch.float64).to(DEVICE), stored.to(DEVICE)
-    ours = compiled(lambda x: nf4_matmul(x, stored, 128, True))
+    ours = compiled(lambda x: nf4_matmul(x, stored, 128, True, False))
     compare(ours, lambda x: x @ matrix.T, [(32, 256)], 2)
 
 
