@@ -282,6 +282,7 @@ PRIVATE_APIS: dict[Feature, list[Api]] = {
         Defines("torch._inductor.comms", "sink_waits"),
     ],
     "float8": [
+        Name("torch:_scaled_grouped_mm"),
         Name("torch._inductor.config:emulate_precision_casts"),
         Either(
             Reads("torch._inductor", "emulate_precision_casts"),

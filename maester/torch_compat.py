@@ -29,6 +29,7 @@ OLDEST_TESTED, NEWEST_TESTED = "2.10", "2.16"
 
 FSDP_SHARDS_BYTES = torch.__version__ >= "2.13"
 """Says whether FSDP2 can shard a parameter that is not floating-point."""
+FSDP_HAS_SYMMETRIC_MEMORY = torch.__version__ >= "2.13"
 _WAIT_IS_DIFFERENTIABLE = torch.__version__ >= "2.11"
 
 
@@ -160,6 +161,13 @@ def _flash_options(window: int, scale: float) -> dict[str, Any]:
 def grouped_mm(a: Tensor, b: Tensor, ends: Tensor) -> Tensor:
     """Multiplies matrices group by group. `ends` are the cumulative sizes of the groups."""
     return torch._grouped_mm(a, b, ends)
+
+
+def scaled_grouped_mm(
+    a: Tensor, b: Tensor, row_scales: Tensor, column_scales: Tensor, ends: Tensor
+) -> Tensor:
+    """Is `grouped_mm` in float8, with a result in bfloat16. Each of b's columns is contiguous."""
+    return torch._scaled_grouped_mm(a, b, row_scales, column_scales, ends, out_dtype=torch.bfloat16)
 
 
 def select_rows(x: Tensor, rows: Tensor) -> Tensor:

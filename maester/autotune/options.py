@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from maester.config.settings import AttentionBackend
+from maester.hardware.cards import has_mxfp8
+from maester.hardware.device import is_nvidia_gpu
 from maester.kernels import backends, liger
 from maester.parallel.layouts import other_expert_chunks
 from maester.parallel.microbatches import microbatch_sizes
@@ -14,6 +16,7 @@ from maester.planning.estimate import Estimate
 
 Change = dict[str, Any]
 FLOAT8: Change = {"enable_float8": True}
+MXFP8: Change = FLOAT8 | {"float8_recipe": "mxfp8"}
 # The search starts from these settings if the config's own run out of memory.
 FRUGAL: Change = {
     "train_batch_size": 1,
@@ -33,6 +36,9 @@ def changes_to_try(estimate: Estimate, device: torch.device) -> list[Change]:
     choices["attention_backend"] = _usable_attention_backends(estimate, device)
     if estimate.has_fsdp:
         choices["gradient_accumulation_sync_each_step"] = [False, True]
+    is_in_a_node = estimate.dims.spans["shard"] <= estimate.machine.node_size
+    if estimate.fsdp_ranks > 1 and is_in_a_node and is_nvidia_gpu(device):
+        choices["enable_symmetric_memory"] = [False, True]
     choices |= other_expert_chunks(step, is_cpu)
     if not liger.obstacle(device):
         choices["enable_liger"] = [False, True]
@@ -43,6 +49,8 @@ def changes_to_try(estimate: Estimate, device: torch.device) -> list[Change]:
     has_float8 = estimate.machine.card.has_float8 and find_spec("torchao") and not is_cpu
     if has_float8 and not step.enable_float8:
         changes.append(FLOAT8)
+    if has_float8 and has_mxfp8(estimate.machine.card):
+        changes.append(MXFP8)
     return changes
 
 
@@ -56,7 +64,7 @@ def _nearby_microbatch_sizes(estimate: Estimate) -> list[int]:
 
 def _usable_attention_backends(estimate: Estimate, device: torch.device) -> list[AttentionBackend]:
     dtype = getattr(torch, estimate.step.mixed_precision_param)
-    names: tuple[AttentionBackend, ...] = ("flash3", "cudnn", "flash", "flex")
+    names: tuple[AttentionBackend, ...] = ("flash4", "flash3", "cudnn", "flash", "flex")
     return [name for name in names if not backends.obstacle(name, device, dtype)]
 
 

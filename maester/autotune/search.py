@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from maester.autotune.options import FLOAT8, FRUGAL, Change
+from maester.autotune.options import FLOAT8, FRUGAL, MXFP8, Change
 from maester.autotune.supervisor import CUT_SHORT, supervise
 from maester.autotune.trial import OUT_OF_MEMORY, REPEATED, Outcome, Request
 from maester.config import Config
@@ -104,8 +104,9 @@ def search(
             return best, ["# Not all was tried. --minutes allows more time."]
         known.add(outcome.work)
         gain = outcome.tokens_per_second / best.outcome.tokens_per_second
-        if change == FLOAT8 and not outcome.failure:
-            remarks.append(f"# enable_float8 is {gain:.2f} times as fast, but changes the run.")
+        if change in (FLOAT8, MXFP8) and not outcome.failure:
+            name = "enable_float8" if change == FLOAT8 else 'enable_float8 with "mxfp8"'
+            remarks.append(f"# {name} is {gain:.2f} times as fast, but changes the run.")
         elif gain > 1:
             best = Trial(changes, outcome)
     return best, remarks

@@ -7,7 +7,6 @@ from maester.cli.arguments import CONFIG_HELP, Parser, load_with_plugins, positi
 from maester.cluster.site import load_site
 from maester.config import Config
 from maester.errors import UserError, printable, warn
-from maester.hardware.cards import USUAL_MFU
 from maester.job.folder import SCRIPT_FILE, JobFolder
 
 
@@ -21,18 +20,19 @@ def run(words: list[str]) -> int:
         "--gpus", type=positive, metavar="N", help="default: the config's, or this machine's"
     )
     parser.add_argument(
-        "--mfu", type=float, default=USUAL_MFU, help="for the GPU hours; default: %(default)s"
+        "--mfu",
+        type=float,
+        help="assume this for the GPU hours; default: the job's own speed, or an estimate",
     )
     parser.add_argument(
         "--network",
         type=float,
         metavar="GBIT",
-        help="Gbit/s that a GPU gets between nodes, for the suggestion; "
-        "default: network_gbit, or 320",
+        help="Gbit/s that a GPU gets between nodes; default: network_gbit, or 320",
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     arguments, overrides = parser.parse_with_overrides(words)
-    if not 0 < arguments.mfu <= 1:
+    if arguments.mfu is not None and not 0 < arguments.mfu <= 1:
         raise UserError(f"--mfu should be a fraction, such as 0.4, but is {arguments.mfu:g}.")
     if arguments.network is not None and not 0 < arguments.network < 1e9:
         raise UserError(f"--network should be Gbit/s, such as 100, but is {arguments.network:g}.")
@@ -124,7 +124,8 @@ def _stage_lines(found: dict[str, Any], what: str) -> list[str]:
         f"GiB that a rank sends in a step: {sent or 'none'}",
     ]
     if rate := found["gpu_hours_per_billion_tokens"]:
-        lines.append(f"GPU hours at an MFU of {found['mfu']:.0%}: {rate:,.1f} for a billion tokens")
+        lines.append(f"Speed: {found['speed']}")
+        lines.append(f"GPU hours: {rate:,.1f} for a billion tokens")
     else:
         lines.append("GPU hours need 16-bit precision and a card whose peak is known.")
     if hours := found["gpu_hours"]:

@@ -11,11 +11,10 @@ from maester.config import Config
 from maester.config.cluster import slurm_seconds
 from maester.errors import UserError
 from maester.files import nearest_existing
-from maester.hardware.cards import USUAL_MFU
 from maester.planning.estimate import Estimate
 from maester.planning.fit import machine_for, slurm_memory_problem
+from maester.planning.pace import pace_of
 from maester.planning.saves import Saves, disk_gib
-from maester.planning.summary import seconds_per_step
 from maester.resolve.spec import JobSpec, RunSpec
 from maester.slurm import partition_limits
 
@@ -45,15 +44,18 @@ class PlannedJob:
             Saves(each.checkpoints, estimate_at(each, site), each.span.first, each.span.last)
             for each in self.specs
         ]
+        self.paces = [
+            pace_of(saves.estimate, spec.config)
+            for spec, saves in zip(self.specs, self.saves, strict=True)
+        ]
         self.disk_gib = disk_gib(self.saves, self.folder.saved_steps())
 
     @property
     def seconds(self) -> float:
         """Estimates the time of all steps. It is infinite if the GPU's speed is unknown."""
-        rates = (seconds_per_step(each.estimate, USUAL_MFU) for each in self.saves)
         return sum(
-            math.inf if seconds is None else spec.span.steps * seconds
-            for spec, seconds in zip(self.specs, rates, strict=True)
+            spec.span.steps * pace.step_seconds if pace else math.inf
+            for spec, pace in zip(self.specs, self.paces, strict=True)
         )
 
 

@@ -109,10 +109,10 @@ def summarize(job: "PlannedJob", site: Site, time: str, say: Say, warn: Warn) ->
     """Prints what each stage will take, and warns of a poor layout."""
     from maester.planning.summary import layout_warnings, summary
 
-    for spec, saves in zip(job.specs, job.saves, strict=True):
+    for spec, saves, pace in zip(job.specs, job.saves, job.paces, strict=True):
         if job.has_stages:
             say(str(spec.span))
-        for line in summary(saves, spec.config.changed(time=time)):
+        for line in summary(saves, pace, spec.config.changed(time=time)):
             say(line)
         if site.has_gpus:
             for warning in layout_warnings(saves.estimate):

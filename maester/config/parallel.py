@@ -11,7 +11,7 @@ from pydantic import (
 
 from maester.config.fields import Group, Precision
 
-AttentionBackend = Literal["auto", "flash", "flash3", "cudnn", "flex"]
+AttentionBackend = Literal["auto", "flash", "flash3", "flash4", "cudnn", "flex"]
 Kernel = Literal[
     "attention",
     "inference_attention",
@@ -54,6 +54,9 @@ class ParallelSettings(Group):
     enable_async_tensor_parallel: bool = False
     """Overlap tensor parallelism's collectives with its matmuls. Needs inductor, and a group
     whose GPUs are on one node and have peer access, as with NVLink."""
+    enable_symmetric_memory: bool = False
+    """FSDP2's collectives work in NCCL's symmetric memory, and so leave more of the GPU to matmuls.
+    Needs shard ranks whose NVIDIA GPUs are on one node and have peer access."""
     mixed_precision_param: Precision = "bfloat16"
     """The dtype of the forward and backward passes. Weights and optimizer state stay float32.
     `float16` turns on dynamic loss scaling."""
@@ -83,17 +86,18 @@ class ParallelSettings(Group):
     enable_compiled_autograd: bool = False
     """Compile the whole backward pass. Stays off under FSDP2, where its gradients are wrong."""
     attention_backend: AttentionBackend = "auto"
-    """A GPU's attention kernel: `flash`, `flash3` (FlashAttention 3), `cudnn` or `flex`. Masks that
-    the kernel cannot take go to flash or flex. `auto` is `flash3` if that is installed and suits
-    the card, and else PyTorch's choice."""
+    """A GPU's attention kernel: `flash`, `flash3` or `flash4` (FlashAttention 2, 3 or 4), `cudnn`
+    or `flex`. Masks that it cannot take go to flash or flex. `auto` is `flash3` if that is
+    installed and suits the card, and else PyTorch's choice."""
     enable_liger: bool = False
     """Use Liger's kernels for RMSNorm, the feed-forward gate and the loss. Needs a GPU and the
     `liger` extra."""
     enable_float8: bool = False
-    """Multiply the blocks' dense matrices in float8. This changes the run slightly."""
-    float8_recipe: Literal["tensorwise", "rowwise"] = "tensorwise"
-    """How float8 is scaled: `tensorwise` has one scale for each matrix, and `rowwise` one for each
-    row, which outliers disturb less."""
+    """Multiply the blocks' projections and experts in float8. This changes the run slightly."""
+    float8_recipe: Literal["tensorwise", "rowwise", "mxfp8"] = "tensorwise"
+    """How the projections' float8 is scaled: `tensorwise` has one scale for each matrix, `rowwise`
+    one for each row, which outliers disturb less, and `mxfp8`, for Blackwell, one for each 32
+    elements. Experts are always scaled by rows."""
     enable_float8_all_gather: bool = True
     """With `float8_recipe = "tensorwise"`, FSDP2 gathers the float8 layers' weights in float8."""
     kernel_check: bool = True

@@ -5,9 +5,6 @@ from typing import NamedTuple
 
 from maester.errors import UserError
 
-USUAL_MFU = 0.4
-"""Estimates of time assume this share of a card's peak."""
-
 
 class Card(NamedTuple):
     name: str
@@ -96,3 +93,8 @@ def card_named(name: str) -> Card:
 
 def is_tpu(card: Card) -> bool:
     return card.name.startswith("TPU")
+
+
+def has_mxfp8(card: Card) -> bool:
+    """Returns whether torchao multiplies in MXFP8 on this card, as on Blackwell's for servers."""
+    return bool(re.search(r"\bG?B[23]00\b", card.name))

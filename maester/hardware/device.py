@@ -198,6 +198,11 @@ def has_grouped_matmul(tensor: torch.Tensor) -> bool:
     return has_kernel and tensor.dtype == torch.bfloat16
 
 
+def has_scaled_grouped_matmul(device: torch.device, result: torch.dtype) -> bool:
+    """Returns whether torch has a grouped matmul in float8 with a scale for each row."""
+    return architecture_of(device) == "sm_90" and result == torch.bfloat16
+
+
 def has_host_memory_only(device: torch.device) -> bool:
     return device.type == "cpu"
 

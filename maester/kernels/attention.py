@@ -29,9 +29,9 @@ from maester.kernels.varlen import Documents, varlen_attention
 _FLEX_BLOCK = 128
 _FLEX_NARROWEST_HEAD = 16
 FLASH_WIDEST_HEAD = 256
+FLASH_BACKENDS = ("flash", "flash3", "flash4")
 _SDPA_BACKENDS = {
-    "flash": SDPBackend.FLASH_ATTENTION,
-    "flash3": SDPBackend.FLASH_ATTENTION,
+    **dict.fromkeys(FLASH_BACKENDS, SDPBackend.FLASH_ATTENTION),
     "cudnn": SDPBackend.CUDNN_ATTENTION,
 }
 
@@ -96,8 +96,8 @@ def make_mask(
 
     `positions` are (batch, queries). With `documents` they restart at each document, and a query
     sees back to its document's start. A `window` of 0 sets no other limit. If the queries are only
-    some of a sequence of `keys` tokens, `places`, (queries,), says which. Documents can take flash
-    attention if the host knows their `starts`.
+    some of a sequence of `keys` tokens, `places`, (queries,), says which. If the host knows the
+    documents' `starts`, those take flash attention, and so does a window with a flash `backend`.
     """
     device = positions.device
     keys = keys or positions.size(1)
@@ -105,8 +105,15 @@ def make_mask(
     on_gpu = device.type == "cuda"
     windowed = 0 < window < keys
     needs_spans = plain or places is not None or (on_gpu and backend == "flex")
-    if documents and starts is not None and not needs_spans and has_flash_attention(device, dtype):
-        return Documents.of(starts, window if windowed else 0, device)
+    wants_flash = documents or (windowed and backend in FLASH_BACKENDS)
+    if (
+        wants_flash
+        and starts is not None
+        and not needs_spans
+        and has_flash_attention(device, dtype)
+    ):
+        # Without document masking, each sequence is one document.
+        return Documents.of(starts & documents, window if windowed else 0, device)
     if not (needs_spans or windowed or documents):
         in_16_bits = upcast(positions.new_empty(0, dtype=dtype)).dtype != torch.float32
         if on_gpu:  # Only its flash kernels share heads, and they came with bfloat16's cards.

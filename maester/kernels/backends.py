@@ -1,6 +1,6 @@
-"""Which attention back ends a device has, and switching FlashAttention 3 on."""
+"""Which attention back ends a device has, and switching FlashAttention 3 or 4 on."""
 
-from importlib.util import find_spec
+from typing import NamedTuple
 
 import torch
 from torch.nn import attention as registry
@@ -9,6 +9,23 @@ from maester.config.settings import AttentionBackend
 from maester.errors import first_line
 from maester.hardware.abilities import abilities_of
 from maester.hardware.device import architecture_of, has_bfloat16, has_host_memory_only
+
+
+class _Flash(NamedTuple):
+    """Describes a newer FlashAttention, which torch's registry can put in place of its own."""
+
+    name: str
+    """torch's registry knows it by this name."""
+    title: str
+    architectures: tuple[str, ...]
+    """It runs on the cards whose architecture begins with one of these."""
+    example_card: str
+
+
+_NEWER_FLASH = {
+    "flash3": _Flash("FA3", "FlashAttention 3", ("sm_90",), "H100"),
+    "flash4": _Flash("FA4", "FlashAttention 4", ("sm_90", "sm_10"), "H100 or B200"),
+}
 
 
 def obstacle(backend: AttentionBackend, device: torch.device, dtype: torch.dtype) -> str | None:
@@ -23,29 +40,39 @@ def obstacle(backend: AttentionBackend, device: torch.device, dtype: torch.dtype
         return "it needs 16-bit precision, and a card as new as the A100"
     if backend == "cudnn" and torch.version.hip:
         return "it needs an NVIDIA GPU"
-    if backend == "flash3":
-        if architecture_of(device) != "sm_90":
-            return "it needs a card such as the H100"
-        if not (find_spec("flash_attn_interface") and _has_flash3()):
-            return "it needs FlashAttention 3 installed, and torch 2.11"
-        try:
-            activate("flash3")
-        except Exception as error:  # Such as one that was built for another torch.
-            return f"FlashAttention 3 does not load: {first_line(error).rstrip('.')}"
-        activate("auto")
+    return _flash_obstacle(backend, device) if backend in _NEWER_FLASH else None
+
+
+def _flash_obstacle(backend: AttentionBackend, device: torch.device) -> str | None:
+    flash = _NEWER_FLASH[backend]
+    if not architecture_of(device).startswith(flash.architectures):
+        return f"it needs a card such as the {flash.example_card}"
+    if not _has_registry():
+        return "it needs torch 2.11"
+    try:
+        activate(backend)
+    except ModuleNotFoundError:
+        return f"it needs {flash.title} installed"
+    except Exception as error:  # Such as one that was built for another torch.
+        return f"{flash.title} does not load: {first_line(error).rstrip('.')}"
+    activate("auto")
     return None
 
 
 def activate(backend: AttentionBackend) -> None:
-    """Switches FlashAttention 3 on or off, in place of torch's flash kernels in this process."""
-    is_active = _has_flash3() and registry.current_flash_attention_impl() == "FA3"
-    if backend == "flash3" and not is_active:
-        registry.activate_flash_attention_impl("FA3")
-    elif is_active and backend != "flash3":
+    """Puts the back end's FlashAttention in place of torch's in this process, or restores that."""
+    if not _has_registry():
+        return
+    wanted = _NEWER_FLASH[backend].name if backend in _NEWER_FLASH else None
+    active = registry.current_flash_attention_impl()
+    if active == wanted:
+        return
+    if active:
         registry.restore_flash_attention_impl()
+    if wanted:
+        registry.activate_flash_attention_impl(wanted)
 
 
-def _has_flash3() -> bool:
-    if not hasattr(registry, "list_flash_attention_impls"):
-        return False
-    return "FA3" in registry.list_flash_attention_impls()
+def _has_registry() -> bool:
+    """torch 2.10 has a first form of it, which cannot restore its own kernels."""
+    return hasattr(registry, "restore_flash_attention_impl")

@@ -1,4 +1,4 @@
-"""A matmul whose inputs torchao rounds to float8, in forward and in both matmuls of backward."""
+"""Matmuls whose inputs torchao rounds to float8, in forward and in both matmuls of backward."""
 
 import warnings
 from dataclasses import replace
@@ -11,6 +11,32 @@ from maester.torch_compat import emulate_precision_casts
 
 MULTIPLE = 16
 """Every size of a float8 matmul must be a multiple of this."""
+MX_BLOCK = 32
+"""In MXFP8, this many elements of a sum share a scale. Every size must be a multiple of it."""
+
+
+class Mxfp8Matmul:
+    """Multiplies in MXFP8, whose scales Blackwell's tensor cores apply by themselves."""
+
+    def __init__(self, device: torch.device, plain: bool = False):
+        """The `plain` form, which is a CPU's too, rounds the same and multiplies in more bits."""
+        self._function = import_quietly("torchao.prototype.moe_training.mxfp8_linear").mx_mm
+        config = import_quietly("torchao.prototype.mx_formats.config")
+        kernels = import_quietly("torchao.quantization.quantize_.common").KernelPreference
+        is_emulated = plain or device.type == "cpu"
+        # The compiler makes the casts, as torchao's own need an extension built for this torch.
+        self._options = (
+            *[torch.float8_e4m3fn] * 3,  # For the input, the weight and the gradient.
+            MX_BLOCK,
+            kernels.EMULATED if is_emulated else kernels.AUTO,
+            config.MXFP8Dim0CastKernelChoice.TORCH,
+            config.MXFP8Dim1CastKernelChoice.TORCH,
+            config.ScaleCalculationMode.RCEIL,  # A scale is rounded up, so no value saturates.
+            False,  # The weight's gradient is multiplied in MXFP8 too.
+        )
+
+    def __call__(self, a: Tensor, b: Tensor) -> Tensor:
+        return self._function.apply(a.contiguous(), b.t(), *self._options)
 
 
 class Float8Matmul:

@@ -1,10 +1,22 @@
 """The arithmetic that a token needs, as MFU counts it."""
 
 import math
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from maester.models.decoder import Decoder
 from maester.models.layers.base import Declared, Layer, declared, modules_of
 from maester.models.layers.block import Block
+
+
+class Flops(NamedTuple):
+    """Divides the FLOPs of `flops_per_token` by the kernels that do them."""
+
+    projections: float
+    experts: float
+    other_matrices: float
+    """These are mostly the lm_head's."""
+    attention: float
 
 
 def flops_per_token(model: Decoder, seq_len: int) -> float:
@@ -14,13 +26,22 @@ def flops_per_token(model: Decoder, seq_len: int) -> float:
     query sees under the causal mask and the window. It ignores document masking, which depends on
     the data. A frozen weight needs no matmul for its gradient.
     """
+    return sum(flops_by_kind(model, seq_len))
+
+
+def flops_by_kind(model: Decoder, seq_len: int) -> Flops:
+    parameters = _counted_parameters(model)
+    projections = _weight_flops(each for each in parameters if each.spec.role == "projection")
+    experts = _weight_flops(each for each in parameters if each.spec.role == "stack")
+    others = _weight_flops(parameters) - projections - experts
     keys = [_mean_keys(seq_len, block.window) for block in model.blocks]
-    return _weight_flops(model) + _weightless_flops(model.blocks, keys)
+    return Flops(projections, experts, others, _weightless_flops(model.blocks, keys))
 
 
 def block_flops(block: Block, seq_len: int) -> float:
     """Counts a token's FLOPs in one block, by the rules of `flops_per_token`."""
-    return _weight_flops(block) + _weightless_flops([block], [_mean_keys(seq_len, block.window)])
+    of_weights = _weight_flops(_counted_parameters(block))
+    return of_weights + _weightless_flops([block], [_mean_keys(seq_len, block.window)])
 
 
 def torchtitan_flops_per_token(model: Decoder, seq_len: int) -> float:
@@ -33,9 +54,9 @@ def torchtitan_flops_per_token(model: Decoder, seq_len: int) -> float:
     return weights + _weightless_flops(model.blocks, [seq_len] * len(model.blocks))
 
 
-def _weight_flops(model: Layer) -> float:
+def _weight_flops(parameters: Iterable[Declared]) -> float:
     """Counts 2 FLOPs for each element in forward, and 2 for each gradient that backward needs."""
-    matrices = (each for each in _counted_parameters(model) if len(each.spec.shape) > 1)
+    matrices = (each for each in parameters if len(each.spec.shape) > 1)
     return sum(
         (6 if each.parameter.requires_grad else 4) * _active_elements(each) for each in matrices
     )

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import (
 
 from maester.config.settings import StepSettings
 from maester.kernels.grouped import grouped_operator
+from maester.kernels.grouped_float8 import scaled_operator
 from maester.models.decoder import Decoder
 from maester.models.layers.block import Function
 from maester.models.layers.linear import Linear
@@ -33,6 +34,7 @@ _MATMULS = (
     torch.ops.aten.mm.default,
     SCALED_MM,
     overload_of(grouped_operator),
+    overload_of(scaled_operator),
 )
 
 

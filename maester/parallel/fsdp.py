@@ -138,6 +138,8 @@ def apply_fsdp(model: Decoder, mesh: Mesh, settings: StepSettings, inner: list[I
         # root would not reach the others.
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_force_sum_reduction_for_comms(True)
+        if settings.enable_symmetric_memory and ranks.size(-1) > 1:
+            sharded.set_symm_mem_for_comm()
         if unit in embeddings:  # A lookup's gradient does not need the table.
             sharded.set_unshard_in_backward(False)
     if inner or mesh.dims.pp > 1:

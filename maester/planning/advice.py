@@ -19,7 +19,7 @@ from maester.planning.automatic import decided, largest_microbatch
 from maester.planning.estimate import Estimate
 from maester.planning.memory import estimate_memory, fits
 from maester.planning.portable_settings import refused_settings
-from maester.planning.traffic import step_seconds
+from maester.planning.timing import step_seconds
 
 _MOST_TENSOR_RANKS = 8
 _MOST_PIPELINE_RANKS = 16

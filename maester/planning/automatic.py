@@ -5,7 +5,7 @@ from bisect import bisect_left
 from maester.parallel.microbatches import microbatch_sizes
 from maester.planning.estimate import Estimate
 from maester.planning.memory import fits
-from maester.planning.traffic import step_seconds
+from maester.planning.timing import step_seconds
 
 _FILLED_SHARE = 0.9
 """The choices fill only this share of the memory, as the estimate may be off by the rest."""

@@ -23,7 +23,7 @@ from maester.errors import UserError
 from maester.hardware.cards import Card
 from maester.hardware.detection import card_of
 from maester.models.decoder import Decoder, Segment
-from maester.models.flops import flops_per_token
+from maester.models.flops import Flops, flops_by_kind, flops_per_token
 from maester.models.layers.base import parameter_specs
 from maester.models.layers.block import Block
 from maester.models.layers.footprint import Footprint, Workload
@@ -133,8 +133,9 @@ class Estimate:
     saves_async: bool
     logs_updates: bool
     """A job that logs the norms of its updates keeps a copy of the weights from before each."""
+    has_lora: bool
     lanes: int | None
-    flops_per_token: float
+    flops: Flops
     weights: dict[WeightRole, Weights]
     shapes: dict[Measure, set[tuple[int, ...]]]
     """These are the shapes of the parameters `in_muon`, and of the `unfused` ones."""
@@ -170,8 +171,9 @@ class Estimate:
             limits=config.part(MemorySettings),
             saves_async=config.enable_checkpoint and config.checkpoint_async,
             logs_updates=config.log_layer_norms,
+            has_lora=config.lora is not None,
             lanes=config.dataset.num_lanes,
-            flops_per_token=flops_per_token(model, step.seq_len),
+            flops=flops_by_kind(model, step.seq_len),
             weights=weights,
             shapes=shapes,
             tensor_sizes=tensor_sizes,
@@ -264,6 +266,9 @@ class Estimate:
         """Gives the activation checkpointing of each of a rank's blocks."""
         return checkpointing_of(self.step, self.layers)
 
+    def share_of_blocks(self, mode: Checkpointing) -> float:
+        return self.checkpointing.count(mode) / self.layers
+
     @property
     def gathered_units(self) -> int:
         """Counts the FSDP units that stay gathered all through a step."""
@@ -322,6 +327,10 @@ class Estimate:
             shares = self._shares_in(segments)
             self._cache[key] = {role: x.times(shares[role]) for role, x in self.weights.items()}
         return replace(self, weights=self._cache[key], pipeline_rank=rank)
+
+    def of_busiest_rank(self) -> "Estimate":
+        """Returns the estimate of the pipeline's rank with the most blocks."""
+        return self.of_rank(self.stages.blocks.index(self.layers))
 
     @property
     def _pipeline_ranks(self) -> Sequence[int]:

@@ -3,23 +3,23 @@
 import math
 
 from maester.config.cluster import ClusterSettings
-from maester.hardware.cards import USUAL_MFU
 from maester.planning.advice import as_toml, recommend, settings_of
 from maester.planning.automatic import describe_choices
 from maester.planning.estimate import Estimate
 from maester.planning.memory import estimate_memory, fits, host_gib
+from maester.planning.pace import Pace
 from maester.planning.saves import Saves, crash_seconds
-from maester.planning.traffic import step_seconds
+from maester.planning.timing import step_seconds
 
 _MUCH_SLOWER = 1.5
 """The figures behind `step_seconds` are too round to warn of a smaller ratio than this."""
 
 
-def summary(saves: Saves, cluster: ClusterSettings) -> list[str]:
+def summary(saves: Saves, pace: Pace | None, cluster: ClusterSettings) -> list[str]:
     """Returns a few labelled lines on one stage of the job."""
     estimate = saves.estimate
     step, machine = estimate.step, estimate.machine
-    at_risk = crash_seconds(saves, seconds_per_step(estimate, USUAL_MFU))
+    at_risk = crash_seconds(saves, pace.step_seconds if pace else None)
     card = machine.known_card
     room = f", of the {estimate.capacity_gib:,.1f} that fit on the {card.name}" if card else ""
     fields = {
@@ -29,45 +29,31 @@ def summary(saves: Saves, cluster: ClusterSettings) -> list[str]:
         "auto": "".join(describe_choices(estimate)),
         "memory": f"about {estimate_memory(estimate).peak:,.1f} GiB a rank{room}, and "
         f"{host_gib(estimate):,.1f} on the host",
-        "duration": _describe_duration(estimate, cluster, saves.steps),
+        "duration": _describe_duration(estimate, pace, cluster, saves.steps),
         "a crash": "" if at_risk is None else f"costs up to {format_duration(at_risk)} of work",
     }
     return [f"{label:<10}{text}" for label, text in fields.items() if text]
-
-
-def gpu_hours(estimate: Estimate, tokens: float, mfu: float) -> float | None:
-    """Returns the time for those tokens, or None unless the card's peak in 16 bits applies."""
-    card = estimate.machine.known_card
-    if not (card and card.teraflops and estimate.itemsize == 2):
-        return None
-    flops = tokens * (estimate.flops_per_token + estimate.teacher_flops)
-    flops_per_second = card.teraflops * 1e12 * mfu
-    return flops / flops_per_second / 3600
-
-
-def seconds_per_step(estimate: Estimate, mfu: float) -> float | None:
-    hours = gpu_hours(estimate, estimate.step.global_batch * estimate.step.seq_len, mfu)
-    return None if hours is None else hours * 3600 / estimate.dims.world
 
 
 def format_duration(seconds: float) -> str:
     return f"{seconds / 3600:,.1f} h" if seconds >= 3600 else f"{math.ceil(seconds / 60)} min"
 
 
-def _describe_duration(estimate: Estimate, cluster: ClusterSettings, steps: int) -> str:
-    tokens = steps * estimate.step.global_batch * estimate.step.seq_len
-    total_gpu_hours = gpu_hours(estimate, tokens, USUAL_MFU)
-    if total_gpu_hours is None:
+def _describe_duration(
+    estimate: Estimate, pace: Pace | None, cluster: ClusterSettings, steps: int
+) -> str:
+    if pace is None:
         missing = "16-bit precision" if estimate.machine.is_known else "the setting gpu"
         return (
             f"{steps:,} step(s), in attempts of {cluster.time}. An estimate of their time needs "
             f"{missing}"
         )
-    seconds = total_gpu_hours / estimate.dims.world * 3600
+    seconds = steps * pace.step_seconds
+    gpu_hours = seconds * estimate.dims.world / 3600
     attempts = max(1, math.ceil(seconds / (cluster.time_seconds - cluster.stop_margin)))
     return (
-        f"{steps:,} step(s) in about {format_duration(seconds)} at an MFU of {USUAL_MFU:.0%}: "
-        f"{total_gpu_hours:,.1f} GPU hours, in {attempts:,} attempt(s) of {cluster.time}"
+        f"{steps:,} step(s) in about {format_duration(seconds)} at {pace}: "
+        f"{gpu_hours:,.1f} GPU hours, in {attempts:,} attempt(s) of {cluster.time}"
     )
 
 

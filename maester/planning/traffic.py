@@ -1,23 +1,6 @@
-"""What a rank sends in a step, with ring collectives, and about how long a step takes."""
+"""What a rank sends in a step, with ring collectives."""
 
-from maester.parallel.activation_checkpointing import Checkpointing
-from maester.planning.estimate import FLOAT32_BYTES, Estimate, Measure
-
-# These are round figures for a present cluster. They only rank layouts against each other.
-_IN_NODE_BYTES_PER_SECOND = 150e9
-_TO_HOST_BYTES_PER_SECOND = 10e9
-_MFU = 0.45
-_UNKNOWN_CARD_TERAFLOPS = 100
-_TOKENS_FOR_HALF_SPEED = 400
-"""With this few tokens of a microbatch for each tensor rank, a card reaches half its speed."""
-_RANKS_FOR_HALF_BANDWIDTH = 512
-"""Rings get slower as they grow, and one that spans this many ranks has half the bandwidth."""
-_SELECTIVELY_REPEATED = 0.4
-"""Selective activation checkpointing repeats this share of a block's forward pass."""
-_EXPOSED_SHARE = 0.1
-"""FSDP2's collectives overlap with computing, but this share of their time is lost anyway."""
-_OFFLOADED_BYTES_PER_PARAMETER = 12
-"""In a microbatch, a float32 weight comes from the host twice, and its gradient goes back."""
+from maester.planning.estimate import Estimate, Measure
 
 
 def traffic(estimate: Estimate) -> dict[str, float]:
@@ -25,13 +8,10 @@ def traffic(estimate: Estimate) -> dict[str, float]:
 
     In a pipeline, it takes the rank with the most blocks.
     """
-    estimate = estimate.of_rank(estimate.stages.blocks.index(estimate.layers))
+    estimate = estimate.of_busiest_rank()
     step, dims, microbatches = estimate.step, estimate.dims, estimate.microbatches
 
-    # A unit that stays gathered is sent once, and the others for each forward and backward pass.
-    kept_share = min(1, estimate.gathered_units / (estimate.layers + 1))
-    gathers = kept_share + (1 - kept_share) * 2 * microbatches
-    weights = gathers * _sent_by_fsdp(estimate, "working")
+    weights = gathers(estimate) * _sent_by_fsdp(estimate, "working")
     teacher = microbatches * estimate.teacher_bytes.weights * _sent_share(estimate.fsdp_ranks)
 
     reductions = microbatches if step.gradient_accumulation_sync_each_step else 1
@@ -44,7 +24,7 @@ def traffic(estimate: Estimate) -> dict[str, float]:
     muon = 2 * muon_one_way * _sent_share(estimate.fsdp_ranks * dims.tp)
 
     # Within a block, activations travel in forward, in backward, and in a repeated forward.
-    passes = 2 + _share_of_blocks(estimate, "full")
+    passes = 2 + estimate.share_of_blocks("full")
     token_passes = passes * microbatches * estimate.layers * estimate.tokens
     within_blocks = {
         group: token_passes * estimate.block.sent[group]
@@ -62,36 +42,20 @@ def traffic(estimate: Estimate) -> dict[str, float]:
     }
 
 
-def step_seconds(estimate: Estimate) -> float:
-    """Returns a rough time for a step, by which to compare layouts and settings."""
-    dims, machine = estimate.dims, estimate.machine
-    sent = traffic(estimate)
-    seconds_by_group = {}
-    for group, span in dims.spans.items():
-        bandwidth = _IN_NODE_BYTES_PER_SECOND if span <= machine.node_size else machine.network
-        seconds_by_group[group] = sent[group] / bandwidth * (1 + span / _RANKS_FOR_HALF_BANDWIDTH)
-    overlapping = seconds_by_group.pop("shard") + seconds_by_group.pop("replicate")
-    blocking = sum(seconds_by_group.values())
+def gathers(estimate: Estimate) -> float:
+    """Returns how often FSDP2 gathers the average weight in a step.
 
-    offloading = 0.0
-    if estimate.step.enable_cpu_offload:
-        offloaded_bytes = _OFFLOADED_BYTES_PER_PARAMETER * estimate.own("stored") / FLOAT32_BYTES
-        offloading = offloaded_bytes * estimate.microbatches / _TO_HOST_BYTES_PER_SECOND / dims.pp
-
-    busy = max(_computing_seconds(estimate), overlapping) + _EXPOSED_SHARE * overlapping + blocking
-    return (busy + offloading) / (1 - estimate.bubble)
+    A unit that stays gathered is sent once, and the others for each forward and backward pass.
+    """
+    kept_share = min(1, estimate.gathered_units / (estimate.layers + 1))
+    return kept_share + (1 - kept_share) * 2 * estimate.microbatches
 
 
-def _computing_seconds(estimate: Estimate) -> float:
-    dims = estimate.dims
-    tokens_per_rank = estimate.tokens * estimate.microbatches / dims.tp / dims.pp
-    repeated_forwards = _SELECTIVELY_REPEATED * _share_of_blocks(estimate, "op")
-    repeated_forwards += _share_of_blocks(estimate, "full")
-    # A forward pass is a third of a token's FLOPs.
-    token_flops = estimate.flops_per_token * (1 + repeated_forwards / 3) + estimate.teacher_flops
-    flops_per_second = (estimate.machine.card.teraflops or _UNKNOWN_CARD_TERAFLOPS) * 1e12 * _MFU
-    slowdown = 1 + _TOKENS_FOR_HALF_SPEED * dims.tp / estimate.tokens
-    return tokens_per_rank * token_flops / flops_per_second * slowdown
+def experts_share(estimate: Estimate) -> float:
+    """Returns how much of the shard ranks' traffic is for the experts, which fewer ranks share."""
+    sharers = estimate.fsdp_ranks / estimate.dims.ep
+    of_experts = estimate.gathered("working", "experts") * _sent_share(sharers)
+    return of_experts / (_sent_by_fsdp(estimate, "working") or 1)
 
 
 def _sent_share(ranks: float) -> float:
@@ -105,7 +69,3 @@ def _sent_by_fsdp(estimate: Estimate, measure: Measure) -> float:
     others = estimate.gathered(measure) - experts
     expert_sharers = estimate.fsdp_ranks / estimate.dims.ep
     return others * _sent_share(estimate.fsdp_ranks) + experts * _sent_share(expert_sharers)
-
-
-def _share_of_blocks(estimate: Estimate, mode: Checkpointing) -> float:
-    return estimate.checkpointing.count(mode) / estimate.layers

@@ -23,8 +23,8 @@ from maester.planning.estimate import GIB, Estimate
 from maester.planning.fit import machine_for
 from maester.planning.in_flight import most_microbatches
 from maester.planning.memory import estimate_memory, fits, host_gib, host_has_room
+from maester.planning.pace import pace_of
 from maester.planning.saves import Saves, crash_seconds, disk_gib
-from maester.planning.summary import gpu_hours, seconds_per_step
 from maester.planning.traffic import traffic
 from maester.resolve.batch import global_batch
 from maester.resolve.frozen_model import find_frozen_model
@@ -38,7 +38,7 @@ _USUAL_VOCABULARY = 32_768
 
 
 def plan_report(
-    config: Config, ranks: int | None, mfu: float, gbit: float | None = None
+    config: Config, ranks: int | None, mfu: float | None = None, gbit: float | None = None
 ) -> dict[str, Any]:
     """Returns the plan's figures, by the names that `--json` prints.
 
@@ -102,7 +102,7 @@ def planned_estimate(
     return decided(Estimate.of(config, step, model, dims, machine, earlier, frozen))
 
 
-def _stage_report(span: Span, ranks: int, mfu: float) -> tuple[dict[str, Any], Saves]:
+def _stage_report(span: Span, ranks: int, mfu: float | None) -> tuple[dict[str, Any], Saves]:
     config = span.config
     device = None if config.gpu else torch.device(device_type(config.device))
     spec, warnings = planned_model(config)
@@ -112,7 +112,7 @@ def _stage_report(span: Span, ranks: int, mfu: float) -> tuple[dict[str, Any], S
     best = recommend(estimate)
 
     tokens = None if config.num_epochs else span.steps * estimate.step.global_batch * config.seq_len
-    per_billion = gpu_hours(estimate, 1e9, mfu)
+    pace = pace_of(estimate, config, mfu)
     last_step = config.checkpoint_interval if config.num_epochs else span.last
     saves = Saves(config.part(CheckpointSettings), estimate, span.first, last_step)
     report = {
@@ -134,11 +134,13 @@ def _stage_report(span: Span, ranks: int, mfu: float) -> tuple[dict[str, Any], S
         "fits": fits(estimate),
         "traffic_gib": {name: sent / GIB for name, sent in traffic(estimate).items()},
         "tokens": tokens,
-        "mfu": mfu,
-        "gpu_hours_per_billion_tokens": per_billion,
-        "gpu_hours": per_billion * tokens / 1e9 if per_billion and tokens is not None else None,
+        "tokens_per_gpu_second": pace.tokens_per_gpu_second if pace else None,
+        "mfu": pace.mfu if pace else None,
+        "speed": str(pace) if pace else None,
+        "gpu_hours_per_billion_tokens": pace.gpu_hours(1e9) if pace else None,
+        "gpu_hours": pace.gpu_hours(tokens) if pace and tokens is not None else None,
         "checkpoint_gib": saves.checkpoint_gib,
-        "crash_seconds": crash_seconds(saves, seconds_per_step(estimate, mfu)),
+        "crash_seconds": crash_seconds(saves, pace.step_seconds if pace else None),
         "recommended": settings_of(best) if best else None,
         "recommended_peak_memory_gib": estimate_memory(best).peak if best else None,
         "recommended_host_gib": host_gib(best) if best else None,

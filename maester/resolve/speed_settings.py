@@ -21,6 +21,7 @@ from maester.hardware.device import (
     peer_access_of,
 )
 from maester.kernels import backends, liger
+from maester.kernels.attention import FLASH_BACKENDS
 from maester.models.decoder import Decoder
 from maester.models.layers.base import modules_of
 from maester.models.layers.linear import GroupedLinear
@@ -30,7 +31,12 @@ from maester.parallel.activation_checkpointing import checkpointing_of, linear_l
 from maester.parallel.fsdp import needs_fsdp
 from maester.parallel.pipeline.stages import check_pipeline
 from maester.planning.portable_settings import portable_settings
-from maester.torch_compat import FSDP_SHARDS_BYTES, Feature, require_private_apis
+from maester.torch_compat import (
+    FSDP_HAS_SYMMETRIC_MEMORY,
+    FSDP_SHARDS_BYTES,
+    Feature,
+    require_private_apis,
+)
 
 _FORCED_RECOMPUTE = "per_op_sac_force_recompute_mm_shapes_by_fqns"
 _NEED_A_GPU = {
@@ -60,6 +66,8 @@ def usable_settings(
     is_grouped = bool(modules_of(model, GroupedLinear))
     if why := _compiled_autograd_obstacle(step, model, dims):
         reasons["enable_compiled_autograd"] = why
+    if dims.dp_shard * dims.cp == 1:
+        reasons["enable_symmetric_memory"] = "FSDP2 has no ranks to shard the weights over"
     wanted = {name: reason for name, reason in reasons.items() if getattr(step, name)}
     warnings += [f"{name} stays off: {why}." for name, why in wanted.items()]
     changes: dict[str, Any] = dict.fromkeys(wanted, False)
@@ -76,7 +84,9 @@ def usable_settings(
         changes["attention_backend"] = "auto"
     elif backend == "auto" and not backends.obstacle("flash3", device, dtype):
         changes["attention_backend"] = "flash3"
-    if _takes_flex(step, model, dims, device) and (why := missing_compiler(device)):
+    if _takes_flex(step.changed(**changes), model, dims, device) and (
+        why := missing_compiler(device)
+    ):
         changes["plain_kernels"] = [*step.plain_kernels, "attention"]
         warnings.append(f"Attention takes its plain form, which is slow: {why}.")
     return step.changed(**changes), warnings
@@ -98,21 +108,21 @@ def _compiled_autograd_obstacle(
     return None
 
 
-def async_tensor_parallel_obstacle(dims: ParallelDims, world: World) -> str | None:
-    """Returns why some tensor-parallel group has no symmetric memory, or None if all have it.
+def symmetric_memory_obstacle(span: int, world: World) -> str | None:
+    """Returns why some run of `span` neighbouring ranks has no symmetric memory, or None.
 
     All ranks call this together and get the same answer. `usable_settings` cannot decide it, as it
     runs on one rank and knows only that rank's device.
     """
-    if dims.tp == 1:
+    if span == 1:
         return None
     gpus = world.gather_on_rank0(peer_access_of(world.device))
 
     def first_obstacle() -> str | None:
-        for first in range(0, world.size, dims.tp):  # A group's ranks are neighbours.
-            if not has_symmetric_memory(gpus[first : first + dims.tp]):
+        for first in range(0, world.size, span):
+            if not has_symmetric_memory(gpus[first : first + span]):
                 return (
-                    f"the GPUs of ranks {first} to {first + dims.tp - 1} must be on one node, "
+                    f"the GPUs of ranks {first} to {first + span - 1} must be on one node, "
                     "be visible to all of those ranks, and have peer access to each other"
                 )
         return None
@@ -127,6 +137,7 @@ def require_torch_support(
     is_sharded = needs_fsdp(step, dims)
     plain = step.plain_kernels
     is_grouped = bool(modules_of(model, GroupedLinear))
+    is_masked = model.masks_documents or any(block.window for block in model.blocks)
     used: dict[Feature, bool] = {
         "sharded weights": is_sharded or dims.tp > 1,
         "FSDP2": is_sharded,
@@ -135,9 +146,7 @@ def require_torch_support(
         "compiled autograd": step.compile and step.enable_compiled_autograd,
         "compiled context parallelism": step.compile and dims.cp > 1,
         "float8": step.enable_float8,
-        "flash attention over documents": (
-            kind == "cuda" and model.masks_documents and "attention" not in plain
-        ),
+        "flash attention over documents": kind == "cuda" and is_masked and "attention" not in plain,
         "the grouped matmul": is_grouped and "grouped_matmul" not in plain,
     }
     require_private_apis(*(feature for feature, is_used in used.items() if is_used))
@@ -161,7 +170,9 @@ def _takes_flex(
         return is_fast
     has_flash = has_flash_attention(device, getattr(torch, step.mixed_precision_param))
     has_flash = has_flash and not blocks_without_flash(model)
-    return is_fast and (not has_flash if model.masks_documents else is_windowed)
+    if model.masks_documents:
+        return is_fast and not has_flash
+    return is_fast and is_windowed and not (has_flash and step.attention_backend in FLASH_BACKENDS)
 
 
 def _device_obstacles(device: torch.device, step: StepSettings, model: Decoder) -> dict[str, str]:
@@ -176,6 +187,8 @@ def _device_obstacles(device: torch.device, step: StepSettings, model: Decoder) 
         reasons["enable_liger"] = why
     if not (inductor and is_nvidia_gpu(device)):
         reasons["enable_async_tensor_parallel"] = "it needs NVIDIA GPUs, and compile with inductor"
+    if not (is_nvidia_gpu(device) and FSDP_HAS_SYMMETRIC_MEMORY):
+        reasons["enable_symmetric_memory"] = "it needs NVIDIA GPUs, and torch 2.13"
     is_masked = model.masks_documents or any(block.window for block in model.blocks)
     if is_masked and not has_host_memory_only(device):
         reasons["enable_compiled_autograd"] = "it fails on FlexAttention"

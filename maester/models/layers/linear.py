@@ -116,6 +116,7 @@ class GroupedLinear(Matmul):
         super().__init__()
         self.declare("weight", (groups, outputs, inputs), "stack", split, **more)
         self.is_plain = False
+        self.matmul: Callable[[Tensor, Tensor, Tensor], Tensor] = grouped_matmul
 
     def forward(self, x: Tensor, counts: Tensor) -> Tensor:
         """Maps x, (rows, inputs) and sorted by group, to (rows, outputs).
@@ -126,6 +127,12 @@ class GroupedLinear(Matmul):
 
     def use_plain_kernel(self) -> None:
         self.is_plain = True
+        self.matmul = _plain_grouped_matmul
 
-    def matmul(self, x: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
-        return grouped_matmul(x, matrices, counts, self.is_plain)
+    def use_matmul(self, kernel: Callable[[Tensor, Tensor, Tensor], Tensor]) -> None:
+        """Multiplies by that kernel, which takes the arguments of `grouped_matmul`."""
+        self.matmul = kernel
+
+
+def _plain_grouped_matmul(x: Tensor, matrices: Tensor, counts: Tensor) -> Tensor:
+    return grouped_matmul(x, matrices, counts, plain=True)

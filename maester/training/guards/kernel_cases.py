@@ -16,18 +16,22 @@ from maester.config.settings import IGNORED, Kernel, StepSettings
 from maester.distributed.dims import ParallelDims
 from maester.hardware.abilities import abilities_of
 from maester.hardware.device import has_host_memory_only
+from maester.kernels import nf4
 from maester.kernels.attention import InferenceMask
+from maester.kernels.gate import gated_linear
+from maester.kernels.grouped import grouped_matmul
 from maester.kernels.inference import Inference, KeyValueCache, NextTokens, Numbers, PrefixTree
 from maester.kernels.loss import VocabularyPart
 from maester.kernels.norm import normalize
+from maester.kernels.rows import copy_to_rows, sum_of_rows
 from maester.models.layers.attention import DotProduct
 from maester.models.layers.base import Layer, modules_of
 from maester.models.layers.feed_forward import FeedForward
 from maester.models.layers.linear import GroupedLinear
 from maester.models.layers.norm import Norm
 from maester.models.spec import ModelSpec
-from maester.models.transforms.float8 import projections
-from maester.models.transforms.kernels import choose_kernels
+from maester.models.transforms.float8 import expert_stacks, projections
+from maester.models.transforms.kernels import can_fuse_gate, choose_kernels
 from maester.parallel.compiling import compiled
 from maester.parallel.model import loss_chunk, loss_maker
 
@@ -108,6 +112,10 @@ class KernelCases:
         self.dtype: torch.dtype = getattr(torch, step.mixed_precision_param)
         self._settings = step.changed(**_REFERENCE) if is_reference else step
         self._decoder = ModelSpec(model.architecture, masks_documents=model.masks_documents).build()
+        self._is_quantized = bool(model.lora and model.lora.load_in_4bit)
+        self._has_fused_gate = (
+            model.lora is None and not model.is_frozen and self._gate_can_fuse(step, device)
+        )
         choose_kernels(self._decoder, self._settings, self._device)
 
     def kernels(self) -> list[Kernel]:
@@ -121,12 +129,16 @@ class KernelCases:
             kernels.append("attention")
             if self._infers:
                 kernels.append("inference_attention")
-        if step.enable_liger and modules_of(decoder, FeedForward):
+        if self._has_fused_gate or (step.enable_liger and modules_of(decoder, FeedForward)):
             kernels.append("gate")
         if modules_of(decoder, GroupedLinear):
             kernels.append("grouped_matmul")
-        if step.enable_float8 and projections(decoder):
+        if self._dims.ep > 1:
+            kernels.append("expert_dispatch")
+        if step.enable_float8 and (projections(decoder) or expert_stacks(decoder)):
             kernels.append("float8_matmul")
+        if self._is_quantized:
+            kernels.append("nf4")
         return [*kernels, "loss"]
 
     def of(self, kernel: Kernel) -> Iterator[KernelCase]:
@@ -137,7 +149,9 @@ class KernelCases:
             "inference_attention": self._inference_attention,
             "gate": self._gate,
             "grouped_matmul": self._grouped_matmul,
+            "expert_dispatch": self._expert_dispatch,
             "float8_matmul": self._float8_matmul,
+            "nf4": self._nf4,
             "loss": self._loss,
         }
         return makers[kernel]()
@@ -215,7 +229,7 @@ class KernelCases:
         The inputs are q, k and v. They and the result have the shape (tokens, heads, dim).
         """
         device = self._device
-        plain = "inference_attention" in self._settings.plain_kernels
+        plain = self._is_plain("inference_attention")
 
         def attend(inference: Inference, start: int, stop: int) -> Tensor:
             q, k, v = (each[None, start:stop] for each in inputs)
@@ -245,24 +259,64 @@ class KernelCases:
             result[sequence] = layer(*(each[sequence][None] for each in inputs), mask)[0]
         return result
 
+    def _gate_can_fuse(self, step: StepSettings, device: torch.device) -> bool:
+        """This takes no notice of `plain_kernels`, so that a fallback has the same cases."""
+        fast = step.changed(plain_kernels=[])
+        layers = modules_of(self._decoder, FeedForward)
+        is_swapped = step.enable_liger or step.enable_float8
+        return not is_swapped and any(can_fuse_gate(each, fast, device) for each in layers)
+
     def _gate(self) -> Iterator[KernelCase]:
         layer = modules_of(self._decoder, FeedForward)[0]
-        shape = (2, _BLOCK, self._weight_shape(layer.gate_proj)[0])
-        yield KernelCase(self._compiled(layer.gated), self._random_inputs(shape, shape))
+        features, dim = self._weight_shape(layer.gate_proj)
+        if not self._has_fused_gate:
+            shape = (2, _BLOCK, features)
+            yield KernelCase(self._compiled(layer.gated), self._random_inputs(shape, shape))
+            return
+
+        def apart(gate_and_up: Tensor, weight: Tensor) -> Tensor:
+            return layer.gated(*gate_and_up.chunk(2, dim=-1)) @ weight.T
+
+        fused = partial(gated_linear, activation=layer.activation)
+        function = self._compiled(apart if self._is_plain("gate") else fused)
+        inputs = self._random_inputs((sum(_ROWS_OF_GROUPS) + 1, 2 * features), (dim, features))
+        yield KernelCase(function, inputs)
 
     def _grouped_matmul(self) -> Iterator[KernelCase]:
+        yield self._of_groups(partial(grouped_matmul, plain=self._is_plain("grouped_matmul")))
+
+    def _of_groups(self, matmul: Callable[[Tensor, Tensor, Tensor], Tensor]) -> KernelCase:
         counts = torch.tensor(_ROWS_OF_GROUPS, device=self._device)
         shape = self.group_shape()
-        matmul = modules_of(self._decoder, GroupedLinear)[0].matmul
         inputs = self._random_inputs((sum(_ROWS_OF_GROUPS), shape[1]), (len(counts), *shape))
-        yield KernelCase(self._compiled(lambda x, stack: matmul(x, stack.mT, counts)), inputs)
+        return KernelCase(self._compiled(lambda x, stack: matmul(x, stack.mT, counts)), inputs)
+
+    def _expert_dispatch(self) -> Iterator[KernelCase]:
+        """Yields both directions, each of which is the other's backward pass."""
+        model, plain = self._decoder.architecture, self._is_plain("expert_dispatch")
+        shuffled = torch.randperm(
+            _BLOCK * model.n_active_experts, generator=torch.Generator().manual_seed(0)
+        )
+        rows = len(shuffled) // 2
+        places = torch.where(shuffled < rows, shuffled, -1).view(_BLOCK, -1).to(self._device)
+        copy = partial(copy_to_rows, places=places, rows=rows, plain=plain)
+        yield KernelCase(copy, self._random_inputs((_BLOCK, model.dim)), has_backward=False)
+        add = partial(sum_of_rows, places=places, plain=plain)
+        yield KernelCase(add, self._random_inputs((rows, model.dim)), has_backward=False)
 
     def _float8_matmul(self) -> Iterator[KernelCase]:
-        layer = next(iter(projections(self._decoder).values()))
-        matmul = layer.matmul
-        shape = self._weight_shape(layer)
-        inputs = self._random_inputs((2, _BLOCK, shape[1]), shape)
-        yield KernelCase(self._compiled(lambda x, weight: matmul(x, weight.t())), inputs)
+        if layer := next(iter(projections(self._decoder).values()), None):
+            matmul, shape = layer.matmul, self._weight_shape(layer)
+            inputs = self._random_inputs((2, _BLOCK, shape[1]), shape)
+            yield KernelCase(self._compiled(lambda x, weight: matmul(x, weight.t())), inputs)
+        if stack := next(iter(expert_stacks(self._decoder).values()), None):
+            yield self._of_groups(stack.matmul)
+
+    def _nf4(self) -> Iterator[KernelCase]:
+        dim = self._decoder.architecture.dim
+        x, matrix = self._random_inputs((_BLOCK, dim), (2 * _BLOCK + 1, dim))
+        stored, plain = nf4.quantize(matrix), self._is_plain("nf4")
+        yield KernelCase(lambda x: nf4.nf4_matmul(x, stored, len(matrix), True, plain), [x])
 
     def _loss(self) -> Iterator[KernelCase]:
         """Yields a case with the job's own chunks, whose compiled kernel the job then finds ready.
@@ -290,6 +344,9 @@ class KernelCases:
             tokens *= tp
             part = VocabularyPart(0, vocab, torch.clone)
         return vocab, min(tokens, 2 * chunk if self._is_tuned else _TOKENS), part
+
+    def _is_plain(self, kernel: Kernel) -> bool:
+        return kernel in self._settings.plain_kernels
 
     def _weight_shape(self, layer: Layer) -> tuple[int, int]:
         *_, outputs, inputs = layer.specs["weight"].shape_on_rank(self._dims.tp)

@@ -19,7 +19,7 @@ from maester.kernels.grouped import falls_back_to_a_loop
 from maester.launcher import node_name
 from maester.models.spec import ModelSpec
 from maester.resolve.spec import RunSpec
-from maester.resolve.speed_settings import async_tensor_parallel_obstacle
+from maester.resolve.speed_settings import symmetric_memory_obstacle
 from maester.training.guards.kernel_cases import KernelCase, KernelCases
 
 # Relative errors in the 2-norm. A sound kernel is off by about one rounding of its precision.
@@ -41,9 +41,11 @@ def with_sound_kernels(
     If the job `infers`, the kernels of scoring and generation are checked too.
     """
     began = time.perf_counter()
-    if step.enable_async_tensor_parallel and (why := async_tensor_parallel_obstacle(dims, world)):
-        say(f"Warning: enable_async_tensor_parallel stays off: {why}.")
-        step = step.changed(enable_async_tensor_parallel=False)
+    groups = {"enable_async_tensor_parallel": "tensor", "enable_symmetric_memory": "shard"}
+    for setting, group in groups.items():
+        if getattr(step, setting) and (why := symmetric_memory_obstacle(dims.spans[group], world)):
+            say(f"Warning: {setting} stays off: {why}.")
+            step = step.changed(**{setting: False})
     make = partial(KernelCases, model=model, dims=dims, device=world.device, infers=infers)
     cases = make(step)
     if step.kernel_check:
@@ -61,10 +63,9 @@ def with_sound_kernels(
         say(f"Checked the kernels in {seconds:.1f} s: {', '.join(cases.kernels())}")
     if _loops_over_groups(cases, world.device):
         say(
-            f"Warning: on the {device_name(world.device)}, torch {torch.__version__} has no "
-            "grouped matmul for this model. Its matrices are multiplied one by one while the host "
-            "waits, which is slow. The kernel needs bfloat16, widths that 8 divides, and a card "
-            "such as an H100 or B200."
+            f"Warning: on the {device_name(world.device)}, this model's experts are multiplied one "
+            "by one while the host waits, which is slow. A grouped matmul needs Triton with a C "
+            "compiler, and a card as new as the A100."
         )
     return cases.step
 

@@ -20,6 +20,13 @@ from tests.cuda.timeline.step import Step
 _CLOCK_MARGIN_NS = 3000
 
 
+def _show_custom_operators():
+    """torch 2.16 calls some of them by a short cut, on which the profiler does not see them."""
+    for operator in torch._library.custom_ops.OPDEFS.values():
+        if switch := getattr(operator._opoverload, "_enable_pyobj_dispatch", None):
+            switch(False)
+
+
 class _Recorder:
     """A step runs from the end of an optimizer's step to the end of the same optimizer's next.
 
@@ -54,6 +61,7 @@ class _Recorder:
             self._finish(self._stop(cpu_times[2] - cpu_times[1]))
 
     def _start(self):
+        _show_custom_operators()
         self._profiler.__enter__()
         driver.set_margin(_CLOCK_MARGIN_NS)
         driver.clear_trace()

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from maester.config import Config
 from maester.errors import UserError
@@ -76,6 +77,30 @@ def test_every_gradient_is_that_of_torchaos_layers(tiny, tmp_path, on_the_cpu, f
     assert error_of(first_step(tiny(None, **given))["gradients"], expected) > 0.02
 
 
+def test_mxfp8_gives_the_gradients_of_torchaos_layers(tiny, tmp_path, on_the_cpu):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 32, "vocab_size": 320}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 2}
+    torch.manual_seed(0)
+    theirs = LlamaForCausalLM(LlamaConfig(**sizes, **heads))
+    theirs.save_pretrained(tmp_path / "start")
+    given = {"forced_load_path": tmp_path / "start", "global_batch_size": 1, "seq_len": 64}
+    config = tiny(None, **given, enable_float8=True, float8_recipe="mxfp8")
+    found = first_step(config)
+
+    library = import_quietly("torchao.prototype.moe_training.mxfp8_linear")
+    for name, layer in list(theirs.model.layers.named_modules()):
+        if isinstance(layer, torch.nn.Linear):
+            emulated = library.KernelPreference.EMULATED
+            new = library.MXFP8Linear(*layer.weight.shape[::-1], False, kernel_preference=emulated)
+            new.weight = layer.weight
+            theirs.model.layers.set_submodule(name, new)
+    ids, labels = (torch.from_numpy(found["samples"][name]) for name in ("input_ids", "labels"))
+    F.cross_entropy(theirs(ids).logits[0], labels[0]).backward()
+    expected = by_our_names(theirs, spec_of(config).model.architecture, lambda weight: weight.grad)
+    assert_all_close(found["gradients"], expected, 1e-4)
+    assert error_of(first_step(tiny(None, **given))["gradients"], expected) > 0.02
+
+
 TRACED = {"compile": True, "compile_backend": "aot_eager", "ac_mode": "selective"}
 
 
@@ -85,10 +110,11 @@ TRACED = {"compile": True, "compile_backend": "aot_eager", "ac_mode": "selective
         ({}, layout(shard=2) | TRACED, 0.1),
         ({}, layout(replicate=2, shard=2, tensor=2), 0.1),
         ({"float8_recipe": "rowwise"}, layout(context=2, tensor=2), 0.1),
+        ({"family": "qwen3_moe"}, layout(shard=2, expert=2) | TRACED, 0.1),
         # Tensor ranks that share a key head round their shares of its gradient, and not the sum.
         ({"family": "gemma3"}, layout(shard=2, tensor=2), 1),
     ],
-    ids=["compiled", "split", "rowwise", "shared-head"],
+    ids=["compiled", "split", "rowwise", "experts", "shared-head"],
 )
 def test_the_layout_shows_less_than_float8_itself(narrow, on_the_cpu, shared, settings, share):
     alone = first_step(narrow(**shared, train_batch_size=8))["gradients"]
@@ -193,6 +219,11 @@ def test_a_block_of_llama_8b_takes_the_gpus_products_on_meta(recipe):
         ({"mixed_precision_param": "float16"}, "bfloat16"),
         ({"float8_recipe": "rowwise"}, "bfloat16"),
         ({"lora": {"load_in_4bit": True}}, "NF4"),
+        ({"float8_recipe": "mxfp8", "gpu": "H100"}, "B200 for mxfp8, not H100"),
+        (
+            {"float8_recipe": "mxfp8", "mixed_precision_param": "bfloat16", "gpu": "B200"},
+            "32 divides",
+        ),
         ({"seq_len": 40}, "seq_len is 40"),
         (layout(tensor=4), "feed_forward.gate_proj is 24 on a rank"),
     ],

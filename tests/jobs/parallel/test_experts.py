@@ -14,13 +14,17 @@ from maester.cli import main
 from maester.errors import UserError
 from maester.job.folder import JobFolder
 from maester.kernels.grouped import grouped_matmul
+from maester.kernels.matmul import linear_into_float32
 from maester.models.flops import flops_per_token
 from maester.optimizers import Muon
 from tests.support.compare import assert_all_close, assert_all_equal, relative_error
+from tests.support.interpreter import own_triton_kernels, skip_without_triton
 from tests.support.jobs import (
     assert_settings_took_effect,
     checkpoint_tensors,
     column,
+    first_step,
+    first_step_on,
     layout,
     loaded_trainer,
     ranks_of,
@@ -94,6 +98,49 @@ def test_every_layout_gives_the_step_of_one_process(tiny, settings, starved):
     assert found[4]["router_aux_loss"] == pytest.approx(expected[4]["router_aux_loss"], rel=1e-4)
     assert not np.array(found[4]["expert_load"])[:, starved].any()
     assert not found[1]["layers.0.moe.experts.up_proj.weight"][starved].any()
+
+
+def _tokens_sent(world, config):
+    """Returns how many tokens leave for each rank, and each token's experts, in the first block."""
+    trainer, chosen = loaded_trainer(world, config), []
+    router = trainer.model.layers[0].moe.router
+    router.register_forward_hook(lambda _, __, output: chosen.append(output[1].chosen))
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
+        trainer.accumulate_gradients(next(trainer.batches()))
+    dispatch = next(call for call in exchange.call_args_list if call.args[1].shape[1:] == (40,))
+    return dispatch.args[3], chosen[0].flatten(0, 1).tolist()
+
+
+def test_a_token_travels_once_to_each_rank_that_has_any_of_its_experts(tiny):
+    for sent, chosen in run_ranks(2, _tokens_sent, tiny("qwen3_moe", **layout(shard=2, expert=2))):
+        ranks = [{expert // 2 for expert in experts} for experts in chosen]
+        assert sent == [sum(rank in each for each in ranks) for rank in (0, 1)]
+        assert len(chosen) < sum(sent) < 2 * len(chosen)
+
+
+def _step_with_a_gpus_kernels(world, config):
+    with own_triton_kernels() as launched:
+        return first_step_on(world, config)["gradients"], launched
+
+
+def test_tritons_dispatch_and_grouped_matmul_give_the_step_of_one_process(tiny, on_the_cpu):
+    skip_without_triton()
+    small = {"seq_len": 24, "global_batch_size": 4, "train_batch_size": 2}
+    config = tiny("qwen3_moe", **small, **layout(shard=2, expert=2), **HALVES)
+    found, launched = run_ranks(2, _step_with_a_gpus_kernels, config)[0]
+    assert launched == {"_copy_to_rows", "_sum_of_rows", "_grouped_matmul", "_grouped_gradient"}
+    assert_all_close(found, first_step(tiny("qwen3_moe", **small))["gradients"], 1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_the_routers_logits_are_not_rounded_to_16_bits(dtype):
+    torch.manual_seed(0)
+    x, weight = (torch.randn(shape).to(dtype).requires_grad_() for shape in ((2, 9, 64), (8, 64)))
+    found, exact = linear_into_float32(x, weight), x.double() @ weight.double().T
+    assert relative_error(found, exact) < 1e-6
+    grad = torch.randn(found.shape)
+    ours, theirs = (torch.autograd.grad(y, (x, weight), grad.to(y)) for y in (found, exact))
+    assert_all_close(dict(enumerate(ours)), dict(enumerate(theirs)), torch.finfo(dtype).eps)
 
 
 def _same_batch_twice(world, config):

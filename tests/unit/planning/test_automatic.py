@@ -14,7 +14,8 @@ from maester.planning.advice import recommend, savings
 from maester.planning.automatic import decided
 from maester.planning.estimate import Estimate, Machine
 from maester.planning.memory import estimate_memory
-from maester.planning.traffic import step_seconds, traffic
+from maester.planning.timing import step_seconds
+from maester.planning.traffic import traffic
 from maester.resolve.model import model_spec_of
 from tests.support.jobs import layout, run_job
 
