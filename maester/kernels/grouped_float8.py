@@ -54,25 +54,28 @@ class _Float8Grouped(torch.autograd.Function):
         ctx.save_for_backward(x, matrices, ends)
         ctx.rounded, ctx.plain, ctx.plain_gradient = rounded, plain, plain_gradient
         ctx.is_trained = matrices.requires_grad
-        return scaled_operator(*rounded(x), *rounded(matrices.mT), ends, x.dtype, plain)
+        return _rounded_matmul(x, matrices.mT, ends, rounded, plain)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, matrices, ends = ctx.saved_tensors
-        grad_x = scaled_operator(
-            *ctx.rounded(grad), *ctx.rounded(matrices), ends, x.dtype, ctx.plain
-        )
+        grad_x = _rounded_matmul(grad, matrices, ends, ctx.rounded, ctx.plain)
         grad_matrices = (
             stack_gradient(grad, x, ends, ctx.plain_gradient).mT if ctx.is_trained else None
         )
         return grad_x, grad_matrices, None, None, None, None
 
 
+def _rounded_matmul(x: Tensor, stack: Tensor, ends: Tensor, rounded: _Round, plain: bool) -> Tensor:
+    (left, row_scales), (right, output_scales) = rounded(x), rounded(stack)
+    return scaled_operator(left, right, row_scales, output_scales, ends, x.dtype, plain)
+
+
 @torch.library.custom_op("maester::scaled_grouped_matmul", mutates_args=())
 def scaled_operator(
     x: Tensor,
-    row_scales: Tensor,
     stack: Tensor,
+    row_scales: Tensor,
     output_scales: Tensor,
     ends: Tensor,
     dtype: torch.dtype,
@@ -91,8 +94,8 @@ def scaled_operator(
 @scaled_operator.register_fake
 def _(
     x: Tensor,
-    row_scales: Tensor,
     stack: Tensor,
+    row_scales: Tensor,
     output_scales: Tensor,
     ends: Tensor,
     dtype: torch.dtype,

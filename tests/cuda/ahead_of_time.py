@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from maester.kernels.flex_tiles import tiles_for
+from maester.kernels.triton_kernels.tiles import loop_options
 
 SHARED_BYTES = {
     "sm_80": 166_912,
@@ -54,6 +55,8 @@ class Kernel:
     def usage_on(self, card):
         kernel = self._with_tiles_of(card) if self.is_flex else self
         on_amd = card in AMD
+        if "DEPTH" in self.arguments[0]:
+            kernel = self._with_loop_of(on_amd)
         target = GPUTarget("hip", card, 64) if on_amd else GPUTarget("cuda", int(card[3:]), 32)
         # A program has at most 1,024 threads, and AMD's warps are twice as wide.
         options = {"num_warps": min(kernel.warps, 1024 // target.warp_size)}
@@ -65,6 +68,15 @@ class Kernel:
             done = triton.compile(function, target, options | {"num_stages": kernel.stages})
             spilled = _spilled_on_amd(done) if on_amd else _spilled_on_nvidia(done, Path(folder))
         return Usage(done.metadata.shared, spilled, getattr(done.metadata, "tmem_size", 0) or 0)
+
+    def _with_loop_of(self, on_amd):
+        """Gives one of Maester's matmuls the depth and the stages that it takes on that vendor."""
+        signature, constants, attributes = self.arguments
+        place = (list(signature).index("DEPTH"),)
+        itemsize = loop_options(1, on_amd=False)["DEPTH"] // constants[place]
+        options = loop_options(itemsize, on_amd)
+        arguments = signature, constants | {place: options["DEPTH"]}, attributes
+        return replace(self, arguments=arguments, stages=options["num_stages"])
 
     def _with_tiles_of(self, card):
         width = int(re.search(r"QK_HEAD_DIM : tl.constexpr = (\d+)", self.module)[1])
@@ -83,7 +95,7 @@ def assert_all_fit(kernels, cards):
             usage = kernel.usage_on(card)
             assert usage.shared_bytes <= SHARED_BYTES[card], (kernel.name, card, usage)
             assert usage.tensor_memory_columns <= 512, (kernel.name, card, usage)
-            if kernel.is_flex:
+            if kernel.is_flex or "DEPTH" in kernel.arguments[0]:
                 assert usage.spilled_bytes <= MOST_SPILLED_BYTES, (kernel.name, card, usage)
 
 

@@ -1,8 +1,8 @@
 """`make bench-cuda`: modelled step times on H100s and counts of a step, beside torchtitan's.
 
 No kernel is timed. Each trainer runs as rank 0 under the null GPU, and tests/cuda/timeline gives
-its launches their costs. The host's time is left out unless --set asks for Maester's, so that the
-figures do not depend on this machine. torchtitan never pays for its host.
+its launches their costs. The host's time is left out of all but the last table, so that the figures
+do not depend on this machine. torchtitan never pays for its host.
 """
 
 import argparse
@@ -12,18 +12,19 @@ import sys
 import sysconfig
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
 
 from maester.config import load_config
 from maester.data.toy import build_toy_corpus
-from tests.cuda import alone
+from maester.models.registry import resolve_architecture
+from tests.cuda import alone, inference
 from tests.cuda.driver import Counts
-from tests.cuda.jobs import BRIEF, UNSAVED, flags, on_text
-from tests.cuda.test_recipes import write_published_model
+from tests.cuda.jobs import BRIEF, UNSAVED, flags
+from tests.cuda.test_recipes import settings_for, write_published_model
 from tests.cuda.timeline.__main__ import changed_constants
 from tests.cuda.timeline.constants import WITHOUT_HOST, Constants
 from tests.cuda.timeline.report import report
 from tests.cuda.timeline.step import Step
+from tests.cuda.workloads import OTHERS, RECIPES, WORKLOADS
 
 ROOT = alone.SCRIPT.parent
 # torchtitan 0.5.0 needs a release of attn-gym that could not be installed.
@@ -32,45 +33,6 @@ TITAN = "torchtitan==0.4.0"
 TITAN_CONSTANTS = WITHOUT_HOST | {"sdpa": "flash3", "varlen": "flash3"}
 
 
-class TitanOptions(NamedTuple):
-    microbatch: int
-    checkpointing: str
-    reshard: str
-    reduce: str
-    """Gradients are reduced after "each" microbatch, or "once" in a step."""
-
-    def __str__(self):
-        return ", ".join(f"{name} {value}" for name, value in self._asdict().items())
-
-
-class Workload(NamedTuple):
-    ranks: int
-    global_batch: int
-    titan_options: tuple[TitanOptions, ...] = ()
-    """torchtitan gets the fastest of these that fits the card."""
-
-
-WORKLOADS = {
-    "llama3_8b": Workload(
-        64,
-        128,
-        (
-            TitanOptions(1, "none", "never", "each"),
-            TitanOptions(1, "selective", "never", "once"),
-        ),
-    ),
-    "qwen3_30b_a3b": Workload(
-        64,
-        256,
-        (
-            TitanOptions(2, "none", "never", "each"),
-            TitanOptions(2, "selective", "never", "once"),
-        ),
-    ),
-    "gemma3_1b": Workload(8, 128),
-    "smollm2_135m": Workload(1, 128),
-    "llama3_8b_qlora": Workload(1, 8),
-}
 # Each column of the breakdown sums these kinds of time.
 SHARES = {
     "Matmuls": ["matmul"],
@@ -81,6 +43,7 @@ SHARES = {
     "Idle": ["idle_for_host"],
 }
 TIME_COLUMNS = ["Modelled step, s", "Modelled tokens/s", "Limit", *SHARES]
+HOST_COLUMNS = ["Host's CPU time, s", "Modelled tokens/s with a host of half that speed"]
 COUNT_COLUMNS = [
     *("Launches", "Matmul TFLOP", "Host waits", "NCCL calls", "Collectives, GiB", "Peak, GiB"),
 ]
@@ -100,20 +63,31 @@ def record(python, ranks, command, path):
     return not done.returncode
 
 
-def maesters_step(recipe, corpus, recordings, overrides):
-    path, config = recordings / f"{recipe}-maester.json", load_config(recipe)
+def config_of(workload):
+    return load_config(workload.recipe, dict(workload.settings))
+
+
+def maesters_command(name, corpus):
+    workload = WORKLOADS[name]
+    config, folder = config_of(workload), corpus.parent / name
+    folder.mkdir()
+    if workload.inference:
+        weights = write_published_model(config, corpus, folder / "published")
+        return [inference.__file__, workload.inference, weights]
+    settings = dict(workload.settings) | BRIEF | UNSAVED | settings_for(config, 0, corpus, folder)
+    settings |= {"train_num_steps": 5, "global_batch_size": workload.global_batch}
+    if config.distillation:  # The workload names the teacher's flavor.
+        named = config.changed(flavor=config.distillation.teacher, forced_load_path="teacher")
+        settings["distillation.teacher"] = write_published_model(named, corpus, folder / "teacher")
+    return [alone.__file__, workload.recipe, *flags(settings | {"dump_dir": folder})]
+
+
+def maesters_step(name, corpus, recordings, overrides):
+    path = recordings / f"{name}-maester.json"
     if not path.exists():
-        settings = BRIEF | UNSAVED | on_text(corpus) | {"dump_dir": corpus.parent / "jobs"}
-        settings |= {"train_num_steps": 5, "global_batch_size": WORKLOADS[recipe].global_batch}
-        if config.forced_load_path:
-            published = write_published_model(config, corpus, corpus.parent / recipe)
-            settings |= dict.fromkeys(["forced_load_path", "tokenizer_name"], published)
-        if config.sft:  # With labels on all tokens, the loss does the most work that it can.
-            settings |= {"dataset.data_dirs": [corpus / "orders.jsonl"], "sft.mask_strategy": "all"}
-            del settings["dataset.num_data_workers"]
-        command = [alone.__file__, recipe, *flags(settings), *overrides]
-        if not record(sys.executable, WORKLOADS[recipe].ranks, command, path):
-            sys.exit(f"{recipe} runs out of memory.")
+        command = [*maesters_command(name, corpus), *overrides]
+        if not record(sys.executable, WORKLOADS[name].ranks, command, path):
+            sys.exit(f"{name} runs out of memory.")
     return Step.load(path)
 
 
@@ -145,15 +119,29 @@ def titans_python():
     return python
 
 
+def unseen_masks(config):
+    """Returns the constants that describe FlexAttention's mask, which a recording cannot see."""
+    if config.context_parallel_degree > 1:
+        return {"flex_context_ranks": config.context_parallel_degree}
+    window = resolve_architecture(config, 1).sliding_window  # Only windows take FlexAttention.
+    return {"flex_window": window} if window else {}
+
+
 def results(recipe, corpus, recordings, options):
     """Yields each trainer's name and its modelled figures."""
-    config, workload = load_config(recipe), WORKLOADS[recipe]
+    workload = WORKLOADS[recipe]
+    config = config_of(workload)
     tokens = workload.global_batch * config.seq_len / workload.ranks
-    # Only Gemma's sliding-window layers use FlexAttention, and a recording cannot see their mask.
-    masks = {"flex_window": 512} if recipe == "gemma3_1b" else {}
+    tokens = inference.TOKENS.get(workload.inference, tokens)
     if options.only != "torchtitan":
         step = maesters_step(recipe, corpus, recordings, options.settings)
-        yield "Maester", report(step, Constants(**WITHOUT_HOST | masks | options.set), tokens)
+        masks = unseen_masks(config)
+        figures = report(step, Constants(**WITHOUT_HOST | masks | options.set), tokens)
+        slow_host = report(step, Constants(**masks | options.set | {"host": 2}), tokens)
+        yield (
+            "Maester",
+            figures | {"host": (step.cpu_seconds, slow_host["modelled_tokens_per_second"])},
+        )
     if options.only != "maester" and workload.titan_options:
         constants = Constants(**options.set | TITAN_CONSTANTS)
         found = [
@@ -179,6 +167,11 @@ def count_cells(figures):
     return [*cells, f"{figures['peak_gib']:.1f}"]
 
 
+def host_cells(figures):
+    seconds, speed = figures["host"]
+    return [f"{seconds:.2f}", f"{speed:,.0f}"]
+
+
 def print_table(rows, columns, cells):
     lines = [["Recipe", "Trainer", *columns], ["---"] * (2 + len(columns))]
     lines += [[recipe, trainer, *cells(figures)] for recipe, trainer, figures in rows]
@@ -187,7 +180,8 @@ def print_table(rows, columns, cells):
 
 def main(words=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--recipes", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--recipes", nargs="+", choices=WORKLOADS, default=list(RECIPES))
+    parser.add_argument("--others", action="store_true", help="take all families and kinds of job")
     parser.add_argument("--only", choices=["maester", "torchtitan"])
     parser.add_argument("--set", type=changed_constants, default={}, help="constants, as JSON")
     parser.add_argument(
@@ -202,11 +196,12 @@ def main(words=None):
         (recordings := (options.recordings or Path(folder)).resolve()).mkdir(exist_ok=True)
         rows = [
             (recipe, *result)
-            for recipe in options.recipes
+            for recipe in (OTHERS if options.others else options.recipes)
             for result in results(recipe, corpus, recordings, options)
         ]
     print_table(rows, TIME_COLUMNS, time_cells)
     print_table(rows, COUNT_COLUMNS, count_cells)
+    print_table([row for row in rows if "host" in row[2]], HOST_COLUMNS, host_cells)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import torch
 from maester.cli import main
 from maester.config import load_config
 from maester.job.folder import JobFolder
+from tests.cuda.ahead_of_time import AMD, SHARED_BYTES, assert_all_fit
 from tests.cuda.jobs import TRACED, traced_operators
 from tests.support.jobs import exported
 from tests.support.live import before_call
@@ -65,8 +66,9 @@ def test_liger(train, recipe):
     outcome = train(recipe, settings, ranks=8)
     outcome.assert_clean()
     gate = "_swiglu_backward_kernel" if recipe == "llama3_8b" else "_geglu_tanh_backward_kernel"
-    names = {kernel.name for kernel in outcome.kernels}
-    assert {"liger_cross_entropy_kernel", "_rms_norm_backward_kernel", gate} <= names
+    assert {"liger_cross_entropy_kernel", "_rms_norm_backward_kernel", gate} <= kernel_names(
+        outcome
+    )
 
 
 @pytest.mark.parametrize(("recipe", "card"), [("tensorwise", 89), ("rowwise", 90)])
@@ -87,11 +89,74 @@ def test_experts_are_multiplied_in_one_kernel(train, tmp_path, card):
     assert "aten::_grouped_mm" in traced_operators(tmp_path)
 
 
-def test_a_card_that_loops_over_the_experts_gives_a_warning(train):
-    outcome = train("qwen3_30b_a3b", EXPERTS, ranks=8, card=80)
+def kernel_names(outcome):
+    return {kernel.name for kernel in outcome.kernels}
+
+
+def own_kernels(outcome):
+    return [kernel for kernel in outcome.kernels if not kernel.name.startswith("triton_")]
+
+
+def test_an_a100_takes_tritons_grouped_matmul_which_also_fits_amds_cards(train):
+    settings = EAGER | {"model.n_layers": 1, "expert_parallel_degree": 8}
+    outcome = train("qwen3_30b_a3b", settings, ranks=8, card=80)
+    outcome.assert_clean(host_waits=1)  # That is for the numbers of tokens that will arrive.
+    assert kernel_names(outcome) == {
+        "_grouped_matmul",
+        "_grouped_gradient",
+        "_copy_to_rows",
+        "_sum_of_rows",
+    }
+    assert "grouped_matmul, expert_dispatch" in outcome.output
+    assert_all_fit(outcome.kernels, ["sm_80", "sm_89", *AMD])
+
+
+def test_without_triton_an_a100_loops_over_the_experts_and_says_so(train):
+    outcome = train("qwen3_30b_a3b", EXPERTS, ranks=8, card=80, setup=lose_the_c_compiler)
     (warning,) = outcome.warnings
     assert outcome.status == 0 and "one by one while the host waits" in warning
     assert outcome.steps[1].host_waits > 0
+
+
+@pytest.mark.parametrize(
+    ("card", "recipe", "operator"),
+    [
+        (90, "tensorwise", "aten::_scaled_grouped_mm"),
+        (100, "mxfp8", "maester::triton_grouped_matmul"),
+    ],
+)
+def test_experts_in_float8(train, tmp_path, card, recipe, operator):
+    settings = (
+        SHORT | TRACED | {"model.n_layers": 1, "enable_float8": True, "float8_recipe": recipe}
+    )
+    outcome = train("qwen3_30b_a3b", settings, ranks=8, card=card)
+    outcome.assert_clean(host_waits=1)
+    assert {operator, "aten::_scaled_mm"} <= traced_operators(tmp_path)
+
+
+def test_a_narrow_models_gate_and_capped_loss_take_tritons_kernels_on_every_card(train):
+    sizes = {"n_layers": 1, "sliding_window": 0, "logit_softcap": 30}
+    settings = {
+        "model": sizes,
+        "train_batch_size": 1,
+        "global_batch_size": 8,
+        "z_loss_weight": 1e-4,
+    }
+    outcome = train("gemma3_1b", settings, ranks=8)
+    outcome.assert_clean()
+    assert {each.name for each in own_kernels(outcome)} == {"_gate_gradient", "_cross_entropy"}
+    assert_all_fit(own_kernels(outcome), SHARED_BYTES)
+
+
+def test_symmetric_memory_stays_off_across_nodes(train):
+    outcome = train(
+        "llama3_8b", EAGER | {"enable_symmetric_memory": True, "global_batch_size": 16}, 16
+    )
+    (warning,) = outcome.warnings
+    assert (
+        outcome.status == 0
+        and "enable_symmetric_memory stays off: the GPUs of ranks 0 to 15" in warning
+    )
 
 
 def test_tensor_and_context_parallelism_with_replicas(train):

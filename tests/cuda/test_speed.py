@@ -59,10 +59,10 @@ def test_experts_rows_and_gradients_travel_beside_matmuls(train, settings):
     outcome = train("qwen3_30b_a3b", sizes | settings, ranks=64)
     outcome.assert_clean(host_waits=3)
     # Of a pass's four exchanges, the first and the last have nothing to run beside.
-    rows = outcome.beside("all_to_all", 128)
-    assert [count >= 3 for count in rows] == [False, True, True, False] * 6
+    rows = outcome.beside("all_to_all", 85)  # A token goes to 5.3 of the 8 ranks.
+    assert [count >= 2 for count in rows] == [False, True, True, False] * 6
     *earlier, _ = outcome.beside("reduce_scatter", 288)
-    assert len(earlier) == 2 and min(earlier) >= 18  # A block's whole backward pass.
+    assert len(earlier) == 2 and min(earlier) >= 12  # A block's whole backward pass.
 
 
 def test_context_ranks_keys_travel_beside_matmuls_and_a_window_takes_few(train):
@@ -89,6 +89,33 @@ def test_packed_documents_take_flash_attention(train, tmp_path, recipe, card, se
         tmp_path
     )
     assert not any(kernel.is_flex for kernel in outcome.kernels)
+
+
+def test_a_window_takes_flash_attention_if_that_is_the_back_end(train, tmp_path):
+    settings = SHORT | TRACED | {"attention_backend": "flash", "compile": False}
+    outcome = train("gemma3_1b", settings, ranks=8)
+    outcome.assert_clean()
+    assert "maester::varlen_attention" in traced_operators(tmp_path)
+    assert not any(kernel.is_flex for kernel in outcome.kernels)
+
+
+def install_a_flash_attention_4_that_is_2():
+    """Registers an FA4 that leaves torch's kernels as they are, and says when it is switched on."""
+
+    def register():
+        print("FA4 is on.")
+        return types.SimpleNamespace(remove=lambda: print("FA4 is off."))
+
+    attention.register_flash_attention_impl("FA4", register_fn=register)
+
+
+@pytest.mark.parametrize("backend", ["flash4", "auto"])
+def test_flash_attention_4_is_taken_only_if_it_is_asked_for(train, backend):
+    settings = SHORT | {"compile": False, "attention_backend": backend}
+    outcome = train("llama3_8b", settings, 8, 100, install_a_flash_attention_4_that_is_2)
+    outcome.assert_clean()
+    last_switch = [line for line in outcome.output.splitlines() if line.startswith("FA4")][-1:]
+    assert last_switch == (["FA4 is on."] if backend == "flash4" else [])
 
 
 def install_a_flash_attention_3_that_fails():

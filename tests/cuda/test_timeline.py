@@ -224,3 +224,47 @@ def test_an_unknown_constant_is_refused(capsys):
     with pytest.raises(SystemExit):
         main(["--load", "step.json", "--set", '{"hmb": 1}'])
     assert "no constants named ['hmb']" in capsys.readouterr().err
+
+
+OWN_KERNELS = """
+import torch
+import torch.distributed as dist
+
+from maester.kernels.gate import gated_linear
+from maester.kernels.grouped import grouped_matmul
+from maester.kernels.rows import sum_of_rows
+
+dist.init_process_group("nccl")
+stack = torch.ones(4, 128, 64, device="cuda", dtype=torch.float16, requires_grad=True)
+x, down = stack.new_ones(256, 64), stack.new_ones(32, 64)
+counts, optimizer = torch.full((4,), 64, device="cuda"), torch.optim.SGD([stack])
+for _ in range(5):
+    gated_linear(grouped_matmul(x, stack.mT, counts), down, "silu").sum().backward()
+    sum_of_rows(x, counts.new_zeros(100, 2))
+    optimizer.step()
+"""
+
+
+def test_maesters_own_kernels_cost_their_flops_and_their_bytes(tmp_path):
+    (script := tmp_path / "script.py").write_text(OWN_KERNELS)
+    saved = tmp_path / "step.json"
+    subprocess.check_output(
+        [sys.executable, "-m", "tests.cuda.timeline", "--save", saved, "1", script]
+    )
+    work = {each.label.split()[0]: each.work for each in Step.load(saved).operations}
+    grouped = Matmul(
+        2 * 256 * 64 * 128,
+        64,
+        approx(2 * (256 * 64 + 4 * 128 * 64 + 256 * 128), abs=16),
+        "triton_matmul",
+    )
+    assert (
+        work["maester::triton_grouped_matmul"]
+        == work["maester::triton_grouped_gradient"]
+        == grouped
+    )
+    moved = 2 * (256 * 32 + 32 * 64 + 2 * 256 * 128)
+    assert work["maester::triton_gate_gradient"] == Matmul(
+        2 * 256 * 32 * 64, 32, moved, "triton_matmul"
+    )
+    assert work["maester::sum_of_rows"] == MemoryTraffic(2 * 64 * (256 + 100) + 8 * 200)

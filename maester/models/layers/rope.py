@@ -64,10 +64,9 @@ class Rope:
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Applies RoPE to x, (batch, length, heads, head_dim), as far as the table is wide."""
     width = 2 * cos.size(-1)
-    if width == x.size(-1):
-        rotary, rest = x, []
-    else:
-        rotary, rest = x[..., :width], [x[..., width:]]
-    x1, x2 = rotary.float().chunk(2, dim=-1)
-    halves = [(x1 * cos - x2 * sin).to(x.dtype), (x2 * cos + x1 * sin).to(x.dtype)]
-    return torch.cat([*halves, *rest], -1)
+    if width < x.size(-1):
+        return torch.cat([rotate(x[..., :width], cos, sin), x[..., width:]], -1)
+    # The halves trade places by a flip, which unlike a concatenation fuses with what is around it.
+    halves = x.float().unflatten(-1, (2, -1))
+    rotated = halves * cos[..., None, :] + halves.flip(-2) * torch.stack([-sin, sin], -2)
+    return rotated.flatten(-2).to(x.dtype)

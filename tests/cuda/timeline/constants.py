@@ -71,6 +71,8 @@ class Constants:
     """Packed documents have this length, or else that of the sequence."""
     flex_window: float = math.inf
     """FlexAttention has this sliding window, or else is causal."""
+    flex_context_ranks: int = 1
+    """FlexAttention's keys are those of this many ranks."""
 
 
 WITHOUT_HOST = {"host": 0, "launch": 0}

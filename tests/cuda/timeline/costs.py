@@ -37,7 +37,9 @@ def _kernel_seconds(work, constants):
 
 def _attention_seconds(work, constants):
     length = work.length if work.api == "sdpa" else min(work.length, constants.document)
-    window = constants.flex_window if work.api == "flex" else work.window or math.inf
+    window = work.window or math.inf
+    if work.api == "flex":
+        length, window = length * constants.flex_context_ranks, constants.flex_window
     keys = min(length, window)
     if work.is_causal:  # The first queries of a sequence see fewer keys than that.
         keys -= keys**2 / (2 * max(1, length))
