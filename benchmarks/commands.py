@@ -31,7 +31,7 @@ def seconds_of(folder: Path, *words: object) -> float:
 
 
 def write_inputs(folder: Path, size: dict[str, int]) -> None:
-    """Writes the standard library's code as text, copies of the toy's conversations, and configs."""
+    """Writes the standard library as text, copies of the toy's conversations, and configs."""
     build_toy_corpus(folder / "toy")
     texts = [path.read_text() for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))]
     with (folder / "text.jsonl").open("w") as file:

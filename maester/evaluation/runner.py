@@ -71,7 +71,8 @@ class Runner:
         self.share = mesh.data_rank * dims.cp + mesh.context.get_local_rank()
         self.row_tokens = 2048 if on_cpu else 8192
         self._logits_at_once = 2**23 if on_cpu else 2**27
-        self._token_multiple = math.lcm(dims.tp, float8.MULTIPLE if step.enable_float8 else 1)
+        for_float8 = float8.size_multiple(step.float8_recipe) if step.enable_float8 else 1
+        self._token_multiple = math.lcm(dims.tp, for_float8)
         self._fewest_tokens = 2 if dims.ep > 1 else 1  # Tokens travel to experts in two chunks.
 
         itemsize = getattr(torch, step.mixed_precision_param).itemsize

@@ -9,10 +9,14 @@ from torch import Tensor
 from maester.kernels.libraries import import_quietly
 from maester.torch_compat import emulate_precision_casts
 
-MULTIPLE = 16
-"""Every size of a float8 matmul must be a multiple of this."""
-MX_BLOCK = 32
-"""In MXFP8, this many elements of a sum share a scale. Every size must be a multiple of it."""
+_MULTIPLE = 16
+_MX_BLOCK = 32
+"""In MXFP8, this many elements of a sum share a scale."""
+
+
+def size_multiple(recipe: str) -> int:
+    """Returns the number that must divide every size of a matmul under that recipe."""
+    return _MX_BLOCK if recipe == "mxfp8" else _MULTIPLE
 
 
 class Mxfp8Matmul:
@@ -27,7 +31,7 @@ class Mxfp8Matmul:
         # The compiler makes the casts, as torchao's own need an extension built for this torch.
         self._options = (
             *[torch.float8_e4m3fn] * 3,  # For the input, the weight and the gradient.
-            MX_BLOCK,
+            _MX_BLOCK,
             kernels.EMULATED if is_emulated else kernels.AUTO,
             config.MXFP8Dim0CastKernelChoice.TORCH,
             config.MXFP8Dim1CastKernelChoice.TORCH,
@@ -50,7 +54,7 @@ class Float8Matmul:
             round_scales_to_power_of_2=True,
             emulate=plain or device.type == "cpu",
         )
-        sample = library.Float8Linear(MULTIPLE, MULTIPLE, config=self._config, device="meta")
+        sample = library.Float8Linear(_MULTIPLE, _MULTIPLE, config=self._config, device="meta")
         self._linear_mm_config = sample.linear_mm_config
         self._function = library.matmul_with_hp_or_float8_args
         if recipe == "rowwise":  # Else inductor may round a row and its scale differently.

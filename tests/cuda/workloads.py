@@ -26,7 +26,7 @@ class Workload(NamedTuple):
 
 
 def _fresh(name, flavor, ranks, sequences, **more):
-    """Pretrains a model at 4,096 tokens, with that many sequences a rank and the default settings."""
+    """Pretrains a model with the default settings, on that many sequences a rank."""
     settings = {"model_name": name, "flavor": flavor, "seq_len": 4096, **more}
     return Workload("gemma3_1b", ranks, ranks * sequences, tuple(settings.items()))
 

@@ -11,7 +11,7 @@ from maester.config.settings import ParallelSettings
 from maester.errors import UserError
 from maester.hardware.cards import Card, has_mxfp8
 from maester.hardware.device import has_host_memory_only
-from maester.kernels.float8 import MULTIPLE, MX_BLOCK, Float8Matmul, Mxfp8Matmul
+from maester.kernels.float8 import Float8Matmul, Mxfp8Matmul, size_multiple
 from maester.kernels.grouped_float8 import Float8GroupedMatmul
 from maester.models.decoder import Decoder
 from maester.models.layers.base import declared
@@ -90,7 +90,7 @@ def _problem(
             return "does not apply to NF4 weights. Remove load_in_4bit"
         shape = layer.specs["weight"].shape_on_rank(settings.tensor_parallel_degree)
         sizes |= {f"the output of {name}": shape[-2], f"the input of {name}": shape[-1]}
-    multiple = MX_BLOCK if is_mx else MULTIPLE
+    multiple = size_multiple(settings.float8_recipe)
     for name, size in sizes.items():
         if size % multiple:
             found = f"{name} is {size:g} on a rank"
