@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,27 +21,45 @@ def size_multiple(recipe: str) -> int:
 
 
 class Mxfp8Matmul:
-    """Multiplies in MXFP8, whose scales Blackwell's tensor cores apply by themselves."""
+    """Multiplies in MXFP8, whose scales Blackwell's tensor cores apply by themselves.
+
+    torchao's own layer for this is in a package that, in 0.18, does not import with Triton 3.9.
+    """
 
     def __init__(self, device: torch.device, plain: bool = False):
         """The `plain` form, which is a CPU's too, rounds the same and multiplies in more bits."""
-        self._function = import_quietly("torchao.prototype.moe_training.mxfp8_linear").mx_mm
-        config = import_quietly("torchao.prototype.mx_formats.config")
-        kernels = import_quietly("torchao.quantization.quantize_.common").KernelPreference
-        is_emulated = plain or device.type == "cpu"
-        # The compiler makes the casts, as torchao's own need an extension built for this torch.
-        self._options = (
-            *[torch.float8_e4m3fn] * 3,  # For the input, the weight and the gradient.
-            _MX_BLOCK,
-            kernels.EMULATED if is_emulated else kernels.AUTO,
-            config.MXFP8Dim0CastKernelChoice.TORCH,
-            config.MXFP8Dim1CastKernelChoice.TORCH,
-            config.ScaleCalculationMode.RCEIL,  # A scale is rounded up, so no value saturates.
-            False,  # The weight's gradient is multiplied in MXFP8 too.
-        )
+        import_quietly("torchao.prototype.mx_formats.mx_tensor")
+        torch.compiler.allow_in_graph(_Mxfp8)  # Dynamo cannot trace torchao's tensors.
+        self._is_emulated = plain or device.type == "cpu"
 
     def __call__(self, a: Tensor, b: Tensor) -> Tensor:
-        return self._function.apply(a.contiguous(), b.t(), *self._options)
+        return _Mxfp8.apply(a.flatten(0, -2), b, self._is_emulated).unflatten(0, a.shape[:-1])
+
+
+class _Mxfp8(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, is_emulated: bool) -> Tensor:
+        ctx.save_for_backward(a, b)
+        ctx.is_emulated = is_emulated
+        return _mx_matmul(a, b, is_emulated)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        a, b = ctx.saved_tensors
+        grad_b = _mx_matmul(grad.T, a, ctx.is_emulated).T if ctx.needs_input_grad[1] else None
+        return _mx_matmul(grad, b.T, ctx.is_emulated), grad_b, None
+
+
+def _mx_matmul(a: Tensor, b: Tensor, is_emulated: bool) -> Tensor:
+    """Rounds both factors in blocks along the summed dimension, and multiplies them."""
+    library = import_quietly("torchao.prototype.mx_formats.mx_tensor")
+    kernels = library.KernelPreference.EMULATED if is_emulated else library.KernelPreference.AUTO
+    upwards = library.ScaleCalculationMode.RCEIL  # With scales rounded up, no value saturates.
+    left, right = (
+        library.MXTensor.to_mx(each.contiguous(), torch.float8_e4m3fn, _MX_BLOCK, upwards, kernels)
+        for each in (a, b.T)
+    )
+    return torch.mm(left, right.t())
 
 
 class Float8Matmul:

@@ -251,7 +251,8 @@ def test_maesters_own_kernels_cost_their_flops_and_their_bytes(tmp_path):
     subprocess.check_output(
         [sys.executable, "-m", "tests.cuda.timeline", "--save", saved, "1", script]
     )
-    work = {each.label.split()[0]: each.work for each in Step.load(saved).operations}
+    # The forward pass comes first, and so wins over the backward pass's use of the same kernel.
+    work = {each.label.split()[0]: each.work for each in Step.load(saved).operations[::-1]}
     grouped = Matmul(
         2 * 256 * 64 * 128,
         64,

@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from unittest import mock
 
@@ -77,7 +78,32 @@ def test_every_gradient_is_that_of_torchaos_layers(tiny, tmp_path, on_the_cpu, f
     assert error_of(first_step(tiny(None, **given))["gradients"], expected) > 0.02
 
 
-def test_mxfp8_gives_the_gradients_of_torchaos_layers(tiny, tmp_path, on_the_cpu):
+def mx_product(a, b):
+    """Each 32 elements of a sum share the power of two that just fits them."""
+
+    def rounded(x):
+        blocks = x.unflatten(-1, (-1, 32))
+        scales = torch.exp2(
+            torch.log2(blocks.abs().amax(-1, keepdim=True) / 448).ceil().clamp(min=-127)
+        )
+        return ((blocks / scales).to(torch.float8_e4m3fn).float() * scales).flatten(-2)
+
+    return rounded(a) @ rounded(b.T).T
+
+
+class MxLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight, x):
+        ctx.save_for_backward(weight, x[0])
+        return mx_product(x[0], weight.T)[None]
+
+    @staticmethod
+    def backward(ctx, grad):
+        weight, x = ctx.saved_tensors
+        return mx_product(grad[0].T, x), mx_product(grad[0], weight)[None]
+
+
+def test_mxfp8_gives_the_gradients_of_its_formula(tiny, tmp_path, on_the_cpu):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "head_dim": 32, "vocab_size": 320}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 2}
     torch.manual_seed(0)
@@ -87,13 +113,9 @@ def test_mxfp8_gives_the_gradients_of_torchaos_layers(tiny, tmp_path, on_the_cpu
     config = tiny(None, **given, enable_float8=True, float8_recipe="mxfp8")
     found = first_step(config)
 
-    library = import_quietly("torchao.prototype.moe_training.mxfp8_linear")
-    for name, layer in list(theirs.model.layers.named_modules()):
+    for layer in theirs.model.layers.modules():
         if isinstance(layer, torch.nn.Linear):
-            emulated = library.KernelPreference.EMULATED
-            new = library.MXFP8Linear(*layer.weight.shape[::-1], False, kernel_preference=emulated)
-            new.weight = layer.weight
-            theirs.model.layers.set_submodule(name, new)
+            layer.forward = partial(MxLinear.apply, layer.weight)
     ids, labels = (torch.from_numpy(found["samples"][name]) for name in ("input_ids", "labels"))
     F.cross_entropy(theirs(ids).logits[0], labels[0]).backward()
     expected = by_our_names(theirs, spec_of(config).model.architecture, lambda weight: weight.grad)
