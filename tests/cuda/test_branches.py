@@ -121,21 +121,23 @@ def test_without_triton_an_a100_loops_over_the_experts_and_says_so(train):
 @pytest.mark.parametrize(
     ("card", "recipe", "operator"),
     [
-        slow(90, "tensorwise", "aten::_scaled_grouped_mm"),
+        (90, "tensorwise", "aten::_scaled_grouped_mm"),
         (100, "mxfp8", "maester::triton_grouped_matmul"),
     ],
 )
-def test_experts_in_float8(train, tmp_path, card, recipe, operator):
+@pytest.mark.parametrize("compiles", [False, slow(True)])
+def test_experts_in_float8(train, tmp_path, card, recipe, operator, compiles):
     settings = (
         SHORT | TRACED | {"model.n_layers": 1, "enable_float8": True, "float8_recipe": recipe}
     )
-    outcome = train("qwen3_30b_a3b", settings, ranks=8, card=card)
+    outcome = train("qwen3_30b_a3b", settings | {"compile": compiles}, ranks=8, card=card)
+    outcome.output = outcome.output.replace("Warning: Without compile, float8", "")
     outcome.assert_clean(host_waits=1)
     assert {operator, "aten::_scaled_mm"} <= traced_operators(tmp_path)
 
 
 def test_a_narrow_models_gate_and_capped_loss_take_tritons_kernels_on_every_card(train):
-    sizes = {"n_layers": 1, "sliding_window": 0, "options": {"num_kv_shared_layers": 0}}
+    sizes = {"n_layers": 1, "sliding_window_pattern": 1, "options": {"num_kv_shared_layers": 0}}
     settings = {"model_name": "gemma4", "flavor": "E2B", "model": sizes, "z_loss_weight": 1e-4}
     outcome = train(
         "gemma3_1b", settings | {"train_batch_size": 1, "global_batch_size": 8}, ranks=8

@@ -239,7 +239,7 @@ stack = torch.ones(4, 128, 64, device="cuda", dtype=torch.float16, requires_grad
 x, down = stack.new_ones(256, 64), stack.new_ones(32, 64)
 counts, optimizer = torch.full((4,), 64, device="cuda"), torch.optim.SGD([stack])
 for _ in range(5):
-    gated_linear(grouped_matmul(x, stack.mT, counts), down, "silu").sum().backward()
+    gated_linear(grouped_matmul(x, stack.mT, counts), down, "silu").square().sum().backward()
     sum_of_rows(x, counts.new_zeros(100, 2))
     optimizer.step()
 """
