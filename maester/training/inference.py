@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import replace
 
 from maester.checkpoint.store import holding
 from maester.config import Config
@@ -28,7 +29,9 @@ def build_for_evaluation(
     mesh = Mesh.build(spec.dims, world.device, step.enable_cpu_offload)
     mesh.set_timeout(config.slow_timeout_seconds)
     connect(communicators_of(spec.dims, step, spec.model.build(), ()), mesh, world)
-    model = build_model(spec.model, mesh, step)
+    # Frozen weights are kept in the working precision, and so need no cast in each pass.
+    frozen = replace(spec.model, is_frozen=True, precision=step.mixed_precision_param)
+    model = build_model(frozen, mesh, step)
     return Runner(model, mesh, world, step, config), Validator(model, mesh, step, spec.held_out)
 
 
