@@ -18,6 +18,7 @@ Kernel = Literal[
     "loss",
     "norm",
     "gate",
+    "router",
     "grouped_matmul",
     "expert_dispatch",
     "float8_matmul",
@@ -105,7 +106,7 @@ class ParallelSettings(Group):
     fails is replaced by the plain form, with a warning."""
     plain_kernels: list[Kernel] = Field(default=[])
     """Kernels that always take their plain PyTorch form: `attention`, `inference_attention` (for
-    scoring and generation), `loss`, `norm`, `gate`, `grouped_matmul`, `expert_dispatch`,
+    scoring and generation), `loss`, `norm`, `gate`, `router`, `grouped_matmul`, `expert_dispatch`,
     `float8_matmul` or `nf4`."""
 
     @field_validator("data_parallel_shard_degree")

@@ -198,6 +198,14 @@ def has_grouped_matmul(tensor: torch.Tensor) -> bool:
     return has_kernel and tensor.dtype == torch.bfloat16
 
 
+def flushes_small_factors(device: torch.device, dtype: torch.dtype) -> bool:
+    """Returns whether matrix cores take subnormal numbers for zero, as an MI200's do in float16.
+
+    rocBLAS has another way to multiply gradients there, and a Triton kernel has none.
+    """
+    return dtype == torch.float16 and architecture_of(device) == "gfx90a"
+
+
 def has_scaled_grouped_matmul(device: torch.device, result: torch.dtype) -> bool:
     """Returns whether torch has a grouped matmul in float8 with a scale for each row."""
     return architecture_of(device) == "sm_90" and result == torch.bfloat16

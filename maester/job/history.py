@@ -102,13 +102,14 @@ class History:
         config: Config,
         fingerprints: dict[str, str],
         ranks: int | None,
+        device: str | None,
         set_by_stage: set[str],
         skips: dict[int, int],
         rewarm_share: float | None,
     ) -> None:
         """Records that the job goes on at `step`, and each setting that has changed.
 
-        `ranks` is None if the job has not been started anew, but has run into its next stage.
+        `ranks` and rank 0's `device` are None if the job has only run into its next stage.
         `set_by_stage` names the settings that the newly begun stages set, and other changes count
         as made by hand. A branch begins with the `skips` of its trunk.
         """
@@ -125,7 +126,9 @@ class History:
                 news["skips"] = skips
             if rewarm_share is not None:
                 news["rewarm_share"] = rewarm_share
-            events.append({"event": "start", "step": step, "ranks": ranks, **news})
+            events.append(
+                {"event": "start", "step": step, "ranks": ranks, "device": device, **news}
+            )
         if is_new_stage:
             unrecorded = {} if ranks else news
             events.append({"event": "stage", "step": step, **unrecorded, "stage": stage})

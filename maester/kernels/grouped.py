@@ -10,7 +10,7 @@ from torch import Tensor
 
 from maester.hardware.abilities import abilities_of
 from maester.hardware.compilers import has_triton
-from maester.hardware.device import has_grouped_matmul, makes_the_host_wait
+from maester.hardware.device import flushes_small_factors, has_grouped_matmul, makes_the_host_wait
 from maester.kernels.matmul import upcast
 from maester.torch_compat import grouped_mm, select_rows
 
@@ -99,13 +99,15 @@ def _tiled(ends: Tensor, *tensors: Tensor) -> tuple[list[Tensor], Tensor, Tensor
 
 @torch.library.custom_op("maester::grouped_matmul", mutates_args=())
 def grouped_operator(x: Tensor, matrices: Tensor, ends: Tensor, plain: bool) -> Tensor:
+    if not len(x):  # No token has chosen any of this rank's experts.
+        return x.new_empty(0, matrices.size(2))
     precision = x.dtype
     x, matrices = upcast(x).contiguous(), upcast(matrices)
     if plain:
         result = _plain_matmul(x, matrices, ends)
     elif _has_kernel(x, matrices):
         result = grouped_mm(x, matrices, ends)
-    elif has_triton(x.device):
+    elif _takes_triton(x):
         result = triton_matmul(x, matrices, ends, x.dtype, None, None)
     else:
         result = x.new_empty(len(x), matrices.size(2))
@@ -116,13 +118,15 @@ def grouped_operator(x: Tensor, matrices: Tensor, ends: Tensor, plain: bool) -> 
 
 @torch.library.custom_op("maester::grouped_gradient", mutates_args=())
 def _grouped_gradient(grad: Tensor, x: Tensor, ends: Tensor, plain: bool) -> Tensor:
+    if not len(x):
+        return x.new_zeros(len(ends), grad.size(1), x.size(1))
     precision = x.dtype
     grad, x = upcast(grad).contiguous(), upcast(x).contiguous()
     if plain:
         result = _plain_gradient(grad, x, ends)
     elif _has_kernel(x, grad):
         result = grouped_mm(grad.T, x, ends)
-    elif has_triton(x.device):
+    elif _takes_triton(x):
         result = _triton_gradient(grad, x, ends)
     else:
         result = torch.stack([grad[rows].T @ x[rows] for rows in _row_slices(ends)])
@@ -169,10 +173,14 @@ def falls_back_to_a_loop(
 
 
 def _has_kernel(x: Tensor, other: Tensor) -> bool:
-    """Returns whether torch's kernel applies. It needs some rows, each aligned to 16 bytes."""
+    """Returns whether torch's kernel applies. It needs rows that are aligned to 16 bytes."""
     sizes = (each.size(-1) * x.itemsize for each in (x, other))
     is_aligned = not any(each % 16 for each in (*sizes, x.data_ptr(), other.data_ptr()))
-    return len(x) > 0 and is_aligned and has_grouped_matmul(x)
+    return is_aligned and has_grouped_matmul(x)
+
+
+def _takes_triton(x: Tensor) -> bool:
+    return has_triton(x.device) and not flushes_small_factors(x.device, x.dtype)
 
 
 def _row_slices(ends: Tensor) -> list[slice]:

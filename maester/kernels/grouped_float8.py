@@ -83,7 +83,9 @@ def scaled_operator(
 ) -> Tensor:
     """Multiplies x, (rows, inputs), by `stack`, (groups, outputs, inputs), and by their scales."""
     row_scales, output_scales = row_scales.contiguous(), output_scales.contiguous()
-    if not plain and len(x) and has_scaled_grouped_matmul(x.device, dtype):
+    if not len(x):
+        return x.new_empty(0, stack.size(1), dtype=dtype)
+    if not plain and has_scaled_grouped_matmul(x.device, dtype):
         return scaled_grouped_mm(x, stack.mT, row_scales, output_scales, ends)
     if not plain and has_triton(x.device):
         return triton_matmul(x, stack.mT, ends, dtype, row_scales, output_scales)

@@ -21,13 +21,13 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     return (upcast(a) @ upcast(b)).to(a.dtype)
 
 
-def linear_into_float32(x: Tensor, weight: Tensor) -> Tensor:
+def linear_into_float32(x: Tensor, weight: Tensor, plain: bool = False) -> Tensor:
     """Returns `x @ weight.T` in float32, without rounding the result to the inputs' precision.
 
     Products of 16-bit numbers are exact in float32. So a GPU's tensor cores give what a float32
     matmul would, but for the order of the sum. The gradients are computed in 16 bits.
     """
-    if x.dtype == torch.float32 or not abilities_of(x.device).tuned_kernels:
+    if plain or x.dtype == torch.float32 or not abilities_of(x.device).tuned_kernels:
         return x.float() @ weight.float().T
     return _linear_into_float32(x.flatten(0, -2), weight.to(x.dtype)).unflatten(0, x.shape[:-1])
 

@@ -18,13 +18,11 @@ def normalize(x: Tensor, gain: Tensor | None, eps: float, kind: NormType) -> Ten
         assert gain is not None
         return liger.rms_norm(x, gain, eps)
     in_float32 = x.float()
-    # Scoring and generation run uncompiled, where a GPU's one kernel saves half of the bytes.
-    infers_on_a_gpu = x.is_cuda and not (torch.is_grad_enabled() or torch.compiler.is_compiling())
-    if kind == "compiled_rmsnorm" and not infers_on_a_gpu:
+    if kind == "compiled_rmsnorm":
         # The compiler fuses these elementary operations with their neighbours.
         assert gain is not None
         result = in_float32 * torch.rsqrt(in_float32.square().mean(-1, keepdim=True) + eps) * gain
-    elif kind in ("compiled_rmsnorm", "rmsnorm"):
+    elif kind == "rmsnorm":
         result = F.rms_norm(in_float32, x.shape[-1:], gain, eps)
     else:
         result = F.layer_norm(in_float32, x.shape[-1:], gain, None, eps)

@@ -51,7 +51,7 @@ def plan_report(
     reports, saves = [], []
     for span in spans:
         with blaming(config, span.number):
-            report, stage_saves = _stage_report(span, ranks, mfu)
+            report, stage_saves = _stage_report(span, ranks, mfu, is_as_it_ran=gbit is None)
         reports.append(report)
         saves.append(stage_saves)
     # The steps of `num_epochs` depend on the data, which a plan does not open.
@@ -102,7 +102,9 @@ def planned_estimate(
     return decided(Estimate.of(config, step, model, dims, machine, earlier, frozen))
 
 
-def _stage_report(span: Span, ranks: int, mfu: float | None) -> tuple[dict[str, Any], Saves]:
+def _stage_report(
+    span: Span, ranks: int, mfu: float | None, is_as_it_ran: bool
+) -> tuple[dict[str, Any], Saves]:
     config = span.config
     device = None if config.gpu else torch.device(device_type(config.device))
     spec, warnings = planned_model(config)
@@ -112,7 +114,7 @@ def _stage_report(span: Span, ranks: int, mfu: float | None) -> tuple[dict[str, 
     best = recommend(estimate)
 
     tokens = None if config.num_epochs else span.steps * estimate.step.global_batch * config.seq_len
-    pace = pace_of(estimate, config, mfu)
+    pace = pace_of(estimate, config if is_as_it_ran else None, mfu)
     last_step = config.checkpoint_interval if config.num_epochs else span.last
     saves = Saves(config.part(CheckpointSettings), estimate, span.first, last_step)
     report = {

@@ -68,6 +68,8 @@ def usable_settings(
         reasons["enable_compiled_autograd"] = why
     if dims.dp_shard * dims.cp == 1:
         reasons["enable_symmetric_memory"] = "FSDP2 has no ranks to shard the weights over"
+    if step.enable_async_tensor_parallel and dims.tp > 1:
+        reasons["enable_symmetric_memory"] = "async tensor parallelism needs another kind of it"
     wanted = {name: reason for name, reason in reasons.items() if getattr(step, name)}
     warnings += [f"{name} stays off: {why}." for name, why in wanted.items()]
     changes: dict[str, Any] = dict.fromkeys(wanted, False)

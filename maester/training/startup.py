@@ -17,7 +17,7 @@ from maester.distributed.hosts import load_same_code
 from maester.distributed.world import World
 from maester.errors import UserError, first_line
 from maester.files import writing
-from maester.hardware.device import free_cached_memory
+from maester.hardware.device import device_name, free_cached_memory
 from maester.hardware.pinned import free_cached_pinned_memory
 from maester.job.folder import JobFolder, keep_checkpoints
 from maester.job.history import History
@@ -53,7 +53,7 @@ def run_job(config: Config, world: World) -> int:
         # The job is accepted. From here on its folder changes.
         requests = StopRequests(folder if is_rank0 else None)
         cleanup.enter_context(requests.listening())
-        world.from_rank0(partial(_open_folder, job, lock, world.size))
+        world.from_rank0(partial(_open_folder, job, lock, world))
         with _console(job.current, world) as console:
             lock.warn_if_unsupported(console.warn)
             world.from_rank0(partial(_set_damaged_aside, folder, damaged, console))
@@ -112,12 +112,12 @@ def _console(spec: RunSpec, world: World) -> closing[Console]:
     return closing(Console(log, on_screen=is_rank0))
 
 
-def _open_folder(job: JobSpec, lock: JobLock, ranks: int) -> None:
+def _open_folder(job: JobSpec, lock: JobLock, world: World) -> None:
     """Locks and claims the job's folder, and writes its history, configs and status."""
     folder = job.current.job
     lock.take()
     claim(folder)
-    _record_start(job, ranks)
+    _record_start(job, world)
     keep_checkpoints(names_of_starting_weights(job.stored))
     with writing(folder.root):
         save_given_config(job.given, folder.root)
@@ -125,8 +125,8 @@ def _open_folder(job: JobSpec, lock: JobLock, ranks: int) -> None:
     folder.write_status("running", step=job.current.span.first - 1)
 
 
-def _record_start(job: JobSpec, ranks: int | None) -> None:
-    """Adds this start to the history. Without `ranks`, a running job has begun its next stage."""
+def _record_start(job: JobSpec, world: World | None) -> None:
+    """Adds this start to the history. Without `world`, a running job has begun its next stage."""
     spec, span = job.current, job.current.span
     history = History(spec.job)
     earlier = history.period_of(span.first)
@@ -136,7 +136,8 @@ def _record_start(job: JobSpec, ranks: int | None) -> None:
         stage=span.number,
         config=spec.config,
         fingerprints=spec.data.fingerprints,
-        ranks=ranks,
+        ranks=world.size if world else None,
+        device=device_name(world.device) if world else None,
         set_by_stage=set_by_stages(job.stored, earlier.stage if earlier else 0, span.number),
         skips=spec.skips,
         rewarm_share=rewarm.share if rewarm and rewarm.step == span.first - 1 else None,

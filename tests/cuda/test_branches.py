@@ -107,7 +107,7 @@ def test_an_a100_takes_tritons_grouped_matmul_which_also_fits_amds_cards(train):
         "_copy_to_rows",
         "_sum_of_rows",
     }
-    assert "grouped_matmul, expert_dispatch" in outcome.output
+    assert "router, grouped_matmul, expert_dispatch" in outcome.output
     assert_all_fit(outcome.kernels, ["sm_80", "sm_89", *AMD])
 
 

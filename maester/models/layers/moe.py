@@ -32,8 +32,13 @@ class Routing(NamedTuple):
 class Gate(Linear):
     """Computes the router's logits in float32, whatever the working precision."""
 
+    is_plain = False
+
+    def use_plain_kernel(self) -> None:
+        self.is_plain = True
+
     def multiply(self, x: Tensor) -> Tensor:
-        return linear_into_float32(x, self.value())
+        return linear_into_float32(x, self.value(), self.is_plain)
 
 
 class Router(Layer):
@@ -125,7 +130,7 @@ class Experts(Layer):
         `counts` says how many rows each expert has. The router's `weights`, (rows, 1), apply before
         the last matmul, so that backward does not need that matmul's results.
         """
-        if self.joins_gate_and_up:
+        if self.joins_gate_and_up and torch.is_grad_enabled():  # Only the backward pass gains.
             stacks = [self.gate_proj.value(), self.up_proj.value()]
             gate, up = joined_grouped_matmul(x, stacks, counts).chunk(2, dim=1)
         else:

@@ -11,7 +11,7 @@ from maester.config.settings import ParallelSettings
 from maester.hardware.compilers import has_triton
 from maester.kernels import backends, liger
 from maester.kernels.attention import FLASH_WIDEST_HEAD, Mask
-from maester.kernels.gate import WIDEST_FUSED
+from maester.kernels.gate import GATES, WIDEST_FUSED
 from maester.kernels.matmul import matmul
 from maester.models.decoder import Decoder, MakeMask
 from maester.models.layers.attention import DotProduct
@@ -19,6 +19,7 @@ from maester.models.layers.base import modules_of
 from maester.models.layers.block import Block
 from maester.models.layers.feed_forward import FeedForward
 from maester.models.layers.linear import GroupedLinear, Linear
+from maester.models.layers.moe import Gate
 from maester.models.layers.norm import Norm
 from maester.models.transforms.float8 import use_float8
 from maester.models.transforms.lora import LoraLinear, LoraStack
@@ -41,6 +42,9 @@ def choose_kernels(model: Decoder, settings: ParallelSettings, device: torch.dev
     if "grouped_matmul" in plain:
         for grouped in modules_of(model, GroupedLinear):
             grouped.use_plain_kernel()
+    if "router" in plain:
+        for gate in modules_of(model, Gate):
+            gate.use_plain_kernel()
     if "nf4" in plain:
         for module in model.modules():
             if isinstance(module, LoraLinear | LoraStack):
@@ -59,13 +63,17 @@ def choose_kernels(model: Decoder, settings: ParallelSettings, device: torch.dev
 
 def can_fuse_gate(layer: FeedForward, settings: ParallelSettings, device: torch.device) -> bool:
     """Says whether the layer gains by `gated_linear`, once its other two projections are fused."""
-    down = layer.down_proj
-    is_plain = type(layer) is FeedForward and type(down) is Linear and down.matmul is matmul
+    down, projections = layer.down_proj, (layer.gate_proj, layer.up_proj, layer.down_proj)
+    are_plain = all(
+        type(x) is Linear and x.matmul is matmul and not x.has_bias for x in projections
+    )
     return (
-        is_plain
+        type(layer) is FeedForward
+        and are_plain
+        and layer.gated is GATES[layer.activation]
         and down.weight.requires_grad
         and down.specs["weight"].shape[0] <= WIDEST_FUSED
-        and settings.mixed_precision_param != "float32"
+        and settings.mixed_precision_param == "bfloat16"
         and not settings.enable_async_tensor_parallel  # It only finds torch's own matmul.
         and "gate" not in settings.plain_kernels
         and has_triton(device)

@@ -22,12 +22,14 @@ from maester.kernels.gate import gated_linear
 from maester.kernels.grouped import grouped_matmul
 from maester.kernels.inference import Inference, KeyValueCache, NextTokens, Numbers, PrefixTree
 from maester.kernels.loss import VocabularyPart
+from maester.kernels.matmul import linear_into_float32
 from maester.kernels.norm import normalize
 from maester.kernels.rows import copy_to_rows, sum_of_rows
 from maester.models.layers.attention import DotProduct
 from maester.models.layers.base import Layer, modules_of
 from maester.models.layers.feed_forward import FeedForward
 from maester.models.layers.linear import GroupedLinear
+from maester.models.layers.moe import Gate
 from maester.models.layers.norm import Norm
 from maester.models.spec import ModelSpec
 from maester.models.transforms.float8 import expert_stacks, projections
@@ -112,7 +114,7 @@ class KernelCases:
         self.dtype: torch.dtype = getattr(torch, step.mixed_precision_param)
         self._settings = step.changed(**_REFERENCE) if is_reference else step
         self._decoder = ModelSpec(model.architecture, masks_documents=model.masks_documents).build()
-        self._is_quantized = bool(model.lora and model.lora.load_in_4bit)
+        self._lora = model.lora
         self._has_fused_gate = (
             model.lora is None and not model.is_frozen and self._gate_can_fuse(step, device)
         )
@@ -131,13 +133,15 @@ class KernelCases:
                 kernels.append("inference_attention")
         if self._has_fused_gate or (step.enable_liger and modules_of(decoder, FeedForward)):
             kernels.append("gate")
+        if modules_of(decoder, Gate) and self.dtype != torch.float32:
+            kernels.append("router")
         if modules_of(decoder, GroupedLinear):
             kernels.append("grouped_matmul")
         if self._dims.ep > 1:
             kernels.append("expert_dispatch")
         if step.enable_float8 and (projections(decoder) or expert_stacks(decoder)):
             kernels.append("float8_matmul")
-        if self._is_quantized:
+        if self._lora and self._lora.load_in_4bit:
             kernels.append("nf4")
         return [*kernels, "loss"]
 
@@ -148,6 +152,7 @@ class KernelCases:
             "attention": self._attention,
             "inference_attention": self._inference_attention,
             "gate": self._gate,
+            "router": self._router,
             "grouped_matmul": self._grouped_matmul,
             "expert_dispatch": self._expert_dispatch,
             "float8_matmul": self._float8_matmul,
@@ -282,12 +287,22 @@ class KernelCases:
         inputs = self._random_inputs((sum(_ROWS_OF_GROUPS) + 1, 2 * features), (dim, features))
         yield KernelCase(function, inputs)
 
-    def _grouped_matmul(self) -> Iterator[KernelCase]:
-        yield self._of_groups(partial(grouped_matmul, plain=self._is_plain("grouped_matmul")))
+    def _router(self) -> Iterator[KernelCase]:
+        shape = self._weight_shape(modules_of(self._decoder, Gate)[0])
+        function = self._compiled(partial(linear_into_float32, plain=self._is_plain("router")))
+        yield KernelCase(function, self._random_inputs((2, _BLOCK, shape[1]), shape))
 
-    def _of_groups(self, matmul: Callable[[Tensor, Tensor, Tensor], Tensor]) -> KernelCase:
+    def _grouped_matmul(self) -> Iterator[KernelCase]:
+        matmul = partial(grouped_matmul, plain=self._is_plain("grouped_matmul"))
+        outputs, inputs = self.group_shape()
+        yield self._of_groups(matmul, (outputs, inputs))
+        if self._lora and self._lora.r % 8:  # torch's kernel then leaves the adapters to Triton's.
+            yield self._of_groups(matmul, (self._lora.r, inputs))
+
+    def _of_groups(
+        self, matmul: Callable[[Tensor, Tensor, Tensor], Tensor], shape: tuple[int, int]
+    ) -> KernelCase:
         counts = torch.tensor(_ROWS_OF_GROUPS, device=self._device)
-        shape = self.group_shape()
         inputs = self._random_inputs((sum(_ROWS_OF_GROUPS), shape[1]), (len(counts), *shape))
         return KernelCase(self._compiled(lambda x, stack: matmul(x, stack.mT, counts)), inputs)
 
@@ -310,7 +325,7 @@ class KernelCases:
             inputs = self._random_inputs((2, _BLOCK, shape[1]), shape)
             yield KernelCase(self._compiled(lambda x, weight: matmul(x, weight.t())), inputs)
         if stack := next(iter(expert_stacks(self._decoder).values()), None):
-            yield self._of_groups(stack.matmul)
+            yield self._of_groups(stack.matmul, self.group_shape())
 
     def _nf4(self) -> Iterator[KernelCase]:
         dim = self._decoder.architecture.dim

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from maester.config import Config
 from maester.config.settings import IGNORED, LossSettings
 from maester.hardware.device import device_type
 from maester.kernels import nf4
@@ -19,6 +20,10 @@ from maester.kernels.grouped import grouped_matmul
 from maester.kernels.grouped_float8 import Float8GroupedMatmul
 from maester.kernels.loss import LinearCrossEntropy
 from maester.kernels.rows import copy_to_rows, sum_of_rows
+from maester.models.layers.feed_forward import FeedForward
+from maester.models.layers.linear import Linear
+from maester.models.registry import resolve_architecture
+from maester.models.transforms.kernels import can_fuse_gate
 from tests.support.compare import assert_all_close, relative_error
 from tests.support.interpreter import own_triton_kernels, skip_without_triton
 
@@ -171,3 +176,16 @@ def test_the_loss_in_one_pass(launched, z_weight, softcap, size):
     ):
         compare(lambda *x: loss(*x, labels, factor), exact, [size * hidden, weight], 2e-5)
     assert launched == {"_cross_entropy"}
+
+
+def test_a_layer_with_a_bias_or_another_gate_is_not_fused():
+    settings, sizes = (
+        Config(),
+        resolve_architecture(Config(model_name="llama3", flavor="debugmodel"), 64),
+    )
+    with torch.device("meta"):
+        usual, biased, gated_otherwise = (FeedForward(sizes) for _ in range(3))
+        biased.up_proj = Linear(sizes.dim, sizes.ffn_dim, "colwise", bias=True)
+    gated_otherwise.use_gate(torch.mul)
+    fused = [can_fuse_gate(each, settings, DEVICE) for each in (usual, biased, gated_otherwise)]
+    assert fused == [True, False, False]

@@ -4,9 +4,11 @@ from dataclasses import replace
 
 import pytest
 
+from maester.cluster.submit import submit
 from maester.config import load_config
 from maester.hardware.cards import _CARDS, card_named, recognize
 from maester.hardware.speeds import _UNKNOWN, speeds_of
+from maester.job.folder import JobFolder
 from maester.planning.pace import pace_of
 from maester.resolve.plan import plan_report, planned_estimate, planned_model
 from tests.support.jobs import run_job
@@ -115,7 +117,23 @@ def test_a_job_that_has_run_goes_by_its_own_speed_while_it_is_planned_alike(tiny
     assert plan["tokens_per_gpu_second"] == sorted(speeds)[1] and "measured" in plan["speed"]
     assert plan["gpu_hours"] == pytest.approx(4 * 8 * 48 / sorted(speeds)[1] / 3600)
     assert plan_report(config, 2)["speed"] is None
-    assert plan_report(config.changed(ac_mode="full"), 1)["speed"] is None
+    deeper = config.model.changed(n_layers=3)
+    others = {"ac_mode": "full", "global_batch_size": 16, "loss_chunk_tokens": 8, "model": deeper}
+    for name, value in (others | {"gpu": "H100"}).items():
+        assert plan_report(config.changed(**{name: value}), 1)["speed"] is None, name
+    assert plan_report(config, 1, gbit=1)["speed"] is plan_report(config, 1, 0.4)["speed"] is None
+
+
+def test_submit_takes_a_speed_that_was_measured_on_the_same_card(tiny):
+    run_job(config := tiny(train_num_steps=3, mixed_precision_param="bfloat16"))
+    history = JobFolder.of(config).history
+    history.write_text(history.read_text().replace('"CPU"', '"NVIDIA H100 80GB HBM3"'))
+    for card, source in {"H100": "as measured", "H200": "as estimated"}.items():
+        said = []
+        submit(
+            config.changed(gpu=card, gpus_per_node=1, train_num_steps=9), True, said.append, print
+        )
+        assert source in "".join(said)
 
 
 def test_a_run_on_another_device_says_nothing_of_the_gpus(tiny):
