@@ -72,8 +72,8 @@ def score() -> None:
         spec = find_weights(config, world, overrides)
         settings = spec.model.speech
         assert settings
-        runner, _ = build_for_evaluation(spec, config, world, lambda _: None)
-        load_for_evaluation(spec, runner, config.seed)
+        runner, _, frozen = build_for_evaluation(spec, config, world, lambda _: None)
+        load_for_evaluation(spec, runner, frozen, config.seed)
         files, _ = open_prepared("data/speech/held-out", "", settings)
         rows = [file.read(row) for file in files for row in range(file.rows)]
         orders = {"held-out": np.arange(len(rows))}

@@ -11,7 +11,7 @@ from maester.models.layers.footprint import Footprint
 from maester.models.layers.linear import Linear
 from maester.models.layers.norm import Norm
 from maester.models.layers.rope import rotate
-from maester.objectives.base import Objective
+from maester.objectives.base import Needs, Objective
 
 __all__ = [
     "IGNORED",
@@ -25,6 +25,7 @@ __all__ = [
     "HfFormat",
     "Layer",
     "Linear",
+    "Needs",
     "Norm",
     "Objective",
     "rotate",

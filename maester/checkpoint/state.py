@@ -49,6 +49,8 @@ class State(BaseModel, extra="allow"):
     lora: LoraSettings | None = None
     speech: SpeechSettings | None = None
     speech_checksums: dict[str, str] = {}
+    has_reference: bool = False
+    """The tensors include a copy of the job's starting weights."""
     base_model: str | None = None
     """This names the starting weights, if transformers can load them as they are used here."""
     base_is_multimodal: bool | None = None

@@ -49,8 +49,8 @@ def answer_aloud(config: Config, world: World, overrides: Overrides, audio: Path
     for warning in spec.warnings:
         say_if_a_warning(f"Warning: {warning}")
     features = world.from_rank0(listen)
-    runner, _ = build_for_evaluation(spec, config, world, say_if_a_warning)
-    load_for_evaluation(spec, runner, config.seed)
+    runner, _, frozen = build_for_evaluation(spec, config, world, say_if_a_warning)
+    load_for_evaluation(spec, runner, frozen, config.seed)
     limit = overrides.get("evaluation.max_new_tokens")
     (ids,) = answers([features], spec, runner, int(limit) if limit else None)
 

@@ -4,7 +4,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from maester.cli.arguments import CONFIG_HELP, Parser, load_with_plugins, positive, warn_once
-from maester.config.settings import IGNORED
+from maester.config.settings import IGNORED, SIDE_IDS
 from maester.errors import UserError
 
 if TYPE_CHECKING:
@@ -42,8 +42,8 @@ def run(words: list[str]) -> int:
         provenance = [] if arguments.no_documents else data.provenance(batch, rows)
         source_names |= dict.fromkeys(data.sources)
         for number, row in enumerate(rows):
-            names = ("input_ids", "labels", "document_ids")
-            line: dict[str, Any] = {name: batch[name][row].tolist() for name in names}
+            names = ("input_ids", "labels", "document_ids", SIDE_IDS)
+            line: dict[str, Any] = {x: batch[x][row].tolist() for x in names if x in batch.arrays}
             if arguments.text:
                 line |= data.decoded(line)
             if provenance:

@@ -32,16 +32,17 @@ def run(words: list[str]) -> int:
     refuse_inside_the_data(out, config.dataset)
 
     from maester.data.chat.conversations import conversation_files
-    from maester.data.chat.packing import Packer
+    from maester.data.chat.opening import packer_of
     from maester.data.copies import repeats
+    from maester.resolve.data import data_spec_of
     from maester.resolve.start import newest_start
     from maester.resolve.tokenizer import find_model
 
     _, tokenizer, architecture = find_model(config, newest_start(config))
-    rules = tokenizer.rules(config.dataset, architecture.vocab_size)
+    spec = data_spec_of(config, tokenizer, architecture.vocab_size, global_batch=1)
     names = config.dataset.data_dirs
     files, warnings = conversation_files(names, "dataset.data_dirs")
-    header = Packer.of(config.sft, config.seq_len, tokenizer, rules).pack(files, out, print)
+    header = packer_of(spec).pack(files, out, print)
     for warning in [*tokenizer.warnings, *warnings, *repeats(header.files), *header.losses()]:
         warn(warning)
     print(f"{header}.\n\nTo train on them:\n\n[sft]\npacked_path = {json.dumps(str(out))}")

@@ -58,9 +58,9 @@ def _evaluate(
 
     for warning in spec.warnings:
         warn(warning)
-    runner, validator = build_for_evaluation(spec, config, world, say)
+    runner, validator, frozen = build_for_evaluation(spec, config, world, say)
     with closing(Evaluator(spec.evaluation, runner, warn)) as evaluator:
         evaluator.require_tasks()
-        load_for_evaluation(spec, runner, config.seed)
+        load_for_evaluation(spec, runner, frozen, config.seed)
         metrics = validator.run() | evaluator.scores()
         return _Results(spec.start, metrics, evaluator.samples(), evaluator.has_failed)

@@ -32,6 +32,7 @@ from maester.config.tuning import TuningSettings
 __all__ = [
     "IGNORED",
     "INPUT_FEATURES",
+    "SIDE_IDS",
     "AttentionBackend",
     "CheckpointSettings",
     "Config",
@@ -63,6 +64,9 @@ IGNORED = -100
 """A position with this label is not trained on."""
 INPUT_FEATURES = "input_features"
 """This names a batch's speech features, of shape (sequences, frames, width)."""
+SIDE_IDS = "side_ids"
+"""This names an array in a batch of pairs. The tokens of a sequence's pair n have 2n on the chosen
+side and 2n + 1 on the rejected one. Padding has -1."""
 
 DeviceType = Literal["auto", "cpu", "cuda", "xpu", "mps", "tpu", "xla"]
 LoadPart = Literal["model", "optimizer", "scheduler", "data"]
@@ -283,9 +287,10 @@ class ObjectiveSettings(Group):
     """Objective"""
 
     objective: str = "next_token"
-    """What is minimized: the next token's cross-entropy, or an objective from `plugins`."""
+    """What is minimized: `next_token` for the labels' cross-entropy, `dpo` for preferences between
+    pairs of answers, or an objective from `plugins`."""
     objective_cfg: dict[str, Any] = Field(default_factory=dict)
-    """The arguments of a plug-in's objective."""
+    """The objective's arguments. `dpo` takes `beta`, `length_normalized` and `sft_weight`."""
 
 
 class CheckpointSettings(Group):

@@ -30,7 +30,8 @@ class SftSettings(Group):
     `completion`, and `instruction` with `output`."""
     overlong: Literal["auto", "truncate", "drop", "refuse"] = "auto"
     """Whether to `truncate`, `drop` or `refuse` a conversation that is longer than `seq_len`.
-    `auto` truncates, but refuses the job if that would lose more than 1% of the trained tokens."""
+    `auto` truncates, but refuses the job if that would lose more than 1% of the trained tokens. A
+    pair is never truncated, and `auto` takes it for a bad record."""
     use_packed: bool = True
     """Put several conversations into a sequence. When false, each is padded to `seq_len`."""
     packed_path: PathText | None = None

@@ -52,6 +52,10 @@ def unused_settings(config: Config) -> list[str]:
         "enable_profiling": "traces_folder",
         "enable_memory_snapshot": "memory_snapshot_folder",
     }
+    if config.objective == "dpo":  # It has no cross-entropy, and always takes its logits in chunks.
+        names = "z_loss_weight label_smoothing enable_cut_cross_entropy"
+        needs[names] = (False, 'objective = "next_token"')
+        del switches["enable_cut_cross_entropy"]
     needs |= {names: (getattr(config, on), f"{on} = true") for on, names in switches.items()}
     speech_warnings = config.speech.unused() if config.speech else []
     return [*config.evaluation.unused(), *speech_warnings, *config.without_effect(needs)]

@@ -51,7 +51,7 @@ class Batch:
     arrays: Mapping[str, NDArray[Any]]
     """Each has the shape (sequences, seq_len, ...), except `INPUT_FEATURES`. All datasets give
     `input_ids`, `position_ids`, `labels`, which are the targets at those positions, and
-    `document_ids`, which are negative in padding."""
+    `document_ids`, which are negative in padding. Pairs also give `SIDE_IDS`."""
     after: Position
     """A job that has trained on this batch goes on from here."""
     sources: NDArray[Any] | None = None

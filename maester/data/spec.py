@@ -47,6 +47,8 @@ class DataSpec:
     """These are the steps and the tokens that are done, if the job is about to train."""
     has_default_tokenizer: bool = False
     """Neither the config nor starting weights name the tokenizer."""
+    has_pairs: bool = False
+    """The records of `[sft]` are pairs of a chosen and a rejected answer."""
 
     @property
     def settings(self) -> DatasetSettings:

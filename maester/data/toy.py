@@ -7,6 +7,7 @@ import shutil
 import sysconfig
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -33,9 +34,10 @@ metric_list: [{{metric: acc, aggregation: mean, higher_is_better: true}}]
 
 
 def build_toy_corpus(folder: Path) -> None:
-    """Writes `prose/`, `code/`, `held-out/`, `tokenizer/` and two sets of conversations into the
+    """Writes `prose/`, `code/`, `held-out/`, `tokenizer/`, conversations and preferences into the
     folder, unless that is done."""
     if (folder / "tokenizer" / MAIN_FILE).is_file():
+        _write_missing_records(folder)
         return
     if not is_vacant(folder):
         raise UserError(f"The demo writes its corpus to {folder}, which holds other files.")
@@ -53,12 +55,18 @@ def build_toy_corpus(folder: Path) -> None:
     for name, texts in (sources | {"held-out": held_out}).items():
         (partial / name).mkdir(parents=True)
         pq.write_table(pa.table({"text": texts}), partial / name / "0.parquet", row_group_size=256)
-    orders = _orders()
-    for name, chats in {"orders": orders[100:], "held-out-orders": orders[:100]}.items():
-        lines = (json.dumps({"messages": each}) + "\n" for each in chats)
-        (partial / f"{name}.jsonl").write_text("".join(lines))
+    _write_missing_records(partial)
     train_tokenizer([*sources["prose"], *sources["code"][::8]], _VOCABULARY, partial / "tokenizer")
     commit_folder(partial, folder)
+
+
+def _write_missing_records(folder: Path) -> None:
+    """Writes the conversations and the preferences, each with 100 held out."""
+    chats, pairs = zip(*_orders(), strict=True)
+    for name, records in {"orders": chats, "preferences": pairs}.items():
+        for prefix, part in {"": records[100:], "held-out-": records[:100]}.items():
+            if not (path := folder / f"{prefix}{name}.jsonl").exists():
+                write_text(path, "".join(json.dumps(each) + "\n" for each in part))
 
 
 def write_toy_task(folder: Path) -> Path:
@@ -87,8 +95,12 @@ def _scrambled(words: list[str], seed: int) -> list[str]:
     return [words[n] for n in permutation(len(words), seed)]
 
 
-def _orders() -> list[list[dict[str, str]]]:
-    """Returns conversations in which an order is written as a line of a ledger. All differ."""
+def _orders() -> list[tuple[dict[str, Any], dict[str, str]]]:
+    """Returns different orders, each as a conversation and as a pair.
+
+    The conversation writes the order as a line of a ledger. The pair prefers a confirmation that
+    has the number as a digit to one that repeats the order's word.
+    """
     numbers = ["two", "three", "four", "five", "six", "seven", "eight", "nine"]
     towns = ["Oslo", "Turku", "Porto", "Graz", "Lyon", "Cork", "Riga", "Bern"]
     colours = ["red", "green", "blue", "white", "black", "yellow"]
@@ -98,15 +110,17 @@ def _orders() -> list[list[dict[str, str]]]:
         "{3} needs {0} {1} {2}.",
         "Please ship {2} to {3}: {0}, all {1}.",
     ]
-    chats = []
+    orders = []
     combinations = itertools.product(range(8), colours, things, towns)
     for number, (count, colour, thing, town) in enumerate(combinations):
         question = asks[number % 3].format(numbers[count], colour, thing, town)
         answer = f"{town} | {thing} | {colour} | {count + 2}"
-        chats.append(
-            [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
-        )
-    return [chats[n] for n in permutation(len(chats), 0)]
+        turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+        pair = {"system": "Confirm each order.", "prompt": question}
+        for side, amount in {"chosen": count + 2, "rejected": numbers[count]}.items():
+            pair[side] = f"I will send {amount} {colour} {thing} to {town}."
+        orders.append(({"messages": turns}, pair))
+    return [orders[n] for n in permutation(len(orders), 0)]
 
 
 def _split(text: str, pattern: str) -> list[str]:

@@ -1,6 +1,7 @@
 """The decoder of every family. Parallelism is applied to it from outside."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -31,6 +32,12 @@ class DropoutSeeds:
     """A layer with dropout sets this, and the trainer then draws the seeds."""
     per_token: Tensor | None = None
     """These are the seeds, (batch, length). They are None outside training."""
+
+
+class ReferenceSwitch:
+    """Says whether LoRA's layers take their starting adapters. They all share one of these."""
+
+    is_on = False
 
 
 @dataclass(frozen=True)
@@ -71,6 +78,8 @@ class Decoder(Layer):
         self._tensor_rank, self._tensor_ranks = 0, 1
         self.input_multiplier = self.output_multiplier = 1.0
         self.dropout_seeds = DropoutSeeds()
+        self.reference_switch: ReferenceSwitch | None = None
+        """A model has one if it holds a copy of its starting adapters."""
         self.tok_embeddings = Embedding(model)
         self.input_adapter: Layer | None = None
         """A speech model has one, which makes input vectors of the encoder's features."""
@@ -179,6 +188,16 @@ class Decoder(Layer):
         if self.output:
             return self.output(x, function)
         return function(x, self.tok_embeddings.table() if tied_weight is None else tied_weight)
+
+    @contextmanager
+    def as_reference(self) -> Iterator[None]:
+        """Makes a model that holds its starting adapters run with those. Others do not change."""
+        switch = self.reference_switch or ReferenceSwitch()
+        switch.is_on = True
+        try:
+            yield
+        finally:
+            switch.is_on = False
 
     def use_masks(self, wrapper: Callable[[MakeMask], MakeMask]) -> None:
         """Changes how attention masks are made. `wrapper` gets the present mask maker."""

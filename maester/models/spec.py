@@ -1,6 +1,6 @@
 """From an architecture and its transforms to a decoder on the meta device."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from maester.models.layers.speech_adapter import SpeechAdapter
 from maester.models.registry import family_of
 from maester.models.transforms.lora import add_adapters
 from maester.models.transforms.mup import apply_mup
+from maester.models.transforms.reference import add_reference_adapters
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,16 @@ class ModelSpec:
     speech: SpeechSettings | None = None
     speech_checksums: dict[str, str] = field(default_factory=dict, hash=False)
     """These identify the weights of the `encoder` and the `codec`."""
+    has_reference: bool = False
+    """The job keeps its starting weights. With LoRA, the model then has a frozen copy of its
+    adapters, and otherwise the job has the `reference` beside it."""
+
+    @property
+    def reference(self) -> "ModelSpec | None":
+        """Returns the second model that holds the starting weights, if the job needs one."""
+        if self.lora or not self.has_reference:
+            return None
+        return replace(self, is_frozen=True, has_reference=False)
 
     def build(self, device: torch.device | None = None) -> Decoder:
         """Builds the decoder on the meta device, with `requires_grad` on what is trained.
@@ -57,6 +68,8 @@ class ModelSpec:
             if self.is_frozen and weight.is_floating_point():
                 weight.requires_grad_(False)
                 weight.data = weight.data.to(precision)
+        if self.lora and self.has_reference:
+            add_reference_adapters(model)
         return model
 
     def adapter_differences(self, other: "ModelSpec") -> dict[str, Any]:
@@ -77,6 +90,7 @@ class ModelSpec:
             "lora": self.lora,
             "speech": self.speech,
             "speech_checksums": self.speech_checksums,
+            "has_reference": self.has_reference,
         }
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from maester.config.settings import IGNORED
 from maester.data.dataset import Batch
 from maester.distributed.mesh import Mesh
 from maester.distributed.world import World
@@ -23,12 +23,13 @@ from maester.parallel.shards import local, piece_count
 class SourceLosses:
     """Sums the losses of a step's tokens by the data source that each comes from."""
 
-    def __init__(self, names: list[str], batch: Batch, mesh: Mesh):
+    def __init__(self, names: list[str], batch: Batch, counted: NDArray[np.bool_], mesh: Mesh):
+        """A source's sum is divided by the number of its tokens that are `counted`."""
         assert batch.sources is not None
         self._names = names
         self._ranks_per_sample = mesh.dims.world // mesh.dims.dp
         """Each of these ranks counts all labels of their samples."""
-        self._labels = np.bincount(batch.sources[batch["labels"] != IGNORED], minlength=len(names))
+        self._labels = np.bincount(batch.sources[counted], minlength=len(names))
         self._sources = shard_batch({"": np.array(batch.sources)}, mesh)[""]
         self._numbers = torch.arange(len(names), device=mesh.device)[:, None]
         self._sums = torch.zeros(len(names), device=mesh.device)

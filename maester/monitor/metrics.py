@@ -155,6 +155,8 @@ def _line(step: int, steps: int, metrics: Metrics) -> str:
         f"lr {metrics['lr']:.2e}",
         f"{metrics['tokens_per_second']:,.0f} tok/s",
     ]
+    if "reward_margin" in metrics:
+        parts[2:2] = [f"{x} {metrics[f'reward_{x}']:.3f}" for x in ("margin", "accuracy")]
     if "mfu" in metrics:
         parts.append(f"MFU {metrics['mfu']:.1%}")
     parts.append(f"{metrics['peak_memory_gib']:.2f} GiB")

@@ -9,16 +9,30 @@ from maester.config.settings import ObjectiveSettings
 from maester.distributed.mesh import Mesh
 from maester.errors import UserError, first_line
 from maester.models.decoder import Decoder
-from maester.objectives.base import NextToken, Objective
+from maester.objectives.base import Needs, NextToken, Objective
 from maester.objectives.distillation import Distillation
+from maester.objectives.dpo import Dpo
 from maester.objectives.load_balancing import LoadBalancing
 
-OBJECTIVES: dict[str, Callable[..., Objective]] = {"next_token": NextToken}
+OBJECTIVES: dict[str, Callable[..., Objective]] = {"next_token": NextToken, "dpo": Dpo}
 """This has each objective by the name that the settings use. Plug-ins add to it."""
 BUILT_IN = frozenset(OBJECTIVES)
 
 Objectives = dict[str, Objective]
 """The keys are those under which a checkpoint keeps the objectives' states."""
+
+
+def needs_of(settings: Config) -> Needs:
+    """Returns what the job's objective needs, without making it. An unknown one needs nothing."""
+    needs = getattr(OBJECTIVES.get(settings.objective), "needs", None)
+    if not isinstance(needs, Needs):
+        return Needs()
+    if needs.pairs and not settings.sft:
+        raise UserError(
+            f'objective = "{settings.objective}" trains on pairs of answers, which are written '
+            "and packed as conversations are. Add the table [sft]."
+        )
+    return needs
 
 
 def objective_of(settings: Config) -> tuple[str, Objective]:
@@ -37,6 +51,8 @@ def objective_of(settings: Config) -> tuple[str, Objective]:
         objective = OBJECTIVES[name](**settings.objective_cfg)
     except (TypeError, ValueError) as error:
         raise UserError(f"objective_cfg does not suit {name}: {first_line(error)}") from None
+    if needs_of(settings).reference and objective.frozen_weights:
+        raise UserError(f"The objective {name} can have a reference or frozen_weights, not both.")
     state_of(objective)  # A state that is not JSON should fail now, and not at the first save.
     return f"objective.{name}", objective
 

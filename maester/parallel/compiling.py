@@ -18,7 +18,7 @@ def compiled(function: Function, settings: ParallelSettings, **more: Any) -> Fun
     """Compiles the function if the job compiles. `more` goes to `torch.compile`."""
     if not settings.compile:
         return function
-    return torch.compile(function, **compile_options(settings), **more)
+    return torch.compile(function, **compile_options(settings) | more)
 
 
 def compile_options(settings: ParallelSettings) -> dict[str, Any]:

@@ -8,26 +8,24 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
-from torch.utils.checkpoint import checkpoint
 
 from maester.config.settings import INPUT_FEATURES, StepSettings
-from maester.distributed.collectives import all_gather
 from maester.distributed.dims import ParallelDims
 from maester.distributed.mesh import Mesh
 from maester.errors import UserError
 from maester.hardware.device import has_host_memory_only
+from maester.kernels.log_probs import LabelLogits
 from maester.kernels.loss import LinearCrossEntropy, Tally, Teacher, capped, chunk_tokens
 from maester.kernels.matmul import matmul
 from maester.models.decoder import Decoder, Segment
 from maester.models.layers.embedding import LMHeadFunction
 from maester.parallel.compiling import compiled
-from maester.parallel.context import whole_sequences
+from maester.parallel.context import shard_sequence, whole_sequences
 from maester.parallel.pipeline.links import Links
-from maester.parallel.tensor import Loss, gather_lm_head, split_loss
+from maester.parallel.tensor import LogProbs, Loss, gather_lm_head, split_log_probs, split_loss
 from maester.torch_compat import forget_forward_passes
 
 LossFunction = Callable[[Tensor, Mapping[str, Tensor]], Tensor]
@@ -55,7 +53,8 @@ class Microbatch:
     arrays: Mapping[str, Tensor]
     """These are the batch's arrays on the device, each (sequences, this context rank's tokens)."""
     factor: Tensor
-    """Each token's loss is multiplied by this: `loss_scale` over the global batch's labels."""
+    """Each token's loss is multiplied by this: `loss_scale` over what the objective counts in
+    the global batch, usually its labels."""
     loss_scale: Tensor | float = 1.0
     most_labels: int | None = None
     """The microbatch has at most this many labels, if the host knows that."""
@@ -90,14 +89,13 @@ class ParallelModel:
         self, decoder: Decoder, mesh: Mesh, settings: StepSettings, frozen: Decoder | None = None
     ):
         self.decoder = decoder
-        self.frozen = frozen
+        self.frozen = decoder if decoder.reference_switch else frozen
+        """With LoRA, the reference is the decoder itself under its starting adapters."""
         self.mesh = mesh
         self.links = Links(decoder, mesh, settings)
+        self._frozen_links = Links(self.frozen or decoder, mesh, settings)
         self._vocab = decoder.architecture.vocab_size
         self._softcap = decoder.architecture.logit_softcap
-        self._chunk_tokens = settings.loss_chunk_tokens or chunk_tokens(
-            self._vocab, has_host_memory_only(mesh.device), False, False
-        )
         self._last_stage_input: Callable[[], Tensor | None] = lambda: None
         make = loss_maker(settings, self._softcap)
         self._cross_entropy: Loss = (
@@ -105,6 +103,8 @@ class ParallelModel:
             if mesh.dims.tp > 1
             else make()
         )
+        self._log_probs = _log_probs_of(decoder, mesh, settings)
+        self._frozen_log_probs = _log_probs_of(self.frozen or decoder, mesh, settings)
 
     def cross_entropy(
         self, microbatch: Microbatch, labels: Tensor | None = None, teacher: Teacher | None = None
@@ -131,13 +131,11 @@ class ParallelModel:
         """
         arrays = {name: self.decoder.own_tokens(x) for name, x in _by_token(microbatch).items()}
         if self.frozen:
-            arrays["frozen_logits"] = _logits(
-                *self._with_whole_vocabulary(self.frozen_head(microbatch))
-            )
+            logits = partial(self._logits, softcap=self.frozen.architecture.logit_softcap)
+            arrays["frozen_logits"] = self._frozen_forward(microbatch, logits)
 
         def lm_head(hidden: Tensor, weight: Tensor) -> Tensor:
-            head = self._with_whole_vocabulary(HeadInputs(hidden, weight, self._softcap))
-            losses = function(_logits(*head), arrays)
+            losses = function(self._logits(hidden, weight, self._softcap), arrays)
             _require_shape(losses, hidden.shape[:-1], "token")
             self._tally(losses, microbatch)
             return losses.sum() * microbatch.factor
@@ -148,25 +146,37 @@ class ParallelModel:
         """Computes a loss that `function` gives for each whole sequence, without full logits.
 
         It gets the labels' log-probabilities, (sequences, seq_len) with 0 where there is no label,
-        and the whole arrays. With a frozen model, those include its `frozen_log_probs`.
+        and the whole arrays. With a frozen model, those include its `frozen_log_probs`. It returns
+        a loss for each sequence, or one for each token, which then counts for that token's source.
         """
-        arrays = {
-            name: whole_sequences(x, self.mesh.context) for name, x in _by_token(microbatch).items()
-        }
-        labels = self.decoder.own_tokens(microbatch["labels"])
+        context = self.mesh.context
+        arrays = {name: whole_sequences(x, context) for name, x in _by_token(microbatch).items()}
+
+        def log_probs(compute: LogProbs, hidden: Tensor, weight: Tensor) -> Tensor:
+            return compute(hidden, weight, microbatch["labels"], microbatch.most_labels)
+
         if self.frozen:
-            of_frozen = self._log_probs(self.frozen_head(microbatch), labels)
-            arrays["frozen_log_probs"] = self._gathered(of_frozen)
+            of_frozen = self._frozen_forward(microbatch, partial(log_probs, self._frozen_log_probs))
 
         def lm_head(hidden: Tensor, weight: Tensor) -> Tensor:
-            own = self._log_probs(HeadInputs(hidden, weight, self._softcap), labels)
-            self._tally(-own, microbatch)
-            losses = function(self._gathered(own), arrays)
-            _require_shape(losses, hidden.shape[:1], "sequence")
-            # Each rank that has a piece of the sequences computes the same loss.
-            return losses.sum() * microbatch.factor / (self.mesh.dims.tp * self.mesh.dims.cp)
+            if self.frozen:
+                arrays["frozen_log_probs"] = whole_sequences(of_frozen, context)
+            own = log_probs(self._log_probs, hidden, weight)
+            losses = function(whole_sequences(own, context), arrays)
+            is_by_token = losses.shape == arrays["labels"].shape
+            if not is_by_token:
+                _require_shape(losses, hidden.shape[:1], "sequence")
+            by_token = shard_sequence(losses, context) if is_by_token else -own
+            self._tally(self.decoder.own_tokens(by_token), microbatch)
+            return losses.sum() * microbatch.factor / self.ranks_per_sequence
 
         return self._forward(microbatch, lm_head)
+
+    @property
+    def ranks_per_sequence(self) -> int:
+        """Counts the ranks that have a piece of a sequence. In `sequence_loss`, all of them compute
+        its whole loss."""
+        return self.mesh.dims.tp * self.mesh.dims.cp
 
     def frozen_head(self, microbatch: Microbatch) -> HeadInputs:
         """Runs the frozen model up to its lm_head, which stays gathered until the step ends."""
@@ -186,10 +196,11 @@ class ParallelModel:
 
     def run_inner_stage(self, microbatch: Microbatch) -> Tensor:
         """Runs a pipeline's stage that is not the last, and returns what the next one takes."""
-        hidden = self._forward(microbatch, None)
         if self.frozen is None:
-            return hidden
-        return torch.cat([hidden, self._frozen_forward(microbatch, None)], dim=-1)
+            return self._forward(microbatch, None)
+        # The trained pass comes last, as it leaves its dropout seeds for the backward pass.
+        of_frozen = self._frozen_forward(microbatch, None)
+        return torch.cat([self._forward(microbatch, None), of_frozen], dim=-1)
 
     @property
     def stage_width(self) -> int:
@@ -206,8 +217,10 @@ class ParallelModel:
             hidden = (
                 None if segment.is_first else self.links.random_hidden(positions, self.stage_width)
             )
-            stage = StageInput(number, hidden, microbatch.arrays)
-            self.cross_entropy(replace(microbatch, stage=stage))
+            staged = replace(microbatch, stage=StageInput(number, hidden, microbatch.arrays))
+            if self.frozen:
+                self._frozen_forward(staged, None)
+            self.cross_entropy(staged)
 
     def end_step(self) -> None:
         if isinstance(self.frozen, FSDPModule):
@@ -236,21 +249,24 @@ class ParallelModel:
     @torch.no_grad()
     def _frozen_forward(self, microbatch: Microbatch, lm_head: LMHeadFunction | None) -> Tensor:
         assert self.frozen
-        segment, hidden = None, None
+        forward: Callable[..., Tensor | None] = self._frozen_links.forward
         if stage := microbatch.stage:
             _require_own_inputs(microbatch, stage)
-            segment = self.frozen.segments[stage.number]
-            if stage.hidden is not None:
-                hidden = stage.hidden[..., self.decoder.architecture.dim :].contiguous()
-        return self.frozen(
-            microbatch["input_ids"],
-            microbatch["position_ids"],
-            lm_head,
-            document_starts=microbatch.document_starts,
-            segment=segment,
-            hidden=hidden,
-            features=microbatch.arrays.get(INPUT_FEATURES),
-        )
+            hidden = stage.hidden
+            if hidden is not None:
+                hidden = hidden[..., self.decoder.architecture.dim :].contiguous()
+            forward = partial(
+                self.frozen, segment=self.frozen.segments[stage.number], hidden=hidden
+            )
+        with self.frozen.as_reference():
+            result = forward(
+                microbatch["input_ids"],
+                microbatch["position_ids"],
+                lm_head,
+                document_starts=microbatch.document_starts,
+                features=microbatch.arrays.get(INPUT_FEATURES),
+            )
+        return torch.zeros_like(microbatch.factor) if result is None else result
 
     def _require_one_plain_pass(self, microbatch: Microbatch, stage: StageInput) -> None:
         """Refuses an objective that changes the inputs or makes a second pass in a pipeline.
@@ -264,30 +280,10 @@ class ParallelModel:
             raise UserError(_ONE_PASS)
         self._last_stage_input = weakref.ref(stage.hidden)
 
-    def _with_whole_vocabulary(self, head: HeadInputs) -> HeadInputs:
-        weight = gather_lm_head(head.weight.to(head.hidden.dtype), self._vocab, self.mesh.tensor)
-        return head._replace(weight=weight)
-
-    def _log_probs(self, head: HeadInputs, labels: Tensor) -> Tensor:
-        """Returns the labels' log-probabilities, in the shape of `labels`.
-
-        It takes the tokens in chunks, whose logits are computed again in the backward pass.
-        """
-        hidden, weight, softcap = self._with_whole_vocabulary(head)
-
-        def of_chunk(rows: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
-            return -F.cross_entropy(_logits(rows, weight, softcap), targets, reduction="none")
-
-        rows, targets = hidden.flatten(0, 1), labels.flatten()
-        chunks = zip(rows.split(self._chunk_tokens), targets.split(self._chunk_tokens), strict=True)
-        parts = [checkpoint(of_chunk, x, weight, y, use_reentrant=False) for x, y in chunks]
-        return torch.cat(parts).view(labels.shape)
-
-    def _gathered(self, own: Tensor) -> Tensor:
-        """Turns a value for each of the rank's tokens into one for each of the sequences'."""
-        if self.mesh.dims.tp > 1:
-            own = all_gather(own, 1, self.mesh.tensor.get_group().group_name)
-        return whole_sequences(own, self.mesh.context)
+    def _logits(self, hidden: Tensor, weight: Tensor, softcap: float) -> Tensor:
+        """Returns the float32 logits of this rank's tokens, over the whole vocabulary."""
+        weight = gather_lm_head(weight.to(hidden.dtype), self._vocab, self.mesh.tensor)
+        return capped(matmul(hidden, weight.T).float(), softcap)
 
     def _tally(self, losses: Tensor, microbatch: Microbatch) -> None:
         if tally := microbatch.tally:
@@ -304,8 +300,17 @@ def _by_token(microbatch: Microbatch) -> dict[str, Tensor]:
     return {name: x for name, x in microbatch.arrays.items() if name != INPUT_FEATURES}
 
 
-def _logits(hidden: Tensor, weight: Tensor, softcap: float) -> Tensor:
-    return capped(matmul(hidden, weight.T).float(), softcap)
+def _log_probs_of(model: Decoder, mesh: Mesh, settings: StepSettings) -> LogProbs:
+    vocab, is_plain = model.architecture.vocab_size, "loss" in settings.plain_kernels
+    on_cpu = has_host_memory_only(mesh.device)
+    label_logits = LabelLogits(
+        loss_chunk(settings, mesh.dims, vocab, on_cpu),
+        model.architecture.logit_softcap,
+        # The number of labels differs from one microbatch to the next.
+        compiled=None if is_plain else partial(compiled, settings=settings, dynamic=True),
+        overwrites_logits=has_compiled_loss(settings) and not on_cpu,
+    )
+    return split_log_probs(label_logits, vocab, mesh.tensor, settings.enable_loss_parallel)
 
 
 def _require_shape(losses: Tensor, shape: torch.Size, unit: str) -> None:

@@ -25,13 +25,18 @@ from maester.parallel.tensor import apply_tensor_parallel
 from maester.torch_compat import enable_async_tensor_parallel
 
 
-def build_model(spec: ModelSpec, mesh: Mesh, settings: StepSettings) -> Decoder:
-    """Builds this rank's part of the model, with memory but no values yet."""
+def build_model(
+    spec: ModelSpec, mesh: Mesh, settings: StepSettings, like: Decoder | None = None
+) -> Decoder:
+    """Builds this rank's part of the model, with memory but no values yet.
+
+    In a pipeline it has the same stages as the model that it is `like`, or else even ones.
+    """
     model = spec.build(mesh.device)
     choose_kernels(model, settings, mesh.device)
     if settings.qk_clip_threshold:
         model.use_masks(lambda make_mask: partial(make_max_logit_mask, make_mask))
-    parallelize(model, mesh, settings)
+    parallelize(model, mesh, settings, like)
     model.to_empty(device="cpu" if settings.enable_cpu_offload else mesh.device)
     for layer in modules_of(model, Layer):  # Buffers are never offloaded.
         for name in layer.buffer_starts:
@@ -40,21 +45,30 @@ def build_model(spec: ModelSpec, mesh: Mesh, settings: StepSettings) -> Decoder:
     return model
 
 
-def build_frozen_model(spec: ModelSpec, mesh: Mesh, settings: StepSettings) -> Decoder:
-    """Builds a model that has no backward pass, takes no float8, and keeps its end gathered."""
+def build_frozen_model(
+    spec: ModelSpec, mesh: Mesh, settings: StepSettings, copy_of: Decoder | None = None
+) -> Decoder:
+    """Builds a model that has no backward pass, and keeps its end gathered.
+
+    A `copy_of` the trained model has the same shards, and rounds as that does, so that the two
+    agree while their weights do. Any other takes no float8.
+    """
     settings = settings.changed(
         ac_mode="none",
-        enable_float8=False,
+        enable_float8=settings.enable_float8 and copy_of is not None,
+        enable_float8_all_gather=False,
         qk_clip_threshold=None,
         fsdp_reshard_after_forward="default",
     )
-    return build_model(spec, mesh, settings)
+    return build_model(spec, mesh, settings, like=copy_of)
 
 
-def parallelize(model: Decoder, mesh: Mesh, settings: StepSettings) -> None:
+def parallelize(
+    model: Decoder, mesh: Mesh, settings: StepSettings, like: Decoder | None = None
+) -> None:
     """Applies each kind of parallelism to a model that is on the meta device, and stays there."""
     if mesh.dims.pp > 1:
-        _keep_own_stages(model, mesh, settings)
+        _keep_own_stages(model, mesh, settings, like)
     if mesh.dims.tp > 1:
         apply_tensor_parallel(model, mesh.tensor)
         if settings.enable_async_tensor_parallel:
@@ -70,10 +84,12 @@ def parallelize(model: Decoder, mesh: Mesh, settings: StepSettings) -> None:
     fuse_projections(model, mesh, settings)
 
 
-def _keep_own_stages(model: Decoder, mesh: Mesh, settings: StepSettings) -> None:
+def _keep_own_stages(
+    model: Decoder, mesh: Mesh, settings: StepSettings, like: Decoder | None
+) -> None:
     """Drops the other pipeline ranks' blocks, and for ZB-V splits the backward pass of the rest."""
     stages = split_into_stages(model, mesh.dims.pp, settings.pipeline_schedule, settings.seq_len)
-    model.keep_only(stages.of_rank(mesh.pipeline_rank))
+    model.keep_only(like.segments if like else stages.of_rank(mesh.pipeline_rank))
     if settings.pipeline_schedule != "zbv":
         return
     tokens = settings.microbatch_size * settings.seq_len // mesh.dims.cp

@@ -9,17 +9,20 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
+from maester.config.settings import IGNORED
 from maester.distributed.collectives import (
     all_gather,
     all_reduce,
     all_reduce_gradient,
     reduce_scatter,
 )
+from maester.kernels.log_probs import LabelLogits
 from maester.kernels.loss import LinearCrossEntropy, Tally, VocabularyPart
 from maester.models.decoder import Decoder
 from maester.models.layers.base import Declared, Layer, chunk, declared, modules_of
@@ -27,6 +30,8 @@ from maester.models.layers.embedding import Embedding
 
 Loss = Callable[..., Tensor]
 """Returns a rank's loss, given `hidden`, the lm_head's `weight`, `labels` and `factor`."""
+LogProbs = Callable[[Tensor, Tensor, Tensor, int | None], Tensor]
+"""Returns the labels' log-probabilities, given `hidden`, `weight`, `labels` and `most_labels`."""
 
 _SEQUENCE = 1
 
@@ -105,6 +110,37 @@ def split_loss(
         return loss(hidden, unsharded, _own_tokens(labels, rank, size), tally=tally, **options)
 
     return sequence_parallel_loss
+
+
+def split_log_probs(
+    label_logits: LabelLogits, vocab: int, mesh: DeviceMesh, by_vocabulary: bool
+) -> LogProbs:
+    """Returns the function that gives each tensor rank the log-probabilities of all their labels.
+
+    `by_vocabulary` is as in `split_loss`.
+    """
+    if mesh.size() == 1:
+        return lambda *inputs: label_logits(*inputs).log_probs
+    group = mesh.get_group().group_name
+    rank, size = mesh.get_local_rank(), mesh.size()
+
+    def vocabulary_parallel(
+        hidden: Tensor, weight: Tensor, labels: Tensor, most_labels: int | None
+    ) -> Tensor:
+        hidden = all_gather(hidden, _SEQUENCE, group)
+        own = label_logits(hidden, weight, labels, most_labels, chunk(vocab, size, rank).start)
+        parts = all_gather(torch.stack(own)[None], 0, group)
+        log_probs = parts[:, 0].sum(0) - parts[:, 1].logsumexp(0)
+        return torch.where(labels == IGNORED, 0, log_probs)
+
+    def sequence_parallel(
+        hidden: Tensor, weight: Tensor, labels: Tensor, most_labels: int | None
+    ) -> Tensor:
+        unsharded = gather_lm_head(weight.to(hidden.dtype), vocab, mesh)
+        own = label_logits(hidden, unsharded, _own_tokens(labels, rank, size), most_labels)
+        return all_gather(own.log_probs, _SEQUENCE, group)
+
+    return vocabulary_parallel if by_vocabulary else sequence_parallel
 
 
 def gather_lm_head(weight: Tensor, vocab: int, mesh: DeviceMesh) -> Tensor:

@@ -16,6 +16,7 @@ from maester.data.text.opening import TEXT
 from maester.data.tokenizer import Tokenizer
 from maester.errors import UserError
 from maester.job.folder import earlier_config, packing_cache
+from maester.objectives.registry import needs_of
 from maester.speech.dataset import RECORDINGS
 
 _KINDS = {"sft": CONVERSATIONS, "speech": RECORDINGS}
@@ -42,6 +43,7 @@ def data_spec_of(
         epochs=config.num_epochs,
         accepted=_accepted_sources(config),
         has_default_tokenizer=not names_a_tokenizer,
+        has_pairs=needs_of(config).pairs,
     )
 
 

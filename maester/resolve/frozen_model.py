@@ -30,6 +30,14 @@ class FrozenModelSpec:
     start: Start
     setting: str = "distillation.teacher"
     """Errors about the model begin with the name of this setting."""
+    is_reference: bool = False
+    """It is a copy of the job's own starting weights, and has no `start` of its own."""
+
+
+def reference_of(model: ModelSpec) -> FrozenModelSpec | None:
+    """Returns the frozen copy of the job's model, if the objective needs one as its reference."""
+    reference = model.reference
+    return FrozenModelSpec(reference, Start(), is_reference=True) if reference else None
 
 
 def with_pinned_teachers(config: Config, resumes: bool) -> Config:

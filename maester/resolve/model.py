@@ -11,6 +11,7 @@ from maester.config.tuning import LoraSettings
 from maester.errors import UserError
 from maester.models.spec import ModelSpec
 from maester.models.transforms.lora import with_default_targets
+from maester.objectives.registry import needs_of
 from maester.speech import model as speech_model
 
 
@@ -41,6 +42,7 @@ def model_spec_of(
         precision=config.mixed_precision_param,
         optimizers=config.part(OptimizerSettings),
         speech=speech,
+        has_reference=needs_of(config).reference,
     )
 
 

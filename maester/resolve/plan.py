@@ -80,7 +80,7 @@ def planned_estimate(
 ) -> Estimate:
     """Decides the step of one stage, as the job would, but without its data or tokenizer."""
     frozen_spec = find_frozen_model(config)
-    frozen = frozen_spec.model if frozen_spec else None
+    frozen = frozen_spec.model if frozen_spec else spec.reference
     pretrained_dim = spec.architecture.dim if config.forced_load_path else None
     config = with_default_optimizer(config, pretrained_dim)
     machine = machine_for(config, device)

@@ -26,6 +26,18 @@ def rope_warnings(start: Start, model: ModelSpec) -> list[str]:
     return []
 
 
+def require_a_kept_reference(config: Config, start: Start, model: ModelSpec) -> None:
+    """Refuses to go on from a checkpoint that has not kept the reference that the job needs."""
+    state = start.state_for("optimizer")
+    if model.has_reference and state and not state.has_reference:
+        raise UserError(
+            f'objective = "{config.objective}" compares with the weights that a job starts from, '
+            f"and cannot go on with the training of another objective from step {state.step}. "
+            "Start a new job_name with those weights as its forced_load_path, and only 'model' in "
+            "forced_load_parts."
+        )
+
+
 def check_restart(
     job: JobFolder,
     start: Start,

@@ -49,11 +49,11 @@ from maester.plugin_loader import absolute_plugins, load_plugins
 from maester.resolve import omissions
 from maester.resolve.batch import global_batch
 from maester.resolve.data import data_spec_of, open_dataset, open_held_out, stored_settings
-from maester.resolve.frozen_model import checked_frozen_model, with_pinned_teachers
+from maester.resolve.frozen_model import checked_frozen_model, reference_of, with_pinned_teachers
 from maester.resolve.inheritance import rewarm_of, skips_of_the_trunk, with_optimizer
 from maester.resolve.layer_checks import check_plugin_layers
 from maester.resolve.model import model_spec_of
-from maester.resolve.resume import check_restart, rope_warnings
+from maester.resolve.resume import check_restart, require_a_kept_reference, rope_warnings
 from maester.resolve.spec import JobSpec, RunSpec
 from maester.resolve.speed_settings import (
     allocator_warnings,
@@ -181,12 +181,14 @@ def _resolve_stage(span: Span, start: Start, job: _Job) -> tuple[RunSpec, Estima
     check_layout(dims, model, step.seq_len, config.evaluation.is_on)
     layer_warnings = check_plugin_layers(model_spec, dims, config.evaluation.is_on)
     frozen = checked_frozen_model(config, tokenizer, architecture.vocab_size, dims)
+    frozen = frozen or reference_of(model_spec)
     machine = machine_for(config, job.device)
     step, speed_warnings = _usable_step(config, step, model, dims, machine, job.device)
     checkpoints, export_warnings = with_possible_export(config.part(CheckpointSettings), model)
 
     # The data, and the run's length.
     start.with_checksums(model_spec)  # Otherwise the data would be blamed for a changed codec.
+    require_a_kept_reference(config, start, model_spec)
     data_spec = data_spec_of(config, tokenizer, architecture.vocab_size, step.global_batch)
     data_spec = replace(data_spec, progress=start.progress)
     data, data_warnings = open_dataset(data_spec, start.saved_data, dims.dp)

@@ -73,6 +73,12 @@ class Start:
     def has_lora(self) -> bool:
         return bool(self.state and self.state.lora)
 
+    @property
+    def has_reference(self) -> bool:
+        """Says whether a checkpoint's training goes on, and with it the reference that it holds."""
+        state = self.state_for("optimizer")
+        return bool(state and state.has_reference)
+
     def tokenizer_folder(self) -> Path:
         if self.checkpoint:
             return self.checkpoint / TOKENIZER_FOLDER

@@ -28,6 +28,8 @@ from maester.job.folder import JobFolder, find_checkpoints
 from maester.job.history import History
 from maester.models.registry import describe
 from maester.models.spec import ModelSpec, parameter_shapes
+from maester.objectives.base import Needs, NextToken, Objective
+from maester.objectives.registry import needs_of, objective_of
 from maester.parallel.layouts import check_layout, for_ranks, resolve_dims
 from maester.resolve.batch import guess_global_batch
 from maester.resolve.data import data_spec_of, open_held_out
@@ -49,6 +51,8 @@ class WeightsSpec:
     step: StepSettings
     dims: ParallelDims
     model: ModelSpec
+    objective: Objective
+    """This measures the held-out data."""
     start: Start
     held_out: Sequence[HeldOut]
     evaluation: EvaluationSpec
@@ -106,13 +110,19 @@ def resolve_weights(
     if held_out:
         model = start.with_checksums(model, held_out)
     warnings += held_out_warnings
+    if held_out and model.has_reference and not start.has_reference:
+        warnings.append(
+            f"{start.checkpoint or start.name} holds no reference, so these weights are compared "
+            "with themselves. Only the perplexity and the bits per byte tell anything."
+        )
     if config.eval_num_batches:
         warnings += batch_warnings
     evaluation = _evaluation(config, start, tokenizer, model, held_out)
     return WeightsSpec(
         step=step,
         dims=dims,
-        model=model,
+        model=model if held_out else replace(model, has_reference=False),
+        objective=objective_of(config)[1] if needs_of(config) != Needs() else NextToken(),
         start=start.with_weights_for(model).without_position(),
         held_out=held_out,
         evaluation=evaluation,

@@ -21,7 +21,9 @@ def introduce(job: JobSpec, estimate: Estimate, world: World, console: Console) 
     console.say(f"{world.size} x {device_name(world.device)} as {spec.dims}")
     for line in step_lines(estimate):
         console.say(line)
-    if spec.frozen:
+    if spec.model.has_reference:
+        console.say("The reference is the starting weights, which each checkpoint keeps")
+    elif spec.frozen:
         console.say(f"Learning from {spec.frozen.start.name}")
     if job.stored.stages:
         console.say(str(spec.span))

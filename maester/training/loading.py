@@ -7,6 +7,7 @@ checkpoint, which `RunSpec.start` names. A `Start` says where a job's weights co
   which each rank reads its own shard, so the mesh may differ from the one that saved them.
   `load_weights_and_optimizers` in `checkpoint/state.py` reads them.
 - The model's buffers (`load_buffers`).
+- The copy of the starting weights, if the objective has a reference (`frozen.py`).
 - From `state.json`: the step, the count of tokens, the optimizers' state that is no tensor, the
   guard's record of bad steps, float16's loss scale, and each objective's state.
 
@@ -23,7 +24,7 @@ A resume derives the rest, which is therefore not saved:
   arguments come from the config.
 - All random numbers, such as dropout's, follow from the seed and the step or the sample's number.
 - The mesh and the gradient accumulation follow from the config and the number of ranks.
-- A frozen model, such as a teacher, is read again from its own weights (`load_frozen`).
+- Any other frozen model, such as a teacher, is read again from its own weights (`load_frozen`).
 
 A new job takes only the `forced_load_parts` of its `forced_load_path`: "model", "optimizer" with
 the guard and loss scale, "scheduler" for the step and tokens, and "data". Without "optimizer",
@@ -46,6 +47,7 @@ from maester.models.layers.base import buffer_specs, declared
 from maester.models.layers.parameters import ParameterSpec
 from maester.models.spec import parameter_shapes
 from maester.models.transforms.new_tokens import grown_table, with_twins_redrawn
+from maester.models.transforms.reference import original_of
 from maester.objectives.load_balancing import LoadBalancing
 from maester.objectives.registry import Objectives
 from maester.parallel.shards import Part, fill
@@ -56,9 +58,10 @@ def load_starting_weights(start: Start, model: Decoder, world: World, seed: int)
     """Loads the starting weights and the buffers, without any optimizer state.
 
     What the start lacks is drawn from the seed: new adapters, new tokens' rows, or all weights.
+    The copies of adapters that a reference has are left to `frozen.py`.
     """
     _require_same_weights(start, world)
-    unfilled = dict(model.named_parameters())
+    unfilled = {name: x for name, x in model.named_parameters() if not original_of(name)}
     declarations = declared(model)
     source = start.model.architecture if start.model else model.architecture
     old_shapes = parameter_shapes(model.architecture.changed(vocab_size=source.vocab_size))

@@ -33,18 +33,17 @@ from maester.parallel.context import shard_batch
 from maester.parallel.gradients import LossScale, gradient_norm, unscale_and_clip
 from maester.parallel.microbatches import accumulate_microbatches
 from maester.parallel.model import Microbatch, ParallelModel
-from maester.parallel.parallelize import build_frozen_model, build_model
+from maester.parallel.parallelize import build_model
 from maester.parallel.pipeline.runner import PipelineRunner
 from maester.parallel.tensor import align_gradients
-from maester.resolve.frozen_model import blaming_setting
 from maester.resolve.spec import RunSpec
 from maester.seeds import derive_seed, odd_numbers
+from maester.training.frozen import FrozenWeights
 from maester.training.guards.collective_check import connect
 from maester.training.guards.steps import StepGuard
 from maester.training.guards.watchdog import longest_wait
 from maester.training.loading import (
     load_buffers,
-    load_frozen,
     load_objective_states,
     load_starting_weights,
 )
@@ -89,10 +88,8 @@ class Trainer:
         self._connect_process_groups()
 
         self.model = build_model(spec.model, self.mesh, settings)
-        self.frozen_model = (
-            build_frozen_model(spec.frozen.model, self.mesh, settings) if spec.frozen else None
-        )
-        self.parallel_model = ParallelModel(self.model, self.mesh, settings, self.frozen_model)
+        self.frozen = FrozenWeights(spec.frozen, self.model, self.mesh, settings)
+        self.parallel_model = ParallelModel(self.model, self.mesh, settings, self.frozen.model)
         self.pipeline = (
             PipelineRunner(self.parallel_model, self.plain_model, settings)
             if spec.dims.pp > 1
@@ -101,7 +98,9 @@ class Trainer:
         self._objective_key, self.objective = objective_of(spec.config)
         self.auxiliary_objectives = auxiliary_objectives(self.model, self.mesh)
         self.objectives = {self._objective_key: self.objective} | self.auxiliary_objectives
-        self.validator = Validator(self.model, self.mesh, settings, spec.held_out)
+        self.validator = Validator(
+            self.model, self.mesh, settings, spec.held_out, self.objective, self.frozen.reference
+        )
 
         self.parameters = dict(self.model.named_parameters())
         self.optimizers = Optimizers(
@@ -144,9 +143,7 @@ class Trainer:
         else:
             load_starting_weights(start, self.model, self.world, self.spec.seed)
         load_objective_states(start, self.objectives)
-        if self.frozen_model and (frozen := self.spec.frozen):
-            with blaming_setting(frozen.setting):
-                load_frozen(frozen.start, self.frozen_model, self.world)
+        self.frozen.load(start, self.world)
 
     def train_step(self, batch: Batch, is_logged: bool = False) -> StepResult:
         return self.update(self.compute_gradients(batch, is_logged))
@@ -160,7 +157,10 @@ class Trainer:
         torch.manual_seed(derive_seed(self.spec.seed, "step", self.step))
         learning_rates = self.optimizers.schedule(self.step)
         is_logged |= abilities_of(self.world.device).is_lazy  # There all steps share one graph.
-        by_source = SourceLosses(self.spec.data.sources, batch, self.mesh) if is_logged else None
+        by_source = None
+        if is_logged:
+            counted = self.objective.counted(batch.arrays)
+            by_source = SourceLosses(self.spec.data.sources, batch, counted, self.mesh)
         own_loss = self.accumulate_gradients(batch, by_source, heartbeat)
         return Gradients(batch, own_loss, learning_rates, by_source)
 
@@ -204,19 +204,20 @@ class Trainer:
     ) -> Tensor:
         """Runs forward and backward over the microbatches. Returns this rank's share of the loss.
 
-        Every token's loss is divided by the number of labels in the whole global batch. Then all
-        that follows is a sum, and it cannot matter how the batch is split. FSDP2 sums the gradients
-        over the ranks in the last microbatch's backward pass, as `parallel/fsdp.py` tells it.
+        Every token's loss is divided by the number of terms in the whole global batch, which are
+        its labels unless the objective counts something else. Then all that follows is a sum, and
+        it cannot matter how the batch is split. FSDP2 sums the gradients over the ranks in the last
+        microbatch's backward pass, as `parallel/fsdp.py` tells it.
         """
-        host_arrays = dict(batch.arrays)
+        host_arrays = {**batch.arrays, "counted": self.objective.counted(batch.arrays)}
         if self.model.dropout_seeds.is_needed:
             host_arrays["dropout_seeds"] = self.dropout_seeds(batch)
         arrays = shard_batch(host_arrays, self.mesh)
-        labels = (arrays["labels"] != IGNORED).sum()
-        reduce_over_world(labels)
-        labels = labels // (self.mesh.dims.tp * self.mesh.dims.pp)  # Those ranks count the same.
+        terms = arrays.pop("counted").sum()
+        reduce_over_world(terms)
+        terms = terms // (self.mesh.dims.tp * self.mesh.dims.pp)  # Those ranks count the same.
         scale = self.loss_scale.value if self.loss_scale else 1.0
-        factor = scale / labels.clamp(min=1)
+        factor = scale / terms.clamp(min=1)
 
         size = self.settings.microbatch_size
         document_starts = batch.document_starts
@@ -339,6 +340,6 @@ class Trainer:
             **spec.model.stored(),
             **{key: each for key, each in states.items() if each is not None},
         )
-        buffers = dict(self.model.named_buffers())
         tied_copies = self.parallel_model.links.tied_copies
-        return state, training_tensors(self.optimizers, buffers, without=tied_copies)
+        untrained = dict(self.model.named_buffers()) | self.frozen.to_save(without=tied_copies)
+        return state, training_tensors(self.optimizers, untrained, without=tied_copies)

@@ -163,10 +163,8 @@ def first_step_on(world, config, mask=None, adjust=None):
         )
     loss = trainer.accumulate_gradients(batch).item()
     assert_settings_took_effect(trainer, config)
-    own = {
-        name: dict(zip(rows, batch[name], strict=True))
-        for name in ("input_ids", "labels", "position_ids", "document_ids")
-    }
+    names = ("input_ids", "labels", "position_ids", "document_ids", "side_ids")
+    own = {x: dict(zip(rows, batch[x], strict=True)) for x in names if x in batch.arrays}
     everyone = world.gather(own)
     samples = {name: {r: x for each in everyone for r, x in each[name].items()} for name in own}
     return {

@@ -163,7 +163,7 @@ class _ComparedTrainer(Trainer):
         self._rounded.copy_weights(self._exact)
         for model, source in (
             (self.model, self._exact.model),
-            (self.frozen_model, self._exact.teacher),
+            (self.frozen.model, self._exact.teacher),
         ):
             if model and source:
                 _copy_own_parts(dict(model.named_parameters()), dict(source.named_parameters()))

@@ -49,9 +49,12 @@ def conversation_files(
     return files, [warning for _, warnings in listed for warning in warnings]
 
 
-def read_records(path: str, columns: Collection[str], rules: Rules) -> Iterator[Record]:
-    """Yields a file's records. Of a table it reads the usual columns and those `columns`."""
-    read = {*_READ, *columns}
+def read_records(
+    path: str, columns: Collection[str], rules: Rules, texts: Collection[str] = ()
+) -> Iterator[Record]:
+    """Yields a file's records. Of a table it reads the usual columns, those `columns`, and the
+    `texts`, whose cells in a CSV file stay text."""
+    read = {*_READ, *columns, *texts}
     with reading(path):
         match "csv" if delimiter_of(path) else format_of(path):
             case "parquet":
@@ -63,7 +66,7 @@ def read_records(path: str, columns: Collection[str], rules: Rules) -> Iterator[
             case "jsonl":
                 yield from json_records(path, rules, is_turn)
             case "csv":
-                yield from delimited_records(path, rules, read, _may_be_json)
+                yield from delimited_records(path, rules, read, partial(_may_be_json, texts))
             case _:
                 raise UserError(
                     f"{path} cannot hold conversations. Give JSON Lines, JSON, Parquet, Arrow, CSV "
@@ -75,8 +78,10 @@ def is_turn(value: Any) -> bool:
     return isinstance(value, dict) and bool(value.get("role") or value.get("from"))
 
 
-def _may_be_json(column: str, value: Any) -> bool:
+def _may_be_json(texts: Collection[str], column: str, value: Any) -> bool:
     """Tells whether a CSV file's cell stands for that value, and not for its own text."""
+    if column in texts:
+        return False
     has_turns = isinstance(value, list) and bool(value) and all(map(is_turn, value))
     return column not in _TEXT_CELLS or (has_turns and column in ("prompt", "completion"))
 

@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 
 from maester.background import read_ahead
-from maester.config.settings import IGNORED
+from maester.config.settings import IGNORED, SIDE_IDS
 from maester.data.chat.mixing import Mixture, shuffled_row
 from maester.data.chat.packed_file import PackedFile, PackedRow
+from maester.data.chat.pairs import SIDES
 from maester.data.copies import DataFile
 from maester.data.dataset import POSITION_VERSION, Batch, Position, Provenance, own_samples
 from maester.data.formats.base import Ids
@@ -79,7 +80,8 @@ class ChatDataset:
                 numbers, taken = list(map(self._pooled_row, own)), ()
             after = Position(first + size, taken=taken)
             rows = list(map(self.file.row, numbers))
-            batch = padded(rows, self.file.header.made_with["seq_len"], after)
+            header = self.file.header
+            batch = padded(rows, header.made_with["seq_len"], after, header.has_pairs)
             sources = [self._source_of[row.origins % len(self.origin_files)] for row in rows]
             by_token = [x[ids] for x, ids in zip(sources, batch["document_ids"], strict=True)]
             origins = [row.origins.tolist() for row in rows]
@@ -154,11 +156,22 @@ class ChatDataset:
         yield from self._shares(tokens)
 
     def decoded(self, sample: Mapping[str, list[int]]) -> dict[str, Any]:
-        """Returns a sample's text without its padding, and the parts that are trained on."""
+        """Returns a sample's text without its padding, and the parts that are trained on.
+
+        Pairs also get those parts side by side.
+        """
         ids = sample["input_ids"][: sum(each != PADDING for each in sample["document_ids"])]
-        runs = groupby(sample["labels"], key=lambda label: label != IGNORED)
-        trained = [self.tokenizer.decode(list(run)) for is_target, run in runs if is_target]
-        return {"text": self.tokenizer.decode(ids), "trained": trained}
+        shown = {"text": self.tokenizer.decode(ids), "trained": self._trained(sample["labels"])}
+        if SIDE_IDS not in sample:
+            return shown
+        labels, side_ids = np.array(sample["labels"]), np.array(sample[SIDE_IDS])
+        sides = [self._trained(labels[side_ids == n].tolist()) for n in range(side_ids.max() + 1)]
+        pairs = zip(sides[::2], sides[1::2], strict=True)
+        return shown | {"pairs": [dict(zip(SIDES, pair, strict=True)) for pair in pairs]}
+
+    def _trained(self, labels: list[int]) -> list[str]:
+        runs = groupby(labels, key=lambda label: label != IGNORED)
+        return [self.tokenizer.decode(list(run)) for is_target, run in runs if is_target]
 
     @cached_property
     def _source_of(self) -> Ids:
@@ -179,17 +192,21 @@ class HeldOutChats:
     name: str
     rows: list[PackedRow]
     labels: int
+    """Of pairs, this counts only the chosen side's."""
     text_bytes: int
-    """This is the size in UTF-8 of the tokens that are labels."""
+    """This is the size of those labels in UTF-8."""
     is_complete: bool
     seq_len: int
+    has_pairs: bool
 
     @classmethod
     def of(cls, name: str, file: PackedFile, tokenizer: Tokenizer, most: int) -> "HeldOutChats":
         """Takes all sequences, or a fair draw of `most` tokens, padding included."""
         total, seq_len = file.header.rows, file.header.made_with["seq_len"]
         rows = [file.row(shuffled(n, total, 0)) for n in range(min(total, most // seq_len or 1))]
-        targets = [row.input_ids[row.trained].tolist() for row in rows]
+        has_pairs = file.header.has_pairs
+        scored = [x.trained & (x.side_ids % 2 == 0) if has_pairs else x.trained for x in rows]
+        targets = [row.input_ids[own].tolist() for row, own in zip(rows, scored, strict=True)]
         size = sum(len(tokenizer.decode(ids).encode()) for ids in targets)
         return cls(
             name,
@@ -198,6 +215,7 @@ class HeldOutChats:
             text_bytes=size,
             is_complete=len(rows) == total,
             seq_len=seq_len,
+            has_pairs=has_pairs,
         )
 
     def sequences(self) -> int:
@@ -205,17 +223,20 @@ class HeldOutChats:
 
     def batch(self, rows: range) -> Batch:
         chosen = (self.rows[n] if n < len(self.rows) else None for n in rows)
-        return padded(chosen, self.seq_len, Position())
+        return padded(chosen, self.seq_len, Position(), self.has_pairs)
 
 
-def padded(rows: Iterable[PackedRow | None], seq_len: int, after: Position) -> Batch:
+def padded(
+    rows: Iterable[PackedRow | None], seq_len: int, after: Position, has_pairs: bool
+) -> Batch:
     """Makes a batch of those rows, with a sequence of padding alone for each None.
 
     Positions restart at each conversation. Those of padding are 0, so that it sees only itself.
     """
     rows = list(rows)
-    ids, labels, positions, documents = (
-        np.full((len(rows), seq_len), value, np.int64) for value in (0, IGNORED, 0, PADDING)
+    ids, labels, positions, documents, sides = (
+        np.full((len(rows), seq_len), value, np.int64)
+        for value in (0, IGNORED, 0, PADDING, PADDING)
     )
     for number, row in enumerate(rows):
         if row is not None:
@@ -225,5 +246,8 @@ def padded(rows: Iterable[PackedRow | None], seq_len: int, after: Position) -> B
             labels[number, : end - 1] = np.where(row.trained, row.input_ids, IGNORED)[1:]
             positions[number, :end] = np.arange(end) - starts.repeat(row.lengths)
             documents[number, :end] = np.arange(len(starts)).repeat(row.lengths)
+            if has_pairs:
+                sides[number, :end] = row.side_ids
     arrays = {"input_ids": ids, "labels": labels, "position_ids": positions}
-    return Batch(arrays | {"document_ids": documents}, after)
+    arrays["document_ids"] = documents
+    return Batch(arrays | {SIDE_IDS: sides} if has_pairs else arrays, after)

@@ -31,6 +31,8 @@ class Sample:
     """Each says which characters from a start to a stop are trained on. A later one wins."""
     ends: set[str] = field(default_factory=set)
     """These tokens end the answers that are trained on."""
+    is_rejected: bool = False
+    """It is of the rejected side of a pair."""
 
     def __len__(self) -> int:
         return self.shared + len(self.rest)

@@ -11,10 +11,17 @@ from maester.data.chat.dataset import ChatDataset, HeldOutChats
 from maester.data.chat.mixing import mixture_of
 from maester.data.chat.packed_file import PackedFile
 from maester.data.chat.packing import Packer, has_left_out_rejected
+from maester.data.chat.pair_packing import PairPacker
 from maester.data.copies import DataFile, check_held_out, repeats
 from maester.data.dataset import Dataset, HeldOut
 from maester.data.spec import DatasetKind, DataSpec, text_only_warnings
 from maester.errors import UserError, tell
+
+
+def packer_of(spec: DataSpec) -> Packer:
+    assert spec.sft
+    kind = PairPacker if spec.has_pairs else Packer
+    return kind.of(spec.sft, spec.seq_len, spec.tokenizer, spec.rules)
 
 
 def open_conversations(
@@ -24,7 +31,7 @@ def open_conversations(
     sft = spec.sft
     assert sft
     settings = spec.settings
-    packer = Packer.of(sft, spec.seq_len, spec.tokenizer, spec.rules)
+    packer = packer_of(spec)
     if "taken" in saved:  # Its sources stay apart, even if they no longer have weights.
         packer = replace(packer, by_source=True)
     warnings = text_only_warnings(settings, "sft") + sft.unused()
@@ -110,10 +117,8 @@ def hold_out_conversations(
     spec: DataSpec, short: str, name: str, most: int, trained: list[DataFile]
 ) -> tuple[HeldOut, list[str]]:
     """Returns at most `most` tokens of the source `name` under its `short` name, and warnings."""
-    sft = spec.sft
-    assert sft
     files, warnings = conversation_files([name], "dataset.eval_dirs")
-    packer = Packer.of(sft, spec.seq_len, spec.tokenizer, spec.rules).for_validation()
+    packer = packer_of(spec).for_validation()
     file = packer.cached(files, spec.cache, tell)
     check_held_out(_not_empty(files, file), trained)
     warnings += [f"In {name}, {loss}" for loss in file.header.losses()]

@@ -18,7 +18,8 @@ from maester.errors import UserError
 from maester.files import pop_format_version, replacing, writing
 from maester.launcher import node_name
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
+"""Version 4 adds files of pairs."""
 GROUP_TOKENS = 2**15
 """A sequence is read with its whole row group, so those are small."""
 _KEY = b"maester"
@@ -28,6 +29,12 @@ _COLUMNS = {
     "lengths": pa.int32(),
     "origins": pa.int64(),
 }
+_COLUMNS_OF_PAIRS = _COLUMNS | {"rejected": pa.bool_()}
+
+
+def version_for(has_pairs: bool) -> int:
+    """Returns the version to write. Conversations keep theirs, and with it their cached files."""
+    return FORMAT_VERSION if has_pairs else 3
 
 
 class PackedRow(NamedTuple):
@@ -40,6 +47,16 @@ class PackedRow(NamedTuple):
     """These are the lengths of its conversations."""
     origins: Ids
     """Each conversation has its record's number times `len(header.places)`, plus its file's."""
+    rejected: NDArray[np.bool_] | None = None
+    """In a file of pairs, this says of each conversation whether it is of the rejected side. A
+    pair's conversations follow each other, and the chosen ones come first."""
+
+    @property
+    def side_ids(self) -> Ids:
+        """Returns each token's side: 2n if it is of the chosen side of the row's pair n, and 2n + 1
+        if it is of the rejected one."""
+        assert self.rejected is not None
+        return np.diff(self.rejected, prepend=False).cumsum().repeat(self.lengths)
 
 
 @dataclass(frozen=True)
@@ -52,7 +69,7 @@ class Header:
     """This is a digest of the rows."""
     rows: int
     conversations: int
-    """This counts each sample of a conversation that has several."""
+    """This counts each sample of a conversation that has several, and a pair once."""
     tokens: int
     trained_tokens: int
     highest_id: int
@@ -75,20 +92,29 @@ class Header:
     format_version: int = FORMAT_VERSION
 
     @property
+    def has_pairs(self) -> bool:
+        return "pairs" in self.made_with
+
+    @property
+    def unit(self) -> str:
+        return "pair" if self.has_pairs else "conversation"
+
+    @property
     def efficiency(self) -> float:
         """Returns the share of the sequences that is not padding."""
         return self.tokens / (self.rows * self.made_with["seq_len"])
 
     def __str__(self) -> str:
+        counted = "sample" if self.split and not self.has_pairs else self.unit
         text = (
-            f"{self.conversations:,} {'samples' if self.split else 'conversations'} in "
+            f"{self.conversations:,} {counted}s in "
             f"{self.rows:,} sequences, which are {self.efficiency:.1%} full. "
             f"{self.trained_tokens:,} of {self.tokens:,} tokens are trained on"
         )
         if self.split:
             text += (
                 f". The chat template rewrites earlier turns, so {self.split:,} of the "
-                "conversations give several samples"
+                f"{self.unit}s give several samples{' a side' if self.has_pairs else ''}"
             )
         return text + (f". Keys that are not used: {', '.join(self.unused)}" if self.unused else "")
 
@@ -99,14 +125,15 @@ class Header:
             "longer than seq_len, and left out": self.dropped,
             "bad, and skipped": self.bad,
         }
-        counted = [f"{n:,} conversation(s) are {what}." for what, n in kinds.items() if n]
+        counted = [f"{n:,} {self.unit}(s) are {what}." for what, n in kinds.items() if n]
         return counted + self.warnings
 
 
 def write_packed(path: Path, header: Header, groups: Iterable[dict[str, tuple[Any, Ids]]]) -> None:
     """Writes a packed file. For each column, a group has its rows' values and their offsets."""
     content = json.dumps(asdict(header))
-    schema = pa.schema({name: pa.list_(kind) for name, kind in _COLUMNS.items()}, {_KEY: content})
+    kinds = _COLUMNS_OF_PAIRS if header.has_pairs else _COLUMNS
+    schema = pa.schema({name: pa.list_(kind) for name, kind in kinds.items()}, {_KEY: content})
     options = {"use_dictionary": False, "write_statistics": False, "write_page_checksum": True}
     with (
         writing(path),
@@ -114,7 +141,7 @@ def write_packed(path: Path, header: Header, groups: Iterable[dict[str, tuple[An
         pq.ParquetWriter(partial, schema, **options) as writer,
     ):
         for group in groups:
-            columns = (group[name] for name in _COLUMNS)
+            columns = (group[name] for name in kinds)
             lists = [pa.ListArray.from_arrays(offsets, values) for values, offsets in columns]
             table = pa.table(lists, schema=schema)
             writer.write_table(table, max(1, GROUP_TOKENS // header.made_with["seq_len"]))
@@ -147,7 +174,7 @@ class PackedFile:
         in_group = number - int(self._starts[group])
         columns = {
             name: table[name][in_group].values.to_numpy(zero_copy_only=False)
-            for name in _COLUMNS
+            for name in _COLUMNS_OF_PAIRS
             if name in table.schema.names
         }
         if not self.header.places:  # An older file has no origins, so its own rows stand for them.

@@ -8,10 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from maester.config.tuning import SftSettings
 from maester.data.best_fit import best_fit
@@ -19,11 +20,16 @@ from maester.data.chat.chatml import is_first_chatml
 from maester.data.chat.conversations import read_records
 from maester.data.chat.loss_mask import Sample
 from maester.data.chat.overlong import Overflow
-from maester.data.chat.packed_file import FORMAT_VERSION, Header, PackedFile, write_packed
+from maester.data.chat.packed_file import (
+    Header,
+    PackedFile,
+    version_for,
+    write_packed,
+)
 from maester.data.chat.template import ChatTemplate, Rendered
 from maester.data.chat.tokens import Encoded
 from maester.data.chat.turn_tokens import with_template_decided
-from maester.data.chat.verdicts import Verdicts
+from maester.data.chat.verdicts import VERDICT_KEYS, Verdicts
 from maester.data.copies import DataFile, empty_files
 from maester.data.formats.base import BadRecord, Ids, Rules, file_digest, skip_or_refuse
 from maester.data.formats.json_records import Record
@@ -41,7 +47,7 @@ _ALL_OFF = "have all their turns switched off, and are left out"
 _REJECTED = "are marked as rejected answers, and are left out"
 
 
-class _Waiting(NamedTuple):
+class Waiting(NamedTuple):
     """Holds a sample that is yet to be tokenized, and the conversation that it is of."""
 
     record: Record
@@ -49,8 +55,16 @@ class _Waiting(NamedTuple):
     sample: Sample
 
 
+class Kept(NamedTuple):
+    """Holds a sample that goes into the file."""
+
+    origin: int
+    tokens: Encoded
+    is_rejected: bool = False
+
+
 @dataclass
-class _Tally:
+class PackingTally:
     """Counts what the user must be told of the conversations."""
 
     overflow: Overflow
@@ -68,9 +82,9 @@ class _Tally:
             if loss not in self.firsts:
                 self.firsts[loss] = record.location()
 
-    def warnings(self) -> list[str]:
+    def warnings(self, unit: str) -> list[str]:
         told = (
-            f"{count:,} conversation(s) {loss}. See {self.firsts[loss]}."
+            f"{count:,} {unit}(s) {loss}. See {self.firsts[loss]}."
             for loss, count in self.losses.items()
         )
         return [*sorted(told), *empty_files("The data", self.empty)]
@@ -87,6 +101,8 @@ class Packer:
     rules: Rules
     by_source: bool = False
     """No row mixes sources, so that each source can have its own share of the rows."""
+    has_pairs: ClassVar[bool] = False
+    _verdict_keys: ClassVar[tuple[str, ...]] = VERDICT_KEYS
 
     @classmethod
     def of(cls, settings: SftSettings, seq_len: int, tokenizer: Tokenizer, rules: Rules) -> Self:
@@ -106,6 +122,7 @@ class Packer:
             "seq_len": self.seq_len,
             "chat template": "\n".join(text for _, text in sorted(self.template.texts.items())),
             **{f"sft.{name}": value for name, value in own.items()},
+            **({"pairs": True} if self.has_pairs else {}),
         }
 
     def for_validation(self) -> Self:
@@ -133,7 +150,7 @@ class Packer:
     def cache_path(self, files: list[DataFile], folder: Path) -> Path:
         """Names the packed file after all that decides its content."""
         inputs = [
-            FORMAT_VERSION,
+            version_for(self.has_pairs),
             self.made_with,
             self.tokenizer.fingerprint,
             self.settings.conversation_column,
@@ -157,6 +174,11 @@ class Packer:
                 f"sft.packed_path: {path} is not a file. `maester data pack` writes one."
             )
         file = PackedFile(path)
+        if file.header.has_pairs != self.has_pairs:
+            raise UserError(
+                f"sft.packed_path: {path} has {file.header.unit}s, which the config's objective "
+                "does not train on. Change that, or run `maester data pack` again."
+            )
         for name, ours in self.made_with.items():
             theirs = file.header.made_with[name]
             if theirs == ours or self._may_differ(name, file.header):
@@ -192,17 +214,20 @@ class Packer:
 
     def pack(self, files: list[DataFile], out: Path, say: Callable[[str], None]) -> Header:
         """Writes the conversations of those files to `out`. Their tokens wait in a scratch file."""
-        tally = _Tally(Overflow(self.seq_len))
+        tally = PackingTally(Overflow(self.seq_len))
         counts = tally.counts
         lengths: list[int] = []
         origins: list[int] = []
+        rejected: list[bool] = []
+        unit = "pair" if self.has_pairs else "conversation"
         with writing(out):
             out.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryFile(dir=out.parent) as scratch:
-                for origin, (ids, trained) in self._conversations(files, tally):
+                for origin, (ids, trained), is_rejected in self._kept(files, tally):
                     scratch.write(np.where(trained, ids, ~ids).tobytes())
                     lengths.append(len(ids))
                     origins.append(origin)
+                    rejected.append(is_rejected)
                     if len(lengths) % 100_000 == 0:
                         say(f"Tokenized {len(lengths):,} conversations")
                 if self.settings.overlong == "auto":
@@ -210,7 +235,7 @@ class Packer:
                 if not lengths:
                     raise UserError(
                         f"{files[0].path}{' and the other files' if files[1:] else ''}: no "
-                        f"conversation is left to train on. {counts['dropped']:,} are longer than "
+                        f"{unit} is left to train on. {counts['dropped']:,} are longer than "
                         f"seq_len ({self.seq_len}), {counts['bad']:,} are bad, "
                         f"{tally.losses[_ALL_OFF]:,} have all their turns switched off, and "
                         f"{tally.losses[_REJECTED]:,} are marked as rejected answers."
@@ -219,7 +244,7 @@ class Packer:
                 tokens = np.asarray(np.memmap(scratch, np.int32, "r"))
                 about = {
                     **{name: counts[name] for name in ("truncated", "dropped", "bad")},
-                    "warnings": tally.warnings(),
+                    "warnings": tally.warnings(unit),
                     "unused": sorted(tally.unused)[:_MOST_NAMED],
                     "files": [each for each in files if each.path not in tally.empty],
                     "places": [(each.source, each.path) for each in files],
@@ -235,13 +260,22 @@ class Packer:
                     about,
                     out,
                     sources,
+                    np.array(rejected) if self.has_pairs else None,
                 )
 
-    def _rendered(self, files: list[DataFile], tally: _Tally) -> Iterator[tuple[Record, Rendered]]:
+    def _records(self, path: str, columns: set[str]) -> Iterator[Record]:
+        return read_records(path, columns, self.rules)
+
+    def _written(self, value: Any) -> Rendered:
+        return self.template.render(value)
+
+    def _rendered(
+        self, files: list[DataFile], tally: PackingTally
+    ) -> Iterator[tuple[Record, Rendered]]:
         for number, file in enumerate(files):
-            verdicts = Verdicts(self.rules.settings.keep_rejected_answers)
+            verdicts = Verdicts(self.rules.settings.keep_rejected_answers, self._verdict_keys)
             columns = {self.settings.conversation_column, *self.template.arguments}
-            records = read_records(file.path, columns, self.rules)
+            records = self._records(file.path, columns)
             is_empty = True
             for row, record in enumerate(records):
                 is_empty = False
@@ -251,12 +285,12 @@ class Packer:
             if is_empty:
                 tally.empty.append(file.path)
 
-    def _render(self, record: Record, verdicts: Verdicts, tally: _Tally) -> Rendered | None:
+    def _render(self, record: Record, verdicts: Verdicts, tally: PackingTally) -> Rendered | None:
         """Applies the template, or returns None for a record that is left out."""
         try:
             value, is_rejected = verdicts.without_verdict(record.value(), record.location)
             if not is_rejected:
-                return self.template.render(value)
+                return self._written(value)
             tally.lose([_REJECTED], record)
         except (BadRecord, RecursionError) as error:
             problem = error if isinstance(error, BadRecord) else BadRecord("it is too deep")
@@ -264,12 +298,12 @@ class Packer:
             tally.counts["bad"] += 1
         return None
 
-    def _runs(self, files: list[DataFile], tally: _Tally) -> Iterator[list[_Waiting]]:
+    def _runs(self, files: list[DataFile], tally: PackingTally) -> Iterator[list[Waiting]]:
         """Yields the samples in runs of a bounded size, however many a conversation has."""
         run, size = [], 0
         for record, rendered in self._rendered(files, tally):
             for sample in rendered.samples:
-                run.append(_Waiting(record, rendered, sample))
+                run.append(Waiting(record, rendered, sample))
                 size += len(sample)
                 if len(run) == _SAMPLES_AT_ONCE or size >= _CHARACTERS_AT_ONCE:
                     yield run
@@ -278,8 +312,8 @@ class Packer:
             yield run
 
     def _encoded(
-        self, files: list[DataFile], tally: _Tally
-    ) -> Iterator[tuple[_Waiting, Encoded | BadRecord]]:
+        self, files: list[DataFile], tally: PackingTally
+    ) -> Iterator[tuple[Waiting, Encoded | BadRecord]]:
         """Yields each sample with its tokens. A thread tokenizes as more are written."""
         runs = self._runs(files, tally)
         with ThreadPoolExecutor(1) as thread:
@@ -289,8 +323,8 @@ class Packer:
                 done, run = run, next(runs, [])
                 yield from zip(done, encoded.result(), strict=True)
 
-    def _conversations(self, files: list[DataFile], tally: _Tally) -> Iterator[tuple[int, Encoded]]:
-        """Yields each sample's origin and tokens, and counts what became of each conversation."""
+    def _kept(self, files: list[DataFile], tally: PackingTally) -> Iterator[Kept]:
+        """Yields the samples to pack, and counts what became of each conversation."""
         for origin, samples in groupby(self._encoded(files, tally), lambda x: x[0].record.origin):
             kept = 0
             is_all_off = True
@@ -309,12 +343,12 @@ class Packer:
                         tally.lose(rendered.losses, record)
                         tally.unused |= rendered.unused
                     tally.stops |= sample.ends
-                    yield origin, fitting
+                    yield Kept(origin, fitting)
             tally.counts["split"] += kept > 1
             if is_all_off:
                 tally.lose([_ALL_OFF], record)
 
-    def _fitted(self, whole: Encoded, record: Record, tally: _Tally) -> Encoded | None:
+    def _fitted(self, whole: Encoded, record: Record, tally: PackingTally) -> Encoded | None:
         """Returns as much of a conversation as fits a sequence, or None if it is dropped."""
         tally.overflow.add(whole.trained, record.location)
         if len(whole.ids) <= self.seq_len:
@@ -349,21 +383,28 @@ def pack_tokens(
     about: dict[str, Any],
     out: Path,
     sources: list[int] | None = None,
+    rejected: NDArray[np.bool_] | None = None,
 ) -> Header:
     """Packs conversations into rows, writes them to `out`, and returns the file's header.
 
     `tokens` has the conversations end to end, with `~id` for a token that is not trained on.
     `about` has the header's fields that do not follow from them. With `sources`, which has the
-    number of each file's source, no row mixes two sources.
+    number of each file's source, no row mixes two sources. With `rejected`, which says which side
+    of its pair each sample is on, the samples of one origin stay together.
     """
     seq_len = made_with["seq_len"]
     starts = lengths.cumsum() - lengths
     numbers = np.array(sources or [0])
-    source_of = numbers[origins % len(numbers)]
-    rows = np.empty(len(lengths), np.int64)
+    # A unit is what must stay in one row: a conversation's sample, or all those of a pair.
+    begins_unit = np.diff(origins, prepend=-1) != 0
+    if rejected is None:
+        begins_unit[:] = True
+    unit_lengths = np.add.reduceat(lengths, np.flatnonzero(begins_unit))
+    source_of = numbers[origins[begins_unit] % len(numbers)]
+    rows = np.empty(len(unit_lengths), np.int64)
     sizes_of_sources: list[tuple[int, int]] = []
     for source in range(numbers.max() + 1):
-        own = lengths[source_of == source]
+        own = unit_lengths[source_of == source]
         own_rows = (
             best_fit(own, seq_len)
             if made_with["sft.use_packed"] and len(own)
@@ -371,6 +412,7 @@ def pack_tokens(
         )
         rows[source_of == source] = own_rows + sum(count for count, _ in sizes_of_sources)
         sizes_of_sources.append((int(own_rows.max(initial=-1)) + 1, int(own.sum())))
+    rows = rows[begins_unit.cumsum() - 1]
     order = np.argsort(rows, kind="stable")
     firsts = rows[order].searchsorted(np.arange(rows.max() + 2))  # Of each row, in `order`.
 
@@ -389,9 +431,12 @@ def pack_tokens(
                 "trained": (joined >= 0, offsets),
                 "lengths": (sizes.astype(np.int32), bounds),
                 "origins": (origins[members].astype(np.int64), bounds),
+                **({} if rejected is None else {"rejected": (rejected[members], bounds)}),
             }
 
     digest = xxhash.xxh3_64(np.concatenate([lengths, rows]).astype("<i8").tobytes())
+    if rejected is not None:
+        digest.update(rejected.tobytes())
     trained = 0
     for start in range(0, len(tokens), _WRITTEN_AT_ONCE):
         part = tokens[start : start + _WRITTEN_AT_ONCE]
@@ -401,11 +446,12 @@ def pack_tokens(
         made_with,
         digest.hexdigest(),
         rows=len(firsts) - 1,
-        conversations=len(lengths),
+        conversations=len(unit_lengths),
         tokens=len(tokens),
         trained_tokens=trained,
         highest_id=int(max(tokens.max(), ~tokens.min())),
         sources=sizes_of_sources if sources else [],
+        format_version=version_for(has_pairs=rejected is not None),
         **about,
     )
     write_packed(out, header, groups())

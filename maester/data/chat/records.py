@@ -69,12 +69,25 @@ def conversation_of(record: Any, column: str, arguments: Collection[str] = ()) -
     The template reads the `arguments`, so such keys of the record are among its options.
     """
     given = record if isinstance(record, dict) else {column: record}
-    rest = {key: value for key, value in given.items() if not _is_blank(value)}
-    _refuse_media(rest, "the record")
+    rest = keys_in_use(given)
     turns = _take_turns(given, rest, column)
     if history := rest.pop("history", None):
         opening = 1 if turns and turns[0].message["role"] == "system" else 0
-        turns[opening:opening] = _history(history)
+        turns[opening:opening] = history_turns(history)
+    return conversation_with(turns, rest, arguments)
+
+
+def keys_in_use(record: dict[str, Any]) -> dict[str, Any]:
+    """Returns a record without its blank values, or raises `BadRecord` if it has more than text."""
+    rest = {key: value for key, value in record.items() if not _is_blank(value)}
+    _refuse_media(rest, "the record")
+    return rest
+
+
+def conversation_with(
+    turns: list[Turn], rest: dict[str, Any], arguments: Collection[str]
+) -> Conversation:
+    """Completes a record's turns with the system turn and the options in the `rest` of its keys."""
     answers = [turn.message for turn in turns[1:] if turn.message["role"] == "assistant"]
     if not (answers and all(is_call(x) or x["content"].strip() for x in answers)):
         unknown = sorted({turn.role for turn in turns} - ROLES.keys())
@@ -103,8 +116,8 @@ def _take_turns(given: dict[str, Any], rest: dict[str, Any], column: str) -> lis
     if keys := [each for each in (column, "messages") if each in rest]:
         return _turns(rest.pop(keys[0]))
     if given.keys() >= {"prompt", "completion"}:
-        prompt = [_as_prompt(turn) for turn in _turns_or_text(take("prompt"), "user")]
-        return prompt + _turns_or_text(take("completion"), "assistant")
+        prompt = [as_prompt(turn) for turn in turns_or_text(take("prompt"), "user")]
+        return prompt + turns_or_text(take("completion"), "assistant")
     if given.keys() >= {"instruction", "output"}:
         asked, more, answered = map(take, ("instruction", "input", "output"))
         if not all(isinstance(each, str) for each in (asked, more, answered)):
@@ -112,6 +125,10 @@ def _take_turns(given: dict[str, Any], rest: dict[str, Any], column: str) -> lis
         return _exchange("\n".join(filter(None, (asked, more))), answered)
     if given.keys() & {column, "messages"}:
         return _turns(None)
+    if given.keys() >= {"chosen", "rejected"}:
+        raise BadRecord(
+            'this is a pair of a chosen and a rejected answer. Set objective = "dpo" to train on it'
+        )
     raise BadRecord(
         f"there is no {column!r} and no 'messages', nor 'prompt' with 'completion', nor "
         f"'instruction' with 'output'.{suggest(column, given)} Rename its keys, or set "
@@ -127,7 +144,7 @@ def _exchange(question: Any, answer: Any) -> list[Turn]:
     ]
 
 
-def _history(value: Any) -> list[Turn]:
+def history_turns(value: Any) -> list[Turn]:
     """Reads a record's earlier turns, which may be pairs of a question and its answer."""
     value = _parsed(value, "history")
     if isinstance(value, list) and all(isinstance(x, list) and len(x) == 2 for x in value):
@@ -160,13 +177,13 @@ def _take_options(rest: dict[str, Any], arguments: Collection[str]) -> dict[str,
     return options
 
 
-def _turns_or_text(value: Any, role: str) -> list[Turn]:
+def turns_or_text(value: Any, role: str) -> list[Turn]:
     if isinstance(value, str):
         return [_turn({"role": role, "content": value})]
     return _turns([value] if isinstance(value, dict) else value)
 
 
-def _as_prompt(turn: Turn) -> Turn:
+def as_prompt(turn: Turn) -> Turn:
     """Switches off an answer within a prompt, which is an example or an earlier one."""
     is_answer = turn.message["role"] == "assistant"
     return replace(turn, train=False) if is_answer and turn.train is None else turn

@@ -19,6 +19,7 @@ from maester.data.chat.records import (
     REASONING,
     RESULT_KEY,
     ROLES,
+    Conversation,
     Message,
     Turn,
     conversation_of,
@@ -100,7 +101,10 @@ class ChatTemplate:
 
     def render(self, record: Any) -> Rendered:
         """Writes a record out with the template, or raises `BadRecord`."""
-        conversation = conversation_of(record, self._settings.conversation_column, self.arguments)
+        column = self._settings.conversation_column
+        return self.render_conversation(conversation_of(record, column, self.arguments))
+
+    def render_conversation(self, conversation: Conversation) -> Rendered:
         turns = conversation.turns
         messages = list(map(self._message, turns))
         options = _defused(self._spellings.of_options(conversation.options), self._markers)

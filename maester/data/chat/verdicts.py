@@ -17,9 +17,11 @@ class Verdicts:
 
     `keep_rejected` is the setting `dataset.keep_rejected_answers`. A `label` that is a number may
     be a verdict or a class, such as a review's sentiment, and only that setting can tell.
+    Only the `keys` hold verdicts.
     """
 
-    def __init__(self, keep_rejected: bool | None):
+    def __init__(self, keep_rejected: bool | None, keys: tuple[str, ...]):
+        self._keys = keys
         self._keep_rejected = keep_rejected
         self._first_unclear: str | None = None
         self._has_classes = False
@@ -28,7 +30,7 @@ class Verdicts:
         """Returns the record without its verdict, and whether it is to be left out."""
         if not isinstance(record, dict):
             return record, False
-        given = {key: record[key] for key in VERDICT_KEYS if record.get(key) is not None}
+        given = {key: record[key] for key in self._keys if record.get(key) is not None}
         verdicts = {key: self._verdict(key, value, location) for key, value in given.items()}
         verdicts |= _switches(record)
         rest = {key: value for key, value in record.items() if verdicts.get(key) is None}
