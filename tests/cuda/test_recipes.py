@@ -42,6 +42,7 @@ RANKS = {
     "llama3_70b": 64,
     "qwen3_30b_a3b": 16,
     "smollm2_135m": 1,
+    "smollm2_135m_dpo": 1,
     "smollm2_135m_sft": 1,
     "speech_small": 1,
     "speech_stage1": 8,
@@ -111,6 +112,8 @@ def settings_for(config, ranks, corpus, folder):
         # The plan is for sequences whose tokens all have labels.
         settings |= {"dataset.data_dirs": [corpus / "orders.jsonl"], "sft.mask_strategy": "all"}
         settings["dataset.num_data_workers"] = 1  # The default, which conversations do not use.
+    if config.objective == "dpo":
+        settings["dataset.data_dirs"] = [corpus / "preferences.jsonl"]
     if speech := config.speech:
         settings |= {"dataset.data_dirs": [write_longest_answers(config, folder)]}
         settings |= {"dataset.num_data_workers": 1, "dataset.eos_token": None}
