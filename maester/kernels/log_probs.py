@@ -101,13 +101,16 @@ class _Recomputed(torch.autograd.Function):
         hidden, head = upcast(hidden.detach()), upcast(weight.detach().to(precision))
         grad_hidden = torch.empty_like(hidden)
         grad_weight = None
+        is_one_matmul = len(hidden) <= kernels.chunk_tokens and weight.dtype == hidden.dtype
         for start in range(0, len(hidden), kernels.chunk_tokens):
             chunk = slice(start, start + kernels.chunk_tokens)
             # Compiled code would be specialized on the offsets of views.
             by_token = [x[chunk].clone() for x in (columns, terms[1].detach(), *grad)]
             grad_logits = kernels.gradient(hidden[chunk] @ head.T, *by_token, kernels.softcap)
             torch.mm(grad_logits, head, out=grad_hidden[chunk])
-            if ctx.needs_input_grad[1]:
+            if ctx.needs_input_grad[1] and is_one_matmul:
+                grad_weight = grad_logits.T @ hidden
+            elif ctx.needs_input_grad[1]:
                 # Summed in float32, so that the number of chunks does not show in the result.
                 grad_weight = add_matmul(
                     grad_weight, grad_logits.T, hidden[chunk], kernels.is_plain

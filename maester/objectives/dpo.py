@@ -112,8 +112,8 @@ class Dpo(Objective):
     def validation_metrics(self, sums: list[float]) -> dict[str, float]:
         total = _Terms(*sums)
         means = _means(total)
-        loss = total.preference_loss / total.pairs + self._sft_weight * means["chosen_loss"]
-        return means | {"loss": loss}
+        preference_loss = total.preference_loss / max(1, total.pairs)
+        return means | {"loss": preference_loss + self._sft_weight * means["chosen_loss"]}
 
     def _terms(self, log_probs: Tensor, arrays: Mapping[str, Tensor]) -> _Terms:
         """Returns the terms by token, each (sequences, seq_len) as `log_probs` is."""
@@ -163,10 +163,11 @@ def _own_share(terms: _Terms, model: ParallelModel) -> Tensor:
 
 
 def _means(total: _Terms) -> dict[str, float]:
+    pairs = max(1, total.pairs)
     return {
-        "reward_chosen": total.reward_chosen / total.pairs,
-        "reward_rejected": total.reward_rejected / total.pairs,
-        "reward_margin": (total.reward_chosen - total.reward_rejected) / total.pairs,
-        "reward_accuracy": total.ranked_right / total.pairs,
-        "chosen_loss": total.chosen_nats / total.chosen_labels,
+        "reward_chosen": total.reward_chosen / pairs,
+        "reward_rejected": total.reward_rejected / pairs,
+        "reward_margin": (total.reward_chosen - total.reward_rejected) / pairs,
+        "reward_accuracy": total.ranked_right / pairs,
+        "chosen_loss": total.chosen_nats / max(1, total.chosen_labels),
     }

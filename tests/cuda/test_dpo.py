@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import partial
 
 import pytest
 
@@ -12,15 +13,18 @@ from tests.support.chats import write_records
 from tests.support.marks import slow
 
 RECIPE = "llama3_8b"
+ADAMW = [{"opt_class": "torch.optim.AdamW", "opt_cfg": {"fused": True}}]
 DPO = {"objective": "dpo", "sft": {}, "model.n_layers": 2, "forced_load_path": "none"}
 DPO |= {"train_batch_size": 1, "global_batch_size": 16, "dataset.num_data_workers": 1}
 
 
 def write_long_answers(path):
     """The plan is for sequences whose tokens all have labels, and these have nearly that."""
-    chance = random.Random(0)
-    answers = ({x: "the " * chance.randint(300, 1300) for x in ("a", "b")} for _ in range(200))
-    pairs = [{"prompt": "a", "chosen": x["a"], "rejected": x["b"] + "end"} for x in answers]
+    words = partial(random.Random(0).randint, 300, 1300)
+    pairs = [
+        {"prompt": "a", "chosen": "the " * words(), "rejected": "the " * words() + "end"}
+        for _ in range(200)
+    ]
     return write_records(path, pairs)
 
 
@@ -28,7 +32,7 @@ def write_long_answers(path):
     "settings",
     [
         {"objective_cfg": {"sft_weight": 0.1, "length_normalized": True}},
-        slow({"lora": {}}),
+        slow({"lora": {}, "optimizer_groups": ADAMW}),
         slow({"tensor_parallel_degree": 2, "global_batch_size": 8}),
     ],
     ids=["whole", "lora", "tensor"],
@@ -38,7 +42,7 @@ def test_it_never_waits_and_takes_the_planned_memory(train, corpus, tmp_path, ca
     settings = on_text(corpus) | DPO | data | settings
     outcome = train(RECIPE, settings, ranks=8)
     assert outcome.status == 0, outcome.output
-    assert all("tunes random weights" in each for each in outcome.warnings), outcome.warnings
+    assert len(outcome.warnings) == 1 and "tunes random weights" in outcome.warnings[0]
     assert outcome.steps[1].matmuls and outcome.steps[1].host_waits == 0
     assert_all_fit(outcome.kernels, AMD)
 

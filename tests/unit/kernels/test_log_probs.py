@@ -1,5 +1,7 @@
 """The labels' log-probabilities, against plain torch in float64."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -39,6 +41,16 @@ def test_the_values_and_both_gradients(dtype, tolerance, softcap, knows_count, o
     expected = -F.cross_entropy(logits.mT, labels, reduction="none")
     ours, theirs = (results(each, hidden, weight) for each in (found.log_probs, expected))
     assert_all_close(ours, theirs, tolerance)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("overwrites", [False, True])
+def test_inductor_computes_the_same(overwrites):
+    hidden, weight, labels = inputs()
+    compiled = partial(torch.compile, dynamic=True, fullgraph=True)
+    kernels = LabelLogits(192, 3.0, compiled, overwrites), LabelLogits(192, 3.0)
+    ours, plain = (results(x(hidden, weight, labels).log_probs, hidden, weight) for x in kernels)
+    assert_all_close(ours, plain, 1e-5)
 
 
 def test_only_labelled_tokens_get_logits_and_none_are_kept():
