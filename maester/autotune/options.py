@@ -71,7 +71,7 @@ def _usable_attention_backends(estimate: Estimate, device: torch.device) -> list
 def _nearby_loss_chunks(estimate: Estimate) -> list[int]:
     """Returns half of the present chunk, and twice it unless it takes a whole microbatch."""
     vocab_size = estimate.model.architecture.vocab_size
-    has_teacher = estimate.teacher is not None
+    has_teacher = estimate.has_teacher_logits
     chunk = loss_chunk(
         estimate.step, estimate.dims, vocab_size, estimate.machine.is_cpu, has_teacher
     )

@@ -28,6 +28,7 @@ from maester.models.layers.base import parameter_specs
 from maester.models.layers.block import Block
 from maester.models.layers.footprint import Footprint, Workload
 from maester.models.spec import ModelSpec
+from maester.objectives.registry import needs_of
 from maester.optimizers.checks import trial_optimizers
 from maester.parallel.activation_checkpointing import Checkpointing, checkpointing_of
 from maester.parallel.communicators import communicators_of
@@ -146,6 +147,9 @@ class Estimate:
     """These are the job's earlier stages, whose communicators still take memory."""
     teacher: Decoder | None = None
     """This is the objective's frozen model, on the meta device."""
+    has_reference: bool = False
+    """The frozen weights are the job's starting ones, which checkpoints hold. With LoRA there is
+    then no `teacher`, and the model itself makes the frozen pass."""
     pipeline_rank: int | None = None
     """If this is set, `weights` has only what that rank of the pipeline holds."""
     _cache: dict[object, Any] = field(default_factory=dict)
@@ -180,6 +184,7 @@ class Estimate:
             optimizer_groups=config.optimizer_groups,
             earlier=earlier,
             teacher=frozen.build() if frozen else None,
+            has_reference=needs_of(config).reference,
         )
 
     def changed(self, dims: ParallelDims | None = None, **settings: object) -> "Estimate":
@@ -311,7 +316,7 @@ class Estimate:
 
         Those of a frozen model travel beside the trained model's.
         """
-        width = sum(model.architecture.dim for model in (self.model, self.teacher) if model)
+        width = sum(model.architecture.dim for model in (self.model, self.frozen) if model)
         return self.tokens * width / self.dims.tp * self.itemsize
 
     def of_ranks(self) -> Iterator["Estimate"]:
@@ -361,9 +366,24 @@ class Estimate:
 
     # The frozen model.
 
+    @property
+    def frozen(self) -> Decoder | None:
+        """Gives the model that makes a forward pass without gradients, if any does."""
+        return self.teacher or (self.model if self.has_reference else None)
+
+    @property
+    def has_teacher_logits(self) -> bool:
+        """Says whether the loss holds two models' logits at once, as it does for a teacher."""
+        return self.teacher is not None and not self.has_reference
+
+    @property
+    def saved_reference_bytes(self) -> float:
+        """Gives the size of the second model in a checkpoint."""
+        return _bytes_of(self.teacher) if self.teacher and self.has_reference else 0
+
     @cached_property
     def teacher_bytes(self) -> TeacherBytes:
-        """Measures the rank's part of the frozen model, which is dealt to stages of its own."""
+        """Measures the rank's part of the frozen model, where a teacher has stages of its own."""
         teacher, dims = self.teacher, self.dims
         if not teacher:
             return TeacherBytes()
@@ -375,7 +395,8 @@ class Estimate:
         modules: list[nn.Module] = [teacher]
         has_lm_head = True
         if dims.pp > 1:
-            segments = self._stages_of(teacher).of_rank(self.pipeline_rank or 0).values()
+            stages = self.stages if self.has_reference else self._stages_of(teacher)
+            segments = stages.of_rank(self.pipeline_rank or 0).values()
             modules = [module for segment in segments for module in teacher.modules_in(segment)]
             has_lm_head = any(segment.is_last for segment in segments)
         lm_head = teacher.output or teacher.tok_embeddings
@@ -388,10 +409,10 @@ class Estimate:
     @cached_property
     def teacher_flops(self) -> float:
         """Counts the FLOPs of one token's forward pass through the frozen model."""
-        if not self.teacher:
+        if not self.frozen:
             return 0
         # The count includes a backward pass, which without weight gradients is half of it.
-        return flops_per_token(self.teacher, self.step.seq_len) / 2
+        return flops_per_token(self.frozen, self.step.seq_len) / 2
 
     # The machine.
 

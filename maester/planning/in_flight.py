@@ -72,7 +72,7 @@ def most_microbatches(estimate: Estimate) -> float:
 def _boundary_bytes(estimate: Estimate, segment: Segment, last_norm_bytes: float) -> float:
     """Returns what a stage keeps of a microbatch at its two ends, outside its blocks."""
     output = last_norm_bytes if segment.is_last else estimate.stage_output_bytes
-    if estimate.teacher and not segment.is_first:
+    if estimate.frozen and not segment.is_first:
         # The first block saves a copy of its part of the input, and the whole input stays too.
         return output + estimate.stage_output_bytes
     return output

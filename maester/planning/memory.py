@@ -301,7 +301,7 @@ def _loss_bytes(estimate: Estimate) -> float:
         vocab, tokens = model.vocab_size, estimate.tokens / dims.tp
     chunk_tokens = tokens
     if step.enable_cut_cross_entropy:
-        is_cpu, has_teacher = estimate.machine.is_cpu, estimate.teacher is not None
+        is_cpu, has_teacher = estimate.machine.is_cpu, estimate.has_teacher_logits
         chunk_tokens = min(loss_chunk(step, dims, model.vocab_size, is_cpu, has_teacher), tokens)
     logits = chunk_tokens * vocab
     head_elements = vocab * model.dim if estimate.weights[estimate.head_role].trained else 0
@@ -334,7 +334,7 @@ def _bytes_per_logit(estimate: Estimate, itemsize: int) -> int:
     else:
         student = _EAGER_BYTES_PER_LOGIT + (itemsize if itemsize < FLOAT32_BYTES else 0)
         teacher = _EAGER_BYTES_PER_TEACHER_LOGIT
-    return student + teacher if estimate.teacher else student
+    return student + teacher if estimate.has_teacher_logits else student
 
 
 def _muon_bytes(estimate: Estimate) -> float:
@@ -388,7 +388,10 @@ def _workspace_bytes(estimate: Estimate) -> float:
 
 def _host_bytes_of_rank(estimate: Estimate) -> float:
     weights, moments = estimate.own("stored"), estimate.own("optimizer")
-    checkpoint_copy = weights + moments if estimate.saves_async else 0
+    reference = (
+        estimate.teacher_bytes.weights / estimate.fsdp_ranks if estimate.has_reference else 0
+    )
+    checkpoint_copy = weights + moments + reference if estimate.saves_async else 0
     pinning_factor = _pinning_factor(estimate)
     if not _is_offloaded(estimate):
         return pinning_factor * checkpoint_copy

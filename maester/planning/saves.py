@@ -26,7 +26,8 @@ class Saves(NamedTuple):
     def checkpoint_gib(self) -> float:
         if not self.settings.enable_checkpoint:
             return 0.0
-        return sum(each.stored + each.optimizer for each in self.estimate.weights.values()) / GIB
+        trained = sum(each.stored + each.optimizer for each in self.estimate.weights.values())
+        return (trained + self.estimate.saved_reference_bytes) / GIB
 
     @property
     def export_gib(self) -> float:

@@ -48,7 +48,8 @@ def gathers(estimate: Estimate) -> float:
     A unit that stays gathered is sent once, and the others for each forward and backward pass.
     """
     kept_share = min(1, estimate.gathered_units / (estimate.layers + 1))
-    return kept_share + (1 - kept_share) * 2 * estimate.microbatches
+    passes = 3 if estimate.frozen is estimate.model else 2
+    return kept_share + (1 - kept_share) * passes * estimate.microbatches
 
 
 def experts_share(estimate: Estimate) -> float:

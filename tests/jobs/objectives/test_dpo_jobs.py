@@ -13,6 +13,7 @@ from maester.errors import UserError
 from maester.job.folder import JobFolder
 from maester.monitor.report import report_page
 from maester.planning.memory import estimate_memory
+from maester.resolve.plan import plan_report
 from maester.resolve.replay import replay
 from tests.support.commands import outcome, printed
 from tests.support.compare import assert_all_equal
@@ -150,6 +151,18 @@ def test_the_plan_has_a_second_model_only_without_lora(preferring, chatty):
     assert ratio() == pytest.approx(2)
     assert ratio(mixed_precision_param="bf16") == pytest.approx(1.5)
     assert 1 < ratio(lora={"r": 1}) < 1.05
+
+
+@pytest.mark.parametrize(("lora", "more_flops"), [(None, 4 / 3), ({}, 3 / 2)])
+def test_the_plan_counts_the_references_pass_and_its_place_in_a_checkpoint(
+    preferring, lora, more_flops
+):
+    config = preferring(lora=lora, mixed_precision_param="bf16", gpu="H100", train_num_steps=1)
+    dpo, sft = (plan_report(config.changed(objective=x), 1, 0.4) for x in ("dpo", "next_token"))
+    assert dpo["gpu_hours"] / sft["gpu_hours"] == pytest.approx(more_flops, rel=0.15)
+    run_job(config)
+    saved = checkpoint_tensors(JobFolder.of(config).checkpoint(1))
+    assert dpo["checkpoint_gib"] * 2**30 == sum(x.nbytes for x in saved.values() if x.ndim)
 
 
 @pytest.mark.parametrize(
