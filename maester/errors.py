@@ -28,6 +28,20 @@ class SharedError(UserError):
     """Every rank raises this at once, so only one of them needs to print it."""
 
 
+class Outage(UserError):
+    """A storage service has failed for so long that the job gives up for now."""
+
+    MARK = "has been unavailable for"
+    """A message with these words tells of an outage, even where only its text has been kept."""
+
+    @classmethod
+    def of(cls, url: str, seconds: float, reason: str) -> "Outage":
+        return cls(
+            f"{url} {cls.MARK} {seconds:g} s ({reason}). Try again later. If this machine has no "
+            "network or the endpoint is wrong, see docs/storage.md."
+        )
+
+
 def printable(text: str) -> str:
     """Escapes, as Python does, the characters that a terminal would obey or a log cannot hold."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)

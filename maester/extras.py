@@ -8,6 +8,8 @@ import shlex
 EXTRAS = {
     "liger": ["liger-kernel>=0.8.7,<0.9"],
     "eval": ["lm-eval>=0.4.13,<0.5"],
+    "s3": ["s3fs>=2026.9"],
+    "gs": ["gcsfs>=2026.12"],
     "speech": ["av>=14", "snac>=1.2.1,<2", "soxr"],
 }
 

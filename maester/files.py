@@ -7,12 +7,18 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, Protocol
 
 from maester.errors import UserError, first_line
 
 
-def read_text(path: Path, most_bytes: int | None = None) -> str:
+class Readable(Protocol):
+    """Is a `Path`, or what stands for one in a bucket."""
+
+    def open(self, mode: Literal["rb"]) -> Any: ...
+
+
+def read_text(path: Readable, most_bytes: int | None = None) -> str:
     """Returns the text of a UTF-8 file, without a byte order mark and with LF line ends."""
     try:
         with path.open("rb") as file:
@@ -29,7 +35,7 @@ def read_text(path: Path, most_bytes: int | None = None) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_json(path: Path, most_bytes: int | None = None) -> dict[str, Any]:
+def read_json(path: Readable, most_bytes: int | None = None) -> dict[str, Any]:
     try:
         content = json.loads(read_text(path, most_bytes))
     except (ValueError, RecursionError) as error:
@@ -49,7 +55,7 @@ def tail(path: Path) -> str:
         return ""
 
 
-def pop_format_version(content: dict[str, Any], newest: int, path: Path) -> None:
+def pop_format_version(content: dict[str, Any], newest: int, path: Readable) -> None:
     """Takes the version out of a stored file's content, and refuses one from a later release."""
     version = content.pop("format_version", None)
     if not isinstance(version, int):
@@ -61,7 +67,7 @@ def pop_format_version(content: dict[str, Any], newest: int, path: Path) -> None
         )
 
 
-def read_stored(path: Path, newest: int) -> dict[str, Any]:
+def read_stored(path: Readable, newest: int) -> dict[str, Any]:
     """Returns what `write_stored` wrote, in a format version up to `newest`."""
     content = read_json(path)
     pop_format_version(content, newest, path)

@@ -11,6 +11,7 @@ import xxhash
 from maester.errors import UserError, first_line
 from maester.files import pop_format_version, write_stored
 from maester.job.folder import MANIFEST_FILE
+from maester.storage.paths import AnyPath
 
 FORMAT_VERSION = 1
 
@@ -52,7 +53,9 @@ def identity(folder: Path) -> str:
     return _entry(folder / MANIFEST_FILE)["xxh128"]
 
 
-def find_damage(folder: Path, share: int = 0, shares: int = 1, tensors: bool = True) -> list[str]:
+def find_damage(
+    folder: AnyPath, share: int = 0, shares: int = 1, tensors: bool = True
+) -> list[str]:
     """Lists what is wrong with the checkpoint, or with one of `shares` shares of its files.
 
     Without `tensors`, their files are only measured, which takes no time.
@@ -74,12 +77,18 @@ def find_damage(folder: Path, share: int = 0, shares: int = 1, tensors: bool = T
         raise UserError(f"Cannot verify {folder}: {first_line(error)}.") from None
 
 
+def files_of(folder: AnyPath) -> dict[str, int]:
+    """Returns the sizes of the files that a checkpoint's manifest lists, by their paths in it."""
+    files = _read_manifest(folder / MANIFEST_FILE) or {}
+    return {name: entry["bytes"] for name, entry in files.items()}
+
+
 def summary(damage: Iterable[str]) -> str:
     first, *rest = damage
     return f"{first}, and {len(rest)} more files are damaged" if rest else first
 
 
-def _read_manifest(path: Path) -> Entries | None:
+def _read_manifest(path: AnyPath) -> Entries | None:
     """Returns None if the manifest is missing or malformed. It refuses one of a later version."""
     try:
         content = json.loads(path.read_bytes())
@@ -100,7 +109,9 @@ def _is_entry(name: str, entry: Any) -> bool:
     return is_inside and isinstance(entry, dict) and isinstance(entry.get("bytes"), int)
 
 
-def _damage(folder: Path, name: str, expected: dict[str, Any], checks_content: bool) -> str | None:
+def _damage(
+    folder: AnyPath, name: str, expected: dict[str, Any], checks_content: bool
+) -> str | None:
     try:
         size = (folder / name).stat().st_size
     except (FileNotFoundError, NotADirectoryError):
@@ -112,7 +123,7 @@ def _damage(folder: Path, name: str, expected: dict[str, Any], checks_content: b
     return None
 
 
-def _entry(path: Path) -> dict[str, Any]:
+def _entry(path: AnyPath) -> dict[str, Any]:
     checksum = Checksum()
     buffer = memoryview(bytearray(2**22))
     with path.open("rb", buffering=0) as file:

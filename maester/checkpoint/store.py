@@ -10,7 +10,7 @@ from pathlib import Path
 
 from maester.checkpoint.dcp import write_dcp_index
 from maester.checkpoint.manifest import find_damage, require_present, summary, write_manifest
-from maester.checkpoint.state import TOKENIZER_FOLDER, State, write_state
+from maester.checkpoint.state import TOKENIZER_FOLDER, State, read_state, write_state
 from maester.checkpoint.tensors import Shard, agree_on_index, write_parts
 from maester.config.settings import CheckpointSettings
 from maester.data.tokenizer import Tokenizer
@@ -44,7 +44,7 @@ def write_checkpoint(
 
     def begin() -> Path:
         with writing(folder):
-            _remove_partial_folders(folder.parent)
+            remove_partial_folders(folder.parent)
             partial = _partial_name(folder)
             partial.mkdir()
         return partial
@@ -70,7 +70,7 @@ def write_checkpoint(
         written = world.tree.reduce(own, operator.or_)
         world.from_rank0(commit)
     except SharedError as error:
-        world.from_rank0(lambda: _remove_partial_folders(folder.parent))  # The disk may be full.
+        world.from_rank0(lambda: remove_partial_folders(folder.parent))  # The disk may be full.
         raise SharedError(
             f"{folder} was not saved. {error} Earlier checkpoints are valid: make room, or mend "
             "the cause, and start the job again."
@@ -149,7 +149,7 @@ def set_aside(job: JobFolder, step: int) -> Path:
 def prune(job: JobFolder, world: World, settings: CheckpointSettings) -> None:
     """Removes the checkpoints that are no longer wanted, after reading the newest one back."""
     if world.rank == 0:  # A job that was killed in its last removal saves no more.
-        _remove_partial_folders(job.checkpoints)
+        remove_partial_folders(job.checkpoints)
     newest, unwanted = world.from_rank0(lambda: _unwanted(job, settings))
     if unwanted:
         require_valid(job.checkpoint(newest), world)
@@ -157,18 +157,38 @@ def prune(job: JobFolder, world: World, settings: CheckpointSettings) -> None:
 
 
 def _unwanted(job: JobFolder, settings: CheckpointSettings) -> tuple[int, list[int]]:
-    """Returns the newest step, and the older ones that are temporary or not among the last few.
-    Temporary checkpoints do not count towards those, and the end of a stage always stays."""
-    keep_last, keep_every = settings.checkpoint_keep_last, settings.checkpoint_keep_every
+    """Returns the newest step, and the older ones that may go."""
     identity = identity_of(job)
     steps = [step for step in job.saved_steps() if is_own_checkpoint(job, step, identity)]
-    lasting = [step for step in steps if not job.temporary_mark(step).exists()]
+    temporary = {step for step in steps if job.temporary_mark(step).exists()}
+    return max(steps, default=0), unwanted_among(steps, temporary, job, settings)
+
+
+def unwanted_among(
+    steps: list[int], temporary: set[int], job: JobFolder, settings: CheckpointSettings
+) -> list[int]:
+    """Returns the steps before the last that are temporary or not among the last few.
+
+    Temporary checkpoints do not count towards those, and the end of a stage always stays.
+    """
+    keep_last, keep_every = settings.checkpoint_keep_last, settings.checkpoint_keep_every
+    lasting = [step for step in steps if step not in temporary]
     kept = set(lasting[-keep_last:] if keep_last else lasting)
     if keep_every:
         kept |= {step for step in steps if step % keep_every == 0}
     older = [step for step in steps[:-1] if step not in kept]
     boundaries = History(job).boundaries if older else []
-    return max(steps, default=0), [step for step in older if step not in boundaries]
+    return [step for step in older if step not in boundaries]
+
+
+def remove_unwanted(job: JobFolder, settings: CheckpointSettings) -> bool:
+    """Removes what `prune` had to leave to a reader. Says whether there was any such checkpoint."""
+    newest, unwanted = _unwanted(job, settings)
+    if not unwanted or read_state(job.checkpoint(newest)).step_guard["streak"]:
+        return False
+    require_valid(job.checkpoint(newest))
+    _remove_steps(job, unwanted)
+    return True
 
 
 def _remove_steps(job: JobFolder, steps: list[int]) -> None:
@@ -180,13 +200,13 @@ def _remove_steps(job: JobFolder, steps: list[int]) -> None:
 
 
 @contextmanager
-def holding(folder: Path) -> Iterator[None]:
+def holding(folder: Path, holder: str | None = None) -> Iterator[None]:
     """Keeps a running job from removing a checkpoint while it is read, by a mark beside it.
 
     A reader that may not write there goes without, and gets a clear error if the checkpoint goes.
     """
     real = folder.resolve()
-    mark = real.with_name(f".{real.name}.{uuid.uuid4().hex[:8]}.held")
+    mark = real.with_name(f".{real.name}.{holder or uuid.uuid4().hex[:8]}.held")
     with suppress(OSError):
         mark.touch()
     try:
@@ -199,6 +219,12 @@ def holding(folder: Path) -> Iterator[None]:
             "Take a newer one, or one that checkpoint_keep_every keeps."
         ) from None
     finally:
+        with suppress(OSError):
+            mark.unlink()
+
+
+def release_holds(job: JobFolder, holder: str) -> None:
+    for mark in job.checkpoints.glob(f".step-*.{holder}.held"):
         with suppress(OSError):
             mark.unlink()
 
@@ -222,11 +248,23 @@ def remove_checkpoints(folders: list[Path]) -> None:
             shutil.rmtree(folder.rename(_partial_name(folder)), ignore_errors=True)
 
 
+@contextmanager
+def partial_folder(folder: Path) -> Iterator[Path]:
+    """Yields a new hidden folder to fill and commit as `folder`, and removes it if that fails."""
+    partial = _partial_name(folder)
+    with writing(folder):
+        partial.mkdir(parents=True)
+    try:
+        yield partial
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
 def _partial_name(folder: Path) -> Path:
     """Returns a new hidden name, as a rank of a killed job may still write under the last one."""
     return folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
 
 
-def _remove_partial_folders(parent: Path) -> None:
+def remove_partial_folders(parent: Path) -> None:
     for leftover in parent.glob(".step-*.partial"):
         shutil.rmtree(leftover, ignore_errors=True)

@@ -6,7 +6,7 @@ import itertools
 import textwrap
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from maester.config import Config, load_config
 from maester.config.catalog import all_settings
@@ -14,6 +14,10 @@ from maester.config.settings import DatasetSettings
 from maester.errors import UserError, warn
 from maester.job.folder import as_resumed, find_checkpoints
 from maester.plugin_loader import load_plugins
+from maester.storage.paths import AnyPath
+from maester.urls import BUCKETS, checked_url
+
+T = TypeVar("T")
 
 CONFIG_HELP = "a TOML file, the name of a packaged recipe, or a job folder"
 _TRUTHS = ("true", "false", "1", "0", "yes", "no", "on", "off")
@@ -81,12 +85,29 @@ def positive(text: str) -> int:
 
 def checkpoints_at(path: Path, damaged_too: bool = False) -> list[Path]:
     """Returns the checkpoints that a JOB_OR_CHECKPOINT argument names, oldest first."""
-    if not (found := find_checkpoints(path, damaged_too)):
+    return _require_checkpoints(find_checkpoints(path, damaged_too), path)
+
+
+def checkpoints_in_bucket(url: str) -> list[AnyPath]:
+    from maester.checkpoint.fetching import checkpoints_under
+
+    return _require_checkpoints(checkpoints_under(url), url)
+
+
+def _require_checkpoints(found: list[T], source: object) -> list[T]:
+    if not found:
         raise UserError(
-            f"{path} is neither a job folder, like jobs/demo, nor a checkpoint, like "
+            f"{source} is neither a job folder, like jobs/demo, nor a checkpoint, like "
             "jobs/demo/checkpoints/step-100."
         )
     return found
+
+
+def path_or_bucket(text: str) -> str:
+    try:
+        return checked_url(text, BUCKETS)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def refuse_inside_the_data(out: Path, dataset: DatasetSettings) -> None:

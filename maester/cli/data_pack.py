@@ -40,7 +40,7 @@ def run(words: list[str]) -> int:
 
     _, tokenizer, architecture = find_model(config, newest_start(config))
     spec = data_spec_of(config, tokenizer, architecture.vocab_size, global_batch=1)
-    names = config.dataset.data_dirs
+    names = config.dataset.pinned().data_dirs
     files, warnings = conversation_files(names, "dataset.data_dirs")
     header = packer_of(spec).pack(files, out, print)
     for warning in [*tokenizer.warnings, *warnings, *repeats(header.files), *header.losses()]:

@@ -38,7 +38,7 @@ def run(words: list[str]) -> int:
     folders = [folder for _, folder in targets]
     start = newest_start(config)
     _, tokenizer, architecture = find_model(config, start)
-    rules = tokenizer.rules(config.dataset, architecture.vocab_size)
+    rules = tokenizer.rules(config.dataset.pinned(), architecture.vocab_size)
     trained = open_sources("data_dirs", rules, tokenizer, 1, begun_sources(folders))
     sources = [*trained, *open_sources("eval_dirs", rules, tokenizer, 1)]
     jobs = [

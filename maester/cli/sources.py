@@ -6,6 +6,7 @@ from pathlib import Path
 from maester.config import Config
 from maester.config.stages import stage_configs
 from maester.errors import UserError
+from maester.urls import absolute
 
 KINDS = ("data_dirs", "eval_dirs")
 SourceKey = tuple[str, str]
@@ -35,7 +36,7 @@ def folders_in(out: Path, config: Config) -> list[tuple[SourceKey, Path]]:
     from maester.data.listing import short_names
 
     sources = [(kind, name) for kind in KINDS for name in getattr(config.dataset, kind)]
-    shorts = short_names([str(Path(name).absolute()) for _, name in sources])
+    shorts = short_names([absolute(name) for _, name in sources])
     return [(source, out / short) for source, short in zip(sources, shorts, strict=True)]
 
 

@@ -6,13 +6,14 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-from maester.cli.arguments import CONFIG_HELP, Parser
-from maester.cluster.status import Status, status_of
+from maester.cli.arguments import CONFIG_HELP, Parser, path_or_bucket
+from maester.cluster.status import Status, status_in_bucket, status_of
 from maester.cluster.sweep import SWEEP_FILE, Sweep, sweep_root
 from maester.config import Config, load_config
 from maester.config.loading import is_job_folder
 from maester.errors import UserError, printable
 from maester.slurm import queued_if_known
+from maester.urls import is_url
 
 _WITHOUT_QUEUE = "This is only what its folder says."
 
@@ -20,14 +21,22 @@ _WITHOUT_QUEUE = "This is only what its folder says."
 def run(words: list[str]) -> int:
     about = "Say how a job stands, or list a sweep's results."
     parser = Parser("status", about, takes_settings=True)
-    parser.add_argument("job", metavar="JOB", help=f"{CONFIG_HELP}; or a sweep's file or folder")
+    parser.add_argument(
+        "job",
+        type=path_or_bucket,
+        metavar="JOB",
+        help=f"{CONFIG_HELP}, also in a bucket; or a sweep's file or folder",
+    )
     parser.add_argument("--json", action="store_true", help="print it as JSON")
     arguments, overrides = parser.parse_with_overrides(words)
-    root, configs = jobs_at(arguments.job, overrides)
-    if (root / SWEEP_FILE).exists():
-        print_results(Sweep.at(root), arguments.json)
-        return 0
-    status = status_of(configs[0], queued_if_known(root, _WITHOUT_QUEUE))
+    if is_url(root := arguments.job):
+        status = status_in_bucket(root)
+    else:
+        root, configs = jobs_at(arguments.job, overrides)
+        if (root / SWEEP_FILE).exists():
+            print_results(Sweep.at(root), arguments.json)
+            return 0
+        status = status_of(configs[0], queued_if_known(root, _WITHOUT_QUEUE))
     if arguments.json:
         print(json.dumps(asdict(status)))
     else:

@@ -6,14 +6,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from maester.cli.arguments import Parser, positive
+from maester.cli.arguments import Parser, path_or_bucket, positive
 from maester.cli.ranks import RankMain, run_on_ranks
 from maester.cli.trust import without_unnamed_code
 from maester.config import Config, load_config
 from maester.config.loading import CONFIG_FILE, is_job_folder, recipes
 from maester.divisors import listed
 from maester.errors import UserError
-from maester.job.folder import is_checkpoint, job_folder_of, step_folders
+from maester.job.folder import fetched_weights, is_checkpoint, job_folder_of, step_folders
+from maester.urls import is_url
 
 
 def weights_parser(command: str, about: str) -> Parser:
@@ -21,6 +22,7 @@ def weights_parser(command: str, about: str) -> Parser:
     parser.add_argument(
         "config",
         nargs="?",
+        type=path_or_bucket,
         metavar="JOB_OR_CHECKPOINT",
         help="a job's folder or config for its newest checkpoint, one checkpoint, or a Hugging "
         "Face folder; for a model on the hub, give --forced-load-path NAME instead",
@@ -46,6 +48,8 @@ def run_on_weights(
     overrides: dict[str, Any] = typed | (settings or {})
     if not (source or typed.get("forced_load_path")):
         parser.error("the following arguments are required: JOB_OR_CHECKPOINT")
+    if source and is_url(source):
+        source = _job_in_bucket(source, overrides)
     path = Path(source or os.devnull)
     if not path.exists() and source not in recipes():
         if steps := listed(sorted(step_folders(path.parent))):
@@ -68,3 +72,17 @@ def run_on_weights(
         return config
 
     return run_on_ranks(parser, words, partial(import_main, overrides), load)
+
+
+def _job_in_bucket(url: str, overrides: dict[str, Any]) -> str | None:
+    """Names the weights in `overrides`, for rank 0 to fetch. Returns a copy of their job's records."""
+    from maester.checkpoint.fetching import fetch_records
+
+    if "forced_load_path" in overrides:
+        raise UserError(f"{url} and --forced-load-path both name weights. Give only one.")
+    overrides["forced_load_path"] = url
+    place = {"dump_dir": overrides["dump_dir"]} if "dump_dir" in overrides else {}
+    if not (job := fetch_records(url, fetched_weights(load_config(os.devnull, place)))):
+        return None
+    overrides.pop("dump_dir", None)  # It has chosen the copy's place, and must not hide that.
+    return str(job)

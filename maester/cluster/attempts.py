@@ -8,15 +8,17 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from maester.config.cluster import ClusterSettings
+from maester.errors import Outage
 from maester.files import read_stored, tail, write_stored
 from maester.job.folder import JobFolder, slurm_log
 
 FORMAT_VERSION = 1
-DONE, REQUEUE, CANCEL, GIVE_UP = 0, 75, 76, 77
+DONE, REQUEUE, CANCEL, GIVE_UP, LATER = 0, 75, 76, 77, 78
 """These exit statuses tell `slurm.sh` what to do."""
+LATER_MINUTES = 15
 
 Outcome = Literal[
-    "running", "finished", "time limit", "preempted", "crashed", "cancelled", "failed"
+    "running", "finished", "time limit", "preempted", "crashed", "outage", "cancelled", "failed"
 ]
 _CAUSES: dict[str | None, Outcome] = {
     "TIME LIMIT": "time limit",
@@ -109,6 +111,8 @@ def end(job: JobFolder, settings: ClusterSettings, slurm_says: str) -> tuple[int
         last.outcome = "preempted"
     elif reason == "TimeLimit" or (is_running and was_warned):
         last.outcome = "time limit"
+    elif is_running and Outage.MARK in (error := _first_error(log, status)):
+        last.outcome, last.error = "outage", error
     elif not is_running or status.get("state") == "stopped":
         # SLURM is ending it. Requeueing would undo a `scancel`, and is otherwise done already.
         last.outcome = "cancelled"
@@ -123,6 +127,8 @@ def end(job: JobFolder, settings: ClusterSettings, slurm_says: str) -> tuple[int
         return _give_up(job, attempts, why)
     _write(job, attempts)
     line = f"Attempt {len(attempts)} ends at step {last.last_step}: {last.outcome}"
+    if last.outcome == "outage":
+        return LATER, f"{line}. The job tries again in {LATER_MINUTES} minutes."
     if goes_on:
         slurm_requeues_it = cause in ("JOB REQUEUE", "NODE FAILURE")
         verdict = DONE if slurm_requeues_it else REQUEUE
@@ -140,8 +146,12 @@ def _why_give_up(attempts: list[Attempt], settings: ClusterSettings) -> str | No
     crashes = sum(each.outcome == "crashed" for each in own)
     if crashes > settings.max_retries:
         return f"it has crashed {crashes} times (max_retries)"
+    if (outages := sum(each.outcome == "outage" for each in own)) > settings.max_retries:
+        return f"its storage has been out {outages} times (max_retries)"
+    # Until a job has saved, an outage is more likely a node without a network.
+    failures = ("crashed", "time limit", *(() if own[-1].last_step else ("outage",)))
     saved_nothing = itertools.takewhile(lambda x: (x.last_step or 0) <= x.first_step, reversed(own))
-    count = sum(each.outcome in ("crashed", "time limit") for each in saved_nothing)
+    count = sum(each.outcome in failures for each in saved_nothing)
     if count > settings.max_retries_without_progress:
         return f"{count} attempts in a row saved nothing (max_retries_without_progress)"
     return None

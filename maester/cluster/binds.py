@@ -8,7 +8,9 @@ from pathlib import Path
 
 from maester.config import Config
 from maester.config.stages import stage_configs
+from maester.files import nearest_existing
 from maester.job.folder import JobFolder
+from maester.urls import is_url
 
 _MOST_BINDS = 64
 _ROOT = Path("/")
@@ -26,6 +28,8 @@ def binds(configs: list[Config], root: Path, python: str | None) -> list[Path]:
     for job in map(JobFolder.of, configs):
         folders.add(job.root.parent)  # Jobs share the caches in dump_dir.
         paths.update([job.checkpoints, job.tensorboard, job.traces, job.snapshots])
+    mirrors = {config.checkpoint_mirror for config in configs}
+    paths.update(nearest_existing(Path(each)) for each in mirrors if each and not is_url(each))
     for name in {name for config in configs for name in _inputs(config)}:
         if Path(name).is_absolute():
             paths.update(_with_links(Path(name)))
@@ -55,7 +59,7 @@ def _inputs(config: Config) -> list[str]:
         *config.dataset.data_dirs,
         *config.dataset.eval_dirs,
     ]
-    return [name for name in names if name]
+    return [name for name in names if name and not is_url(name)]
 
 
 def _with_links(path: Path) -> Iterator[Path]:

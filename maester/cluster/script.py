@@ -7,11 +7,12 @@ from pathlib import Path
 
 import jinja2
 
-from maester.cluster.attempts import CANCEL, GIVE_UP, REQUEUE
+from maester.cluster.attempts import CANCEL, GIVE_UP, LATER, LATER_MINUTES, REQUEUE
 from maester.cluster.binds import binds
 from maester.cluster.entry import PEERS
 from maester.cluster.images import as_shell_word
 from maester.cluster.site import FOLDER, Site
+from maester.cluster.storage import reads_the_hub
 from maester.config import Config
 from maester.errors import UserError
 from maester.job.folder import CODE_FOLDER, slurm_log
@@ -46,7 +47,8 @@ def render_script(configs: list[Config], site: Site, root: Path, array: str | No
     if ranks == site.gpus_per_node:
         srun += site.whole_node_srun
     # Compute nodes often have no network, and `submit` has fetched what they need.
-    environment = {"HF_HUB_OFFLINE": 1, "OMP_NUM_THREADS": site.cpus_per_gpu, **site.environment}
+    offline = {} if any(map(reads_the_hub, configs)) else {"HF_HUB_OFFLINE": 1}
+    environment = {**offline, "OMP_NUM_THREADS": site.cpus_per_gpu, **site.environment}
     environment[SUBMITTED] = "gpu" if site.has_gpus else "cpu"
     container = _container(configs, site, root)
 
@@ -70,6 +72,8 @@ def render_script(configs: list[Config], site: Site, root: Path, array: str | No
         preflight=config.enable_preflight,
         PEERS=PEERS,
         REQUEUE=REQUEUE,
+        LATER=LATER,
+        LATER_MINUTES=LATER_MINUTES,
         CANCEL=CANCEL,
         GIVE_UP=GIVE_UP,
         retries=config.max_retries_without_progress,

@@ -3,12 +3,13 @@
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from maester.cluster.attempts import Attempt, read_attempts
-from maester.config import Config
+from maester.config import Config, load_config
 from maester.config.stages import Span, spans_of
 from maester.errors import UserError
 from maester.files import tail, writing
@@ -93,6 +94,23 @@ def status_of(config: Config, queue: list[Queued] | None) -> Status:
         scores={key.removeprefix("eval/"): scored[key] for key in scores},
         scored_tokens=scored.get("tokens") if scores else None,
     )
+
+
+def status_in_bucket(url: str) -> Status:
+    """Returns how a job stood when it last wrote to its mirror."""
+    from maester.checkpoint.job_copy import JobCopy
+
+    if not (copy := JobCopy(url)).is_a_job:
+        raise UserError(f"{url} is no job. A mirrored job is at <checkpoint_mirror>/<job_name>.")
+    with TemporaryDirectory() as name:
+        copy.download_records(root := Path(name))
+        job = JobFolder.of(config := load_config(root))
+        for step in copy.steps():
+            job.checkpoint(step).mkdir(parents=True)
+        status, stored = status_of(config, []), job.read_status() or {}
+    if stored.get("state") == "running":  # Only the job's own folder has its lock.
+        return replace(status, state="running", detail="when it last wrote to the mirror")
+    return status
 
 
 def _current_attempt(attempts: list[Attempt], stored: dict[str, Any]) -> Attempt | None:

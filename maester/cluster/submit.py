@@ -12,6 +12,7 @@ from maester.cluster.environment import sbatch_environment
 from maester.cluster.images import is_url
 from maester.cluster.script import render_script
 from maester.cluster.site import Site, load_site, locate_site, site_names
+from maester.cluster.storage import network_warnings
 from maester.config import Config
 from maester.config.loading import save_config, save_given_config
 from maester.errors import UserError, Warn
@@ -33,6 +34,7 @@ def submit(config: Config, dry_run: bool, say: Say, warn: Warn) -> tuple[Path | 
 
     A dry run has no id. If the job has begun, it also writes nothing, and so has no script.
     """
+    from maester.checkpoint.mirror import restore_from_mirror
     from maester.cluster.resources import PlannedJob, time_limit
     from maester.resolve.spec import HOW_TO_EXTEND
 
@@ -43,6 +45,7 @@ def submit(config: Config, dry_run: bool, say: Say, warn: Warn) -> tuple[Path | 
     refuse_if_queued(job.root, must_know=True)
     with closing(JobLock(job)) as lock:
         lock.take_if_started()
+        restore_from_mirror(config, lock.take, say)
         resolved_job = resolve_for_site(config, site, warn)
         if resolved_job.current.is_done and (job.read_status() or {}).get("state") == "finished":
             done = f"The job {job.root} has finished, at step {resolved_job.current.last_step:,}"
@@ -96,6 +99,8 @@ def resolve_for_site(config: Config, site: Site, warn: Warn) -> "JobSpec":
     ranks_are = f"{config.num_nodes} node(s) of {gpus}"
     job = resolve_for_ranks(at_site, config.num_nodes * gpus, warn, ranks_are)
     require_host_memory(job.stages, site, gpus)
+    for warning in network_warnings(job.stored):
+        warn(warning)
     # The job runs in its own folder, so it needs absolute paths.
     image = config.container
     stored = job.stored.changed(

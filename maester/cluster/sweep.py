@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,18 +24,28 @@ from maester.cluster.submit import (
 )
 from maester.config import Config, load_config
 from maester.config.cluster import ClusterSettings
-from maester.config.loading import is_job_folder, load_with_grid
+from maester.config.loading import CONFIG_FILE, is_job_folder, load_with_grid
 from maester.errors import UserError, Warn
 from maester.files import read_stored, write_stored, writing
 from maester.job.folder import SCRIPT_FILE, SWEEP_FILE, JobFolder
+from maester.job.lock import JobLock
 from maester.plugin_loader import absolute_plugins
 from maester.slurm import Queued, refuse_if_queued, require_sbatch
+from maester.storage.paths import path_of
+from maester.storage.transfers import download, upload
 
 if TYPE_CHECKING:
     from maester.resolve.spec import JobSpec
 
 FORMAT_VERSION = 1
-_SHARED = {*ClusterSettings.model_fields, "job_name", "dump_dir", "load_config", "plugins"}
+_SHARED = {
+    *ClusterSettings.model_fields,
+    "job_name",
+    "dump_dir",
+    "checkpoint_mirror",
+    "load_config",
+    "plugins",
+}
 _MOST_POINTS = 1000
 
 Point = dict[str, Any]
@@ -83,8 +94,18 @@ def write_sweep(
     Without `local_ranks` they are for SLURM, which runs at most `limit` at a time. A dry run
     writes nothing once a point has begun.
     """
+    from maester.checkpoint.job_copy import JobCopy
+    from maester.checkpoint.mirror import mirror_url, restore_from_mirror
+
     base, grid = load_with_grid(source, overrides)
-    sweep = Sweep.at(JobFolder.of(base).root)
+    mirror = mirror_url(base)
+    # Its points keep their numbers, by which their mirrors are named.
+    listing = JobFolder.of(base).root / SWEEP_FILE
+    if mirror and not listing.exists() and path_of(f"{mirror}/{SWEEP_FILE}").exists():
+        download(f"{mirror}/{SWEEP_FILE}", listing)
+        for number in range(len(Sweep.at(listing.parent).points)):
+            JobCopy(f"{mirror}/{number:03}").download_records(listing.parent / f"{number:03}")
+    sweep = Sweep.at(listing.parent)
     if is_job_folder(sweep.root):
         raise UserError(f"{sweep.root} is a job, not a sweep. Use another job_name.")
     refuse_if_queued(sweep.root, must_know=not local_ranks)
@@ -100,8 +121,12 @@ def write_sweep(
             sweep.points.append(point)
         number = sweep.points.index(point)
         place = {"dump_dir": sweep.root, "job_name": sweep.folder(number).name}
+        if mirror:
+            place["checkpoint_mirror"] = mirror
         try:
             config, _ = load_with_grid(source, {**overrides, **point, **place})
+            with closing(JobLock(JobFolder.of(config))) as lock:
+                restore_from_mirror(config, lock.take, say)
             if site:
                 job = resolve_for_site(config, site, warn)
             else:
@@ -127,6 +152,11 @@ def write_sweep(
         write_job(with_copied_plugins(job.stored, sweep.root) if script else job.stored, job.given)
     with writing(sweep.root):
         write_stored(sweep.root / SWEEP_FILE, FORMAT_VERSION, {"points": sweep.points})
+    if mirror and not dry_run:
+        for number in jobs:  # A point that has not started has nothing else there.
+            name = f"{sweep.folder(number).name}/{CONFIG_FILE}"
+            upload(sweep.root / name, f"{mirror}/{name}")
+        upload(listing, f"{mirror}/{SWEEP_FILE}")
     if site and script:
         check_python(script, base, site, warn)
     return sweep, list(jobs)

@@ -46,7 +46,7 @@ class ClusterSettings(Group):
     """The job saves and requeues this long before its time limit. Unset, a fifth of the limit, up
     to 600."""
     max_retries: NonNegativeInt = 20
-    """How many crashes of a submitted job are followed by another attempt."""
+    """How many crashes of a submitted job are followed by another attempt, and how many outages."""
     max_retries_without_progress: NonNegativeInt = 2
     """How many attempts in a row are retried after they crash or run out of time without a new
     checkpoint."""

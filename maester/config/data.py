@@ -12,22 +12,30 @@ from pydantic import (
 )
 
 from maester.config import limits
-from maester.config.fields import Group, PathText
+from maester.config.fields import Group, SourceName
+from maester.urls import HubUrl
 
 TokenId = Annotated[int, Field(ge=-1)]
+Commit = Annotated[str, Field(pattern=r"^[0-9a-f]{40}$")]
 
 
 class DatasetSettings(Group):
-    data_dirs: list[PathText] = Field(default=["data/toy"], min_length=1)
-    """The sources to train on. Each is a folder (searched recursively), a file or a glob."""
+    data_dirs: list[SourceName] = Field(default=["data/toy"], min_length=1)
+    """The sources to train on. Each is a folder (searched recursively), a file or a glob, here
+    or under `s3://`, `gs://` or `hf://datasets/`."""
     dataset_weights: list[NonNegativeFloat] | None = None
     """Each source's share of the tokens, as `"0.7,0.3"` or a list. Unset, they follow the
     sources' sizes in tokens."""
     max_epochs: list[PositiveFloat] | None = None
     """The most epochs that the run takes of a source: one number, or one for each. That caps its
     share, and the other sources take up the rest."""
-    eval_dirs: list[PathText] = Field(default=[])
+    eval_dirs: list[SourceName] = Field(default=[])
     """Sources to validate on, each named after its folder."""
+    hub_commits: dict[str, Commit] = Field(default={})
+    """The commit that is read of each dataset on the hub, by its `OWNER/NAME` or
+    `OWNER/NAME@BRANCH`. A job adds the newest of each that is missing, and keeps it."""
+    max_outage_seconds: limits.Timeout = 300
+    """How long a running job waits for a bucket or the hub that fails. Then it saves and stops."""
     text_column: str = "text"
     """The column or JSON key with the text or token ids. `a.b` reaches into nested records."""
     text_documents: Literal["file", "paragraph", "line"] = "file"
@@ -60,6 +68,20 @@ class DatasetSettings(Group):
     """Keep small Parquet row groups decoded in memory. Does not change the samples."""
     num_data_workers: NonNegativeInt = 1
     """Processes per rank that read and tokenize; 0 for none. Does not change the samples."""
+
+    def pinned(self) -> Self:
+        """Returns a copy whose sources on the hub have their `hub_commits` in their URLs."""
+
+        def at_its_commit(name: str) -> str:
+            url = HubUrl.of(name)
+            return url.at(self.hub_commits.get(url.dataset, url.revision)) if url else name
+
+        if not self.hub_commits:
+            return self
+        return self.changed(
+            data_dirs=list(map(at_its_commit, self.data_dirs)),
+            eval_dirs=list(map(at_its_commit, self.eval_dirs)),
+        )
 
     @model_validator(mode="after")
     def _check_weights(self) -> Self:

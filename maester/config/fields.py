@@ -8,6 +8,7 @@ import types
 import typing
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import PurePath
 from typing import Annotated, Any, Literal, Self, TypeVar, cast
 
@@ -23,6 +24,7 @@ from pydantic import (
 )
 
 from maester.config.reading import check_shape, parse_toml
+from maester.urls import BUCKETS, HUB, checked_url
 
 _LONGEST_NAME, _LONGEST_PATH = 255, 4095
 VARIABLE = re.compile(r"\$\{(\w+)\}", re.ASCII)
@@ -175,6 +177,8 @@ PathOrUrl = Annotated[
     AfterValidator(_expand_unless_url),
     AfterValidator(_check_path),
 ]
+PathOrBucket = Annotated[PathText, AfterValidator(partial(checked_url, schemes=BUCKETS))]
+SourceName = Annotated[PathText, AfterValidator(partial(checked_url, schemes=[*BUCKETS, HUB]))]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 FolderName = Annotated[PathText, AfterValidator(_check_inside_job)]
 Precision = Annotated[Literal["bfloat16", "float16", "float32"], BeforeValidator(precision_name)]

@@ -5,12 +5,12 @@ rounding. The others, such as the layout and the logging, follow the config at e
 """
 
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 from maester.config.fields import Group
 from maester.config.loading import on_top_of
 from maester.config.settings import Config, ObjectiveSettings, OptimizerSettings
+from maester.urls import absolute
 
 KEPT = (
     *OptimizerSettings.model_fields,
@@ -27,7 +27,7 @@ _KEPT_OF_MODEL = (
 )
 """Only these entries of `[model]` may change at a resume, which refuses any other change."""
 _KEPT_OF_DATASET = (
-    *("data_dirs", "eval_dirs"),
+    *("data_dirs", "eval_dirs", "hub_commits"),
     *("dataset_weights", "max_epochs", "text_column", "text_documents"),
     *("skip_bad_records", "max_record_mib", "drop_tokens", "keep_rejected_answers"),
     "allow_tokenizer_mismatch",
@@ -84,8 +84,8 @@ def _kept_entries(table: str, config: Config, earlier: Config) -> Collection[str
 def has_same_sources(config: Config, earlier: Config) -> bool:
     """Says whether the config names the earlier `data_dirs`, or leaves them unset."""
 
-    def sources_of(settings: Config) -> list[Path]:
-        return [Path(source).absolute() for source in settings.dataset.data_dirs]
+    def sources_of(settings: Config) -> list[str]:
+        return [absolute(source) for source in settings.dataset.data_dirs]
 
     is_unset = "data_dirs" not in config.dataset.model_fields_set
     return is_unset or sources_of(config) == sources_of(earlier)

@@ -24,7 +24,7 @@ from maester.config.architecture import NormType, SizeOverrides
 from maester.config.cluster import ClusterSettings
 from maester.config.data import DatasetSettings, DataSettings
 from maester.config.evaluation import EvaluationSettings
-from maester.config.fields import FolderName, Fraction, Group, PathText, Precision
+from maester.config.fields import FolderName, Fraction, Group, PathOrBucket, PathText, Precision
 from maester.config.optimizers import OptimizerGroup, OptimizerSettings, with_peak_lr
 from maester.config.parallel import AttentionBackend, Kernel, ParallelSettings, PipelineSchedule
 from maester.config.tuning import TuningSettings
@@ -107,10 +107,10 @@ class ModelSettings(Group):
     transformers."""
     tokenizer_name: PathText = "google/gemma-3-1b-pt"
     """A hub name, a folder, a `tokenizer.json` or a SentencePiece `.model`."""
-    forced_load_path: PathText | None = None
-    """Starting weights: a checkpoint, a job folder, a Hugging Face folder or a hub name. They also
-    supply the architecture and tokenizer, unless those are set. A job that has checkpoints resumes
-    from its own."""
+    forced_load_path: PathOrBucket | None = None
+    """Starting weights: a checkpoint, a job folder, a Hugging Face folder or a hub name. A folder
+    may be under `s3://` or `gs://`. They also supply the architecture and tokenizer, unless those
+    are set. A job that has checkpoints resumes from its own."""
     enable_mup: bool = False
     """muP: the learning rates that are best at `base_model_width` are best at any `model_width`."""
     base_model_width: PositiveInt = 512
@@ -311,6 +311,9 @@ class CheckpointSettings(Group):
     """Keep only this many of the newest checkpoints, and each stage's last. Unset, all stay."""
     checkpoint_keep_every: PositiveInt | None = None
     """With `checkpoint_keep_last`, also keep the checkpoints whose step is a multiple of this."""
+    checkpoint_mirror: PathOrBucket | None = None
+    """A folder, or a URL under `s3://` or `gs://`. The job copies its checkpoints and records to
+    `<mirror>/<job_name>` in the background, and resumes from there if its own folder is gone."""
     forced_load_parts: list[LoadPart] = Field(default=["model"])
     """What to take from `forced_load_path`: `model`, and of a checkpoint also `optimizer`, `data`
     (the position in it) and `scheduler` (the step)."""

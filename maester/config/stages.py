@@ -14,7 +14,7 @@ _WHOLE_JOB_SETTINGS = {
     *JobSettings.model_fields,
     *ClusterSettings.model_fields,
     *("stages", "tokenizer_name", "forced_load_path", "forced_load_parts"),
-    *("enable_checkpoint", "checkpoint_folder", "num_epochs"),
+    *("enable_checkpoint", "checkpoint_folder", "checkpoint_mirror", "num_epochs"),
 }
 """No stage may set these."""
 

@@ -44,7 +44,7 @@ def unused_settings(config: Config) -> list[str]:
         "enable_cut_cross_entropy": "loss_chunk_tokens",
         "compile": "compile_backend enable_compiled_autograd",
         "enable_checkpoint": "checkpoint_interval checkpoint_interval_seconds checkpoint_async "
-        "checkpoint_keep_last",
+        "checkpoint_keep_last checkpoint_mirror",
         "model_weights_only": "export_dtype",
         "enable_float8": "float8_recipe enable_float8_all_gather",
         "enable_tensorboard": "save_tb_folder",

@@ -1,14 +1,15 @@
 """Finding files with the same content, whether by a link, another path or a copy."""
 
-import filecmp
 import hashlib
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
+import xxhash
+
 from maester.errors import UserError
+from maester.storage.paths import AnyPath, path_of, prefetch
 
 _COMPARED = 2**28
 """Files of up to this many bytes are compared whole, and larger ones by their digests alone."""
@@ -25,10 +26,15 @@ class DataFile(NamedTuple):
 
 def sample_of(path: str) -> tuple[int, bytes]:
     """Returns a file's size, and a digest of that and of its start, middle and end."""
-    with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-        size = os.fstat(file.fileno()).st_size
+    samples = []
+    with path_of(path).open("rb", buffering=0) as file:
+        size = file.seek(0, os.SEEK_END)
         offsets = (0, size // 2, max(0, size - 2**12))
-        samples = [os.pread(file.fileno(), 2**12, offset) for offset in offsets]
+        for offset in offsets:
+            prefetch(path, offset, offset + 2**12)
+        for offset in offsets:
+            file.seek(offset)
+            samples.append(file.read(2**12))
     if samples[0].startswith(b"version https://git-lfs"):
         raise UserError(f"{path} is a Git LFS pointer, not the data. Run `git lfs pull`.")
     return size, hashlib.sha256(b"".join([b"%d " % size, *samples])).digest()
@@ -75,7 +81,14 @@ def _name_both(first: DataFile, second: DataFile) -> str:
 
 def _are_equal(first: DataFile, second: DataFile) -> bool:
     with suppress(OSError):  # The files of a packed one may be gone.
-        path = Path(first.path)
-        if not (first.is_exact or path.samefile(second.path) or path.stat().st_size > _COMPARED):
-            return filecmp.cmp(path, second.path, shallow=False)
+        one, other = path_of(first.path), path_of(second.path)
+        if not (
+            first.is_exact or one.resolve() == other.resolve() or one.stat().st_size > _COMPARED
+        ):
+            return _digest_of(one) == _digest_of(other)
     return True
+
+
+def _digest_of(path: AnyPath) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).digest()

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterator, Mapping
 
-from maester.data import progress
+from maester import progress
 from maester.data.dataset import Batch
 from maester.errors import UserError
 

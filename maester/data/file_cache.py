@@ -9,12 +9,17 @@ import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from maester.data.formats.base import reading
-from maester.data.formats.megatron import index_of
+from maester.data.formats.megatron import index_places
 from maester.files import replacing
+from maester.storage import catalog
+from maester.storage.paths import AnyPath, ObjectPath, path_of
+from maester.storage.services import Info
+from maester.urls import is_url
 
 T = TypeVar("T")
 
@@ -24,10 +29,13 @@ _THREADS = 16
 _FILES_AT_ONCE = 1024
 
 
-def cached_map(find: Callable[[str], Any], files: list[str], key: object) -> list[Any]:
+def cached_map(
+    find: Callable[[str], Any], files: list[str], key: object, beside: str = ""
+) -> list[Any]:
     """Returns `find` of each file, from the cache for the files that have not changed.
 
-    `find` must give what JSON can hold, and depend on nothing but the file and the `key`.
+    `find` must give what JSON can hold, and depend on nothing but the file and the `key`, and
+    perhaps on the file whose name has the ending `beside` added.
     """
     digest = hashlib.sha256(repr((_FORMAT_VERSION, key)).encode()).hexdigest()[:32]
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
@@ -35,7 +43,7 @@ def cached_map(find: Callable[[str], Any], files: list[str], key: object) -> lis
     known = {}
     with suppress(OSError, EOFError, ValueError, zlib.error):
         known = json.loads(gzip.decompress(path.read_bytes()))
-    stamps = dict(zip(files, spread(stamp_of, files), strict=True))
+    stamps = dict(zip(files, spread(partial(stamp_of, beside=beside), files), strict=True))
     began = time.perf_counter()
     new = [file for file in files if known.get(file, [None])[0] != stamps[file]]
     known |= {
@@ -46,17 +54,35 @@ def cached_map(find: Callable[[str], Any], files: list[str], key: object) -> lis
     return [known[file][1] for file in files]
 
 
-def stamp_of(file: str) -> str:
-    """Returns a text that changes whenever the file or its index does."""
-    paths = [Path(file)]
-    name = file.lower()
-    if name.endswith((".bin", ".ds")):
-        index = index_of(file) if name.endswith(".bin") else Path(f"{file}.index")
-        if index.exists():
-            paths.append(index)
+def stamp_of(file: str, beside: str = "") -> str:
+    """Returns a text that changes whenever the file or its index does. See `cached_map`."""
+    others = _indexes_of(file)
+    if beside:
+        others.append(path_of(file + beside))
     with reading(file):
-        stats = (path.stat() for path in paths)
-        return " ".join(f"{each.st_size} {each.st_mtime_ns} {each.st_ctime_ns}" for each in stats)
+        return " ".join(map(_stamp, [path_of(file), *(x for x in others if x.exists())]))
+
+
+def known_objects(files: list[str]) -> dict[str, Info | None]:
+    """Returns all that a reader of those files asks the catalog, which for local ones is nothing."""
+    urls = list(filter(is_url, files))
+    indexes = [str(each) for url in urls for each in _indexes_of(url)]
+    return {url: catalog.info_of(url) for url in urls + indexes}
+
+
+def _indexes_of(file: str) -> list[AnyPath]:
+    """Returns the paths at which the file may have an index."""
+    name = file.lower()
+    if name.endswith(".bin"):
+        return index_places(file)
+    return [path_of(f"{file}.index")] if name.endswith(".ds") else []
+
+
+def _stamp(path: AnyPath) -> str:
+    if isinstance(path, ObjectPath):
+        return f"{path.info.size} {path.info.version}"
+    status = path.stat()
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
 
 
 def spread(work: Callable[[str], T], files: list[str]) -> Iterator[T]:
@@ -70,6 +96,6 @@ def spread(work: Callable[[str], T], files: list[str]) -> Iterator[T]:
 
 def _keep(path: Path, content: dict[str, Any]) -> None:
     """Writes the cache, as other jobs may at the same time. A failure costs only time."""
-    with suppress(OSError), replacing(path, side_by_side=True) as partial:
+    with suppress(OSError), replacing(path, side_by_side=True) as unfinished:
         path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_bytes(gzip.compress(json.dumps(content).encode(), compresslevel=1))
+        unfinished.write_bytes(gzip.compress(json.dumps(content).encode(), compresslevel=1))

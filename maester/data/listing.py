@@ -3,6 +3,7 @@
 import codecs
 import glob
 import os
+import posixpath
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath
@@ -15,6 +16,9 @@ from maester.data.formats.lines import codec_of
 from maester.data.formats.megatron import index_of
 from maester.data.splits import of_one_split
 from maester.errors import UserError
+from maester.storage import catalog
+from maester.storage.paths import AnyPath, path_of
+from maester.urls import HubUrl, is_url
 
 TOKENIZED_FILE = "maester-tokens.json"
 """Each folder that `maester data tokenize` writes has this file."""
@@ -59,17 +63,16 @@ def list_files(
     beside other data. With `takes_csv`, CSV and TSV files are read where there is nothing else.
     See `of_one_split` for `as_begun`.
     """
+    name = catalog.pinned(name)
+    objects = _objects_in(name) if is_url(name) else None
+    is_folder = objects is not None or Path(name).is_dir()
     for path in (name, f"{name.removesuffix('.idx')}.bin"):  # Megatron names a pair by its stem.
-        if Path(path).is_file() and format_of(path) and not Path(name).is_dir():
+        if format_of(path) and not is_folder and path_of(path).is_file():
             if not as_begun:
                 _require_nothing_masked([path])
             return [path], []
-    matches = [name] if Path(name).exists() else glob.glob(name, recursive=True)  # noqa: PTH207
-    if not matches:
-        raise UserError(f"{setting}: {name} does not exist. Give a folder, a file or a glob.")
+    found = _files_in(name, setting) if objects is None else objects
     known = f"{_KNOWN}, or .csv or .tsv" if takes_csv else _KNOWN
-    visited: set[str] = set()
-    found = {path for match in sorted(matches) for path in _walk(match, setting, visited)}
     data = {path for path in found if format_of(path)}
     if takes_csv and not data:
         data = set(filter(delimiter_of, found))
@@ -99,7 +102,7 @@ def list_files(
     if copies:
         raise UserError(
             f"{setting}: {min(copies)} may be a copy of other data in {name}. Choose with a glob, "
-            f"such as {PurePath(name, '**', '*' + PurePath(min(copies)).suffix)}."
+            f"such as {name}/**/*{PurePath(min(copies)).suffix}."
         )
     if others:
         warnings.append(f"{name} has {len(others)} file(s) that are not read, such as {others[0]}.")
@@ -109,9 +112,37 @@ def list_files(
     return sorted(data), warnings
 
 
+def _files_in(name: str, setting: str) -> set[str]:
+    matches = [name] if path_of(name).exists() else []
+    if not (matches or is_url(name)):
+        matches = glob.glob(name, recursive=True)  # noqa: PTH207
+    if not matches:
+        raise UserError(f"{setting}: {name} does not exist. Give a folder, a file or a glob.")
+    visited: set[str] = set()
+    return {path for match in sorted(matches) for path in _walk(match, setting, visited)}
+
+
+def _objects_in(url: str) -> set[str] | None:
+    """Returns what `_walk` would find in a folder or glob of objects, or None if it is neither."""
+    folder, objects = catalog.matching(url)
+    if not objects:
+        catalog.forget(f"{posixpath.splitext(url)[0]}.")  # It may be one object, with an index.
+        return None
+    parts = {each: each[len(folder) + 1 :].split("/") for each in objects}
+    return {
+        each
+        for each, names in parts.items()
+        if not (any(map(_is_hidden, names)) or _STRAY.fullmatch(names[-1]))
+    }
+
+
+def _is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "_temporary"  # That is Spark's unfinished work.
+
+
 def _require_nothing_masked(paths: Iterable[str]) -> None:
     """Refuses datatrove's files whose `.loss` file has a 0 for a token not to be trained on."""
-    for mask in (Path(f"{path}.loss") for path in sorted(paths)):
+    for mask in (path_of(f"{path}.loss") for path in sorted(paths)):
         if mask.is_file() and b"\0" in _start_of(mask):
             raise UserError(
                 f"{mask} masks some tokens, and Maester would train on all of them. Remove it if "
@@ -121,8 +152,8 @@ def _require_nothing_masked(paths: Iterable[str]) -> None:
 
 def _require_no_records(ignored: set[str], data: set[str], setting: str) -> None:
     """Refuses to pass over a `.json` file that holds a sizable list of records."""
-    for path in map(Path, sorted(ignored)):
-        is_sizable = path.stat().st_size > max(2**16, Path(min(data)).stat().st_size / 10)
+    for path in map(path_of, sorted(ignored)):
+        is_sizable = path.stat().st_size > max(2**16, path_of(min(data)).stat().st_size / 10)
         if is_sizable and _RECORDS.match(_start_of(path)):
             raise UserError(
                 f"{setting}: {path} holds records, and a plain .json file is not read beside other "
@@ -130,7 +161,7 @@ def _require_no_records(ignored: set[str], data: set[str], setting: str) -> None
             )
 
 
-def _start_of(path: Path) -> bytes:
+def _start_of(path: AnyPath) -> bytes:
     with reading(str(path)), path.open("rb") as file:
         return file.read(2**20).removeprefix(codecs.BOM_UTF8)
 
@@ -151,7 +182,9 @@ def _require_indexes(paths: list[str]) -> None:
     """Refuses a `.bin` without an index among Megatron's files. Alone, it is a flat token file."""
     missing = [index for path in paths if not (index := index_of(path)).exists()]
     if 0 < len(missing) < len(paths):
-        raise UserError(f"{min(missing)} is missing, and the other .bin files have theirs.")
+        raise UserError(
+            f"{min(map(str, missing))} is missing, and the other .bin files have theirs."
+        )
 
 
 def _walk(path: str, setting: str, visited: set[str], is_file: bool = False) -> Iterator[str]:
@@ -167,13 +200,14 @@ def _walk(path: str, setting: str, visited: set[str], is_file: bool = False) -> 
         except OSError as error:
             raise UserError(f"{setting}: cannot list {path}: {error.strerror}.") from None
         for each, is_file in names:
-            if not each.startswith(".") and each != "_temporary":  # Spark's unfinished work.
+            if not _is_hidden(each):
                 inner = f"{path.rstrip(os.sep)}{os.sep}{each}"
                 yield from _walk(inner, setting, visited, is_file)
 
 
 def short_names(names: list[str]) -> list[str]:
     """Returns each source's name in metrics: its folder's, with its parents if that is shared."""
+    names = [url.at(None) if (url := HubUrl.of(name)) else name for name in names]
     paths = [[part for part in PurePath(name).parts[1:] if not _is_pattern(part)] for name in names]
     shown: list[str] = []
     for parts in paths:

@@ -5,10 +5,11 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from itertools import dropwhile
-from pathlib import Path, PurePath
+from pathlib import PurePath
 
 from maester.errors import UserError
 from maester.files import read_json
+from maester.storage.paths import path_of
 
 _SPLITS = dict.fromkeys(["train", "trainset"], "train")
 _SPLITS |= dict.fromkeys(["validation", "valid", "val", "dev", "valset", "devset"], "validation")
@@ -121,7 +122,7 @@ def _splits_of(files: set[str]) -> dict[str, str | None]:
     """Returns each file's split, if any, by the part of its path that the others do not share."""
     common = len(PurePath(os.path.commonpath(list(files))).parts)
     folders = {path: path.rpartition(os.sep)[0] for path in files}
-    saved = {folder: _saved_split(Path(folder), common) for folder in set(folders.values())}
+    saved = {folder: _saved_split(folder, common) for folder in set(folders.values())}
     shards = {
         path: found[1] for path in files if (found := _SHARD.match(path.rpartition(os.sep)[2]))
     }
@@ -149,9 +150,11 @@ def _named(parts: Iterable[str]) -> str | None:
     return min(found, key=lambda split: split == "train", default=None)
 
 
-def _saved_split(folder: Path, common: int) -> str | None:
+def _saved_split(name: str, common: int) -> str | None:
     """Returns a folder's split if `datasets.save_to_disk` wrote it, with a folder for each."""
-    if len(folder.parts) <= common or not (listing := folder.parent / "dataset_dict.json").exists():
+    folder = path_of(name)
+    listing = folder.parent / "dataset_dict.json"
+    if len(PurePath(name).parts) <= common or not listing.exists():
         return None
     names = read_json(listing).get("splits", [])
     if len(names) > 1 and "train" not in (_named([each]) for each in names):

@@ -29,6 +29,7 @@ CODE_FOLDER = "code"
 
 SWEEP_FILE = "sweep.json"
 _STATUS_FILE = "status.json"
+_FETCHED_FOLDER = ".fetched"
 
 
 @dataclass(frozen=True)
@@ -218,6 +219,13 @@ def _temporary_mark(checkpoint: Path) -> Path:
 def packing_cache(config: Config) -> Path:
     """Returns the folder of packed conversations. It is beside the jobs, so a sweep shares it."""
     return Path(config.dump_dir, ".packed").resolve()
+
+
+def fetched_weights(config: Config) -> Path:
+    """Returns the folder of weights from buckets. A job that is such a copy is in that already."""
+    dump_dir = Path(config.dump_dir).resolve()
+    above = (each for each in (dump_dir, *dump_dir.parents) if each.name == _FETCHED_FOLDER)
+    return next(above, dump_dir / _FETCHED_FOLDER)
 
 
 def task_copies(config: Config) -> Path:

@@ -18,6 +18,8 @@ from maester.errors import UserError
 from maester.job.folder import earlier_config, packing_cache
 from maester.objectives.registry import needs_of
 from maester.speech.dataset import RECORDINGS
+from maester.storage import catalog
+from maester.urls import HubUrl, absolute
 
 _KINDS = {"sft": CONVERSATIONS, "speech": RECORDINGS}
 """Each of these tables selects a kind of data. A config with neither trains on text."""
@@ -30,7 +32,7 @@ def data_spec_of(
 ) -> DataSpec:
     names_a_tokenizer = "tokenizer_name" in config.model_fields_set or config.forced_load_path
     return DataSpec(
-        rules=tokenizer.rules(config.dataset, vocab_size),
+        rules=tokenizer.rules(config.dataset.pinned(), vocab_size),
         sft=config.sft,
         speech=config.speech,
         tokenizer=tokenizer,
@@ -47,10 +49,22 @@ def data_spec_of(
     )
 
 
+def with_hub_commits(config: Config) -> Config:
+    """Returns the config with a commit for each dataset that any of its stages reads on the hub."""
+    commits = dict(config.dataset.hub_commits)
+    for table in (each.dataset for each in stage_configs(config)):
+        for url in map(HubUrl.of, [*table.data_dirs, *table.eval_dirs]):
+            if url and not url.is_pinned and url.dataset not in commits:
+                commits[url.dataset] = catalog.commit_of(url)
+    if commits == config.dataset.hub_commits:
+        return config
+    return config.changed(dataset=config.dataset.changed(hub_commits=commits))
+
+
 def _accepted_sources(config: Config) -> frozenset[str]:
     """Returns the paths of the sources in the stored config of a job that has run before."""
     stored = earlier_config(config)
-    tables = [each.dataset for each in stage_configs(stored)] if stored else []
+    tables = [each.dataset.pinned() for each in stage_configs(stored)] if stored else []
     return frozenset(x for each in tables for x in _absolute([*each.data_dirs, *each.eval_dirs]))
 
 
@@ -89,10 +103,12 @@ def open_held_out(
     return found, warnings
 
 
-def stored_settings(spec: DataSpec, data: Dataset, with_delimiters: bool) -> dict[str, Any]:
+def stored_settings(
+    config: Config, spec: DataSpec, data: Dataset, with_delimiters: bool
+) -> dict[str, Any]:
     """Returns the tables of a config that opens the same data again, from any folder."""
     paths_and_ids: dict[str, Any] = {
-        x: _absolute(getattr(spec.settings, x)) for x in ("data_dirs", "eval_dirs")
+        x: _absolute(getattr(config.dataset, x)) for x in ("data_dirs", "eval_dirs")
     }
     if with_delimiters:
         ids = {"bos_token": spec.tokenizer.bos, "eos_token": spec.tokenizer.eos}
@@ -120,4 +136,4 @@ def require_text(config: Config) -> None:
 
 
 def _absolute(names: list[str]) -> list[str]:
-    return [str(Path(name).absolute()) for name in names]
+    return list(map(absolute, names))

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from maester.checkpoint.fetching import fetch_weights, place_of
 from maester.config import Config
 from maester.config.loading import load_config
 from maester.config.settings import Stage, StepSettings
@@ -13,7 +14,7 @@ from maester.data.tokenizer import Tokenizer
 from maester.distributed.dims import ParallelDims
 from maester.errors import UserError
 from maester.files import absolute_if_local
-from maester.job.folder import JobFolder, find_checkpoints, is_job_folder
+from maester.job.folder import JobFolder, fetched_weights, find_checkpoints, is_job_folder
 from maester.models.spec import ModelSpec
 from maester.objectives.distillation import Distillation
 from maester.objectives.registry import objective_of
@@ -22,6 +23,7 @@ from maester.parallel.pipeline.stages import check_pipeline
 from maester.resolve.layer_checks import check_plugin_layers
 from maester.resolve.start import Start, find_start
 from maester.resolve.tokenizer import keeps_ids
+from maester.urls import is_url
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,9 @@ def with_pinned_teachers(config: Config, resumes: bool) -> Config:
     """
 
     def pinned(name: str) -> str:
+        if is_url(name):
+            copy = place_of(name, cache := fetched_weights(config))
+            name = str(copy if resumes and copy.exists() else fetch_weights(name, cache))
         if not is_job_folder(folder := Path(name).resolve()):
             return absolute_if_local(name)
         saved = JobFolder.of(config).saved_config() if resumes else None

@@ -26,6 +26,7 @@ from maester.resolve.data import data_spec_of, open_dataset, samples_settings
 from maester.resolve.inheritance import skips_of_the_trunk
 from maester.resolve.start import Start, find_start, newest_start
 from maester.resolve.tokenizer import find_model
+from maester.urls import is_url
 
 
 @dataclass(frozen=True)
@@ -167,4 +168,6 @@ def _as_it_was(period: Period, history: History, config: Config) -> DataView:
 
 
 def _exists(source: str) -> bool:
+    if is_url(source):  # Only opening it tells.
+        return True
     return Path(source).exists() or next(glob.iglob(source, recursive=True), None) is not None  # noqa: PTH207

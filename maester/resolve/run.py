@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from maester.checkpoint.mirror import stored_mirror
 from maester.config import Config
 from maester.config.loading import flattened
 from maester.config.settings import CheckpointSettings, StepSettings
@@ -48,7 +49,13 @@ from maester.planning.memory import estimate_memory, fits
 from maester.plugin_loader import absolute_plugins, load_plugins
 from maester.resolve import omissions
 from maester.resolve.batch import global_batch
-from maester.resolve.data import data_spec_of, open_dataset, open_held_out, stored_settings
+from maester.resolve.data import (
+    data_spec_of,
+    open_dataset,
+    open_held_out,
+    stored_settings,
+    with_hub_commits,
+)
 from maester.resolve.frozen_model import checked_frozen_model, reference_of, with_pinned_teachers
 from maester.resolve.inheritance import rewarm_of, skips_of_the_trunk, with_optimizer
 from maester.resolve.layer_checks import check_plugin_layers
@@ -123,6 +130,7 @@ def resolve_job(
         resolve_dims(config, ranks)
     start = newest_start(config, damaged)
     config = with_optimizer(with_pinned_teachers(config, start.resumes), start)
+    config = with_hub_commits(config)
 
     def batch_of(_: int, stage_config: Config) -> int:
         return global_batch(stage_config, resolve_dims(stage_config, ranks).dp)
@@ -228,7 +236,9 @@ def _resolve_stage(span: Span, start: Start, job: _Job) -> tuple[RunSpec, Estima
         **_decided_model(config, start, model_spec),
         **_decided_step(config, step, estimate),
         # BOS and EOS may be a checkpoint's, which the config would not show.
-        **stored_settings(data_spec, data, with_delimiters=bool(start.checkpoint and start.name)),
+        **stored_settings(
+            config, data_spec, data, with_delimiters=bool(start.checkpoint and start.name)
+        ),
         model_weights_only=checkpoints.model_weights_only,
         checkpoint_async=checkpoints.checkpoint_async,
         evaluation=evaluation.settings if evaluation else config.evaluation,
@@ -311,6 +321,7 @@ def _decided_places(
     return {
         "dump_dir": str(folder.root.parent),
         "job_name": folder.root.name,
+        "checkpoint_mirror": stored_mirror(config),
         "plugins": absolute_plugins(config.plugins),
         "tokenizer_name": tokenizer_name,
         "forced_load_path": start.name,

@@ -1,7 +1,6 @@
 """Ties a job's stages together: how each will find the one before it, and the config to store."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, get_args
 
 from maester.checkpoint.state import State
@@ -15,6 +14,7 @@ from maester.errors import UserError
 from maester.parallel.layouts import resolve_dims
 from maester.resolve.spec import RunSpec
 from maester.resolve.start import Start
+from maester.urls import absolute
 
 _PATH_SETTINGS = {
     "dataset": ("data_dirs", "eval_dirs"),
@@ -142,9 +142,9 @@ def _absolute_paths(table: Group | None, name: str) -> dict[str, Any]:
     for entry in _PATH_SETTINGS[name]:
         value = getattr(table, entry, None)
         if value and isinstance(value, list):
-            paths[entry] = [str(Path(path).absolute()) for path in value]
+            paths[entry] = list(map(absolute, value))
         elif value:
-            paths[entry] = str(Path(value).absolute())
+            paths[entry] = absolute(value)
     return paths
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, get_args
 
+from maester.checkpoint.fetching import fetch_weights, place_of
 from maester.checkpoint.migrations import migrated_position
 from maester.checkpoint.state import TOKENIZER_FOLDER, State, read_state
 from maester.checkpoint.store import require_valid
@@ -29,11 +30,12 @@ from maester.hf.weights import (
     read_hf_architecture,
 )
 from maester.hub import fetch
-from maester.job.folder import JobFolder, find_checkpoints
+from maester.job.folder import JobFolder, fetched_weights, find_checkpoints
 from maester.models.registry import FIXED_BY_WEIGHTS, describe, differences
 from maester.models.spec import ModelSpec, parameter_shapes
 from maester.resolve.model import speech_differences
 from maester.speech import model as speech_model
+from maester.urls import is_url
 
 _SETTING = "forced_load_path"
 
@@ -233,7 +235,10 @@ def find_start(config: Config, own: Path | None) -> Start:
 
 
 def _find_weights(config: Config, own: Path | None) -> Start:
-    name = absolute_if_local(config.forced_load_path) if config.forced_load_path else None
+    name = config.forced_load_path
+    if name and is_url(name):  # From here on, its copy stands for it.
+        name = str((place_of if own else fetch_weights)(name, fetched_weights(config)))
+    name = absolute_if_local(name) if name else None
     if own:  # The starting weights are not needed again, and may be gone.
         state = read_state(own)
         return Start(

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from maester.checkpoint.fetching import fetch_weights
 from maester.checkpoint.state import State, stored_tokenizer
 from maester.checkpoint.store import require_valid
 from maester.config import Config
@@ -24,7 +25,7 @@ from maester.distributed.world import World
 from maester.errors import UserError
 from maester.evaluation.spec import EvaluationSpec, evaluation_of
 from maester.hardware.detection import card_of
-from maester.job.folder import JobFolder, find_checkpoints
+from maester.job.folder import JobFolder, fetched_weights, find_checkpoints
 from maester.job.history import History
 from maester.models.registry import describe
 from maester.models.spec import ModelSpec, parameter_shapes
@@ -39,6 +40,7 @@ from maester.resolve.speed_settings import require_torch_support, usable_setting
 from maester.resolve.start import Start, find_start, newest_start
 from maester.resolve.tokenizer import find_model
 from maester.torch_compat import untested_version_warnings
+from maester.urls import is_url
 
 Overrides = Mapping[str, Any]
 """These are the command line's settings, which win over a stage's."""
@@ -168,6 +170,8 @@ def _find_start(config: Config, is_named: bool) -> Start:
 
     It is if the command line gives it, or if it points into the job's own checkpoints.
     """
+    if is_named and is_url(url := config.forced_load_path or ""):
+        config = config.changed(forced_load_path=str(fetch_weights(url, fetched_weights(config))))
     job, path = JobFolder.of(config), Path(config.forced_load_path or "")
     is_named |= path.resolve().is_relative_to(job.checkpoints.resolve()) and path.exists()
     if is_named and config.forced_load_path:

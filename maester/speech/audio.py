@@ -14,6 +14,7 @@ from maester.errors import UserError, first_line
 from maester.extras import install_command
 from maester.files import write_bytes, writing
 from maester.speech.headers import fewest_mp3_frames, missing_wav_bytes
+from maester.storage.paths import AnyPath
 
 Wave = NDArray[np.float32]
 _FORMATS = ("wav", "flac", "mp3")
@@ -44,7 +45,7 @@ class Recording(NamedTuple):
         return library("soxr").resample(self.samples, self.rate, rate)
 
 
-def read_recording(value: Any, folder: Path, longest: float, limit: str) -> Recording:
+def read_recording(value: Any, folder: AnyPath, longest: float, limit: str) -> Recording:
     """Decodes a path within `folder`, a file's bytes, or what the `datasets` library stores.
 
     `limit` says why the recording can have no more than `longest` seconds.

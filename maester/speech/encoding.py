@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping
 from copy import copy
 from functools import cache, partial
-from pathlib import Path
 from typing import Any, Self
 
 from maester.config import Config
@@ -17,9 +16,10 @@ from maester.speech.model import pinned
 from maester.speech.records import ANSWER, CODES, FEATURES, QUESTION, TIMES, Answer, Features
 from maester.speech.sizes import ENCODER_FRAME_RATE, layout_of
 from maester.speech.whisper import Whisper, frames_in
+from maester.storage.paths import AnyPath
 
 
-def read_question(value: Any, folder: Path, most_frames: int) -> Recording:
+def read_question(value: Any, folder: AnyPath, most_frames: int) -> Recording:
     longest = most_frames / ENCODER_FRAME_RATE
     limit = f"speech.max_audio_len ({most_frames}) allows {longest:g} s. Raise that, or cut it"
     return read_recording(value, folder, longest, limit)
@@ -55,7 +55,7 @@ class Encoding:
             return False
         return True
 
-    def check(self, record: Any, folder: Path) -> None:
+    def check(self, record: Any, folder: AnyPath) -> None:
         """Checks all of a record that needs no model, and raises `BadRecord`."""
         if not isinstance(record, dict):
             raise BadRecord("this is not an object")
@@ -74,7 +74,7 @@ class Encoding:
         tokens = math.ceil(round(seconds * self._layout.frame_rate, 6)) * len(self._layout.order)
         records.check_sample_length(frames, tokens, self.settings, self.seq_len)
 
-    def encode(self, record: Any, folder: Path) -> tuple[Features, Answer]:
+    def encode(self, record: Any, folder: AnyPath) -> tuple[Features, Answer]:
         """Returns a record's features and answer, working out whatever it does not bring."""
         self.check(record, folder)
         record = dict(record)
@@ -95,13 +95,13 @@ class Encoding:
         records.check_sample_length(len(features), answer.frames.size, self.settings, self.seq_len)
         return features, answer
 
-    def _question(self, record: Mapping[str, Any], folder: Path) -> Recording:
+    def _question(self, record: Mapping[str, Any], folder: AnyPath) -> Recording:
         try:
             return read_question(record.get(QUESTION), folder, self.settings.max_audio_len)
         except BadRecord as error:
             raise BadRecord(f"{QUESTION} {error}") from None
 
-    def _answer(self, record: Mapping[str, Any], folder: Path) -> Recording:
+    def _answer(self, record: Mapping[str, Any], folder: AnyPath) -> Recording:
         longest = self.seq_len / len(self._layout.order) / self._layout.frame_rate
         limit = f"seq_len ({self.seq_len}) holds {longest:.2f} s. Raise that, or cut it"
         try:

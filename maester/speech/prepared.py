@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 from maester.config.speech import SpeechSettings
 from maester.data.copies import DataFile, sample_of
 from maester.data.formats.base import reading
+from maester.data.formats.tables import arrow_input
 from maester.data.listing import format_of, list_files
 from maester.errors import UserError
 from maester.files import pop_format_version, read_stored, replacing, writing
@@ -32,6 +33,9 @@ from maester.speech.records import (
     row_of,
 )
 from maester.speech.sizes import layout_of
+from maester.storage import catalog
+from maester.storage.paths import AnyPath, path_of
+from maester.urls import absolute
 
 FORMAT_VERSION = 1
 STAMP_FILE = ".maester-speech.json"
@@ -94,9 +98,9 @@ def recordings_in(part: Path) -> list[Recordings] | None:
     return _stamp_of(str(part)).get("recordings") if part.exists() else []
 
 
-def rows_in(part: Path) -> int:
+def rows_in(part: AnyPath) -> int:
     with reading(str(part)):
-        return pq.read_metadata(part).num_rows
+        return pq.read_metadata(arrow_input(str(part))).num_rows
 
 
 def read_rows(part: Path, settings: SpeechSettings, wanted: dict[int, int]) -> dict[int, Row]:
@@ -131,7 +135,7 @@ class PreparedFile:
 @lru_cache(64)
 def _footer(file: DataFile) -> tuple[Any, Any]:
     """Returns a file's metadata, and the row at which each of its groups ends."""
-    metadata = pq.read_metadata(file.path)
+    metadata = pq.read_metadata(arrow_input(file.path))
     groups = map(metadata.row_group, range(metadata.num_row_groups))
     return metadata, np.cumsum([each.num_rows for each in groups])
 
@@ -139,7 +143,9 @@ def _footer(file: DataFile) -> tuple[Any, Any]:
 @lru_cache(2)
 def _group(file: DataFile, number: int, columns: tuple[str, ...]) -> Any:
     metadata = _footer(file)[0]
-    with pq.ParquetFile(file.path, metadata=metadata, page_checksum_verification=True) as parquet:
+    with pq.ParquetFile(
+        arrow_input(file.path), metadata=metadata, page_checksum_verification=True
+    ) as parquet:
         return parquet.read_row_group(number, list(columns))
 
 
@@ -147,19 +153,19 @@ def open_prepared(
     name: str, setting: str, settings: SpeechSettings
 ) -> tuple[list[PreparedFile], list[str]]:
     """Returns those of a source's files that have rows, and warnings."""
-    source = str(Path(name).absolute())
+    source = catalog.pinned(absolute(name))
     wanted = made_with(settings)
-    if (Path(source) / STAMP_FILE).exists():
-        _require_all_parts(Path(source))
+    if (path_of(source) / STAMP_FILE).exists():
+        _require_all_parts(path_of(source))
     paths, warnings = list_files(source, setting, json_is_data=True)
-    for folder in {Path(path).parent for path in paths} - {Path(source)}:
+    for folder in {path_of(path).parent for path in paths} - {path_of(source)}:
         if (folder / STAMP_FILE).exists():
             _require_all_parts(folder)
     found = []
     largest = 0
     for path in paths:
         with reading(path):
-            metadata = pq.read_metadata(path) if format_of(path) == "parquet" else None
+            metadata = pq.read_metadata(arrow_input(path)) if format_of(path) == "parquet" else None
             digest = sample_of(path)[1]
         if not (metadata and {*PREPARED} <= {*metadata.schema.to_arrow_schema().names}):
             raise UserError(
@@ -200,15 +206,17 @@ def check_made_with(path: str, wanted: dict[str, Any]) -> dict[str, Any]:
 
 def _stamp_of(path: str) -> dict[str, Any]:
     with reading(path):
-        metadata = pq.read_schema(path).metadata if format_of(path) == "parquet" else None
+        metadata = (
+            pq.read_schema(arrow_input(path)).metadata if format_of(path) == "parquet" else None
+        )
     if not (metadata and _KEY in metadata):
         return {}
     stamp = json.loads(metadata[_KEY])
-    pop_format_version(stamp, FORMAT_VERSION, Path(path))
+    pop_format_version(stamp, FORMAT_VERSION, path_of(path))
     return stamp
 
 
-def _require_all_parts(folder: Path) -> None:
+def _require_all_parts(folder: AnyPath) -> None:
     parts = read_stored(folder / STAMP_FILE, FORMAT_VERSION)["parts"]
     if not all((folder / name).exists() for name in parts):
         raise UserError(f"{folder} is not complete. Run its `maester data speech` again.")

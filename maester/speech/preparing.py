@@ -14,7 +14,7 @@ import xxhash
 from maester.config import Config
 from maester.data.formats.base import BadRecord, Rules, file_digest, reading, skip_or_refuse
 from maester.data.formats.json_records import Record, json_records
-from maester.data.formats.tables import open_arrow
+from maester.data.formats.tables import arrow_input, open_arrow
 from maester.data.listing import format_of, list_files
 from maester.errors import UserError
 from maester.files import read_json, write_json, writing
@@ -23,6 +23,8 @@ from maester.speech.encoding import Encoding, recording_files
 from maester.speech.identity import conflicts
 from maester.speech.prepared import Recordings
 from maester.speech.records import ANSWER, QUESTION
+from maester.storage.paths import AnyPath, path_of
+from maester.urls import absolute
 
 PART_RECORDS = 128
 _COLUMNS = (QUESTION, ANSWER, *records.PREPARED)
@@ -35,7 +37,7 @@ class Preparation:
         self.folder = folder
         self._encoding = encoding
         self._rules = Rules(config.dataset, vocab_size=0)
-        paths, self.warnings = list_files(str(Path(name).absolute()), setting, json_is_data=True)
+        paths, self.warnings = list_files(absolute(name), setting, json_is_data=True)
         for path in paths:
             prepared.check_made_with(path, encoding.made_with)
         self._counts = {path: self._count(path) for path in paths}
@@ -45,7 +47,7 @@ class Preparation:
         self._stamp = {
             "format_version": prepared.FORMAT_VERSION,
             "files": [file_digest(path, "sha256") for path in paths],
-            "folders": [str(Path(path).parent.resolve()) for path in paths],
+            "folders": [str(path_of(path).parent.resolve()) for path in paths],
             **encoding.made_with,
             "parts": [part.name for path in paths for part in self._parts(path)],
         }
@@ -72,7 +74,7 @@ class Preparation:
         for path, _, missing in self._missing():
             for record in missing.values():
                 try:
-                    self._encoding.check(record.value(), Path(path).parent)
+                    self._encoding.check(record.value(), path_of(path).parent)
                 except BadRecord as error:
                     skip_or_refuse(self._rules, record.location, error)
 
@@ -85,7 +87,7 @@ class Preparation:
             rows = {}
             kept = self._kept[part]
             recordings = dict(self._recordings[part])
-            folder = Path(path).parent
+            folder = path_of(path).parent
             for number, record in missing.items():
                 try:
                     # The checksums come first, so that a rerun sees a change during the encoding.
@@ -117,7 +119,7 @@ class Preparation:
 
         A recording that is gone does not count as changed, since its row may be all that is left.
         """
-        folder = Path(path).parent
+        folder = path_of(path).parent
         unread = enumerate(self._records(path))
         for index, part in enumerate(self._parts(path)):
             sizes, stored = prepared.sizes_in(part), prepared.recordings_in(part)
@@ -153,7 +155,7 @@ class Preparation:
 
     def _count(self, path: str) -> int:
         if format_of(path) == "parquet":
-            return prepared.rows_in(Path(path))
+            return prepared.rows_in(path_of(path))
         return sum(1 for _ in self._records(path))
 
     def _records(self, path: str) -> Iterator[Record]:
@@ -166,7 +168,9 @@ class Preparation:
             is_arrow = kind == "arrow"
             number = 0
             tables = (
-                [open_arrow(path).read_all()] if is_arrow else pq.ParquetFile(path).iter_batches(16)
+                [open_arrow(path).read_all()]
+                if is_arrow
+                else pq.ParquetFile(arrow_input(path)).iter_batches(16)
             )
             for table in tables:
                 own = table.select([x for x in table.schema.names if x in _COLUMNS])
@@ -176,7 +180,7 @@ class Preparation:
                     yield Record(location, partial(records.row_of, own, row))
 
 
-def _checksums(names: Iterable[str], folder: Path) -> Recordings:
+def _checksums(names: Iterable[str], folder: AnyPath) -> Recordings:
     """Returns the checksums of those recordings that can be read."""
     found = {}
     for name in names:
@@ -185,7 +189,7 @@ def _checksums(names: Iterable[str], folder: Path) -> Recordings:
     return found
 
 
-def _checksums_unless_newer(record: Record, folder: Path, part: Path) -> Recordings:
+def _checksums_unless_newer(record: Record, folder: AnyPath, part: Path) -> Recordings:
     """Returns the checksums of a record's recordings for a part that has none.
 
     Only the files' times can show a change then, and a mere copy changes those too. Writing the
@@ -193,7 +197,8 @@ def _checksums_unless_newer(record: Record, folder: Path, part: Path) -> Recordi
     """
     found = _checksums(recording_files(record.value()), folder)
     for name in found:
-        if (folder / name).stat().st_mtime_ns > part.stat().st_mtime_ns:
+        file = folder / name
+        if isinstance(file, Path) and file.stat().st_mtime_ns > part.stat().st_mtime_ns:
             raise UserError(
                 f"{record.location()}: {folder / name} is newer than {part}, which was made from "
                 "it. If the recording has changed, remove that part or give another OUT. If the "

@@ -10,6 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+from maester.checkpoint.mirror import Mirror, mirror_url
 from maester.checkpoint.state import read_state
 from maester.checkpoint.store import require_own_checkpoints, require_valid
 from maester.config import Config
@@ -49,6 +50,11 @@ def roll_back(config: Config, step: int, skip_steps: int) -> tuple[list[Path], l
         history = History(job)
         history.record_rollback(step, skip_steps, tokens, reached)
         finish_rollback(job)
+        try:
+            if url := mirror_url(config):
+                Mirror(url, job, warnings.append).follow_rollback()
+        except UserError as error:
+            warnings.append(f"The mirror learns of this only at the job's next start. {error}")
     folders = job.rolled_back(len(history.rollbacks))
     return [each for each in folders if each.exists()], warnings
 

@@ -5,12 +5,12 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 
+from maester import progress
 from maester.checkpoint.compile_cache import CompileCache
 from maester.config.settings import StepSettings
-from maester.data import progress
 from maester.data.feed import Feed
 from maester.distributed.world import World
-from maester.errors import SharedError, UserError
+from maester.errors import Outage, SharedError, UserError
 from maester.hardware.limits import capped_memory, is_host_out_of_memory, is_out_of_memory
 from maester.job.identity import find_moved, has_moved
 from maester.monitor.console import Console
@@ -106,10 +106,9 @@ def _train_and_finish(
                 raise
             _stop_if_moved(trainer, saver, console)
             with world.agreeing():
-                if loop.feed.error:
-                    raise UserError(
-                        f"The data for step {trainer.step + 1} is bad. {loop.feed.error}"
-                    )
+                if fault := loop.feed.error:
+                    problem = "cannot be had" if isinstance(fault, Outage) else "is bad"
+                    raise UserError(f"The data for step {trainer.step + 1} {problem}. {fault}")
 
         if trainer.step < spec.last_step and not (request or trainer.guard.failed_steps):
             return None

@@ -5,6 +5,7 @@ import os
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 
+from maester.checkpoint.mirror import restore_from_mirror
 from maester.checkpoint.store import (
     damaged_newest,
     require_own_checkpoints,
@@ -15,7 +16,7 @@ from maester.config import Config
 from maester.config.loading import save_config, save_given_config
 from maester.distributed.hosts import load_same_code
 from maester.distributed.world import World
-from maester.errors import UserError, first_line
+from maester.errors import SharedError, UserError, first_line, tell
 from maester.files import writing
 from maester.hardware.device import device_name, free_cached_memory
 from maester.hardware.pinned import free_cached_pinned_memory
@@ -32,6 +33,7 @@ from maester.resolve.stages import set_by_stages
 from maester.slurm import refuse_if_queued
 from maester.torch_compat import reset_compiler
 from maester.training.guards.stopping import StopRequests
+from maester.training.mirroring import Mirroring
 from maester.training.rollback import finish_rollback
 from maester.training.stage import run_stage
 
@@ -43,7 +45,7 @@ def run_job(config: Config, world: World) -> int:
     load_same_code(world, config.plugins)
     with ExitStack() as cleanup:
         lock = cleanup.enter_context(closing(JobLock(folder)))
-        job_id = world.from_rank0(partial(_inspect_folder, folder, lock))
+        job_id = world.from_rank0(partial(_inspect_folder, config, lock))
         damaged = damaged_newest(folder, world)
         job = resolve_on_all_ranks(config, world, damaged.keys(), job_id)
         folder, start = job.current.job, job.current.start
@@ -54,34 +56,45 @@ def run_job(config: Config, world: World) -> int:
         requests = StopRequests(folder if is_rank0 else None)
         cleanup.enter_context(requests.listening())
         world.from_rank0(partial(_open_folder, job, lock, world))
-        with _console(job.current, world) as console:
-            lock.warn_if_unsupported(console.warn)
-            world.from_rank0(partial(_set_damaged_aside, folder, damaged, console))
+        console = cleanup.enter_context(_console(job.current, world))
+        lock.warn_if_unsupported(console.warn)
+        world.from_rank0(partial(_set_damaged_aside, folder, damaged, console))
+        mirroring = cleanup.enter_context(closing(Mirroring(job.current, console, is_rank0)))
         try:
-            status = _run_stages(job, world, requests)
+            world.from_rank0(mirroring.start)
+            status = _run_stages(job, world, requests, mirroring)
         except BaseException as error:
             if is_rank0 and not has_moved(folder):
                 with suppress(UserError):  # The disk may be the cause.
                     folder.write_status("failed", first_line(error))
+                if isinstance(error, SharedError):  # It may have saved, and the others wait.
+                    mirroring.finish()
             raise
+        world.from_rank0(mirroring.finish)
         if status:
             world.barrier()  # A launcher kills the other ranks as soon as one has failed.
         return status
 
 
-def _inspect_folder(folder: JobFolder, lock: JobLock) -> str:
-    """Makes sure that the folder is this run's to use, and returns the job's id."""
+def _inspect_folder(config: Config, lock: JobLock) -> str:
+    """Makes sure that the folder is this run's to use, and returns the job's id.
+
+    If its newest checkpoint is only in the mirror, that comes back first.
+    """
+    folder = JobFolder.of(config)
     require_own_checkpoints(folder)
     lock.take_if_started()
     if SUBMITTED not in os.environ:  # A queued job would take over this run's config.
         refuse_if_queued(folder.root, must_know=not lock.is_supported)
+    restore_from_mirror(config, lock.take, tell)
     finish_rollback(folder)
     return identity_of(folder).id
 
 
-def _run_stages(job: JobSpec, world: World, requests: StopRequests) -> int:
+def _run_stages(job: JobSpec, world: World, requests: StopRequests, mirroring: Mirroring) -> int:
     warned: list[str] = []
     while True:
+        mirroring.enter(job.current)
         with _console(job.current, world) as console:
             for warning in job.warnings:
                 if warning not in warned:

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -14,9 +13,10 @@ from maester.data.copies import DataFile, sample_of
 from maester.data.formats.base import BadRecord, Rules, reading
 from maester.data.formats.delimited import delimited_records, delimiter_of
 from maester.data.formats.json_records import Record, json_records
-from maester.data.formats.tables import open_arrow
+from maester.data.formats.tables import arrow_input, open_arrow
 from maester.data.listing import format_of, list_files
 from maester.errors import UserError, first_line
+from maester.urls import absolute
 
 MEDIA = [
     kind + ending
@@ -35,7 +35,7 @@ def conversation_files(
     names: list[str], setting: str, as_begun: bool = False
 ) -> tuple[list[DataFile], list[str]]:
     """Returns the files of all those sources, and warnings. See `list_files` for `as_begun`."""
-    sources = [str(Path(name).absolute()) for name in names]
+    sources = [absolute(name) for name in names]
     listed = [
         list_files(each, setting, json_is_data=True, takes_csv=True, as_begun=as_begun)
         for each in sources
@@ -58,7 +58,7 @@ def read_records(
     with reading(path):
         match "csv" if delimiter_of(path) else format_of(path):
             case "parquet":
-                with pq.ParquetFile(path) as file:
+                with pq.ParquetFile(arrow_input(path)) as file:
                     yield from _numbered(path, _rows(file.iter_batches(256), read))
             case "arrow":
                 batches = open_arrow(path).read_all().to_batches(256)

@@ -1,7 +1,6 @@
 """Sources of conversations with weights or epoch caps: which source and row a sample is."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from maester.data.spec import DataSpec
 from maester.data.text.shares import Mix, within_caps
 from maester.errors import UserError
 from maester.seeds import derive_seed, shuffled
+from maester.urls import absolute
 
 _GOLDEN_STEP = 0x9E3779B97F4A7C15
 """Steps of 2**64 over the golden ratio spread evenly, so any run of samples is near the shares."""
@@ -96,7 +96,7 @@ def mixture_of(file: PackedFile, spec: DataSpec, saved: dict[str, Any]) -> Mixtu
                 "dataset.dataset_weights and max_epochs need. Run `maester data pack` with them."
             )
         raise UserError("dataset.data_dirs lists a source twice. List it once, with its weight.")
-    listed = [str(Path(name).absolute()) for name in settings.data_dirs]
+    listed = [absolute(name) for name in settings.data_dirs]
     if is_for_each and listed != names and sorted(listed) == sorted(names):
         raise UserError(
             f"{file.path} has its sources in another order than dataset.data_dirs, and the weights "

@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import partial
 from itertools import compress, pairwise
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -18,6 +17,7 @@ from numpy.typing import NDArray
 
 from maester.config.settings import DatasetSettings
 from maester.errors import UserError, first_line
+from maester.storage.paths import path_of
 
 Ids = NDArray[np.integer[Any]]
 Document = str | Ids
@@ -125,7 +125,7 @@ def reading(path: str) -> Iterator[None]:
 
 
 def file_digest(path: str, algorithm: str | Callable[[], Any]) -> str:
-    with reading(path), Path(path).open("rb") as file:
+    with reading(path), path_of(path).open("rb") as file:
         return hashlib.file_digest(file, algorithm).hexdigest()
 
 
@@ -250,6 +250,9 @@ class Reader(Protocol):
         """Returns the row groups of a file of `size` bytes, and checks what is quick to check."""
 
     def read(self, address: ChunkAddress) -> Chunk: ...
+
+    def prefetch(self, address: ChunkAddress) -> None:
+        """Starts fetching what `read` will need of an object. Any thread may call this."""
 
     def rows(self, path: str, marks: list[int]) -> list[int]:
         """Returns the numbers of the records with those marks, which must ascend."""

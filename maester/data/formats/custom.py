@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from maester.data import progress
+from maester import progress
 from maester.data.formats.base import (
     CHUNK_BYTES,
     Access,
@@ -23,6 +23,7 @@ from maester.data.formats.base import (
 from maester.data.formats.streams import OpenStreams
 from maester.errors import UserError, first_line
 from maester.plugin_loader import loaded_plugins
+from maester.storage.transfers import as_local_file
 
 Read = Callable[[str], Iterable[Any]]
 
@@ -66,12 +67,13 @@ class _Records:
 
 def guarded(read: Read, path: str) -> Iterator[Any]:
     """Yields the records of a plug-in's reader, and names the file if that fails."""
-    try:
-        for record in read(path):
-            yield np.asarray(record).tolist() if isinstance(record, np.ndarray | tuple) else record
-    except Exception as error:
-        reason = f"{type(error).__name__}: {first_line(error)}"
-        raise UserError(f"The plug-in's reader fails on {path}. {reason}") from None
+    with as_local_file(path) as local:
+        try:
+            for each in read(local):
+                yield np.asarray(each).tolist() if isinstance(each, np.ndarray | tuple) else each
+        except Exception as error:
+            reason = f"{type(error).__name__}: {first_line(error)}"
+            raise UserError(f"The plug-in's reader fails on {path}. {reason}") from None
 
 
 def _checked(record: Any) -> Any:

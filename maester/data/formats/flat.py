@@ -4,16 +4,19 @@ datatrove's index says where documents end. In the other files BOS and EOS do.
 """
 
 import bisect
+import math
 from functools import lru_cache
 from itertools import accumulate, pairwise
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from maester.data.formats.arrays import mapped_bytes, prefetch_values, view_of
 from maester.data.formats.base import Chunk, ChunkAddress, Ids, RowGroupInfo, Rules
 from maester.errors import UserError, first_line
+from maester.storage.paths import path_of
 
+METADATA = ".metadata"
 _LLM_C_HEADER = 1024
 _LLM_C_TYPES = {20240520: "<u2", 20240801: "<u4"}
 """The keys are the first number of an llm.c header. Its third number counts the tokens."""
@@ -43,6 +46,7 @@ class FlatReader:
         chunk = Chunk(self._rules)
         ids, ends = self._mapped(address.path)
         start, stop = address.share_of(len(ids))
+        prefetch_values(ids, start - 1, stop + _STRIDE)
         bounds = self._starts(ids, ends, start, stop)
         if bounds:
             bounds.append(self._next_start(ids, ends, stop))
@@ -54,6 +58,13 @@ class FlatReader:
                 lambda start: f"{address.path}, the document at token {start:,}",
             )
         return chunk
+
+    def prefetch(self, address: ChunkAddress) -> None:
+        ids, ends = self._mapped(address.path)
+        start, stop = address.share_of(len(ids))
+        prefetch_values(ids, start - 1, stop + _STRIDE)
+        if ends is not None:  # This reads the parts of the index that the search needs.
+            self._starts(ids, ends, start, stop)
 
     def first_ids(self, path: str, count: int) -> list[int]:
         """Returns the ids at the file's start, whether or not the vocabulary has them."""
@@ -101,7 +112,7 @@ class FlatReader:
         if not np.isin(ids[: self._next_start(ids, ends, 1)], self._delimiters).any():
             restore = ""
             if path.lower().endswith(".bin"):
-                restore = f"restore {Path(path).with_suffix('.idx')} if it is Megatron's, "
+                restore = f"restore {path_of(path).with_suffix('.idx')} if it is Megatron's, "
             raise UserError(
                 f"{path} has no BOS or EOS ({', '.join(map(str, self._delimiters))}) between its "
                 f"documents. So {restore}set dataset.eos_token to the "
@@ -111,26 +122,27 @@ class FlatReader:
 
     def _map(self, path: str) -> tuple[Ids, Ids | None]:
         """Returns a file's ids, and where its documents end if an index says so."""
-        content = _bytes_of(Path(path))
-        index = Path(f"{path}.index")
+        content = mapped_bytes(path_of(path))
+        index = path_of(f"{path}.index")
         head = content[:_LLM_C_HEADER].tobytes()
         if head.startswith(np.lib.format.MAGIC_PREFIX):
-            return _array(path), None
+            return _array(path, content), None
         if path.lower().endswith(".ds") and index.exists():
-            ends = _bytes_of(index)
+            ends = mapped_bytes(index)
             count = int.from_bytes(ends[-8:].tobytes(), "little")
             if len(ends) % 8 or len(content) not in (2 * count, 4 * count):
                 raise _cut_short(path, content, "its index")
-            return content.view("<u2" if len(content) == 2 * count else "<u4"), ends.view("<u8")
-        if kind := _LLM_C_TYPES.get(int.from_bytes(head[:4], "little")):
+            kind = "<u2" if len(content) == 2 * count else "<u4"
+            return view_of(content, kind), view_of(ends, "<u8")
+        if kind := _LLM_C_TYPES.get(int.from_bytes(head[:4], "little"), ""):
             count = int.from_bytes(head[8:12], "little")
             if len(content) != _LLM_C_HEADER + count * np.dtype(kind).itemsize:
                 raise _cut_short(path, content, "its header")
-            return content[_LLM_C_HEADER:].view(kind), None
+            return view_of(content, kind, _LLM_C_HEADER), None
         kind = self._type_of(content)
         if len(content) % np.dtype(kind).itemsize:
             raise _cut_short(path, content, f"ids of {np.dtype(kind).itemsize} bytes")
-        return content.view(kind), None
+        return view_of(content, kind), None
 
     def _type_of(self, content: Any) -> str:
         """Returns the widest type in which the first values can be ids.
@@ -145,29 +157,33 @@ class FlatReader:
 
 def named_tokenizer(path: str) -> str | None:
     """Returns the tokenizer that datatrove's `.metadata` or llm.c's header names, if any."""
-    if (metadata := Path(f"{path}.metadata")).is_file():
-        line = metadata.read_text("utf-8-sig", errors="replace").partition("\n")[0]
+    if (metadata := path_of(path + METADATA)).is_file():
+        line = next(iter(metadata.read_bytes().decode("utf-8-sig", "replace").splitlines()), "")
         name = line.rsplit("|", 1)[0].strip()  # The bytes of an id follow the bar.
         return name if name and not name.isdecimal() else None
-    with Path(path).open("rb") as file:
+    with path_of(path).open("rb") as file:
         return _LLM_C_TOKENIZERS.get(int.from_bytes(file.read(4), "little"))
 
 
-def _bytes_of(path: Path) -> Any:
-    return np.asarray(np.memmap(path, "u1", "r")) if path.stat().st_size else np.empty(0, "u1")
-
-
-def _array(path: str) -> Ids:
+def _array(path: str, content: Any) -> Ids:
+    npy = np.lib.format
     try:
-        ids = np.asarray(np.load(path, "r"))
+        with path_of(path).open("rb") as file:
+            is_first = npy.read_magic(file) == (1, 0)
+            read_header = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+            shape, is_by_column, dtype = read_header(file)
+            offset = file.tell()
     except ValueError as error:
         raise OSError(first_line(error)) from None
-    if ids.dtype.kind not in "iu" or ids.ndim not in (1, 2) or not ids.flags.c_contiguous:
+    is_in_order = len(shape) == 1 or (len(shape) == 2 and (not is_by_column or 1 in shape))
+    if dtype.kind not in "iu" or not is_in_order:
         raise UserError(
-            f"{path} holds {ids.dtype} of the shape {ids.shape}, not token ids end to end. Choose "
-            "the data with a glob."
+            f"{path} holds {dtype} of the shape {shape}, not token ids end to end. Choose the "
+            "data with a glob."
         )
-    return ids.reshape(-1)
+    if len(content) < offset + math.prod(shape) * dtype.itemsize:
+        raise _cut_short(path, content, "its header")
+    return view_of(content, dtype, offset, math.prod(shape))
 
 
 def _cut_short(path: str, content: Any, expected: str) -> UserError:

@@ -2,10 +2,11 @@
 
 import re
 from collections.abc import Collection
-from pathlib import Path, PurePath
+from pathlib import PurePath
 
 from maester.data.formats.base import reading
 from maester.errors import UserError
+from maester.storage.paths import path_of
 
 _BY_ENDING = {
     ending: name
@@ -47,7 +48,7 @@ def refuse_foreign(source: str, data: Collection[str], others: Collection[str], 
 
 
 def _is_of_litdata(path: str) -> bool:
-    with reading(path), Path(path).open("rb") as file:
+    with reading(path), path_of(path).open("rb") as file:
         return bool(re.match(rb'\s*\{\s*"chunks":\s*\[\s*\{\s*"chunk_bytes"', file.read(2**10)))
 
 

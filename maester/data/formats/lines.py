@@ -7,12 +7,10 @@ import zlib
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
-from maester.data import progress
+from maester import progress
+from maester.storage.paths import path_of
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -21,7 +19,7 @@ else:
 
 CODECS = {"gz": "gzip", "zst": "zstd", "zstd": "zstd"}
 
-_BUFFER_SIZE = 2**16
+BUFFER_SIZE = 2**16
 
 
 def codec_of(path: str) -> str | None:
@@ -70,11 +68,12 @@ class Lines:
         self._codec = codec_of(path)
         self._in_a_line = False
         self._last = (-1, b"")
-        self.raw = pa.OSFile(path)
+        self.raw = path_of(path).open("rb", buffering=0)
         self.window = _Zstd.window_of(self.raw.read(18)) if self._codec == "zstd" else 0
+        size = self.raw.seek(0, io.SEEK_END) if self._codec else 0
         self.raw.seek(0)
-        decoded = _decoder(self._codec, self.raw) if self._codec and self.raw.size() else self.raw
-        self.file = io.BufferedReader(decoded, _BUFFER_SIZE)
+        decoded = _decoder(self._codec, self.raw) if self._codec and size else self.raw
+        self.file = io.BufferedReader(decoded, BUFFER_SIZE)
 
     @property
     def memory(self) -> int:
@@ -91,7 +90,7 @@ class Lines:
         while self.offset < stop:
             is_rest = self._in_a_line
             at = self.offset
-            if not (line := self.file.readline(_BUFFER_SIZE if is_rest else limit + 1)):
+            if not (line := self.file.readline(BUFFER_SIZE if is_rest else limit + 1)):
                 self.has_ended = True
                 return
             self.offset += len(line)
@@ -119,11 +118,11 @@ def _decoder(codec: str, file: Any) -> Any:
 
 def measured_size(path: str, sampled: int) -> tuple[int, bool]:
     """Returns a file's decoded size by its first `sampled` bytes, and whether that is exact."""
-    size = Path(path).stat().st_size
+    size = path_of(path).stat().st_size
     decoded = 0
     if not (codec := codec_of(path)):
         return size, True
-    with Path(path).open("rb") as file:
+    with path_of(path).open("rb") as file:
         head = file.read(sampled)
         file.seek(max(0, size - 4))
         trailer = int.from_bytes(file.read(), "little")
@@ -144,7 +143,7 @@ def decompressed_size(path: str) -> float:
     """Estimates a file's decoded size from its first 8 MiB."""
     with closing(Lines(path)) as lines:
         read = sum(len(lines.file.read(2**20)) for _ in range(8))
-        return read if read < 2**23 else read * Path(path).stat().st_size / lines.raw.tell()
+        return read if read < 2**23 else read * path_of(path).stat().st_size / lines.raw.tell()
 
 
 def location_of(path: str, offset: int) -> str:

@@ -3,13 +3,15 @@
 from collections import OrderedDict
 from collections.abc import Iterator
 from functools import lru_cache, partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
+from maester.data.formats.arrow_batches import FILE_MARK, ObjectBatches
 from maester.data.formats.base import (
     ALL_ROW_GROUPS,
     Access,
@@ -20,9 +22,12 @@ from maester.data.formats.base import (
     Rules,
 )
 from maester.errors import UserError, suggest
+from maester.storage.paths import ObjectPath, path_of, prefetch
+from maester.urls import is_url
 
 _CACHE_BYTES = 2**27
 _CACHED_GROUP_BYTES = 2**25
+_PAGE_BYTES = 2**20
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
@@ -39,6 +44,7 @@ class ParquetReader(Reader):
         self._cached_bytes = 0
         self._open: _RowGroup | None = None
         self._footer = lru_cache(2)(partial(_Footer.of, column=self._column))
+        self._spans = lru_cache(256)(lambda path: self._footer(path).spans)
 
     def describe(self, path: str, size: int) -> list[RowGroupInfo]:
         return self._footer(path).row_groups
@@ -53,6 +59,8 @@ class ParquetReader(Reader):
 
         group = self._open
         if not (group and group.key == key and group.reached <= address.share_of(group.rows)[0]):
+            if is_url(address.path):
+                self.prefetch(address)
             group = self._open = _RowGroup(
                 address.path, address.row_group, self._column, self._footer(address.path)
             )
@@ -66,6 +74,15 @@ class ParquetReader(Reader):
             rows = group.between(start, stop)
         return _chunk_of(rows, self._rules, address.path, group.before + start)
 
+    def prefetch(self, address: ChunkAddress) -> None:
+        """Fetches a small row group whole, and a large one to about the end of the slice."""
+        spans = self._spans(address.path)
+        if address.row_group != ALL_ROW_GROUPS:
+            spans = spans[address.row_group][None]
+        for start, size in spans.tolist():
+            needed = max(_CACHED_GROUP_BYTES, address.share_of(size)[1] + _PAGE_BYTES)
+            prefetch(address.path, start, start + min(size, needed))
+
     def _keep(self, key: tuple[str, int], before: int, rows: Any) -> None:
         self._cache[key] = before, rows
         self._cached_bytes += rows.nbytes
@@ -77,24 +94,31 @@ class ParquetReader(Reader):
 class _Footer(NamedTuple):
     metadata: Any
     row_groups: list[RowGroupInfo]
+    spans: NDArray[np.int64]
+    """These are the offset and the stored size of the column in each row group."""
 
     @classmethod
     def of(cls, path: str, column: str) -> "_Footer":
-        with pq.ParquetFile(path) as file:
+        with pq.ParquetFile(arrow_input(path)) as file:
             _check_column(path, file.schema_arrow, column)
             metadata = file.metadata
             leaf = _leaf(file, column)
-        groups = map(metadata.row_group, range(metadata.num_row_groups))
-        return cls(
-            metadata, [RowGroupInfo(_size(x, leaf), x.num_rows, Access.DECODE) for x in groups]
-        )
+        row_groups, spans = [], []
+        for group in map(metadata.row_group, range(metadata.num_row_groups)):
+            stored = group.column(leaf)
+            row_groups.append(RowGroupInfo(_size(stored), group.num_rows, Access.DECODE))
+            start = stored.dictionary_page_offset or stored.data_page_offset
+            spans.append((start, stored.total_compressed_size))
+        return cls(metadata, row_groups, np.array(spans, np.int64))
 
 
 class _RowGroup:
     """Decodes a row group forwards, holding only about as many rows as are asked for."""
 
     def __init__(self, path: str, number: int, column: str, footer: _Footer):
-        file = pq.ParquetFile(path, metadata=footer.metadata, buffer_size=2**18, pre_buffer=False)
+        file = pq.ParquetFile(
+            arrow_input(path), metadata=footer.metadata, buffer_size=2**18, pre_buffer=False
+        )
         row_groups = footer.row_groups
         numbers = list(range(len(row_groups))) if number == ALL_ROW_GROUPS else [number]
         self.key = path, number
@@ -127,9 +151,8 @@ def _leaf(file: Any, column: str) -> int:
     return next(n for n, path in enumerate(paths) if f"{path}.".startswith(f"{column}."))
 
 
-def _size(group: Any, leaf: int) -> int:
+def _size(column: Any) -> int:
     """Estimates a column's decoded bytes, of which a dictionary may store far fewer."""
-    column = group.column(leaf)
     return max(column.total_uncompressed_size, 4 * column.num_values)
 
 
@@ -140,29 +163,48 @@ class ArrowReader(Reader):
         self._rules = rules
         self._column = rules.settings.text_column
         self._mapped = lru_cache(4)(self._map)
+        self._batches = lru_cache(256)(ObjectBatches)
 
     def describe(self, path: str, size: int) -> list[RowGroupInfo]:
         _check_column(path, open_arrow(path).schema, self._column)
-        with Path(path).open("rb") as file:
+        with path_of(path).open("rb") as file:
             file.seek(size - len(_END_OF_STREAM))
-            if (end := file.read()) != _END_OF_STREAM and not end.endswith(b"ARROW1"):
-                self._map(path)  # The mark is optional. This fails if the file was cut short.
+            if (end := file.read()) != _END_OF_STREAM and not end.endswith(FILE_MARK):
+                # The mark is optional. Reading no rows fails only if the file was cut short.
+                self.read(ChunkAddress(path, parts=size))
         return [RowGroupInfo(size, size)]
 
     def read(self, address: ChunkAddress) -> Chunk:
-        rows = self._mapped(address.path)
-        start, stop = address.share_of(len(rows))
-        return _chunk_of(rows[start:stop], self._rules, address.path, start)
+        if is_url(address.path):
+            batches = self._batches(ObjectPath(address.path))
+            start, stop = address.share_of(len(batches))
+            if (table := batches.rows(start, stop)) is None:
+                return Chunk(self._rules)
+            rows = _select(table, self._column)
+        else:
+            whole = self._mapped(address.path)
+            start, stop = address.share_of(len(whole))
+            rows = whole[start:stop]
+        return _chunk_of(rows, self._rules, address.path, start)
+
+    def prefetch(self, address: ChunkAddress) -> None:
+        batches = self._batches(ObjectPath(address.path))
+        batches.prefetch(*address.share_of(len(batches)))
 
     def _map(self, path: str) -> Any:
         return _select(open_arrow(path).read_all(), self._column)
 
 
+def arrow_input(path: str) -> Any:
+    """Returns what pyarrow's readers take: a file's path, or an object that is open."""
+    return ObjectPath(path).open("rb") if is_url(path) else path
+
+
 def open_arrow(path: str) -> Any:
-    mapped = pa.memory_map(path)
-    is_file = mapped.read(6) == b"ARROW1"
-    mapped.seek(0)
-    return pa.ipc.open_file(mapped) if is_file else pa.ipc.open_stream(mapped)
+    content = arrow_input(path) if is_url(path) else pa.memory_map(path)
+    is_file = content.read(len(FILE_MARK)) == FILE_MARK
+    content.seek(0)
+    return pa.ipc.open_file(content) if is_file else pa.ipc.open_stream(content)
 
 
 def _select(table: Any, column: str) -> Any:

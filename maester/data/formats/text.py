@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import closing
 from functools import cache, partial
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from maester.data.formats.base import (
@@ -21,9 +20,10 @@ from maester.data.formats.base import (
 )
 from maester.data.formats.custom import RecordReader
 from maester.data.formats.json_array import JSON, entries, is_array
-from maester.data.formats.lines import Lines, codec_of, location_of
+from maester.data.formats.lines import BUFFER_SIZE, Lines, codec_of, location_of
 from maester.data.formats.streams import OpenStreams
 from maester.errors import UserError, suggest
+from maester.storage.paths import path_of, prefetch
 
 Records = Iterator[tuple[int, bytes]]
 """Each record comes with its offset in the file."""
@@ -77,7 +77,8 @@ class _LineReader:
             if self._streams.is_over(path, start):
                 return chunk
         else:
-            start, stop = address.share_of(Path(path).stat().st_size)
+            start, stop = address.share_of(path_of(path).stat().st_size)
+            _prefetch_lines(path, start, stop)
         opened = self._streams.at(path, start, stop, Lines) if is_stream else closing(Lines(path))
         with opened as lines:
             records = self._records(lines, start, stop)
@@ -85,6 +86,9 @@ class _LineReader:
         chunk.is_last = lines.has_ended or not is_stream
         chunk.reached = lines.offset
         return chunk
+
+    def prefetch(self, address: ChunkAddress) -> None:
+        _prefetch_lines(address.path, *address.share_of(path_of(address.path).stat().st_size))
 
     def rows(self, path: str, marks: list[int]) -> list[int]:
         """Counts the records up to each mark. A blank line is no record."""
@@ -120,7 +124,7 @@ class JsonReader(_LineReader):
         if codec_of(path) or not self._is_array(path):  # A compressed file is a stream anyway.
             return super().describe(path, size)
         RecordReader(self._rules, self._entries, OpenStreams(0)).read(ChunkAddress(path))
-        with Path(path).open("rb") as file:
+        with path_of(path).open("rb") as file:
             file.seek(max(0, size - 2**12))
             if not file.read().rstrip().endswith(b"]"):
                 raise UserError(f"{path} begins a JSON array, and does not end it. Copy it again.")
@@ -128,6 +132,10 @@ class JsonReader(_LineReader):
 
     def read(self, address: ChunkAddress) -> Chunk:
         return self._arrays.read(address) if self._is_array(address.path) else super().read(address)
+
+    def prefetch(self, address: ChunkAddress) -> None:
+        super().prefetch(address)
+        self._is_array(address.path)
 
     def rows(self, path: str, marks: list[int]) -> list[int]:
         return marks if self._is_array(path) else super().rows(path, marks)
@@ -186,6 +194,11 @@ class JsonReader(_LineReader):
                 )
             value = value[key]
         return None if value != value else value  # Some programs write a missing text as NaN.
+
+
+def _prefetch_lines(path: str, start: int, stop: int) -> None:
+    """Starts one request for the lines that begin in a range. The last may end beyond it."""
+    prefetch(path, start - 1, stop + BUFFER_SIZE)
 
 
 def _is_array(path: str) -> bool:

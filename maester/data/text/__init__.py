@@ -5,6 +5,8 @@
 - A *chunk* holds the documents that are read at one time. Most slices are one chunk. A compressed
   file or a JSON array can only be read forwards, so its slices have many chunks, which lie in
   stripes: three slices A, B and C share a file as A B C A B C ..., so one pass serves them all.
+- A *run* is some neighbouring slices of Parquet or Arrow. A lane is dealt it like one slice, whose
+  chunks they are, so that a row group is not read for a small part of it.
 - A *lane* is one of `dataset.num_lanes` independent readers. A rank runs some of them.
 - A *cursor* says where a lane is in a source: at which slice, chunk, document and token.
 

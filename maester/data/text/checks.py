@@ -1,9 +1,9 @@
 """Opening a setting's sources, and what may be amiss in them."""
 
 import math
+import posixpath
 from collections.abc import Collection
-from contextlib import closing, suppress
-from pathlib import Path
+from contextlib import closing
 from typing import Literal
 
 import numpy as np
@@ -21,7 +21,9 @@ from maester.data.text.source import Source
 from maester.data.text.survey import require_tokens
 from maester.data.text.token_files import check_named_tokenizers
 from maester.data.tokenizer import Tokenizer
-from maester.errors import UserError
+from maester.errors import Outage, UserError
+from maester.storage import catalog
+from maester.urls import absolute
 
 _SHORT_TOKENS = 256
 """A document of this length counts as read, as does one of a few sequences."""
@@ -47,14 +49,14 @@ def open_sources(
     sources = []
     label = f"dataset.{setting}"
     for name in getattr(rules.settings, setting):
-        check_tokenized([Path(name)], rules, tokenizer)  # It may have no part yet.
-        path = str(Path(name).absolute())
+        path = catalog.pinned(absolute(name))
+        check_tokenized([path], rules, tokenizer)  # It may have no part yet.
         if (source := _begun_source(path, label, rules, lanes, begun)) is None:
             files, warnings = list_files(path, label)
             if not (rules.settings.allow_tokenizer_mismatch or path in accepted):
                 check_named_tokenizers(files, rules, tokenizer)
             source = scan_files(path, files, warnings, rules, lanes)
-        check_tokenized({Path(each).parent for each in source.files}, rules, tokenizer)
+        check_tokenized({posixpath.dirname(each) for each in source.files}, rules, tokenizer)
         require_tokens(source, rules, tokenizer, label)
         sources.append(source)
     return sources
@@ -64,12 +66,16 @@ def _begun_source(
     path: str, setting: str, rules: Rules, lanes: int, begun: Collection[str]
 ) -> Source | None:
     """Returns the source with the files that a checkpoint has, even if some are held out."""
-    if begun:
-        with suppress(UserError):  # Then these are not the files that the job has read.
-            files, warnings = list_files(path, setting, as_begun=True)
-            if (source := scan_files(path, files, warnings, rules, lanes)).fingerprint in begun:
-                return source
-    return None
+    if not begun:
+        return None
+    try:
+        files, warnings = list_files(path, setting, as_begun=True)
+        source = scan_files(path, files, warnings, rules, lanes)
+    except Outage:
+        raise
+    except UserError:  # Then these are not the files that the job has read.
+        return None
+    return source if source.fingerprint in begun else None
 
 
 def _decoder_memory(source: Source) -> int:

@@ -2,26 +2,34 @@
 
 import bisect
 import itertools
+import threading
+from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
+from maester.background import in_background
 from maester.data.formats.base import Access, ChunkAddress, Document
 from maester.data.text.slices import SliceReader
 from maester.data.text.source import Source
 from maester.data.text.stripes import Stripe
 from maester.errors import UserError
 from maester.seeds import derive_seed, permutation
+from maester.storage.services import CONNECTIONS
 
 _LEAST_ROOM = {Access.FREE: 2**16, Access.DECODE: 3 * 2**19, Access.STREAM: 2**62}
 """A lane may always hold this many characters of a chunk. The costlier a chunk is to reach, the
 fewer times it may be read."""
+_QUEUED_STRIPES = 8
+"""A lane may lag this far behind others in an object's stream, before that is fetched again."""
+
+_prefetching = threading.Semaphore(CONNECTIONS)
 
 
 class Cursor(NamedTuple):
     """Points at a lane's next token in a source. Checkpoints store the fields in this order."""
 
     slice: int = 0
-    """This counts the lane's slices through all epochs."""
+    """This counts the lane's slices, or its runs of them, through all epochs."""
     chunk: int = 0
     document: int = 0
     """This counts in the chunk's shuffled order."""
@@ -65,6 +73,8 @@ class _LocatedCursor(NamedTuple):
     slice: int
     """This is the slice's number in the source. It is not used if there is a `stripe`."""
     stripe: Stripe | None = None
+    run: range | None = None
+    """If the lane is dealt runs, the cursor's chunk counts these slices."""
 
 
 class ChunkQueues:
@@ -82,8 +92,12 @@ class ChunkQueues:
         start_of: Callable[[int], Cursor],
         reader: SliceReader,
         room: int,
+        most_ahead: int = 1,
     ):
-        """`start_of` gives a lane's first cursor, and `room` the characters that it may hold."""
+        """`start_of` gives a lane's first cursor, and `room` the characters that it may hold.
+
+        Of objects, a lane fetches up to `most_ahead` slices before it needs them.
+        """
         self._source = source
         self._seed = seed
         self._start_of = start_of
@@ -91,9 +105,11 @@ class ChunkQueues:
         self._room = room
         self._unread: dict[int, _LocatedCursor] = {}
         self._queues: dict[int, list[LaneChunk | UserError]] = {}
-        self._unserved: set[int] = set()
-        # Only where lanes share the cost of decoding must all be known before they read.
-        if not source.whole and (source.access != Access.FREE).any():
+        self._most_ahead = most_ahead
+        self._served = Counter[int]()
+        self._prefetched: dict[int, set[tuple[int, int]]] = {}
+        # Only where lanes share the cost of decoding or waiting must all be known before they read.
+        if not source.whole and (source.objects or (source.access != Access.FREE).any()):
             for lane in lanes:
                 self._add(lane)
 
@@ -108,15 +124,36 @@ class ChunkQueues:
         if isinstance(chunk, UserError):
             raise chunk
         del queue[0]
-        self._unserved.discard(lane)
-        if not queue:
-            self._unread[lane] = self._locate(lane, chunk.following)
+        self._served[lane] += 1
+        last = queue[-1] if queue else chunk
+        if lane not in self._unread and isinstance(last, LaneChunk):
+            self._expect(lane, last.following)
         return chunk
 
     def _add(self, lane: int) -> None:
-        self._unread[lane] = self._locate(lane, self._start_of(lane))
+        self._expect(lane, self._start_of(lane))
         self._queues[lane] = []
-        self._unserved.add(lane)
+
+    def _expect(self, lane: int, cursor: Cursor) -> None:
+        """Notes the chunk that the lane is to read next, and starts fetching it and some more."""
+        located = self._unread[lane] = self._locate(lane, cursor)
+        if self._source.whole or not self._source.objects:
+            return
+        coming = [located]
+        # A lane that has read little may be slow, and then what it fetches early is wasted.
+        count = min(self._most_ahead, 1 + self._served[lane] // 4)
+        while len(coming) < count and not coming[-1].stripe:
+            coming.append(self._locate(lane, _after_its_slice(coming[-1])))
+        before = self._prefetched.get(lane, set())
+        places = [(each.file, each.slice) for each in coming]
+        self._prefetched[lane] = set(places)
+        for file, index in places:
+            if (file, index) not in before:  # The lane will meet any error itself.
+                in_background(self._prefetch, file, index)
+
+    def _prefetch(self, file: int, index: int) -> None:
+        with _prefetching:
+            self._reader.prefetch(self._source, file, index)
 
     def _read_for(self, lane: int) -> None:
         located = self._unread.pop(lane)
@@ -127,9 +164,10 @@ class ChunkQueues:
             queue.append(error)
             return
         queue.append(chunk)
-        # A resumed lane may be at the end of its chunk, and a stream cannot come back for the next.
-        if lane in self._unserved and len(queue) == 1 and located.access == Access.STREAM:
-            self._unread[lane] = self._locate(lane, chunk.following)
+        # A stream cannot come back for a lane that lags, or that resumes at the end of its chunk.
+        most = _QUEUED_STRIPES if self._source.objects else 1 if self._served[lane] else 2
+        if len(queue) < most and located.access == Access.STREAM:
+            self._expect(lane, chunk.following)
 
     def _lanes_on_the_way(self, lane: int) -> list[int]:
         """Returns the lanes to read for next on the way to this one's chunk, in file order."""
@@ -167,8 +205,11 @@ class ChunkQueues:
 
     def _locate(self, lane: int, cursor: Cursor) -> _LocatedCursor:
         source = self._source
-        stripes = source.stripes
         epoch, index = source.slice_at(lane, cursor.slice, self._seed)
+        while source.runs and not source.runs.slices_of(index):
+            cursor = Cursor(cursor.slice + 1)
+            epoch, index = source.slice_at(lane, cursor.slice, self._seed)
+        stripes = source.stripes_in(epoch, self._seed)
         seed = derive_seed(self._seed, epoch, index, cursor.chunk)
         if source.whole:
             return _LocatedCursor(cursor, seed, Access.FREE, file=0, offset=index, slice=index)
@@ -180,9 +221,12 @@ class ChunkQueues:
         if stripes:
             file, index = stripes.other(index)
             index += int(source.first_slices[file])
+        run = source.runs.slices_of(index) if source.runs else None
+        if run:
+            index = run[cursor.chunk]
         file = source.file_of(index)
         access = int(source.access[file])
-        return _LocatedCursor(cursor, seed, access, file, offset=index, slice=index)
+        return _LocatedCursor(cursor, seed, access, file, offset=index, slice=index, run=run)
 
     def _read(self, located: _LocatedCursor) -> LaneChunk:
         source, cursor, stripe = self._source, located.cursor, located.stripe
@@ -191,6 +235,10 @@ class ChunkQueues:
             chunk = self._reader.read_at(source, located.file, address)
             done, span = stripe.done, stripe.span
             is_last = chunk.is_last or stripe.is_last
+        elif run := located.run:
+            chunk = self._reader.read(source, located.slice)
+            done, span = cursor.chunk / len(run), 1 / len(run)
+            is_last = located.slice == run[-1]
         else:
             chunk = self._reader.read(source, located.slice, cursor.chunk)
             done, span = cursor.chunk * chunk.span, chunk.span
@@ -223,6 +271,13 @@ class ChunkQueues:
             span=span,
             following=following,
         )
+
+
+def _after_its_slice(located: _LocatedCursor) -> Cursor:
+    """Returns the start of the lane's next slice, which may be in the same run."""
+    if located.run and located.slice != located.run[-1]:
+        return Cursor(located.cursor.slice, located.cursor.chunk + 1)
+    return Cursor(located.cursor.slice + 1)
 
 
 def _after_its_file(located: _LocatedCursor) -> Cursor:

@@ -82,6 +82,7 @@ class TextDataset:
             "seed": corpus.seed,
             "tokenizer": corpus.tokenizer.fingerprint,
             "shares_follow_sizes": self.mix.follows_sizes,
+            "in_runs": corpus.sources[0].in_runs,
             "sources": [*sources, *position.retired],
         }
 

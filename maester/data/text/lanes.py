@@ -18,7 +18,7 @@ import numpy as np
 from maester.data.copies import DataFile
 from maester.data.formats.base import Document, Ids, Rules
 from maester.data.text.chunks import ChunkQueues, Cursor, LaneChunk
-from maester.data.text.slices import SliceReader
+from maester.data.text.slices import SliceReader, prepare_for
 from maester.data.text.source import Source
 from maester.data.tokenizer import Tokenizer
 from maester.seeds import derive_seed, permutation
@@ -29,6 +29,8 @@ _GOLDEN = 0x9E3779B97F4A7C15  # Steps of this share of a turn cover it most even
 _HELD_CHARACTERS = 2**27
 """A rank's lanes hold this much text in all. A lane whose share of that is too small for its chunk
 keeps a part, and reads the chunk again for the rest."""
+_SLICES_AHEAD = 128
+"""A process fetches up to this many slices of objects ahead, or one for each lane and source."""
 _OWN_CACHE_BYTES = 2**26
 """A source up to this size gets a reader and a cache of its own. Its slices are so small that one
 sample may take several, and other sources would evict its row groups in between."""
@@ -111,6 +113,9 @@ class Sampler:
         self._own_lanes = lanes
         self._reader = SliceReader(corpus.rules, len(lanes) * len(corpus.sources) + 8)
         self._room = _HELD_CHARACTERS // (lanes_of_rank * len(corpus.sources))
+        self._ahead = max(1, _SLICES_AHEAD // (len(lanes) * len(corpus.sources)))
+        for source in corpus.sources:
+            prepare_for(source, corpus.rules)
         self._queues: dict[int, ChunkQueues] = {}
         self._lanes: dict[tuple[int, int], _Lane] = {}
 
@@ -151,6 +156,7 @@ class Sampler:
                 start_of=partial(self._start_of, source),
                 reader=reader,
                 room=self._room,
+                most_ahead=self._ahead,
             )
         return self._queues[source]
 

@@ -30,6 +30,7 @@ def _open_text(
     sources = open_sources(
         "data_dirs", spec.rules, spec.tokenizer, lanes, streams.keys(), spec.accepted
     )
+    sources = [replace(each, in_runs=saved.get("in_runs", not saved)) for each in sources]
     sources = [
         with_stripes(x, spec.rules, spec.tokenizer, streams.get(x.fingerprint)) for x in sources
     ]

@@ -17,7 +17,7 @@ from maester.data.formats.base import Access, Rules
 from maester.data.formats.custom import format_plugins
 from maester.data.formats.megatron import id_type, index_bytes
 from maester.data.listing import TOKENIZED_FILE
-from maester.data.text.slices import SliceReader
+from maester.data.text.slices import SliceReader, prepare_for
 from maester.data.text.source import Source
 from maester.data.tokenizer import Tokenizer
 from maester.data.tokenizer.comparison import IF_MEANT
@@ -25,6 +25,7 @@ from maester.errors import UserError
 from maester.files import is_vacant, read_json, read_stored, replacing, sync, write_json, writing
 from maester.launcher import spawning_safely
 from maester.plugin_loader import load_plugins
+from maester.storage.paths import path_of
 
 _FORMAT_VERSION = 2
 _PARTS = 256
@@ -117,9 +118,9 @@ def begun_sources(folders: list[Path]) -> list[str]:
     return [read_json(path).get("source", "") for path in stamps]
 
 
-def check_tokenized(folders: Iterable[Path], rules: Rules, tokenizer: Tokenizer) -> None:
+def check_tokenized(folders: Iterable[str], rules: Rules, tokenizer: Tokenizer) -> None:
     """Refuses a folder from `maester data tokenize` that is incomplete or for another tokenizer."""
-    for folder in sorted(folders):
+    for folder in map(path_of, sorted(folders)):
         if not (path := folder / TOKENIZED_FILE).exists():
             continue
         stamp = read_stored(path, _FORMAT_VERSION)
@@ -129,7 +130,7 @@ def check_tokenized(folders: Iterable[Path], rules: Rules, tokenizer: Tokenizer)
                 f"{folder} was made with another tokenizer. Set tokenizer_name to that one, or "
                 f"tokenize the text again. {IF_MEANT}"
             )
-        if not all(_part(folder, n).exists() for n in range(len(stamp["parts"]))):
+        if not all((folder / _part_name(n)).exists() for n in range(len(stamp["parts"]))):
             raise UserError(f"{folder} is not complete. Run its `maester data tokenize` again.")
 
 
@@ -147,7 +148,11 @@ def _parts(source: Source, reader: SliceReader) -> list[range]:
 
 
 def _part(folder: Path, number: int) -> Path:
-    return folder / f"part-{number:06}.bin"
+    return folder / _part_name(number)
+
+
+def _part_name(number: int) -> str:
+    return f"part-{number:06}.bin"
 
 
 _tokenization: Any = None
@@ -158,6 +163,7 @@ def _start_worker(tokenization: Tokenization, plugins: list[str]) -> None:
     global _tokenization
     load_plugins(plugins)
     _tokenization = tokenization
+    prepare_for(tokenization.source, tokenization._rules)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()

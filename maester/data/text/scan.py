@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from maester.data.copies import empty_files, sample_of
-from maester.data.file_cache import cached_map, spread
+from maester.data.file_cache import cached_map, known_objects, spread
 from maester.data.formats.base import Access, Chunk, ChunkAddress, Document, Rules, reading
 from maester.data.formats.custom import FORMATS
 from maester.data.formats.lines import codec_of
@@ -20,6 +20,7 @@ from maester.data.text.source import FEW_SLICES, SLICES_PER_LANE, Numbers, Slici
 
 SMALL_BYTES = 2**24
 """A source of up to this size is read whole at the start."""
+_USUAL_BATCH_BYTES = 2**22
 
 
 class _Summary(NamedTuple):
@@ -77,8 +78,20 @@ def scan_files(
         first_slices=np.r_[0, slices.cumsum()],
         slicing=slicing,
         warnings=warnings,
+        units=_units(files, found),
+        objects=known_objects(files),
     )
     return source if slicing.total > SMALL_BYTES else _read_whole(source, reader, rules, lanes)
+
+
+def _units(files: list[str], found: list[_Summary]) -> int:
+    """Counts the row groups of Parquet files, and about the record batches of Arrow files."""
+    kinds = zip(map(format_of, files), found, strict=True)
+    return sum(
+        each.row_groups if kind == "parquet" else each.size // _USUAL_BATCH_BYTES + 1
+        for kind, each in kinds
+        if kind in ("parquet", "arrow")
+    )
 
 
 def _summary(reader: SliceReader, rules: Rules, path: str) -> _Summary:

@@ -1,13 +1,14 @@
 """Reading a source's slices, chunk by chunk."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from maester.data import progress
+from maester import progress
 from maester.data.copies import sample_of
 from maester.data.file_cache import stamp_of
 from maester.data.formats.base import (
@@ -31,6 +32,14 @@ from maester.data.listing import format_of
 from maester.data.text.source import Slicing, Source
 from maester.errors import UserError
 from maester.launcher import node_name
+from maester.storage import catalog
+from maester.storage.paths import prefetch
+from maester.storage.ranges import Changed
+from maester.storage.retrying import set_patience
+
+T = TypeVar("T")
+
+_STREAM_HEAD_BYTES = 2**18
 
 
 class RowGroups(NamedTuple):
@@ -82,10 +91,16 @@ class SliceReader:
         return found
 
     def read_at(self, source: Source, file: int, address: ChunkAddress) -> Chunk:
-        self._require_unchanged(source, file)
         progress.report()
-        with reading(address.path):
-            return self.reader_of(address.path).read(address)
+        return self._if_unchanged(source, file, lambda: self.reader_of(address.path).read(address))
+
+    def prefetch(self, source: Source, file: int, index: int) -> None:
+        """Starts fetching a slice of an object, or a stream's start. Any thread may call this."""
+        path = source.files[file]
+        if source.access[file] == Access.STREAM:
+            prefetch(path, 0, _STREAM_HEAD_BYTES)
+        else:
+            self.reader_of(path).prefetch(self.address_of(source, index))
 
     def in_order(self, source: Source, slices: range) -> Iterator[Chunk]:
         """Yields those slices in the files' order. A stream comes whole, with its first slice."""
@@ -115,8 +130,8 @@ class SliceReader:
 
     def row_groups(self, source: Source, file: int) -> RowGroups:
         if source.access[file] == Access.DECODE:
-            self._require_unchanged(source, file)
-            return self._row_groups(source.files[file], source.slicing)
+            cut = partial(self._row_groups, source.files[file], source.slicing)
+            return self._if_unchanged(source, file, cut)
         count = source.first_slices[file + 1] - source.first_slices[file]
         return RowGroups(np.array([0]), source.decoded[file : file + 1], np.array([0, count]))
 
@@ -152,9 +167,23 @@ class SliceReader:
         numbers, table = filled(self.describe(path, 0))
         return RowGroups(numbers, table[:, 0], np.r_[0, slicing.slice_counts(*table.T).cumsum()])
 
+    def _if_unchanged(self, source: Source, file: int, read: Callable[[], T]) -> T:
+        """Returns what `read` does, if the file is as it was. An object tells only when read."""
+
+        def attempt() -> T:
+            self._require_unchanged(source, file)
+            with reading(source.files[file]):
+                return read()
+
+        with suppress(Changed):  # It may have been uploaded again as it was.
+            return attempt()
+        return attempt()
+
     def _require_unchanged(self, source: Source, file: int) -> None:
         """Refuses a file that has changed since the job's start. A touch or a copy is no change."""
         path = source.files[file]
+        if path in source.objects and source.objects[path] == catalog.info_of(path):
+            return
         stamp = stamp_of(path)
         if self._unchanged.get(path) != stamp:
             with reading(path):
@@ -165,6 +194,13 @@ class SliceReader:
                     "Restore it."
                 )
             self._unchanged[path] = stamp
+
+
+def prepare_for(source: Source, rules: Rules) -> None:
+    """Prepares a process to read the source for hours, if that is in a bucket or on the hub."""
+    if source.objects:
+        catalog.remember(source.objects)
+        set_patience(rules.settings.max_outage_seconds)
 
 
 def filled(row_groups: list[RowGroupInfo]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

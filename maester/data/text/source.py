@@ -6,6 +6,7 @@ here decide the order of the data, and so are part of the stored format.
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -13,8 +14,10 @@ from numpy.typing import NDArray
 
 from maester.data.copies import DataFile
 from maester.data.formats.base import CHUNK_BYTES, Access, Chunk
+from maester.data.text.runs import Runs
 from maester.data.text.stripes import Stripes
 from maester.seeds import derive_seed, shuffled
+from maester.storage.services import Info
 
 Numbers = NDArray[np.int64]
 
@@ -73,6 +76,19 @@ class Source:
     """These are the documents in each of a small source's slices, whatever their files."""
     stripes: Stripes | None = None
     """The lanes read streams in these slices, and not in those of `first_slices`."""
+    units: int = 0
+    """It has about this many row groups and record batches."""
+    in_runs: bool = True
+    """The lanes are dealt runs (`runs.py`). A job that began without them goes on so."""
+    objects: dict[str, Info | None] = field(default_factory=dict)
+    """This is what rank 0 has found in a bucket or on the hub, so that no other need ask."""
+
+    @cached_property
+    def runs(self) -> Runs | None:
+        """Returns the runs that the lanes are dealt in the place of single slices, if any."""
+        if not (self.in_runs and self.units) or self.whole or self.streams:
+            return None
+        return Runs.of(self.first_slices, self.decoded, self.slicing.lanes, self.units)
 
     @property
     def slice_count(self) -> int:
@@ -80,7 +96,9 @@ class Source:
 
     @property
     def epoch_slices(self) -> int:
-        """Returns how many slices the lanes read in an epoch."""
+        """Returns how many slices the lanes read in an epoch. A run counts as one."""
+        if self.runs:
+            return self.runs.dealing.count
         return self.stripes.with_others if self.stripes else self.slice_count
 
     @property
@@ -98,12 +116,18 @@ class Source:
         return files
 
     def slice_at(self, lane: int, count: int, seed: int) -> tuple[int, int]:
-        """Returns the epoch and the number of the slice that a lane reads after `count` others."""
+        """Returns the epoch and the number of the slice or run that a lane reads after `count`."""
         epoch, turn = divmod(count * self.slicing.lanes + lane, self.epoch_slices)
         epoch_seed = derive_seed(seed, epoch)
+        if self.runs:
+            return epoch, self.runs.dealing.part_at(turn, epoch_seed)
         if self.stripes:
             return epoch, self.stripes.shuffled(turn, epoch_seed)
         return epoch, shuffled(turn, self.epoch_slices, epoch_seed)
+
+    def stripes_in(self, epoch: int, seed: int) -> Stripes | None:
+        """Returns the stripes that the slices of that epoch stand for."""
+        return self.stripes and self.stripes.in_epoch(derive_seed(seed, epoch))
 
     def origins(self, file: int, marks: list[int]) -> list[int]:
         """Returns one number for each document, which says both its file and its mark."""

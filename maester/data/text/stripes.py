@@ -10,18 +10,22 @@ All this decides the order of the data, and so is part of the stored format.
 
 import bisect
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from maester.seeds import derive_seed, shuffled
+from maester.data.text.runs import Dealing
+from maester.seeds import derive_seed, permutation, shuffled
 
 STRIPE_BYTES = 2**17
 _SHARES_OF_A_FILE = 6
-"""A file is shared among about this many slices. Each costs a pass over the file."""
+"""Without runs, a file is shared among about this many slices. Each costs a pass over the file."""
+_FILES_OF_A_RUN = 2
+"""The files at a slice's two ends are shared, so a longer slice costs fewer passes."""
+_KEPT_EPOCHS = 4
 _ROUNDS_OF_A_GUESS = 32
 """The last round of a file of unknown size is cut short, and so must be a small part of it."""
 _SLIVER = 32
@@ -64,12 +68,19 @@ class Stripes:
     others: NDArray[np.int64]
     """For each of the source's files, this counts the earlier slices that are not of streams."""
     lanes: int
+    in_runs: bool = False
+    """Each slice is then several whole files if possible, which are shuffled for each epoch."""
+    _of_epochs: dict[int, "Stripes"] = field(default_factory=dict, compare=False)
 
     @cached_property
     def count(self) -> int:
         """Returns the number of the streams' slices, of which each lane has as many."""
         total = self._ends[-1]
-        of_usual_size = total**2 * _SHARES_OF_A_FILE // sum(x.tokens**2 for x in self.weights)
+        squares = sum(each.tokens**2 for each in self.weights)
+        if self.in_runs:
+            of_usual_size = total**2 // (squares * _FILES_OF_A_RUN)
+        else:
+            of_usual_size = total**2 * _SHARES_OF_A_FILE // squares
         return max(1, of_usual_size // self.lanes) * self.lanes
 
     @property
@@ -81,9 +92,25 @@ class Stripes:
         row, column = divmod(turn, self.lanes)
         if row < (rows := self.with_others // self.lanes):
             turn = shuffled(row, rows, derive_seed(seed, column)) * self.lanes + column
+        if turn < self.count and self.in_runs:
+            return Dealing(self.lanes, self.count // self.lanes, len(self.files)).part_at(
+                turn, seed
+            )
         if turn < self.count:
             return shuffled(turn, self.count, seed)
         return self.count + shuffled(turn - self.count, int(self.others[-1]), seed)
+
+    def in_epoch(self, seed: int) -> "Stripes":
+        """Returns the stripes of the epoch that has this seed, which orders the files."""
+        if not self.in_runs:
+            return self
+        if seed not in self._of_epochs:
+            if len(self._of_epochs) == _KEPT_EPOCHS:
+                del self._of_epochs[next(iter(self._of_epochs))]
+            order = permutation(len(self.files), seed)
+            files, weights = [self.files[n] for n in order], [self.weights[n] for n in order]
+            self._of_epochs[seed] = replace(self, files=files, weights=weights, _of_epochs={})
+        return self._of_epochs[seed]
 
     def other(self, index: int) -> tuple[int, int]:
         """Returns the file of a slice that is not of a stream, and its number within that file."""

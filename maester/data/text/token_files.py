@@ -6,8 +6,9 @@ from itertools import chain, groupby, islice
 from pathlib import Path
 
 from maester.config.settings import DatasetSettings
+from maester.data.file_cache import cached_map
 from maester.data.formats.base import Rules, reading
-from maester.data.formats.flat import FlatReader, named_tokenizer
+from maester.data.formats.flat import METADATA, FlatReader, named_tokenizer
 from maester.data.text.lanes import Corpus
 from maester.data.text.slices import SliceReader, kind_of
 from maester.data.tokenizer import Tokenizer, load_tokenizer
@@ -20,10 +21,13 @@ _SAMPLE_TOKENS, _PASSAGE_TOKENS = 2**14, 64
 def check_named_tokenizers(files: list[str], rules: Rules, tokenizer: Tokenizer) -> None:
     """Refuses files whose metadata names a tokenizer that is not the job's under another name."""
     checked: set[str] = set()
-    for path in (each for each in files if kind_of(each) == "flat"):
+    if not (flat := [each for each in files if kind_of(each) == "flat"]):
+        return
+    names = cached_map(_named_by, flat, ("tokenizers", flat[0]), beside=METADATA)
+    for path, name in zip(flat, names, strict=True):
+        if name is None or name in checked:
+            continue
         with reading(path):
-            if (name := named_tokenizer(path)) is None or name in checked:
-                continue
             if not (ids := FlatReader(rules).first_ids(path, _SAMPLE_TOKENS)):
                 continue
         theirs = _local_tokenizer(name)
@@ -37,6 +41,11 @@ def check_named_tokenizers(files: list[str], rules: Rules, tokenizer: Tokenizer)
                 f"the job's. Set tokenizer_name to that one, or tokenize the text again. {IF_MEANT}"
             )
         checked.add(name)
+
+
+def _named_by(path: str) -> str | None:
+    with reading(path):
+        return named_tokenizer(path)
 
 
 def check_unnamed_tokenizer(corpus: Corpus) -> None:

@@ -35,7 +35,8 @@ def with_stripes(
     measured = saved or _weigh(source, rules, tokenizer)
     weights = [Weight(tokens, size, bool(is_exact)) for tokens, size, is_exact in measured]
     others = np.diff(source.first_slices) * (source.access != Access.STREAM)
-    stripes = Stripes(source.streams, weights, np.r_[0, others.cumsum()], source.slicing.lanes)
+    earlier = np.r_[0, others.cumsum()]
+    stripes = Stripes(source.streams, weights, earlier, source.slicing.lanes, source.in_runs)
     return replace(source, stripes=stripes)
 
 

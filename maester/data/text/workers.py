@@ -13,7 +13,7 @@ from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from typing import Any
 
-from maester.data import progress
+from maester import progress
 from maester.data.formats.custom import format_plugins
 from maester.data.text.lanes import Corpus, Cursors, Sampler, Samples
 from maester.errors import UserError, warn
@@ -125,15 +125,21 @@ class NoWorker:
 def _serve(trainer: "Connection[Any, Any]", plugins: list[str]) -> None:
     """Answers each order with samples or an error. Until then it sends None, to show progress."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    sending = threading.Lock()  # The threads that fetch ahead report progress too.
+
+    def send(answer: Samples | UserError | None) -> None:
+        with sending:
+            trainer.send(answer)
+
     with suppress(EOFError, ConnectionError):  # The trainer has ended.
         given = trainer.recv_bytes()
         try:
             load_plugins(plugins)
             sampler = Sampler(*pickle.loads(given))
-            with progress.listening(partial(trainer.send, None)):
+            with progress.listening(partial(send, None)):
                 while True:
-                    trainer.send(sampler.make(trainer.recv()))
+                    send(sampler.make(trainer.recv()))
         except UserError as error:
-            trainer.send(error)
+            send(error)
             while True:  # So that the trainer can send its order, and then find the error.
                 trainer.recv_bytes()

@@ -6,7 +6,7 @@ from itertools import chain, islice
 
 import numpy as np
 
-from maester.data import progress
+from maester import progress
 from maester.data.formats.base import Ids
 
 PIECE = 2**16

@@ -15,7 +15,7 @@ from unittest import mock
 import pytest
 import torch
 
-from maester.data import progress
+from maester import progress
 from maester.errors import UserError
 from maester.job.folder import JobFolder
 from maester.torch_compat import default_store

@@ -19,7 +19,7 @@ import tokenizers
 from hypothesis import given
 
 from benchmarks import corpora
-from maester.data import progress
+from maester import progress
 from maester.data.dataset import Position
 from maester.data.formats import lines
 from maester.data.text import scan, weighing

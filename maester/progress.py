@@ -1,4 +1,4 @@
-"""Long work on the data says that it gets on, so that a watchdog can tell it from a hang."""
+"""Long work, as on the data, says that it gets on, so that a watchdog can tell it from a hang."""
 
 import time
 from collections.abc import Callable, Iterator
