@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-PARTS := commands defaults window muon muon_options convergence distillation checkpoint data scale tuning preferences evaluation plan mup
+PARTS := commands defaults window muon muon_options convergence distillation checkpoint data scale tuning preferences evaluation plan mup storage
 
 .PHONY: help setup demo lint test test-quick test-cuda test-xla test-oldest test-newest chaos docs gpu-wheels gpu-check bench bench-cuda bench-speech $(PARTS:%=bench-%)
 
@@ -37,6 +37,14 @@ $(OLD_TRANSFORMERS): Makefile | setup
 		transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2
 	touch $@
 
+# The tests' S3 server is rclone's. Any conda can take micromamba's place.
+CONDA ?= micromamba
+S3_SERVER := .venv-s3/.installed
+$(S3_SERVER):
+	rm -rf $(@D)
+	$(CONDA) create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge 'rclone>=1.73'
+	touch $@
+
 # The tests start hundreds of processes, and Python may have been told to keep no bytecode.
 test: lint $(OLD_TRANSFORMERS) ## Lint, and run all tests that need no CUDA build
 	$(BIN)/python -m compileall -q maester tests/support
@@ -68,8 +76,7 @@ test-oldest test-newest: test-%: .venv-%/.installed $(OLD_TRANSFORMERS) ## Run t
 test-cuda: .venv-newest/.installed ## Run the CUDA paths under a stand-in for the driver
 	$(<D)/bin/python -m tests.cuda.null_gpu $(<D)/bin/pytest tests/cuda --numprocesses 2 --dist worksteal $(ARGS)
 
-# torch-xla is built for one torch, and its newest for 2.9. Any conda can take micromamba's place.
-CONDA ?= micromamba
+# torch-xla is built for one torch, and its newest for 2.9.
 .venv-xla/.installed: pyproject.toml constraints.txt
 	rm -rf $(@D)
 	$(CONDA) create --quiet --yes --prefix $(CURDIR)/$(@D) --channel conda-forge \
@@ -101,6 +108,7 @@ bench-speech: setup .venv-piper/.installed ## Train and score a small speech mod
 docs: setup ## Write docs/settings.md from the code
 	$(BIN)/python -m maester.config.reference > docs/settings.md
 
+bench-storage: $(S3_SERVER)
 $(PARTS:%=bench-%): bench-%: setup
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 

@@ -9,7 +9,7 @@ from tests.support.speech import tiny_speech
 from tests.support.tasks import write_tasks
 from tests.support.tiny import tiny_config, tiny_sft, write_toy
 
-pytest_plugins = ["tests.support.data_fixtures", "tests.support.slurm"]
+pytest_plugins = ["tests.support.data_fixtures", "tests.support.slurm", "tests.support.storage"]
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None
@@ -23,6 +23,8 @@ for name in [
     del os.environ[name]
 os.environ["SLURM_CONF"] = os.devnull  # Without one, SLURM's commands look for a cluster in DNS.
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
+# Else the hub's client asks the hub about its caller, also where a stand-in is meant.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 # Tests share the cores, and a thread that spins for its busy partner slows them severalfold.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)

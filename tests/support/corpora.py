@@ -4,6 +4,7 @@ import gzip
 import json
 import struct
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from itertools import islice
 from unittest import mock
 
@@ -112,9 +113,10 @@ def documents_of(name, lanes=2, **settings):
     return [each if isinstance(each, str) else each.tolist() for each in found]
 
 
-def corpus_of(paths, tokenizer, lanes, seq_len=16, weights=None, seed=3, **settings):
+def corpus_of(paths, tokenizer, lanes, seq_len=16, weights=None, seed=3, in_runs=True, **settings):
     rules = rules_of(**settings)
-    sources = [with_stripes(scan_source(str(x), rules, lanes), rules, tokenizer) for x in paths]
+    sources = [replace(scan_source(str(x), rules, lanes), in_runs=in_runs) for x in paths]
+    sources = [with_stripes(each, rules, tokenizer) for each in sources]
     return Corpus(sources, weights or [1] * len(paths), tokenizer, rules, lanes, seq_len, seed)
 
 

@@ -76,7 +76,7 @@ def test_large_sources_keep_their_order(tmp_path):
     assert order_of_large_sources(tmp_path) == unbroken["order_of_large_sources"]
 
 
-def order_of_costly_sources(folder):
+def order_of_costly_sources(folder, in_runs):
     """Of row groups and streams. These are not compressed, so no library decides their sizes."""
     documents = [[2 + n % 299, 2 + n // 299] * (1 + n % 400) for n in range(15_000)]
     table = pa.table({"text": pa.array(documents, pa.list_(pa.int64()))})
@@ -88,14 +88,15 @@ def order_of_costly_sources(folder):
         content = b"".join(map(json_line, documents[number:][:count]))
         (folder / "streams" / f"{number}.jsonl.gz").write_bytes(gzip.compress(content, 0))
     tokenizer = load_tokenizer(str(FIXTURES / "format-1/job/export"), DatasetSettings())
-    corpus = corpus_of([folder / "groups", folder / "streams"], tokenizer, 6, 4096)
+    corpus = corpus_of([folder / "groups", folder / "streams"], tokenizer, 6, 4096, in_runs=in_runs)
     assert not any(source.whole for source in corpus.sources)
     return hashlib.sha256(rows(read(corpus, 100)).astype("<i4").tobytes()).hexdigest()
 
 
-def test_row_groups_and_streams_keep_their_order(tmp_path):
+@pytest.mark.parametrize("name", ["2", "in runs"])
+def test_row_groups_and_streams_keep_their_order(tmp_path, name):
     orders = json.loads((FIXTURES / "orders.json").read_text())
-    assert order_of_costly_sources(tmp_path) == orders["2"]
+    assert order_of_costly_sources(tmp_path, name == "in runs") == orders[name]
 
 
 # Today's rules make the same samples of the data of these two jobs of version 1.

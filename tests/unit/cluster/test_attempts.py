@@ -2,7 +2,17 @@
 
 import pytest
 
-from maester.cluster.attempts import CANCEL, DONE, GIVE_UP, REQUEUE, begin, end, read_attempts
+from maester.cluster.attempts import (
+    CANCEL,
+    DONE,
+    GIVE_UP,
+    LATER,
+    REQUEUE,
+    begin,
+    end,
+    read_attempts,
+)
+from maester.errors import Outage
 from maester.job.folder import JobFolder, slurm_log
 
 RUNNING = "RUNNING|None|N/A|"
@@ -81,3 +91,10 @@ def test_requeues_by_slurm_itself_are_bounded_too(attempt):
 def test_the_warning_of_the_time_limit_may_end_a_preflight(attempt):
     log = "srun: error: n1: tasks 0-7: User defined signal 1"
     assert attempt(log=log) == (REQUEUE, "time limit")
+
+
+def test_outages_are_waited_out_once_the_job_has_saved(attempt):
+    log = f"Error: The data for step 2 cannot be had. {Outage.of('s3://a/b', 300, 'no answer')}"
+    assert [attempt(log=log)[0] for _ in range(2)] == [LATER, GIVE_UP]
+    assert attempt(1, log=log, slurm_job="2") == (LATER, "outage")
+    assert [attempt(log=log, slurm_job="2")[0] for _ in range(3)] == [LATER, LATER, GIVE_UP]

@@ -18,6 +18,7 @@ from maester.errors import UserError
 from maester.job.folder import JobFolder
 from maester.resolve.data import data_spec_of, open_dataset
 from tests.support.commands import printed
+from tests.support.corpora import as_if_large, corpus_of, read, rows, write
 from tests.support.jobs import metrics_of, run_job, spec_of
 
 
@@ -118,3 +119,19 @@ def test_a_history_with_equal_shares_is_replayed_so(uneven):
         text = re.sub(r'"max_epochs": null,', "", path.read_text())
         path.write_text(re.sub(r'"dataset_weights": \[[^]]*\]', '"dataset_weights": null', text))
     assert printed("data", "dump", job.root) == expected
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl.gz"])
+def test_a_job_that_began_without_runs_goes_on_without(tiny, tmp_path, tokenizer, name):
+    path = write(tmp_path / name, [[2 + n % 299] * 9 for n in range(900)], rows_in_a_group=50)
+    write(tmp_path / f"b{name}", [[2 + n % 99] * 7 for n in range(900)], rows_in_a_group=50)
+    spec = data_spec_of(tiny(dataset={"data_dirs": [path.parent]}), tokenizer, 305, 2)
+    with as_if_large():
+        new, _ = open_dataset(spec, {}, 1)
+        saved = new.save(Position())
+        assert saved.pop("in_runs")
+        old, _ = open_dataset(spec, saved, 1)
+        again, _ = open_dataset(spec, old.save(Position()), 1)
+        expected = corpus_of([path.parent], tokenizer, 2, 48, seed=42, in_runs=False)
+        found = [rows(read(x, 40)) for x in (expected, old.corpus, again.corpus, new.corpus)]
+    assert [(each == found[0]).all() for each in found] == [True, True, True, False]
