@@ -4,13 +4,14 @@ import json
 import re
 from collections.abc import Collection
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from maester.data.chat.conversations import is_turn
 from maester.data.chat.records import (
+    ROLES,
     Conversation,
     Turn,
-    as_prompt,
     conversation_with,
     history_turns,
     keys_in_use,
@@ -23,8 +24,12 @@ from maester.errors import suggest
 SIDES = ("chosen", "rejected")
 PAIR_COLUMNS = (*SIDES, "question")
 """Pairs have these columns beside those of conversations."""
-_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
+_PROMPT_KEYS = ("messages", "prompt", "instruction", "question", "input")
+_OTHER_PROMPT_KEYS = ("prompts", "query", "context", "problem", "task", "user", "human")
+"""These are not read, but a record that has one is not taken to imply its prompt."""
+_SPEAKER = re.compile(r"(?:\A\s*|(?:\r?\n){2})(Human|Assistant): ?")
 """This begins a turn in a transcript such as those of Anthropic's HH-RLHF."""
+_ENDS_OPEN = re.compile(r"\n\r?\nAssistant:\s*\Z")
 _PYTHON_TURNS = re.compile(r"\s*\[?\{'(role|content|from|value)': ")
 
 _Side = str | list[Turn]
@@ -42,8 +47,9 @@ def pair_of(record: Any, column: str, arguments: Collection[str] = ()) -> list[C
     given = [_take_side(record, rest, name) for name in SIDES]
     if given[0] == given[1]:
         raise BadRecord("'chosen' and 'rejected' are the same")
+    given = _with_transcripts_read(given, rest, column)
     prompt = _take_prompt(rest, column, given)
-    sides = [_as_turns(side) for side in given] if prompt else _with_implied_prompt(*given)
+    sides = list(map(_as_turns, given if prompt else _with_implied_prompt(given, record, column)))
 
     shared = _shared_turns(*sides)
     prompt += sides[0][:shared]
@@ -57,7 +63,8 @@ def pair_of(record: Any, column: str, arguments: Collection[str] = ()) -> list[C
         raise BadRecord("there is no 'prompt', and 'chosen' and 'rejected' do not begin with one")
     if _role(prompt[-1]) == "assistant":
         raise BadRecord("the prompt ends with an answer. Move that into 'chosen' and 'rejected'")
-    prompt = list(map(as_prompt, prompt))
+    # An earlier answer is no part of what was judged, whatever its own switch says.
+    prompt = [replace(x, train=False, spans=[]) if _role(x) == "assistant" else x for x in prompt]
     return [conversation_with(prompt + answer, dict(rest), arguments) for answer in answers]
 
 
@@ -87,6 +94,8 @@ def _text_or_turns(value: Any, key: str, role: str) -> _Side:
         listed = parsed if isinstance(parsed, list) else [parsed]
         if not (listed and all(is_turn(x) and x.keys() & {"content", "value"} for x in listed)):
             return value
+        if not any(str(x.get("role") or x["from"]).lower() in ROLES for x in listed):
+            return value  # It is an answer in JSON that happens to have those keys.
         value = listed
     try:
         return turns_or_text(value, role)
@@ -95,45 +104,81 @@ def _text_or_turns(value: Any, key: str, role: str) -> _Side:
 
 
 def _take_prompt(rest: dict[str, Any], column: str, sides: list[_Side]) -> list[Turn]:
-    """Takes the prompt out of `rest`. Returns no turns if there is none, or if the sides have it.
+    """Takes the prompt out of `rest`, and returns those of its turns that the sides lack.
 
     Many sets give whole conversations as the sides, and repeat their question as a `prompt`.
+    After a transcript that ends in "Assistant:", the `sides` lose the space that they begin with.
     """
-    keys = ("prompt", column, "messages", "instruction", "question", "input")
-    key = next((each for each in keys if each in rest), None)
-    if key is None:
+    prompts = (
+        (key, _text_or_turns(rest[key], key, "user"))
+        for key in (column, *_PROMPT_KEYS)
+        if key in rest
+    )
+    key, prompt = next(prompts, ("", ""))
+    if not key:
         return []
-    prompt = _text_or_turns(rest[key], key, "user")
-    first = sides[0]
-    if isinstance(first, list) and _role(first[0]) != "assistant":
-        if isinstance(prompt, str):
-            if any(turn.message["content"] == prompt for turn in first):
-                del rest[key]
-            return []
-        if _messages(prompt) == _messages(first[: len(prompt)]):
+    if isinstance(prompt, list) and _role(prompt[-1]) == "assistant":
+        key, prompt = next(prompts, (key, prompt))  # Such a key often repeats the chosen side.
+    if isinstance(prompt, str) and _is_transcript(prompt) and _ENDS_OPEN.search(prompt):
+        prompt = _transcript(prompt)[:-1]
+        sides[:] = [x.removeprefix(" ") if isinstance(x, str) else x for x in sides]
+
+    own = sides[0] if isinstance(sides[0], list) and _role(sides[0][0]) != "assistant" else []
+    if isinstance(prompt, list):
+        del rest[key]
+        theirs, ours = _messages(own), _messages(prompt)
+        if own and _role(prompt[-1]) == "assistant" and ours[:-1] == theirs[:-1]:
+            return []  # It is the same conversation, with any answer.
+        repeated = next((n for n in range(len(ours), 0, -1) if ours[-n:] == theirs[:n]), 0)
+        return prompt[: len(prompt) - repeated]
+    if own:
+        if not any(_role(turn) == "user" for turn in own):
+            raise BadRecord(f"the sides begin before the answer, but lack the question in {key!r}")
+        if any(turn.message["content"] == prompt for turn in own):
             del rest[key]
-            return []
+        return []
     del rest[key]
-    if key == "instruction" and isinstance(prompt, str) and "input" in rest:
+    if key == "instruction" and "input" in rest:
         prompt += f"\n{rest.pop('input')}"
-    return turns_or_text(prompt, "user") if isinstance(prompt, str) else prompt
+    return turns_or_text(prompt, "user")
 
 
 def _as_turns(side: _Side) -> list[Turn]:
     return turns_or_text(side, "assistant") if isinstance(side, str) else side
 
 
-def _with_implied_prompt(chosen: _Side, rejected: _Side) -> list[list[Turn]]:
+def _with_implied_prompt(sides: list[_Side], record: dict[str, Any], column: str) -> list[_Side]:
     """Returns both sides as whole conversations. Two texts ask the words that they begin with."""
+    chosen, rejected = sides
     if not (isinstance(chosen, str) and isinstance(rejected, str)):
-        return [_as_turns(chosen), _as_turns(rejected)]
-    if _SPEAKER.match(chosen) and _SPEAKER.match(rejected):
-        return [_transcript(chosen), _transcript(rejected)]
+        return sides
+    # Answers often begin alike, and those words must not stand in for a prompt that was missed.
+    for key in record:
+        if key in (column, *_PROMPT_KEYS):
+            raise BadRecord(f"there is no {key!r}, or an empty one")
+        if key.strip().lower() in (*_PROMPT_KEYS, *_OTHER_PROMPT_KEYS):
+            raise BadRecord(
+                f"there is no 'prompt'. If {key!r} is that, rename it, or set "
+                "sft.conversation_column to it"
+            )
     shared = chosen[: common_length(chosen.rstrip(), rejected.rstrip())]
     words = re.match(r"(?s).*\S(?=\s)", shared)  # These are the words that are whole in both.
     question = words[0] if words else ""
     prompt = turns_or_text(question, "user") if question else []
     return [prompt + _as_turns(text[len(question) :]) for text in (chosen, rejected)]
+
+
+def _with_transcripts_read(sides: list[_Side], rest: dict[str, Any], column: str) -> list[_Side]:
+    """Reads two transcripts as turns, unless they are the answers to some other prompt."""
+    texts = [side for side in sides if isinstance(side, str) and _is_transcript(side)]
+    prompt = next((rest[key] for key in (column, *_PROMPT_KEYS) if key in rest), "")
+    if len(texts) == 2 and isinstance(prompt, str) and all(prompt.strip() in x for x in texts):
+        return [_transcript(text) for text in texts]
+    return sides
+
+
+def _is_transcript(text: str) -> bool:
+    return text.lstrip().startswith("Human:")
 
 
 def _transcript(text: str) -> list[Turn]:

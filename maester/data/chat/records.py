@@ -116,7 +116,7 @@ def _take_turns(given: dict[str, Any], rest: dict[str, Any], column: str) -> lis
     if keys := [each for each in (column, "messages") if each in rest]:
         return _turns(rest.pop(keys[0]))
     if given.keys() >= {"prompt", "completion"}:
-        prompt = [as_prompt(turn) for turn in turns_or_text(take("prompt"), "user")]
+        prompt = [_as_prompt(turn) for turn in turns_or_text(take("prompt"), "user")]
         return prompt + turns_or_text(take("completion"), "assistant")
     if given.keys() >= {"instruction", "output"}:
         asked, more, answered = map(take, ("instruction", "input", "output"))
@@ -183,7 +183,7 @@ def turns_or_text(value: Any, role: str) -> list[Turn]:
     return _turns([value] if isinstance(value, dict) else value)
 
 
-def as_prompt(turn: Turn) -> Turn:
+def _as_prompt(turn: Turn) -> Turn:
     """Switches off an answer within a prompt, which is an example or an earlier one."""
     is_answer = turn.message["role"] == "assistant"
     return replace(turn, train=False) if is_answer and turn.train is None else turn

@@ -19,6 +19,8 @@ QUESTION, CHOSEN = chat("one plus two", "three")
 _, REJECTED = chat("one plus two", "a cat")
 EARLIER = chat("is seven", "twelve")
 WHOLE = {"chosen": [QUESTION, CHOSEN], "rejected": [QUESTION, REJECTED]}
+ASKED = "\n\nHuman: one plus two\n\nAssistant:"
+ALIKE = {"chosen": "the cat sees", "rejected": "the cat sleeps"}
 
 
 @pytest.fixture
@@ -63,6 +65,12 @@ def as_sft(folder, prompt, *answers):
         {"conversations": [{"from": "human", "value": "one plus two"}]}
         | {x: {"from": "gpt", "value": PAIR[x]} for x in WHOLE},
         {x: f"\n\nHuman: one plus two\n\nAssistant: {PAIR[x]}" for x in WHOLE},
+        {x: f"Human: one plus two\r\n\r\nAssistant: {PAIR[x]}" for x in WHOLE},
+        {"prompt": ASKED} | {x: f" {PAIR[x]}" for x in WHOLE},
+        {"prompt": ASKED} | {x: f"{ASKED} {PAIR[x]}" for x in WHOLE},
+        PAIR | {x: f"{ASKED} {PAIR[x]}" for x in WHOLE},
+        PAIR | {"messages": WHOLE["chosen"]},
+        WHOLE | {"messages": WHOLE["rejected"]},
     ],
 )
 def test_every_spelling_gives_what_sft_makes_of_each_side(config_for, toy, record):
@@ -77,6 +85,10 @@ def test_every_spelling_gives_what_sft_makes_of_each_side(config_for, toy, recor
         {x: EARLIER + WHOLE[x] for x in WHOLE},
         PAIR | {"prompt": [*EARLIER, QUESTION]},
         PAIR | {"history": [["is seven", "twelve"]]},
+        PAIR | {"prompt": [EARLIER[0], EARLIER[1] | {"weight": 1}, QUESTION]},
+        PAIR | {"prompt": f"\n\nHuman: is seven\n\nAssistant: twelve{ASKED}"},
+        PAIR | {"conversations": [*EARLIER, QUESTION]},
+        WHOLE | {"prompt": [*EARLIER, QUESTION]},
     ],
 )
 def test_the_answers_in_a_prompt_are_not_trained_on(config_for, toy, record):
@@ -90,6 +102,13 @@ def test_two_texts_ask_the_whole_words_that_they_share(config_for, toy, answers)
     record = {x: f"the cat{answer}" for x, answer in zip(WHOLE, answers, strict=True)}
     expected = as_sft(toy / "chat-tokenizer", "the cat", *answers)
     assert packed_pairs(config_for([record])) == [expected]
+
+
+@pytest.mark.parametrize("form", ["Human: two\n\nAssistant: %s", '{"from": "a", "value": "%s"}'])
+def test_answers_that_only_read_like_turns_stay_texts(config_for, toy, form):
+    answers = [form % PAIR[x] for x in WHOLE]
+    expected = as_sft(toy / "chat-tokenizer", "one plus two", *answers)
+    assert packed_pairs(config_for([PAIR | dict(zip(WHOLE, answers, strict=True))])) == [expected]
 
 
 def test_a_side_has_several_samples_if_the_template_rewrites_its_turns(config_for, toy, tmp_path):
@@ -140,7 +159,10 @@ def test_each_pair_is_whole_in_one_sequence_once_an_epoch(config_for, toy, use_p
         (PAIR | {"chosen": str([CHOSEN])}, "as Python prints them"),
         (PAIR | {"chosen": ["three"]}, "in 'chosen', this is not a list of turns"),
         (PAIR | {"prompt": EARLIER}, "the prompt ends with an answer"),
-        (PAIR | {"prompt": ""}, "there is no 'prompt'"),
+        (ALIKE | {"prompt": ""}, "there is no 'prompt', or an empty one"),
+        (ALIKE | {"query": "one"}, "If 'query' is that, rename it"),
+        ({x: PAIR[x] for x in WHOLE}, "do not begin with one"),
+        (PAIR | {x: [QUESTION | {"role": "system"}, WHOLE[x][1]] for x in WHOLE}, "lack the q"),
         (WHOLE | {"rejected": EARLIER}, "must have the same prompt"),
         (PAIR | {"images": ["a.png"]}, "trains on text alone"),
         ([QUESTION, CHOSEN], "a pair is an object"),
