@@ -23,8 +23,9 @@ def traffic(estimate: Estimate) -> dict[str, float]:
     muon_one_way = estimate.own("in_muon") / 2
     muon = 2 * muon_one_way * _sent_share(estimate.fsdp_ranks * dims.tp)
 
-    # Within a block, activations travel in forward, in backward, and in a repeated forward.
-    passes = 2 + estimate.share_of_blocks("full")
+    # Within a block, activations travel in forward, in backward, in a repeated forward, and in a
+    # reference's pass.
+    passes = (3 if estimate.has_reference else 2) + estimate.share_of_blocks("full")
     token_passes = passes * microbatches * estimate.layers * estimate.tokens
     within_blocks = {
         group: token_passes * estimate.block.sent[group]

@@ -23,7 +23,8 @@ def add_reference_adapters(model: Decoder) -> None:
         with torch.device("meta"):
             layer.declare(twin, spec.shape, spec.role)
         layer.specs[twin] = spec
-        layer.get_parameter(twin).requires_grad_(False)
+        weight = layer.get_parameter(twin).requires_grad_(False)
+        weight.data = weight.data.to(layer.get_parameter(key).dtype)
         # It comes first, so that the transforms of precision and parallelism apply to both.
         layer.transforms[key].insert(0, partial(_selected, layer=layer, twin=twin, switch=switch))
 

@@ -3,9 +3,11 @@
 import json
 import math
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
 
 from maester.cli import main
 from maester.config import load_config
@@ -13,6 +15,7 @@ from maester.errors import UserError
 from maester.job.folder import JobFolder
 from maester.monitor.report import report_page
 from maester.planning.memory import estimate_memory
+from maester.planning.traffic import traffic
 from maester.resolve.plan import plan_report
 from maester.resolve.replay import replay
 from tests.support.commands import outcome, printed
@@ -151,6 +154,20 @@ def test_the_plan_has_a_second_model_only_without_lora(preferring, chatty):
     assert ratio() == pytest.approx(2)
     assert ratio(mixed_precision_param="bf16") == pytest.approx(1.5)
     assert 1 < ratio(lora={"r": 1}) < 1.05
+
+
+@pytest.mark.parametrize("lora", [None, {}])
+def test_the_plan_sends_the_references_activations(preferring, lora):
+    dpo = estimate_for(preferring(lora=lora, ac_mode="none", **layout(tensor=2)))
+    sft = replace(dpo, teacher=None, has_reference=False, _cache={})
+    assert traffic(dpo)["tensor"] == 1.5 * traffic(sft)["tensor"] > 0
+
+
+def test_adapters_that_are_only_run_are_rounded_as_their_reference_is(preferring):
+    model = spec_of(preferring(lora={"trained_tokens": [3]}, mixed_precision_param="bf16")).model
+    weights = dict(replace(model, is_frozen=True).build().named_parameters())
+    assert "tok_embeddings.new_rows_at_start" in weights
+    assert {each.dtype for each in weights.values()} == {torch.bfloat16}
 
 
 @pytest.mark.parametrize(("lora", "more_flops"), [(None, 4 / 3), ({}, 3 / 2)])
