@@ -56,7 +56,7 @@ class LoraSettings(Group):
     alpha: PositiveFloat = 32
     """The adapters' output is multiplied by `alpha / r`."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.05
-    """The share of the adapters' inputs that is dropped in training."""
+    """The share of the adapters' inputs that is dropped in training. With DPO the default is 0."""
     target_modules: list[str] = Field(default=_PROJECTIONS, min_length=1)
     """The linear layers that get an adapter, by the ends of their names in transformers. Unset, all
     of the blocks' projections. For routed experts, add `experts`, or a name such as

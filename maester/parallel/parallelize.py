@@ -51,7 +51,8 @@ def build_frozen_model(
     """Builds a model that has no backward pass, and keeps its end gathered.
 
     A `copy_of` the trained model has the same shards, and rounds as that does, so that the two
-    agree while their weights do. Any other takes no float8.
+    agree while their weights do. Any other takes no float8. None is gathered in float8, so a copy
+    of float32 weights that are gathered so is rounded twice, where they are rounded once.
     """
     settings = settings.changed(
         ac_mode="none",

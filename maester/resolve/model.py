@@ -24,7 +24,9 @@ def model_spec_of(
 ) -> ModelSpec:
     """Returns the job's model. `source` is that of the weights from which the job starts."""
     speech = speech_model.pinned(config.speech) if config.speech else None
-    lora = config.lora
+    lora, has_reference = config.lora, needs_of(config).reference
+    if lora and has_reference and "dropout" not in lora.model_fields_set:
+        lora = lora.changed(dropout=0.0)  # The reference has none, so it would count as a reward.
     if lora and source and source.lora:
         lora = _with_unset_from(lora, source.lora)
     elif lora:
@@ -42,7 +44,7 @@ def model_spec_of(
         precision=config.mixed_precision_param,
         optimizers=config.part(OptimizerSettings),
         speech=speech,
-        has_reference=needs_of(config).reference,
+        has_reference=has_reference,
     )
 
 

@@ -10,11 +10,12 @@ import pytest
 import torch
 import transformers
 
+from maester.job.folder import JobFolder
 from maester.kernels.nf4 import dequantize
 from maester.parallel.shards import fill
 from tests.support.chats import with_template, write_records
 from tests.support.compare import assert_all_close
-from tests.support.jobs import first_step, layout, loaded_trainer, nonzero, spec_of
+from tests.support.jobs import first_step, layout, loaded_trainer, nonzero, run_job, spec_of
 from tests.support.marks import slow
 from tests.support.oracle import by_our_names, hf_names, load_hf
 from tests.support.pairs import dpo_by_formula, pairs_in, random_pairs
@@ -117,6 +118,16 @@ def test_the_reference_computes_as_the_model_does_at_the_start(preferring, setti
     (metrics,) = run_ranks(1, _first_metrics, preferring("llama3", **settings))
     assert (metrics["reward_chosen"], metrics["reward_rejected"]) == (0, 0)
     assert metrics["loss"] == pytest.approx(math.log(2))
+
+
+def test_trained_adapters_have_no_dropout_that_their_reference_lacks(preferring, chatty):
+    base = preferring().forced_load_path
+    tuned = chatty(None, forced_load_path=base, job_name="sft", train_num_steps=2, lr=0.1, lora={})
+    run_job(tuned)
+    config = preferring(forced_load_path=JobFolder.of(tuned).root, lora={})
+    (metrics,) = run_ranks(1, _first_metrics, config)
+    assert (metrics["reward_chosen"], metrics["reward_rejected"]) == (0, 0)
+    assert spec_of(preferring(lora={"dropout": 0.05})).model.lora.dropout == 0.05
 
 
 def _validation_of_moved_weights(world, config):
