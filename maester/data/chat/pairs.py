@@ -88,7 +88,7 @@ def _text_or_turns(value: Any, key: str, role: str) -> _Side:
     if isinstance(value, str):
         if _PYTHON_TURNS.match(value):
             raise BadRecord(f"{key!r} has turns as Python prints them. Write them as JSON")
-        parsed = None
+        parsed: Any = None
         with suppress(ValueError):
             parsed = json.loads(value, strict=False)
         listed = parsed if isinstance(parsed, list) else [parsed]

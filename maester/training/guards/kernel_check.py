@@ -177,7 +177,9 @@ def _run(case: KernelCase, dtype: torch.dtype) -> list[Tensor]:
 
 def checked_step(spec: RunSpec, world: World, say: Callable[[str], None]) -> StepSettings:
     """Returns the spec's step settings, with the plain form of each kernel that is unsound."""
-    models = [spec.model, spec.frozen.model] if spec.frozen else [spec.model]
+    models = [spec.model]
+    if spec.frozen and not spec.frozen.is_reference:  # A reference has the model's own kernels.
+        models.append(spec.frozen.model)
     return checked_kernels(spec.step, models, spec.dims, world, say, spec.evaluation is not None)
 
 

@@ -18,6 +18,7 @@ from maester.planning.memory import estimate_memory
 from maester.planning.traffic import traffic
 from maester.resolve.plan import plan_report
 from maester.resolve.replay import replay
+from maester.training.guards.kernel_check import checked_step
 from tests.support.commands import outcome, printed
 from tests.support.compare import assert_all_equal
 from tests.support.jobs import (
@@ -33,6 +34,7 @@ from tests.support.marks import slow
 from tests.support.oracle import load_hf
 from tests.support.pairs import dpo_by_formula, pairs_in, write_pairs
 from tests.support.paths import FIXTURES
+from tests.support.ranks import run_ranks
 
 BRIEF = {"train_num_steps": 4, "checkpoint_interval": 2, "export_dtype": "float32", "lr": 3e-3}
 
@@ -134,6 +136,17 @@ def test_a_stored_job_goes_on_with_the_same_losses(tmp_path, monkeypatch):
     for name, expected in json.loads(Path("unbroken.json").read_text()).items():
         losses = column(run_job(load_config(name, {"train_num_steps": 6})), "loss")
         assert losses == pytest.approx(expected, rel=1e-5)
+
+
+def _said_in_the_check(world, config):
+    said = []
+    checked_step(spec_of(config), world, said.append)
+    return said
+
+
+def test_the_kernels_are_not_checked_again_for_the_reference(preferring):
+    ((line,),) = run_ranks(1, _said_in_the_check, preferring(kernel_check=True))
+    assert line.startswith("Checked the kernels")
 
 
 def test_the_default_rates_are_a_twentieth_of_those_of_sft(preferring):
