@@ -89,7 +89,9 @@ def test_a_job_keeps_its_reference_and_reports_the_formulas_metrics(
     config = preferring(family, held_out, **BRIEF, **settings)
     reference, job = load_hf(config.forced_load_path), JobFolder.of(config)
     start, *steps = unbroken = run_job(config)
-    assert start["eval/unseen/reward_margin"] == steps[0]["reward_margin"] == 0
+    assert start["eval/unseen/reward_margin"] == 0
+    # Only a pass with gradients joins the experts' two matmuls, which then round differently.
+    assert steps[0]["reward_margin"] == pytest.approx(0, abs=1e-6)
     assert_validated_by_formula(steps[-1], config, reference)
 
     assert main(["export", str(job.checkpoint(2)), str(tmp_path / "2"), "--dtype=float32"]) == 0
