@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
+from maester.config.architecture import Architecture
 from maester.config.settings import INPUT_FEATURES, StepSettings
 from maester.distributed.dims import ParallelDims
 from maester.distributed.mesh import Mesh
@@ -300,17 +301,24 @@ def _by_token(microbatch: Microbatch) -> dict[str, Tensor]:
     return {name: x for name, x in microbatch.arrays.items() if name != INPUT_FEATURES}
 
 
-def _log_probs_of(model: Decoder, mesh: Mesh, settings: StepSettings) -> LogProbs:
-    vocab, is_plain = model.architecture.vocab_size, "loss" in settings.plain_kernels
-    on_cpu = has_host_memory_only(mesh.device)
-    label_logits = LabelLogits(
-        loss_chunk(settings, mesh.dims, vocab, on_cpu),
-        model.architecture.logit_softcap,
+def label_logits_of(
+    architecture: Architecture, dims: ParallelDims, settings: StepSettings, device: torch.device
+) -> LabelLogits:
+    """Makes the kernel behind `sequence_loss`."""
+    on_cpu, is_plain = has_host_memory_only(device), "loss" in settings.plain_kernels
+    return LabelLogits(
+        loss_chunk(settings, dims, architecture.vocab_size, on_cpu),
+        architecture.logit_softcap,
         # The number of labels differs from one microbatch to the next.
         compiled=None if is_plain else partial(compiled, settings=settings, dynamic=True),
         overwrites_logits=has_compiled_loss(settings) and not on_cpu,
     )
-    return split_log_probs(label_logits, vocab, mesh.tensor, settings.enable_loss_parallel)
+
+
+def _log_probs_of(model: Decoder, mesh: Mesh, settings: StepSettings) -> LogProbs:
+    kernel = label_logits_of(model.architecture, mesh.dims, settings, mesh.device)
+    vocab = model.architecture.vocab_size
+    return split_log_probs(kernel, vocab, mesh.tensor, settings.enable_loss_parallel)
 
 
 def _require_shape(losses: Tensor, shape: torch.Size, unit: str) -> None:

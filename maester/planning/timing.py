@@ -73,12 +73,20 @@ def _with_recomputing(estimate: Estimate) -> float:
     return 1 + repeated / 3
 
 
+def _with_all_passes(estimate: Estimate) -> float:
+    """Adds a frozen model's forward pass to that factor, by the size of its blocks."""
+    if not estimate.frozen:
+        return _with_recomputing(estimate)
+    own, frozen = (x.architecture for x in (estimate.model, estimate.frozen))
+    return _with_recomputing(estimate) + frozen.n_layers * frozen.dim / (own.n_layers * own.dim) / 3
+
+
 def _launching_seconds(estimate: Estimate) -> float:
     """Returns the host's time, for which a fast card with little work has to wait."""
     if estimate.machine.is_cpu:
         return 0
     of_a_block = _HOST_SECONDS_WITH_EXPERTS if estimate.flops.experts else _HOST_SECONDS
-    return of_a_block * estimate.layers * estimate.microbatches * _with_recomputing(estimate)
+    return of_a_block * estimate.layers * estimate.microbatches * _with_all_passes(estimate)
 
 
 def _arithmetic_seconds(estimate: Estimate) -> float:
@@ -104,7 +112,7 @@ def _moved_bytes(estimate: Estimate) -> float:
     passes = _PASSES_OVER_ACTIVATIONS + (_PASSES_FOR_FLOAT8 if step.enable_float8 else 0)
     if estimate.has_lora:
         passes += _PASSES_FOR_LORA
-    in_blocks = passes * estimate.block.saved * estimate.layers * _with_recomputing(estimate)
+    in_blocks = passes * estimate.block.saved * estimate.layers * _with_all_passes(estimate)
     # The loss reads and writes each logit.
     in_loss = 2 * estimate.itemsize * estimate.model.architecture.vocab_size / estimate.dims.tp
     of_a_token = (in_blocks + in_loss) * (1 if step.compile else _UNCOMPILED_FACTOR)

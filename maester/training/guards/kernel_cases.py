@@ -35,7 +35,7 @@ from maester.models.spec import ModelSpec
 from maester.models.transforms.float8 import expert_stacks, projections
 from maester.models.transforms.kernels import can_fuse_gate, choose_kernels
 from maester.parallel.compiling import compiled
-from maester.parallel.model import loss_chunk, loss_maker
+from maester.parallel.model import label_logits_of, loss_chunk, loss_maker
 
 # FlexAttention's blocks have 128 tokens. Four of them can be full, cut and empty under one mask.
 _BLOCK = 128
@@ -115,6 +115,7 @@ class KernelCases:
         self._settings = step.changed(**_REFERENCE) if is_reference else step
         self._decoder = ModelSpec(model.architecture, masks_documents=model.masks_documents).build()
         self._lora = model.lora
+        self._has_reference = model.has_reference
         self._has_fused_gate = (
             model.lora is None and not model.is_frozen and self._gate_can_fuse(step, device)
         )
@@ -344,8 +345,14 @@ class KernelCases:
         places = torch.arange(tokens, device=self._device)
         labels = torch.where(places % 5 == 4, IGNORED, places * 7919 % vocab)
         factor = torch.full((), 16.0, device=self._device)  # In place of float16's loss scale.
-        loss = loss_maker(self._settings, self._decoder.architecture.logit_softcap)(part=part)
+        architecture = self._decoder.architecture
+        loss = loss_maker(self._settings, architecture.logit_softcap)(part=part)
         yield KernelCase(partial(loss, labels=labels, factor=factor), [hidden / 2, weight])
+        if self._has_reference:  # The objective compares the labels' log-probabilities.
+            kernel = label_logits_of(architecture, self._dims, self._settings, self._device)
+            yield KernelCase(
+                lambda x, head: kernel(x, head, labels).log_probs, [hidden / 2, weight]
+            )
 
     def _loss_shape(self) -> tuple[int, int, VocabularyPart | None]:
         """Returns a rank's size of the vocabulary, the case's tokens, and the vocabulary's part."""

@@ -13,7 +13,7 @@ from maester.cli import main
 from maester.config.settings import Kernel
 from maester.errors import SharedError, UserError
 from maester.job.folder import JobFolder
-from maester.kernels import attention, liger, loss
+from maester.kernels import attention, liger, log_probs, loss
 from maester.kernels.float8 import Float8Matmul
 from maester.planning.estimate import Estimate
 from maester.planning.fit import machine_for
@@ -32,6 +32,7 @@ from tests.support.jobs import (
     train_on,
 )
 from tests.support.live import write_config
+from tests.support.pairs import write_pairs
 from tests.support.ranks import run_alone, run_ranks
 from tests.support.tiny import tiny_config
 
@@ -247,7 +248,8 @@ def test_sound_kernels_pass_at_real_widths(tiny, family, flavor, settings, preci
     config = tiny(None, **sizes, **settings, mixed_precision_param=precision, loss_chunk_tokens=64)
     plain, said = run_ranks(1, _check, config)[0]
     assert not plain, said
-    assert said[0].endswith(f"norm, attention, {'grouped_matmul, ' * (family == 'qwen3_moe')}loss")
+    of_experts = "router, grouped_matmul, " if family == "qwen3_moe" else ""
+    assert said[0].endswith(f"norm, attention, {of_experts}loss")
 
 
 def earlier_chunks_are_lost():
@@ -268,6 +270,19 @@ def test_faults_show_in_bfloat16_at_real_widths(tiny, plant, kernel):
     sizes = {"model_name": "gemma3", "flavor": "1B", "model": {"n_layers": 1, "vocab_size": 305}}
     config = tiny(None, **sizes, seq_len=8192, mixed_precision_param="bf16", loss_chunk_tokens=64)
     assert run_ranks(1, _check, config, plant)[0][0] == [kernel]
+
+
+def log_probs_lose_earlier_chunks():
+    right = log_probs.add_matmul
+    log_probs.add_matmul = lambda total, a, b, plain: right(total if plain else None, a, b, plain)
+
+
+def test_the_log_probabilities_of_dpo_are_checked(chatty, tmp_path):
+    data = {"data_dirs": [write_pairs(tmp_path / "pairs.jsonl", 8)]}
+    settings = {"seq_len": 256, "mixed_precision_param": "bf16", "loss_chunk_tokens": 64}
+    config = chatty("llama3", data, objective="dpo", **settings)
+    assert run_ranks(1, _check, config)[0][0] == []
+    assert run_ranks(1, _check, config, log_probs_lose_earlier_chunks)[0][0] == ["loss"]
 
 
 def everything_raises():
