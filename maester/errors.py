@@ -38,7 +38,7 @@ class Outage(UserError):
     def of(cls, url: str, seconds: float, reason: str) -> "Outage":
         return cls(
             f"{url} {cls.MARK} {seconds:g} s ({reason}). Try again later. If this machine has no "
-            "network or the endpoint is wrong, see docs/storage.md."
+            "network or the endpoint is wrong, see docs/data.md."
         )
 
 

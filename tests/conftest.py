@@ -25,6 +25,8 @@ os.environ["SLURM_CONF"] = os.devnull  # Without one, SLURM's commands look for 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 # Else the hub's client asks the hub about its caller, also where a stand-in is meant.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# Nor may a cloud's client ever look for keys at a metadata address.
+os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true"}
 # Tests share the cores, and a thread that spins for its busy partner slows them severalfold.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)

@@ -9,7 +9,7 @@ from maester.checkpoint.store import partial_folder
 from maester.config.loading import CONFIG_FILE
 from maester.errors import UserError, tell
 from maester.files import commit_folder, write_json, writing
-from maester.job.folder import MANIFEST_FILE, STATE_FILE
+from maester.job.folder import FETCHED_FOLDER, MANIFEST_FILE, STATE_FILE
 from maester.storage import catalog
 from maester.storage.paths import AnyPath, path_of
 from maester.storage.transfers import download, for_each
@@ -22,6 +22,12 @@ def place_of(url: str, cache: Path) -> Path:
     """Returns where the cache keeps its copy of that folder."""
     scheme, _, path = url.partition("://")
     return cache / scheme / posixpath.normpath(f"/{path}").lstrip("/")
+
+
+def url_of(path: str) -> str | None:
+    """Returns the URL that a path in any such cache is the copy of, or None for another path."""
+    scheme, _, rest = path.partition(f"/{FETCHED_FOLDER}/")[2].partition("/")
+    return f"{scheme}://{rest}" if rest else None
 
 
 def checkpoints_under(url: str) -> list[AnyPath]:
@@ -48,9 +54,10 @@ def job_around(url: str) -> JobCopy | None:
 
 def fetch_records(url: str, cache: Path) -> Path | None:
     """Copies the records of the job around `url`, if there is one, and returns their folder."""
-    if job := job_around(url):
-        job.download_records(place_of(job.url, cache))
-    return job and place_of(job.url, cache)
+    if not (job := job_around(url)):
+        return None
+    job.download_records(root := place_of(job.url, cache))
+    return root
 
 
 def fetch_weights(url: str, cache: Path, count: int = 1) -> Path:

@@ -20,8 +20,9 @@ from maester.storage.paths import AnyPath, path_of
 from maester.storage.ranges import Changed
 from maester.storage.transfers import download, for_each
 
+_HISTORY = "history.jsonl"
 RECORDS = (
-    *("history.jsonl", GIVEN_CONFIG_FILE, CONFIG_FILE, "metrics.jsonl", "samples.jsonl"),
+    *(_HISTORY, GIVEN_CONFIG_FILE, CONFIG_FILE, "metrics.jsonl", "samples.jsonl"),
     *(".evaluation.json", "wandb/run_id", "logs/rank0.log", "status.json"),
 )
 """These files of a job's folder are copied beside its checkpoints."""
@@ -36,6 +37,8 @@ class JobCopy:
         """This has each file's size and version, by its path in the folder."""
         config = json_at(self.path(CONFIG_FILE)) if CONFIG_FILE in self.files else {}
         self.is_a_job = "job_name" in config
+        self.origin = Path(config.get("dump_dir", ""), config.get("job_name", ""))
+        """This is the folder that the job was last started in."""
         self.checkpoint_folder = str(Path(config.get("checkpoint_folder", "checkpoints")))
 
     def path(self, name: str) -> AnyPath:
@@ -49,10 +52,15 @@ class JobCopy:
         return f"{self.checkpoint_folder}/.step-{step}.temporary"
 
     def steps(self, whole: bool = True) -> list[int]:
-        """Returns the steps that have a manifest, or else those that have any file, oldest first."""
+        """Returns the steps that have a manifest, or else those with any file, oldest first."""
         inner = re.escape(MANIFEST_FILE) if whole else ".+"
         pattern = re.compile(rf"{re.escape(self.checkpoint_folder)}/step-(\d+)/{inner}")
         return sorted({int(found[1]) for name in self.files if (found := pattern.fullmatch(name))})
+
+    def count_rollbacks(self) -> int:
+        """Counts the rollbacks in the copy's history."""
+        lines = self.path(_HISTORY).read_bytes().splitlines() if _HISTORY in self.files else []
+        return sum(_object_in(line).get("event") == "rollback" for line in lines)
 
     def download_records(self, root: Path, replace: bool = True) -> None:
         """Writes the records into a job's folder. Without `replace`, those that are there stay."""

@@ -75,7 +75,7 @@ def run_on_weights(
 
 
 def _job_in_bucket(url: str, overrides: dict[str, Any]) -> str | None:
-    """Names the weights in `overrides`, for rank 0 to fetch. Returns a copy of their job's records."""
+    """Names the weights in `overrides`, for rank 0 to fetch, and returns a copy of their job."""
     from maester.checkpoint.fetching import fetch_records
 
     if "forced_load_path" in overrides:

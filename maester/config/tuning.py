@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
 from maester.config import limits
-from maester.config.fields import Fraction, Group, PathText
+from maester.config.fields import Fraction, Group, PathOrBucket, PathText
 from maester.config.speech import SpeechSettings
 
 _PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
@@ -72,7 +72,7 @@ class LoraSettings(Group):
 
 
 class DistillationSettings(Group):
-    teacher: PathText
+    teacher: PathOrBucket
     """The model to learn from, named as in `forced_load_path`. It must have the student's
     vocabulary."""
     weight: Fraction = 1.0

@@ -64,7 +64,7 @@ def stamp_of(file: str, beside: str = "") -> str:
 
 
 def known_objects(files: list[str]) -> dict[str, Info | None]:
-    """Returns all that a reader of those files asks the catalog, which for local ones is nothing."""
+    """Returns all that a reader of those files asks the catalog. For local ones that is nothing."""
     urls = list(filter(is_url, files))
     indexes = [str(each) for url in urls for each in _indexes_of(url)]
     return {url: catalog.info_of(url) for url in urls + indexes}

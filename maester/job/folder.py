@@ -28,8 +28,8 @@ SCRIPT_FILE = "slurm.sh"
 CODE_FOLDER = "code"
 
 SWEEP_FILE = "sweep.json"
+FETCHED_FOLDER = ".fetched"
 _STATUS_FILE = "status.json"
-_FETCHED_FOLDER = ".fetched"
 
 
 @dataclass(frozen=True)
@@ -154,7 +154,7 @@ class JobFolder:
         status = {"format_version": 1, "state": state, "reason": reason, "step": step, **where}
         with suppress(UserError):  # A damaged file must not keep the job from running.
             starts = (self.read_status() or {}).get("starts", [])
-            status["starts"] = [*starts, step] if state == "running" else starts
+            status["starts"] = [*starts, step] if state == "running" and not reason else starts
         with writing(self.root / _STATUS_FILE):
             write_json(self.root / _STATUS_FILE, status)
 
@@ -224,8 +224,8 @@ def packing_cache(config: Config) -> Path:
 def fetched_weights(config: Config) -> Path:
     """Returns the folder of weights from buckets. A job that is such a copy is in that already."""
     dump_dir = Path(config.dump_dir).resolve()
-    above = (each for each in (dump_dir, *dump_dir.parents) if each.name == _FETCHED_FOLDER)
-    return next(above, dump_dir / _FETCHED_FOLDER)
+    above = (each for each in (dump_dir, *dump_dir.parents) if each.name == FETCHED_FOLDER)
+    return next(above, dump_dir / FETCHED_FOLDER)
 
 
 def task_copies(config: Config) -> Path:

@@ -55,6 +55,15 @@ def claim(job: JobFolder) -> None:
                 write_stored(folder / _IDENTITY_FILE, FORMAT_VERSION, content)
 
 
+def inherit(job: JobFolder, owner: str, step: int) -> None:
+    """Lets a job that has an identity take that step's checkpoint of the job `owner` as its own."""
+    stored = _read(job.root)
+    if stored and owner != stored.id and stored.inherited.get(owner, -1) < step:
+        content = stored.model_dump(mode="json") | {"inherited": stored.inherited | {owner: step}}
+        with writing(job.root):
+            write_stored(job.root / _IDENTITY_FILE, FORMAT_VERSION, content)
+
+
 def require_own_folder(job: JobFolder) -> None:
     """Refuses a job whose checkpoints' folder is a link to that of another job."""
     for target in _linked_checkpoints(job):

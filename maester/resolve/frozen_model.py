@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from maester.checkpoint.fetching import fetch_weights, place_of
+from maester.checkpoint.fetching import fetch_weights, place_of, url_of
 from maester.config import Config
 from maester.config.loading import load_config
 from maester.config.settings import Stage, StepSettings
@@ -48,16 +48,23 @@ def with_pinned_teachers(config: Config, resumes: bool) -> Config:
     That is its newest checkpoint, or at a resume the one that this job has used so far.
     """
 
+    def used_so_far() -> list[str]:
+        saved = JobFolder.of(config).saved_config() if resumes else None
+        tables = [each.distillation for each in stage_configs(saved)] if saved else []
+        return [each.teacher for each in tables if each]
+
     def pinned(name: str) -> str:
+        if (url := url_of(name)) and not Path(name).exists():  # A purge has taken the copy.
+            name = url
         if is_url(name):
+            urls = filter(None, map(url_of, used_so_far()))
+            name = next((each for each in urls if each.startswith(f"{name}/")), name)
             copy = place_of(name, cache := fetched_weights(config))
             name = str(copy if resumes and copy.exists() else fetch_weights(name, cache))
         if not is_job_folder(folder := Path(name).resolve()):
             return absolute_if_local(name)
-        saved = JobFolder.of(config).saved_config() if resumes else None
-        tables = [each.distillation for each in stage_configs(saved)] if saved else []
         theirs = JobFolder.of(load_config(folder)).checkpoints
-        used = [each.teacher for each in tables if each and Path(each.teacher).parent == theirs]
+        used = [each for each in used_so_far() if Path(each).parent == theirs]
         with blaming_setting(Distillation.frozen_setting):
             return used[0] if used else str(find_checkpoints(folder)[-1])
 

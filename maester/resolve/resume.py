@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from maester.checkpoint.fetching import url_of
 from maester.checkpoint.state import State
 from maester.config import Config
 from maester.config.loading import is_job_folder
@@ -121,6 +122,8 @@ def _is_same_start(name: str | None, before: str | None) -> bool:
     """
     if name is None or before is None or name == before:
         return name in (None, before)
+    if (url := url_of(name)) and (earlier_url := url_of(before)):  # They are copies, anywhere.
+        return f"{earlier_url}/".startswith(f"{url}/")
     ours, theirs = Path(name).absolute(), Path(before)
     if theirs.is_absolute() and not theirs.exists():
         return ours.name in theirs.parts[-3:] or theirs.is_relative_to(ours.resolve())

@@ -6,6 +6,7 @@ timeout, throttling or a server's error, with pauses that grow and are random. R
 
 import itertools
 import random
+import re
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -22,6 +23,8 @@ _OF_THE_NETWORK = {
     *("TransportError", "ChecksumError"),  # httpx's and Google's
 }
 """These classes are known by name, as their libraries need not be installed."""
+_SECRETS = re.compile(r"""(?<=://)[^/\s]*@|(?<=\S)\?[\w-]+=[^\s'"]*""")
+"""A URL in a client's error may have a proxy's password, or a signature in its query."""
 _ACCESS = {
     "s3": "Check AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, and AWS_ENDPOINT_URL. "
     "For a public bucket, set FSSPEC_S3_ANON=true.",
@@ -56,7 +59,7 @@ def retried(url: str, request: Callable[[], T]) -> T:
         except (FileNotFoundError, UserError):
             raise
         except Exception as error:  # Each client has errors of its own.
-            reason = first_line(error).rstrip(".")
+            reason = _SECRETS.sub("", first_line(error)).rstrip(".")
             if not _may_pass(error):
                 advice = _ACCESS.get(url.partition("://")[0], "")
                 raise UserError(f"Cannot access {url}: {reason}. {advice}".rstrip()) from None

@@ -137,7 +137,10 @@ class _GoogleStorage(_Bucket):
         logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # It logs each error's traceback.
         # The package's default class would also ask another endpoint about each bucket, by gRPC.
         self._files = _back_end("gcsfs.core", "gs").GCSFileSystem(
-            consistency="md5", use_listings_cache=False, skip_instance_cache=True
+            consistency="md5",
+            session_kwargs={"trust_env": True},  # Else it would ignore HTTPS_PROXY.
+            use_listings_cache=False,
+            skip_instance_cache=True,
         )
 
     def info(self, url: str) -> Info:
@@ -244,8 +247,6 @@ class _Folder(Service):
     def remove(self, url: str) -> None:
         with writing(path := Path(url)):
             path.unlink(missing_ok=True)
-        with suppress(OSError):  # As in a bucket, a folder goes with its last file.
-            os.removedirs(path.parent)
 
 
 _SERVICES = {"s3": _S3, "gs": _GoogleStorage, "hf": Hub, "": _Folder}

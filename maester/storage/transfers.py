@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from maester.background import in_background
+from maester.errors import UserError
 from maester.files import replacing, writing
 from maester.storage import ranges
 from maester.storage.paths import path_of
@@ -21,7 +22,13 @@ _BUFFER_SIZE = 2**25
 
 
 def upload(source: Path | bytes, url: str) -> None:
-    retried(url, lambda: service_of(url).upload(source, url))
+    """Writes an object. `FileNotFoundError` means that the source is gone, and nothing else."""
+    try:
+        retried(url, lambda: service_of(url).upload(source, url))
+    except FileNotFoundError:
+        if isinstance(source, Path) and not source.exists():
+            raise
+        raise UserError(f"Cannot write {url}, as its bucket does not exist. Create it.") from None
 
 
 def remove(url: str) -> None:

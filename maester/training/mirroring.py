@@ -14,6 +14,8 @@ from maester.monitor.console import Console
 from maester.resolve.spec import RunSpec
 from maester.storage.retrying import set_patience
 
+UPLOADING = "uploading to its mirror"
+"""This is the reason in the status of a job that has made its last step, and is still running."""
 _POLL_SECONDS = 0.5
 _UPDATE_SECONDS = 300
 """Without a new checkpoint, the records go up this often, and a failed update is tried again."""
@@ -53,7 +55,7 @@ class Mirroring:
         self.close()
         self._thread.result()
         status = self._job.read_status() or {}
-        has_finished = status.get("state") == "finished"
+        has_finished = status.get("reason") == UPLOADING
         if has_finished:
             set_patience(self._patience)
         try:
@@ -70,6 +72,12 @@ class Mirroring:
                 f"The job has made its last step, but {mirror.url} is not up to date. Start it "
                 f"again to finish that. {error}"
             ) from None
+        if has_finished:
+            self._job.write_status("finished", None, status["step"])
+            try:
+                mirror.update(self._settings)
+            except UserError as error:  # Only that status is missing there.
+                self._warn(mirror, error)
 
     def close(self) -> None:
         """Lets the thread end after any update that is under way."""

@@ -1,4 +1,4 @@
-"""Takes a job back to a checkpoint. Nothing is deleted.
+"""Takes a job back to a checkpoint. Nothing in its folder is deleted.
 
 The line in the history is what makes a rollback happen. What a kill leaves undone after that is
 done by the job's next start.
@@ -16,7 +16,7 @@ from maester.checkpoint.store import require_own_checkpoints, require_valid
 from maester.config import Config
 from maester.config.stages import spans_of
 from maester.divisors import listed
-from maester.errors import UserError
+from maester.errors import UserError, tell
 from maester.files import sync, writing
 from maester.job.folder import JobFolder
 from maester.job.history import History, Period
@@ -39,6 +39,10 @@ def roll_back(config: Config, step: int, skip_steps: int) -> tuple[list[Path], l
         refuse_if_queued(job.root, must_know=True)
         require_own_checkpoints(job)
         finish_rollback(job)
+        url = mirror_url(config)
+        mirror = Mirror(url, job, tell) if url else None
+        if mirror and step not in job.saved_steps():  # A restored job has only its newest.
+            mirror.fetch(step)
         saved = job.saved_steps()
         if step not in saved:
             has = f"those of the steps {listed(saved)}" if saved else "none"
@@ -51,8 +55,8 @@ def roll_back(config: Config, step: int, skip_steps: int) -> tuple[list[Path], l
         history.record_rollback(step, skip_steps, tokens, reached)
         finish_rollback(job)
         try:
-            if url := mirror_url(config):
-                Mirror(url, job, warnings.append).follow_rollback()
+            if mirror:
+                mirror.follow_rollback()
         except UserError as error:
             warnings.append(f"The mirror learns of this only at the job's next start. {error}")
     folders = job.rolled_back(len(history.rollbacks))

@@ -7,6 +7,7 @@ from functools import partial
 
 from maester import progress
 from maester.checkpoint.compile_cache import CompileCache
+from maester.checkpoint.mirror import mirror_url
 from maester.config.settings import StepSettings
 from maester.data.feed import Feed
 from maester.distributed.world import World
@@ -29,6 +30,7 @@ from maester.training.guards.stopping import FOLDER_MOVED, StopRequests, describ
 from maester.training.guards.watchdog import Watchdog
 from maester.training.introduction import introduce, step_lines
 from maester.training.loop import Loop
+from maester.training.mirroring import UPLOADING
 from maester.training.saver import Saver
 from maester.training.trainer import Trainer
 from maester.training.validations import Validations
@@ -211,5 +213,8 @@ def _record_the_end(trainer: Trainer, request: int, owes_scores: bool, console: 
         )
         console.say(f"Stopped after step {step}, for {describe_request(request)}{unsaved}")
     else:
-        job.write_status("finished", None, step)
+        if mirror_url(trainer.spec.config):  # `Mirroring.finish` has the last word.
+            job.write_status("running", UPLOADING, step)
+        else:
+            job.write_status("finished", None, step)
         shutil.rmtree(job.compiled, ignore_errors=True)

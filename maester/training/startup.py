@@ -5,7 +5,7 @@ import os
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 
-from maester.checkpoint.mirror import restore_from_mirror
+from maester.checkpoint.mirror import mirror_url, restore_from_mirror
 from maester.checkpoint.store import (
     damaged_newest,
     require_own_checkpoints,
@@ -46,7 +46,7 @@ def run_job(config: Config, world: World) -> int:
     with ExitStack() as cleanup:
         lock = cleanup.enter_context(closing(JobLock(folder)))
         job_id = world.from_rank0(partial(_inspect_folder, config, lock))
-        damaged = damaged_newest(folder, world)
+        damaged = _damaged_steps(config, lock, world)
         job = resolve_on_all_ranks(config, world, damaged.keys(), job_id)
         folder, start = job.current.job, job.current.start
         if start.checkpoint and not start.resumes:
@@ -89,6 +89,17 @@ def _inspect_folder(config: Config, lock: JobLock) -> str:
     restore_from_mirror(config, lock.take, tell)
     finish_rollback(folder)
     return identity_of(folder).id
+
+
+def _damaged_steps(config: Config, lock: JobLock, world: World) -> dict[int, str]:
+    """Returns what `damaged_newest` does, once the mirror has replaced what it can."""
+    folder = JobFolder.of(config)
+    if mirror_url(config):
+        with suppress(SharedError):
+            if not damaged_newest(folder, world):
+                return {}
+        world.from_rank0(partial(restore_from_mirror, config, lock.take, tell, tensors=True))
+    return damaged_newest(folder, world)
 
 
 def _run_stages(job: JobSpec, world: World, requests: StopRequests, mirroring: Mirroring) -> int:

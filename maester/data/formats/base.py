@@ -253,6 +253,7 @@ class Reader(Protocol):
 
     def prefetch(self, address: ChunkAddress) -> None:
         """Starts fetching what `read` will need of an object. Any thread may call this."""
+        return
 
     def rows(self, path: str, marks: list[int]) -> list[int]:
         """Returns the numbers of the records with those marks, which must ascend."""

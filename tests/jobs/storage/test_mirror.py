@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 import signal
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import count
 from unittest import mock
@@ -15,11 +15,14 @@ import torch
 from maester.checkpoint import mirror as mirrors
 from maester.checkpoint.manifest import find_damage
 from maester.checkpoint.mirror import Mirror, restore_from_mirror
+from maester.checkpoint.store import require_own_checkpoints
 from maester.config import load_config
+from maester.config.loading import save_config
 from maester.errors import UserError
 from maester.job.folder import JobFolder
 from maester.job.history import History
-from maester.job.identity import identity_of
+from maester.job.identity import claim, identity_of
+from maester.job.lock import JobLock
 from maester.training.rollback import roll_back
 from tests.support.commands import outcome, printed
 from tests.support.jobs import checkpoint_tensors, layout, metrics_of, repeatable, run_job
@@ -35,8 +38,8 @@ def unbroken(toy, tmp_path_factory):
     return config
 
 
-def steps_in(mirrored):
-    return sorted(int(x.parent.name[5:]) for x in mirrored.glob("checkpoints/*/manifest.json"))
+def steps_in(folder):
+    return sorted(int(x.parent.name[5:]) for x in folder.glob("checkpoints/*/manifest.json"))
 
 
 def assert_same_end(config, unbroken):
@@ -172,6 +175,152 @@ def test_a_mirror_is_one_jobs_and_gets_no_damaged_checkpoint(unbroken, tiny, tmp
         first.update(config)
     with pytest.raises(UserError, match="leads into the job's own folder"):
         mirrors.mirror_url(config.changed(checkpoint_mirror=config.dump_dir))
+
+
+@pytest.fixture
+def mirrored(unbroken, tmp_path):
+    """Returns the config of a copy of the unbroken job, which has filled its mirror."""
+    config = load_config(shutil.copytree(JobFolder.of(unbroken).root, tmp_path / "a/job"))
+    config = config.changed(checkpoint_mirror=str(tmp_path / "mirror"))
+    claim(JobFolder.of(config))
+    mirror_of(config).claim()
+    mirror_of(config).update(config)
+    return config
+
+
+def mirror_of(config):
+    job = JobFolder.of(config)
+    return Mirror(mirrors.mirror_url(config), replace(job, id=identity_of(job).id), print)
+
+
+def restore(config):
+    restore_from_mirror(config, lambda: None, print)
+    return JobFolder.of(config)
+
+
+def test_another_jobs_rollback_undoes_nothing_in_the_mirror(mirrored, tmp_path):
+    other = load_config(shutil.copytree(tmp_path / "a/job", tmp_path / "b/job"))
+    shutil.rmtree(JobFolder.of(other).checkpoint(6))  # It was copied before that step.
+    roll_back(other, 2, 0)
+    with pytest.raises(UserError, match="has the checkpoints of another job"):
+        restore(other.changed(checkpoint_mirror=mirrored.checkpoint_mirror))
+    assert steps_in(tmp_path / "mirror/job") == [2, 4, 6]
+
+
+def test_a_restored_job_rolls_back_to_a_step_that_only_the_mirror_has(mirrored, tmp_path):
+    shutil.rmtree(tmp_path / "a")
+    assert restore(mirrored).saved_steps() == [6]
+    roll_back(mirrored, 2, 1)
+    assert restore(mirrored).saved_steps() == [2]
+    mirror_of(mirrored).claim()
+    assert steps_in(tmp_path / "mirror/job") == [2]
+
+
+def test_a_folder_that_was_copied_by_hand_keeps_what_followed_its_rollbacks(mirrored, tmp_path):
+    job = JobFolder.of(mirrored)
+    History(job).record_rollback(2, 0, 0, 3)
+    shutil.copy(job.history, tmp_path / "mirror/job")
+    (tmp_path / "mirror/job/mirror.json").unlink()
+    mirror_of(mirrored).claim()
+    assert steps_in(tmp_path / "mirror/job") == [2, 4, 6]
+
+
+def test_what_a_purge_or_a_flipped_bit_has_taken_comes_back(mirrored, unbroken):
+    job = JobFolder.of(mirrored)
+    history = History(job).events
+    job.history.unlink()
+    for step in (2, 4):
+        shutil.rmtree(job.checkpoint(step))
+    weights = job.checkpoint(6) / "__0_0.distcp"
+    weights.write_bytes(weights.read_bytes()[::-1])
+    run_job(mirrored)
+    assert_same_end(mirrored, unbroken)
+    assert History(job).events[: len(history)] == history
+    assert History(job).periods[-1].step == 7
+
+
+def test_a_folder_that_kept_only_its_identity_takes_the_checkpoint_as_its_own(mirrored, tmp_path):
+    elsewhere = mirrored.changed(dump_dir=str(tmp_path / "b"))
+    (tmp_path / "b/job").mkdir(parents=True)
+    claim(JobFolder.of(elsewhere))
+    require_own_checkpoints(job := restore(elsewhere))
+    assert job.saved_steps() == [6]
+
+
+def test_a_running_job_keeps_its_mirror_and_one_that_has_lost_it_commits_nothing(
+    mirrored, tmp_path
+):
+    job, elsewhere = JobFolder.of(mirrored), mirrored.changed(dump_dir=str(tmp_path / "b"))
+    save_config(mirrored, tmp_path / "mirror/job")
+    with closing(JobLock(job)) as lock:
+        lock.take()
+        with pytest.raises(UserError, match=r"a/job is running, and writes to"):
+            restore(elsewhere)
+
+    shutil.rmtree(tmp_path / "mirror/job/checkpoints/step-6")
+    restore(elsewhere)
+    send = mirrors.for_each
+
+    def taken_over_meanwhile(*arguments):
+        send(*arguments)
+        mirror_of(elsewhere).claim()
+
+    with (
+        mock.patch.object(mirrors, "for_each", taken_over_meanwhile),
+        pytest.raises(UserError, match="Another job has taken it over"),
+    ):
+        mirror_of(mirrored).update(mirrored)
+    assert steps_in(tmp_path / "mirror/job") == [2, 4]
+
+
+def test_a_checkpoint_from_the_midst_of_bad_steps_replaces_none_in_the_mirror(mirrored, tmp_path):
+    for step in (2, 4):
+        shutil.rmtree(JobFolder.of(mirrored).checkpoint(step))
+    path = tmp_path / "mirror/job/checkpoints/step-6/state.json"
+    state = json.loads(path.read_text())
+    for streak, expected in [(1, [2, 4, 6]), (0, [6])]:
+        state["step_guard"]["streak"] = streak
+        path.write_text(json.dumps(state))
+        mirror_of(mirrored).update(mirrored.changed(checkpoint_keep_last=1))
+        assert steps_in(tmp_path / "mirror/job") == expected
+
+
+def test_the_check_of_access_keeps_the_users_folder_and_names_a_missing_bucket(
+    store, tiny, tmp_path
+):
+    (tmp_path / "mirror").mkdir()
+    restore(tiny(checkpoint_mirror=tmp_path / "mirror"))
+    assert (tmp_path / "mirror").exists()
+    with pytest.raises(UserError, match="its bucket does not exist"):
+        restore(tiny(checkpoint_mirror="s3://misspelt"))
+
+
+def test_a_job_that_is_killed_in_its_last_upload_has_not_finished(store, tiny):
+    config = tiny(checkpoint_mirror=f"s3://{store.bucket}", train_num_steps=1)
+    with LiveJob(config) as job:
+
+        def kill(method, target):
+            if method == "PUT" and "distcp" in target:
+                wait_until(lambda: job.folder.read_status()["step"] == 1)
+                os.kill(job.pids[0], signal.SIGKILL)
+
+        store.fault = kill
+        assert job.statuses() == [-signal.SIGKILL], job.output()
+    assert job.folder.read_status()["state"] == "running"
+
+
+def test_a_restored_job_keeps_the_teacher_and_the_start_that_it_had_by_a_url(
+    store, unbroken, tiny, tmp_path
+):
+    theirs = shutil.copytree(JobFolder.of(unbroken).root, store.folder / "job") / "checkpoints"
+    (theirs / "step-6").rename(tmp_path / "step-6")
+    url = f"s3://{store.bucket}/job"
+    settings = {"forced_load_path": url, "distillation": {"teacher": url}, "train_num_steps": 1}
+    run_job(config := tiny(None, checkpoint_mirror=tmp_path / "mirror", **settings))
+    (tmp_path / "step-6").rename(theirs / "step-6")
+    run_job(config := config.changed(dump_dir=str(tmp_path / "elsewhere"), train_num_steps=2))
+    teacher = JobFolder.of(config).saved_config().distillation.teacher
+    assert teacher.startswith(config.dump_dir) and teacher.endswith("step-4")
 
 
 def test_a_failing_mirror_stops_no_step_and_the_job_is_finished_only_with_it(store, tiny):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 import sys
 from contextlib import closing
 from itertools import islice
@@ -209,6 +210,32 @@ def test_an_outage_is_waited_for_and_a_refusal_is_not(store, monkeypatch):
         list_files("hf://datasets/no/such", "data_dirs")
 
 
+def test_no_password_or_signature_in_a_clients_error_is_shown():
+    def request():
+        raise ValueError("403 for 'https://cdn/a?Signature=hush' by http://me:hush@proxy:1. Why?")
+
+    with pytest.raises(UserError, match=r"403 for 'https://cdn/a' by http://proxy:1\. Why\?"):
+        retrying.retried("hf://datasets/a/b", request)
+
+
+@pytest.mark.parametrize("scheme", ["s3", "gs"])
+def test_a_proxy_in_the_environment_is_used(store, monkeypatch, scheme):
+    """The endpoint is a port on loopback at which nothing listens, and the front is the proxy."""
+    monkeypatch.setenv("http_proxy", os.environ["AWS_ENDPOINT_URL"])
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.delenv(name)
+    store.fault = lambda *_: 403
+    retrying.set_patience(0)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        endpoint = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        for name in ("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "STORAGE_EMULATOR_HOST"):
+            monkeypatch.setenv(name, endpoint)
+        with pytest.raises(UserError, match="Cannot access"):
+            list_files(published(store, scheme), "data_dirs")
+    assert store.requests[0].target.startswith(endpoint)
+
+
 @pytest.mark.parametrize(("scheme", "module"), [("s3", "s3fs"), ("gs", "gcsfs.core")])
 def test_a_missing_back_end_names_its_command(store, monkeypatch, scheme, module):
     monkeypatch.setitem(sys.modules, module, None)
@@ -224,6 +251,7 @@ def test_a_missing_back_end_names_its_command(store, monkeypatch, scheme, module
         ("dataset.data_dirs", "hf://datasets/hush", "OWNER/NAME"),
         ("checkpoint_mirror", "hf://datasets/a/hush", r"begins with s3:// or gs://\."),
         ("forced_load_path", "gs://", "a bucket's name"),
+        ("distillation.teacher", "s3://me:hush@bucket/a", "a bucket's name"),
     ],
 )
 def test_a_bad_url_is_refused_without_being_quoted(setting, url, message):
