@@ -84,7 +84,10 @@ class Setup:
             stores.serving(self.bucket.parent, is_large=True) as front,
             mock.patch.dict(os.environ, kept | cache | front.environment, clear=True),
         ):
-            yield front
+            try:
+                yield front
+            finally:
+                stores.wait_for_fetches()
         services.connected.cache_clear()
 
 
@@ -94,8 +97,9 @@ def _elsewhere(function: Callable[..., T], *arguments: Any) -> T:
 
 
 def _in_environment(environment: dict[str, str], function: Callable[..., T], *arguments: Any) -> T:
-    with mock.patch.dict(os.environ, environment, clear=True):
-        return function(*arguments)
+    os.environ.clear()
+    os.environ.update(environment)
+    return function(*arguments)
 
 
 def _link_copies(folder: Path, count: int) -> None:
@@ -220,10 +224,7 @@ def fetched_by_all_ranks(
         with closing(BatchStream(corpus, Position(), lanes, False, rank, RANKS)) as stream:
             for _ in range(steps):
                 next(stream)
-        seen = -1
-        while seen < len(front.requests):  # What it has asked for ahead counts too.
-            seen = len(front.requests)
-            time.sleep(0.1)
+        stores.wait_for_fetches()  # What it has asked for ahead counts too.
     return sum(each.sent for each in front.requests)
 
 

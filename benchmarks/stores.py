@@ -16,7 +16,7 @@ import subprocess
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +24,9 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 RCLONE = Path(__file__).parents[1] / ".venv-s3" / "bin" / "rclone"
 _KEY, _SECRET = "made-up-key", "made-up-secret"
+_PROXIES = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
+_STALE_SECONDS = 0.002
+"""rclone remembers a folder's files for this long. With 0 it would spin after a write."""
 _PAGE = 3
 """The stand-ins list this many files on a page."""
 
@@ -44,10 +47,14 @@ class Front(ThreadingHTTPServer):
     daemon_threads = True
     request_queue_size = 512
 
-    def __init__(self, root: Path, s3_port: int):
+    def __init__(self, root: Path, s3_port: int, may_change: bool):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.root = root
         self.s3_port = s3_port
+        self.may_change = may_change
+        self.writing = threading.Lock()
+        self.strays: list[str] = []
+        """These are the other hosts that clients have asked for, through this as their proxy."""
         self.branches: dict[str, str] = {}
         """This maps `OWNER/NAME@BRANCH` to a commit, whose files are in `hub/COMMIT`."""
         self.reset()
@@ -84,6 +91,8 @@ class Front(ThreadingHTTPServer):
             "HF_ENDPOINT": f"http://{host}",
             "HF_TOKEN": "made-up-token",
             "HF_HUB_DISABLE_TELEMETRY": "1",
+            # A request for any other host ends here too, as one of the `strays`.
+            **dict.fromkeys(_PROXIES, f"http://{host}"),
             "NO_PROXY": "127.0.0.1",
             "no_proxy": "127.0.0.1",
         }
@@ -108,6 +117,9 @@ class _Handler(BaseHTTPRequestHandler):
         body = self.rfile.read(length := int(self.headers.get("Content-Length", 0)))
         if len(body) < length:
             raise ConnectionError
+        if not self.path.startswith(("/", "http://127.0.0.1:")):
+            self.server.strays.append(self.path)
+            return self.send_error(403)
         time.sleep(self.server.latency)
         fault = self.server.fault(self.command, self.path)
         url = urlsplit(self.path)
@@ -132,13 +144,16 @@ class _Handler(BaseHTTPRequestHandler):
         if self.command != "HEAD":
             self.wfile.write(content)
 
-    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = _serve
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = do_CONNECT = _serve
 
     def _s3(self, body: bytes) -> Answer:
         if not hasattr(self, "_upstream"):
             self._upstream = http.client.HTTPConnection("127.0.0.1", self.server.s3_port)
-        self._upstream.request(self.command, self.path, body or None, dict(self.headers))
-        answer = self._upstream.getresponse()
+        if self.server.may_change:
+            time.sleep(_STALE_SECONDS)
+        with nullcontext() if self.command in ("GET", "HEAD") else self.server.writing:
+            self._upstream.request(self.command, self.path, body or None, dict(self.headers))
+            answer = self._upstream.getresponse()
         headers = {k: v for k, v in answer.getheaders() if k != "Transfer-Encoding"}
         return answer.status, headers, answer.read()
 
@@ -187,7 +202,8 @@ class _Handler(BaseHTTPRequestHandler):
             return {"name": name, "size": status.st_size, "generation": str(status.st_mtime_ns)}
 
         if self.command == "POST":  # The body has the object's description, and then its content.
-            _, about, content = body.removesuffix(b"\n--==0==--").split(b"--==0==\n", 2)
+            mark = body.partition(b"\n")[0]
+            _, about, content = body.removesuffix(b"\n%b--" % mark).split(mark + b"\n", 2)
             file = top / json.loads(about.partition(b"\n\n")[2])["name"]
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(content := content.partition(b"\n\n")[2])
@@ -221,14 +237,15 @@ def serving(root: Path, is_large: bool = False) -> Iterator[Front]:
     which rclone would read them whole."""
     with socket.create_server(("127.0.0.1", 0)) as reserved:
         port = reserved.getsockname()[1]
-    options = ["--etag-hash="] if is_large else ["--dir-cache-time=0"]
+    options = ["--etag-hash="] if is_large else [f"--dir-cache-time={_STALE_SECONDS}s"]
     options += [f"--addr=127.0.0.1:{port}", f"--auth-key={_KEY},{_SECRET}", "--config=/dev/null"]
-    server = subprocess.Popen([RCLONE, "serve", "s3", root, *options], stderr=subprocess.DEVNULL)
+    command: list[Any] = [RCLONE, "serve", "s3", root, "--no-cleanup", *options]
+    server = subprocess.Popen(command, stderr=subprocess.DEVNULL)
     try:
         while not _answers(port):
             assert server.poll() is None, "rclone has ended."
             time.sleep(0.05)
-        with Front(root, port) as front:
+        with Front(root, port, may_change=not is_large) as front:
             threading.Thread(target=front.serve_forever, daemon=True).start()
             try:
                 yield front
@@ -237,6 +254,16 @@ def serving(root: Path, is_large: bool = False) -> Iterator[Front]:
     finally:
         server.kill()
         server.wait()
+
+
+def wait_for_fetches() -> None:
+    """Waits for this process's threads that fetch ahead.
+
+    One that outlived the front's environment would make a client for the real service.
+    """
+    while threads := [x for x in threading.enumerate() if x.name in ("_fetch", "_prefetch")]:
+        with suppress(RuntimeError):  # It is only just starting.
+            threads[0].join()
 
 
 def _answers(port: int) -> bool:

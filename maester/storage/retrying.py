@@ -86,6 +86,6 @@ def status_of(error: BaseException) -> int | None:
 
 
 def _may_pass(error: Exception) -> bool:
-    if status := status_of(error):
-        return status in (408, 429, 500, 502, 503, 504)
-    return any(kind.__name__ in _OF_THE_NETWORK for kind in type(error).__mro__)
+    # The class counts first, as aiohttp gives an answer that is cut short the status 400.
+    is_of_the_network = any(kind.__name__ in _OF_THE_NETWORK for kind in type(error).__mro__)
+    return is_of_the_network or status_of(error) in (408, 429, 500, 502, 503, 504)

@@ -4,7 +4,7 @@ import os
 import uuid
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import close_session, constants
 
 from benchmarks import stores
 from maester.storage import catalog, retrying, services
@@ -27,7 +27,7 @@ def store(_front, monkeypatch, tmp_path):
     for name, value in (_front.environment | {"XDG_CACHE_HOME": str(tmp_path / "cache")}).items():
         monkeypatch.setenv(name, value)
     # These two libraries have read the environment already.
-    monkeypatch.setattr(constants, "ENDPOINT", os.environ["HF_ENDPOINT"])
+    close_session()
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
     monkeypatch.setattr("fsspec.config.conf", {"gs": {"token": "anon"}})
     monkeypatch.setattr(retrying, "_patience", retrying.patience())
@@ -36,8 +36,12 @@ def store(_front, monkeypatch, tmp_path):
     _front.folder.mkdir()
     yield _front
     _front.reset()
+    stores.wait_for_fetches()
     catalog.forget("")
     services.connected.cache_clear()
+    close_session()
+    strays, _front.strays = _front.strays, []
+    assert not strays, "The test has asked for another host."
 
 
 def published(store, scheme):

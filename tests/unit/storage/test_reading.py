@@ -100,7 +100,7 @@ def test_folders_globs_and_splits_are_listed_as_on_a_disk(store, scheme):
     names = ["a/train-0.jsonl", "a/train-1.jsonl", "a/test-0.jsonl", "a/.hidden.jsonl", "a/x.md"]
     names += ["a/_temporary/0.jsonl", "ab/0.jsonl", "b/deep/er/1 é+%.jsonl", "b/README.txt"]
     for name in [*names, "c/pair.bin"]:
-        write(store.folder / name, IDS[:3])
+        write(store.folder / name, TEXTS if name.endswith(".txt") else IDS[:3])
     url = catalog.pinned(published(store, scheme))
     for name in ["a", "a*", "b", "**/*.jsonl", "a/tr**.jsonl", "[bx]/*/e?", "ab/0.jsonl", "c/pair"]:
         for setting in ("data_dirs", "eval_dirs"):
@@ -302,7 +302,7 @@ def test_sixteen_ranks_need_few_row_groups_or_streams_of_each_others(
 
     def pairs(corpus):
         found = set()
-        for batch in read(corpus, 8192 // 128):
+        for batch in read(corpus, 8192 // 128 - 1):  # The last has a label of the next epoch.
             for lane, origins in enumerate(batch.origins):
                 rows_and_files = (divmod(each, files) for each in origins)
                 found |= {(lane % 16, y, x // 32 * (name == "parquet")) for x, y in rows_and_files}
