@@ -172,6 +172,8 @@ class _Handler(BaseHTTPRequestHandler):
 
         def described(file: Path) -> dict[str, Any]:
             inside = str(file.relative_to(top))
+            if file.is_dir():
+                return {"type": "directory", "path": inside, "oid": "0"}
             return {"type": "file", "path": inside, "size": file.stat().st_size, "oid": "0"}
 
         place = top.joinpath(*inner)
@@ -179,13 +181,13 @@ class _Handler(BaseHTTPRequestHandler):
             return _json({"id": f"{owner}/{name}", "sha": commit})
         if action == "paths-info":
             asked = [top / value for key, value in parse_qsl(body.decode()) if key == "paths"]
-            return _json([described(each) for each in asked if each.is_file()])
+            return _json([described(each) for each in asked if each.exists()])
         if action == "resolve" and place.is_file():
             return self._range_of(place)
         if action != "tree" or not place.is_dir():
             return 404, {"X-Error-Code": "EntryNotFound"}, b""
-        found = place.rglob("*") if query.get("recursive") == "True" else place.iterdir()
-        files, start = sorted(filter(Path.is_file, found)), int(query.get("cursor", 0))
+        found = place.rglob("*") if query.get("recursive") in ("true", "True") else place.iterdir()
+        files, start = sorted(found), int(query.get("cursor", 0))
         status, headers, content = _json(list(map(described, files[start : start + _PAGE])))
         if start + _PAGE < len(files):
             following = f"{urlsplit(self.path).path}?recursive={query.get('recursive')}"

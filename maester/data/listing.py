@@ -124,15 +124,13 @@ def _files_in(name: str, setting: str) -> set[str]:
 
 def _objects_in(url: str) -> set[str] | None:
     """Returns what `_walk` would find in a folder or glob of objects, or None if it is neither."""
-    folder, objects = catalog.matching(url)
-    if not objects:
+    if not (objects := catalog.matching(url)):
         catalog.forget(f"{posixpath.splitext(url)[0]}.")  # It may be one object, with an index.
         return None
-    parts = {each: each[len(folder) + 1 :].split("/") for each in objects}
     return {
         each
-        for each, names in parts.items()
-        if not (any(map(_is_hidden, names)) or _STRAY.fullmatch(names[-1]))
+        for each, names in objects.items()
+        if not (any(map(_is_hidden, names)) or _STRAY.fullmatch(posixpath.basename(each)))
     }
 
 

@@ -32,21 +32,29 @@ def listing(folder: str, start: str = "") -> dict[str, Info]:
     return found
 
 
-def matching(name: str) -> tuple[str, list[str]]:
+def matching(name: str) -> dict[str, list[str]]:
     """Lists the objects in a folder, or those in or among the matches of a glob.
 
-    Also returns the folder in which they were sought.
+    Each URL comes with the names that lead to it from the folder, or from the innermost match.
     """
     from fsspec.utils import glob_translate
 
     if not (magic := re.search(r"[*?[]", name)):
-        return name, list(listing(name))
+        return {url: url[len(name) + 1 :].split("/") for url in listing(name)}
     folder, _, start = name[: magic.start()].rpartition("/")
     parts = name[len(folder) + 1 :].split("/")
     # Within a name, `**` means no more than `*`.
     pattern = "/".join(x if x == "**" else re.sub(r"\*+", "*", x) for x in parts)
-    matches = re.compile(f"{glob_translate(pattern)}|{glob_translate(f'{pattern}/**')}").match
-    return folder, [url for url in listing(folder, start) if matches(url[len(folder) + 1 :])]
+    matches = re.compile(glob_translate(pattern)).match
+    found = {}
+    for url in listing(folder, start):
+        names = url[len(folder) + 1 :].split("/")
+        if any(x.startswith(".") for x in names):  # As on a disk, no wildcard matches those.
+            continue
+        for depth in range(1, len(names) + 1):
+            if matches("/".join(names[:depth])):
+                found[url] = names[depth:]
+    return found
 
 
 def info_of(url: str) -> Info | None:

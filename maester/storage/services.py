@@ -182,6 +182,8 @@ class Hub(Service):
         return {f"hf://{name}": Info(each["size"], commit) for name, each in found.items()}
 
     def info(self, url: str) -> Info:
+        if url.count("/") < HUB.count("/") + 2:  # A dataset is no file.
+            raise FileNotFoundError(url)
         repository, commit, path = self._parsed(url)
         for each in self._api.get_paths_info(
             repository, path, revision=commit, repo_type="dataset"

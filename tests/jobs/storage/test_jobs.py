@@ -113,7 +113,7 @@ def test_submit_checks_access_and_says_what_compute_nodes_need(
 
     store.reset()
     status, _, errors = outcome("submit", path, "--dry-run")
-    assert status == 0 and errors.count("If they have no network, set HTTPS_PROXY") == 2
+    assert status == 0 and errors.count("If they have no network, set HTTPS_PROXY") == 2, errors
     script = (job.root / "slurm.sh").read_text()
     assert "HF_HUB_OFFLINE" not in script and "made-up" not in script
     assert load_config(job.root).dataset.hub_commits

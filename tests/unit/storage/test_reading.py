@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import sys
 from contextlib import closing
@@ -111,6 +112,10 @@ def test_folders_globs_and_splits_are_listed_as_on_a_disk(store, scheme):
     assert short_names([url, f"{url}/a/*.jsonl"]) == [store.bucket, "a"]
     with pytest.raises(UserError, match="/missing does not exist"):
         list_files(f"{url}/missing", "data_dirs")
+    shutil.rmtree(store.folder)
+    store.folder.mkdir()
+    with pytest.raises(UserError, match="does not exist"):
+        list_files(published(store, scheme), "data_dirs")
 
 
 def test_a_listing_has_all_its_pages_and_a_second_start_reads_no_object(
@@ -293,7 +298,7 @@ def test_every_round_of_the_lanes_is_spread_over_the_source():
 def test_sixteen_ranks_need_few_row_groups_or_streams_of_each_others(
     tmp_path, tokenizer, name, files
 ):
-    """Counts the pairs of a rank and a row group or file that it reads from in an epoch."""
+    """Counts the pairs of a rank and a row group or file that it reads from in 3/4 epoch."""
     ids = np.random.default_rng(0).integers(2, 300, (files, 8192 // files, 30)).tolist()
     for number in range(files):
         write(tmp_path / f"{number}.{name}", ids[number], rows_in_a_group=32)
@@ -302,7 +307,7 @@ def test_sixteen_ranks_need_few_row_groups_or_streams_of_each_others(
 
     def pairs(corpus):
         found = set()
-        for batch in read(corpus, 8192 // 128 - 1):  # The last has a label of the next epoch.
+        for batch in read(corpus, 48):  # Soon after, the first lanes begin the next epoch.
             for lane, origins in enumerate(batch.origins):
                 rows_and_files = (divmod(each, files) for each in origins)
                 found |= {(lane % 16, y, x // 32 * (name == "parquet")) for x, y in rows_and_files}
