@@ -171,10 +171,10 @@ def _read(name: Any, tokenizer: Tokenizer, steps: int) -> _Read:
     corpus = replace(corpus, rules=replace(corpus.rules, settings=DatasetSettings()))
     began = time.perf_counter()
     with closing(BatchStream(corpus, Position(), TIMED_LANES, document_masking=False)) as stream:
-        digest = hashlib.sha256(next(stream)["input_ids"])
+        digest = hashlib.sha256(next(stream)["input_ids"].data)
         first = time.perf_counter()
         for batch in islice(stream, steps):
-            digest.update(batch["input_ids"].astype("<u2"))
+            digest.update(batch["input_ids"].astype("<u2").data)
         rate = steps * TIMED_LANES * SEQ_LEN / (time.perf_counter() - first)
     return _Read(first - began, rate, digest.digest())
 
@@ -231,7 +231,8 @@ def fetched_by_all_ranks(
 def traffic(setup: Setup) -> None:
     print(f"Bytes that {RANKS} ranks fetch over bytes that they use, in half an epoch of {LANES}")
     print("lanes. Of Parquet they use a share of the text's column. The target is 2:")
-    tokenizer, sources = setup.tokenizer, []
+    tokenizer = setup.tokenizer
+    sources: list[tuple[str, Path, int, int]] = []
     for files in (setup.scaled(16), 2):
         folder = setup.bucket / f"parquet-{len(sources)}"
         characters, stored = write_fineweb(folder, files, 24, setup.texts)
