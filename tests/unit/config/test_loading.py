@@ -167,7 +167,8 @@ def test_the_resolved_config_describes_the_same_job(tiny):
 def test_recipes_are_consistent(name):
     config = load_config(name)
     ranks = {"demo": 2, "smollm2_135m_sft": 2, "llama3_8b_qlora": 8, "llama3_405b": 1024}
-    degrees = resolve_dims(config, (ranks | {"speech_small": 1}).get(name, 32))
+    ranks |= {"speech_small": 1, "smollm2_135m_dpo": 1}
+    degrees = resolve_dims(config, ranks.get(name, 32))
     check_layout(
         degrees, model_spec_of(resolve_architecture(config, 2048), config).build(), config.seq_len
     )
