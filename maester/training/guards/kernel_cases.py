@@ -138,7 +138,7 @@ class KernelCases:
             kernels.append("router")
         if modules_of(decoder, GroupedLinear):
             kernels.append("grouped_matmul")
-        if self._dims.ep > 1:
+        if self._dims.ep > 1 and modules_of(decoder, Gate):  # A teacher may have no experts.
             kernels.append("expert_dispatch")
         if step.enable_float8 and (projections(decoder) or expert_stacks(decoder)):
             kernels.append("float8_matmul")
