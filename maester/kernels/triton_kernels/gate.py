@@ -52,12 +52,16 @@ def _gate_gradient(
     DEPTH: tl.constexpr,
 ) -> None:
     row_tile, columns = place_of_tile(FEATURES, WIDTH)
-    rows = row_tile.to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)
-    has_row, has_column = rows < tokens, columns < FEATURES
+    first_row, rows = row_tile.to(tl.int64) * HEIGHT, tl.arange(0, HEIGHT)
+    has_row, has_column = first_row + rows < tokens, columns < FEATURES
+    grad_rows = grad + (first_row + rows) * DIM
     grad_features = tile_product(
-        grad + rows * DIM, has_row, weight + columns, has_column, FEATURES, DIM, DEPTH
+        grad_rows, has_row, weight + columns, has_column, FEATURES, DIM, DEPTH
     )
 
+    # Places count from the tile's first row, as 32 bits for each spare the registers.
+    gate_and_up += first_row * (2 * FEATURES)
+    result += first_row * (2 * FEATURES)
     places = rows[:, None] * (2 * FEATURES) + columns[None, :]
     is_inside = has_row[:, None] & has_column[None, :]
     gate = tl.load(gate_and_up + places, mask=is_inside, other=0.0).to(tl.float32)
