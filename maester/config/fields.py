@@ -98,13 +98,18 @@ class Group(BaseModel):
             raise ValueError("should be a number, not true or false")
         if not isinstance(value, str):
             return [value] if list in kinds and type(value) in (int, float) else value
-        if type(None) in kinds and value.lower() in ("", "none", "null"):
+        if type(None) in kinds and means_none(value):
             return None
         if str not in kinds and value.lstrip().startswith(("[", "{")):
             return parse_literal(value)
         if list in kinds:
             return [part.strip() for part in value.split(",") if part.strip()]
         return value
+
+
+def means_none(value: Any) -> bool:
+    """Returns whether a value that is not yet validated leaves an optional setting unset."""
+    return value is None or (isinstance(value, str) and value.lower() in ("", "none", "null"))
 
 
 def _expand(path: str) -> str:

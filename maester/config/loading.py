@@ -16,7 +16,7 @@ from pydantic_settings import SettingsError
 
 from maester.config import rlrs
 from maester.config.explaining import Layer, explain, origin_of, problem
-from maester.config.fields import Group, PathText, kinds_of, parse_literal
+from maester.config.fields import Group, PathText, kinds_of, means_none, parse_literal
 from maester.config.reading import MOST_BYTES, MOST_DEPTH, check_shape, read_toml
 from maester.config.settings import Config, OptimizerSettings, with_peak_lr
 from maester.errors import UserError, first_line
@@ -135,7 +135,8 @@ def _command_line_layer(overrides: Mapping[str, Any], earlier: Table) -> Layer:
     names = {name.replace("-", "_") for name in overrides}
     changes_a_group = any(name.startswith("optimizer_groups.") for name in names)
     has_groups = "optimizer_groups" in earlier or "optimizer_groups" in names
-    if changes_a_group and not has_groups and (earlier | settings).get("forced_load_path"):
+    has_weights = not means_none((earlier | settings).get("forced_load_path"))
+    if changes_a_group and not has_groups and has_weights:
         raise UserError(
             "The config has no optimizer_groups to change, and with forced_load_path their default "
             "follows from the weights. Set lr, or write the groups out."
@@ -282,7 +283,7 @@ def _moved_plugin(plugin: str, was: Path, now: Path) -> str:
 def _merge(values: Table, layer: Table) -> None:
     """Puts a layer's settings on top of `values`, in place. Tables merge entry by entry."""
     for key, superseded in _SUPERSEDES:
-        if layer.get(key) not in (None, values.get(key), "none"):
+        if not means_none(layer.get(key)) and layer[key] != values.get(key):
             values.pop(superseded, None)
     for key, value in layer.items():
         earlier = values.get(key)

@@ -56,6 +56,8 @@ def test_a_group_that_is_not_written_out_cannot_be_changed_for_trained_weights(
     assert rates(load_config(write_config(tiny(), tmp_path), change))[0] == ("Muon", 1e-5)
     with pytest.raises(UserError, match="Set lr, or write the groups out"):
         load_config(write_config(tiny(forced_load_path=base), tmp_path), change)
+    fresh = change | {"forced-load-path": "none"}
+    assert rates(load_config(write_config(tiny(), tmp_path), fresh))[0] == ("Muon", 1e-5)
 
 
 def test_a_stage_may_change_one_default_group_and_a_branch_takes_that(tiny, base):
