@@ -8,6 +8,7 @@ reports these accesses to it as well.
 
 import sys
 import traceback
+from contextlib import ExitStack
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -16,6 +17,7 @@ from torch.cuda import _sanitizer
 from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from tests.cuda import driver
 from tests.support.live import before_call
@@ -24,6 +26,7 @@ from tests.support.live import before_call
 _COMPOSITE = ("maester", "_c10d_functional", "c10d_functional")
 # c10d's schemas do not say which arguments are written.
 _COLLECTIVE_INPUTS = ("input", "inputs", "input_tensor", "input_tensors", "input_list")
+_until_the_end = ExitStack()
 
 
 class _Access(NamedTuple):
@@ -156,4 +159,7 @@ def enable():
     """Watches this thread and autograd's for the rest of the process."""
     sanitizer = Sanitizer()
     before_call("threading:Thread.start", 0, sanitizer.check_before_thread)
-    sanitizer.__enter__()
+    _until_the_end.enter_context(sanitizer)
+    # The sanitizer's callbacks on freed memory swallow the exception that ends a recomputation
+    # early, if it passes through an autograd function.
+    _until_the_end.enter_context(set_checkpoint_early_stop(False))

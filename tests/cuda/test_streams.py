@@ -106,7 +106,11 @@ LAYOUTS = {
         {"data_parallel_replicate_degree": 2, "tensor_parallel_degree": 2},
         8,
     ),
-    "experts": ("qwen3_30b_a3b", {"expert_parallel_degree": 2}, 4),
+    "experts": (  # The sanitizer does not see Triton's kernels read what has arrived.
+        "qwen3_30b_a3b",
+        {"expert_parallel_degree": 2, "plain_kernels": ["expert_dispatch"]},
+        4,
+    ),
     "context": ("gemma3_1b", {"context_parallel_degree": 2, "model.sliding_window_pattern": 2}, 4),
     "pipeline": ("llama3_8b", PIPELINE, 4),
     "zero-bubble-pipeline": ("llama3_8b", PIPELINE | {"pipeline_schedule": "zbv"}, 4),
