@@ -34,6 +34,7 @@ def store(_front, monkeypatch, tmp_path):
     _front.bucket = f"bucket-{uuid.uuid4().hex[:8]}"
     _front.folder = _front.root / _front.bucket
     _front.folder.mkdir()
+    _front.reset()
     yield _front
     _front.reset()
     stores.wait_for_fetches()

@@ -177,12 +177,15 @@ def test_the_summary_agrees_with_the_plan_and_warns_of_a_poor_layout(write_job, 
     assert f"about {hours:,.1f} h" in out and f"in {math.ceil(hours * 1.2):,} attempt(s)" in out
     assert "across nodes" not in err
 
-    write_job(**settings | {"gpus_per_node": 1, "tensor_parallel_degree": 2})
+    # A tiny model waits for the host on any layout.
+    settings |= {"model": {"dim": 2048, "ffn_dim": 8192}, "seq_len": 4096}
+    settings |= {"gpus_per_node": 1, "tensor_parallel_degree": 2}
+    write_job(**settings)
     err = capsys.readouterr().err
     assert "tensor_parallel_degree = 2 reaches across nodes of 1" in err
     advice = re.search(r"times as long as it would with (.*)\. `maester plan`", err)[1]
     better = tomllib.loads(advice.replace(", ", "\n"))
-    assert write_job(**settings | {"gpus_per_node": 1, "tensor_parallel_degree": 2} | better)
+    assert write_job(**settings | better)
     assert "as long as" not in capsys.readouterr().err
 
 

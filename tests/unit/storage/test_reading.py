@@ -197,11 +197,15 @@ def test_an_outage_is_waited_for_and_a_refusal_is_not(store, monkeypatch):
     write(store.folder / "a.jsonl", TEXTS)
     url = published(store, "s3")
     list_files(url, "data_dirs")
-    retrying.set_patience(0.5)
+    retrying.set_patience(60)
+    pauses = []
+    clock = mock.Mock(sleep=pauses.append, monotonic=lambda: 1 + sum(pauses))
+    monkeypatch.setattr(retrying, "time", clock)
     store.fault = lambda *_: 503
-    with pytest.raises(Outage, match=r"a\.jsonl has been unavailable for 0\.5 s"):
+    with pytest.raises(Outage, match=r"a\.jsonl has been unavailable for 60 s"):
         ranges.read(f"{url}/a.jsonl", 0, 9)
-    assert 2 < len(store.requests) < 10
+    assert sum(pauses) == pytest.approx(60) and 10 <= len(pauses) <= 16
+    assert pauses[0] <= 0.05 and 10 <= max(pauses) <= 20
     store.reset()
     assert ranges.read(f"{url}/a.jsonl", 0, 6) == b'{"id":'
 
