@@ -48,7 +48,8 @@ def write_inputs(folder: Path, size: dict[str, int]) -> None:
         f"[model]\ndim = {size['dim']}\nffn_dim = {4 * size['dim']}\nn_layers = {size['layers']}\n"
     )
     (folder / "text.toml").write_text(f'{common}[dataset]\ndata_dirs = ["text.jsonl"]\n')
-    (folder / "chat.toml").write_text(f'{common}[dataset]\ndata_dirs = ["chats.jsonl"]\n[sft]\n')
+    sft = '[sft]\nim_start_token = "<bos>"\nim_end_token = "<eos>"\n'
+    (folder / "chat.toml").write_text(f'{common}[dataset]\ndata_dirs = ["chats.jsonl"]\n{sft}')
 
 
 def timings(folder: Path, size: dict[str, int]) -> Iterator[tuple[str, float]]:
