@@ -68,5 +68,6 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         return torch.cat([rotate(x[..., :width], cos, sin), x[..., width:]], -1)
     # The halves trade places by a flip, which unlike a concatenation fuses with what is around it.
     halves = x.float().unflatten(-1, (2, -1))
-    rotated = halves * cos[..., None, :] + halves.flip(-2) * torch.stack([-sin, sin], -2)
+    signs = torch.arange(-1, 2, 2, device=x.device)[:, None]
+    rotated = halves * cos[..., None, :] + halves.flip(-2) * (signs * sin[..., None, :])
     return rotated.flatten(-2).to(x.dtype)
