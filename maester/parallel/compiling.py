@@ -50,13 +50,13 @@ def backward(loss: Tensor, settings: ParallelSettings) -> None:
 
 
 def block_options(settings: ParallelSettings) -> dict[str, Any] | None:
-    """Returns Inductor's options for a block.
-
-    They start context parallelism's collectives early and wait for them late.
-    """
-    if settings.context_parallel_degree == 1 or settings.compile_backend != "inductor":
+    """Returns Inductor's options for a block."""
+    if settings.compile_backend != "inductor":
         return None
-    return {
-        "reorder_for_compute_comm_overlap": True,
-        "reorder_for_compute_comm_overlap_passes": ["sink_waits", "raise_comms"],
-    }
+    # Inductor stores a value with several users if it takes over 30 operations or 4 reads. Those
+    # around a block's norms and RoPE are cheaper to compute again than to write and read.
+    options: dict[str, Any] = {"realize_opcount_threshold": 64, "realize_reads_threshold": 8}
+    if settings.context_parallel_degree > 1:  # Its collectives start early, and are awaited late.
+        options["reorder_for_compute_comm_overlap"] = True
+        options["reorder_for_compute_comm_overlap_passes"] = ["sink_waits", "raise_comms"]
+    return options
