@@ -24,7 +24,9 @@ from maester.data.tokenizer import Tokenizer, load_tokenizer
 from maester.data.toy import build_toy_corpus
 
 LANES, SOURCES, READERS, RESUMED_LANES = 128, 30, 16, 512
-FILES, MEGABYTES, RANKS = [2500, 25_000], [2, 20], [64, 512, 4096]
+FILES, MEGABYTES = [2500, 25_000], [2, 20]
+RANKS = [64, 512]
+"""One process holds the sockets of all these ranks, so many more would run out of files."""
 DOCUMENTS = 24_000
 """Of a source, which is then too large to be read whole."""
 
