@@ -13,6 +13,7 @@ from maester.kernels.plain_attention import register_attention
 from maester.torch_compat import softmax_backward
 
 _TILE = 128
+_GROUP_SCORES = 2**19
 
 
 @torch.library.custom_op("maester::tiled_attention", mutates_args=())
@@ -21,11 +22,10 @@ def tiled_attention(
 ) -> Tensor:
     """Query i sees keys `first[:, i]` to `last[:, i]`. The shapes are those of `attention`."""
     result = q.new_empty(q.shape)
-    for row in range(q.size(0)):
-        values = v[row].transpose(0, 1).contiguous()
-        keys = k[row].transpose(0, 1).contiguous()
-        for tile, seen, _, weights in _tiles(q[row], keys, first, last, row, scale):
-            _unfold_heads(weights @ values[:, seen], result[row, tile])
+    for rows in _row_groups(q, k, first):
+        keys, values = _by_head(k[rows]), _by_head(v[rows])
+        for tile, seen, _, weights in _tiles(q[rows], keys, first, last, rows.start, scale):
+            _unfold_heads(weights @ values[:, seen], result[rows, tile])
     return result
 
 
@@ -35,19 +35,31 @@ def _backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Recomputes each tile's weights, so that forward need keep none."""
     grad_q, grad_k, grad_v = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
-    for row in range(q.size(0)):
-        values = v[row].transpose(0, 1).contiguous()
-        keys = k[row].transpose(0, 1).contiguous()
+    for rows in _row_groups(q, k, first):
+        keys, values = _by_head(k[rows]), _by_head(v[rows])
         sum_k, sum_v = torch.zeros(2, *keys.shape, dtype=torch.float32, device=k.device)
-        for tile, seen, queries, weights in _tiles(q[row], keys, first, last, row, scale):
-            grad_tile = _fold_heads(grad[row, tile], keys.size(0))
+        for tile, seen, queries, weights in _tiles(q[rows], keys, first, last, rows.start, scale):
+            grad_tile = _fold_heads(grad[rows, tile], keys.size(0))
             sum_v[:, seen].add_(weights.mT @ grad_tile)
             grad_weights = grad_tile @ values[:, seen].mT
             grad_scores = softmax_backward(grad_weights, weights)
-            _unfold_heads(_scaled_matmul(grad_scores, keys[:, seen], scale), grad_q[row, tile])
+            _unfold_heads(_scaled_matmul(grad_scores, keys[:, seen], scale), grad_q[rows, tile])
             sum_k[:, seen].add_(_scaled_matmul(grad_scores.mT, queries, scale))
-        grad_k[row], grad_v[row] = sum_k.transpose(0, 1), sum_v.transpose(0, 1)
+        _unfold_heads(sum_k, grad_k[rows])
+        _unfold_heads(sum_v, grad_v[rows])
     return grad_q, grad_k, grad_v
+
+
+def _row_groups(q: Tensor, k: Tensor, first: Tensor) -> Iterator[slice]:
+    """Yields the sequences to take at once: several if they are short and have the same mask."""
+    scores = q.size(2) * min(_TILE, q.size(1)) * k.size(1)
+    size = max(1, _GROUP_SCORES // scores) if first.size(0) == 1 else 1
+    return (slice(start, start + size) for start in range(0, q.size(0), size))
+
+
+def _by_head(x: Tensor) -> Tensor:
+    """Turns (rows, keys, kv_heads, dim) into (rows * kv_heads, keys, dim)."""
+    return x.transpose(1, 2).flatten(0, 1).contiguous()
 
 
 def _tiles(
@@ -55,15 +67,15 @@ def _tiles(
 ) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
     """Yields each tile's slice, the keys that it sees, its queries, and its attention weights.
 
-    q is (queries, heads, dim), and `keys` are (kv_heads, keys, dim). The weights are (kv_heads,
-    tile * group, seen keys).
+    q is (rows, queries, heads, dim), and all its rows have the mask of that `row`. `keys` are
+    (rows * kv_heads, keys, dim). The weights are (rows * kv_heads, tile * group, seen keys).
     """
     first, last = first[row % first.size(0), :, None], last[row % last.size(0), :, None]
-    for start in range(0, q.size(0), _TILE):
+    for start in range(0, q.size(1), _TILE):
         tile = slice(start, start + _TILE)
         low, all_from = map(int, first[tile].aminmax())
         all_until, high = map(int, last[tile].aminmax())
-        queries = _fold_heads(q[tile], keys.size(0))
+        queries = _fold_heads(q[:, tile], keys.size(0))
         scores = _scaled_matmul(queries, keys[:, low : high + 1].mT, scale)
         by_query = scores.view(keys.size(0), len(first[tile]), -1, scores.size(-1))
         # All of the tile sees the keys in the middle; only the two edges need a mask.
@@ -80,14 +92,19 @@ def _scaled_matmul(a: Tensor, b: Tensor, scale: float) -> Tensor:
     return a.new_empty(*a.shape[:2], b.size(2)).baddbmm_(a, b, beta=0, alpha=scale)
 
 
-def _fold_heads(x: Tensor, kv_heads: int) -> Tensor:
-    """Turns (tile, heads, dim) into (kv_heads, tile * group, dim), for one matmul a key head."""
-    return x.unflatten(1, (kv_heads, -1)).transpose(0, 1).flatten(1, 2).contiguous()
+def _fold_heads(x: Tensor, matmuls: int) -> Tensor:
+    """Turns (rows, tile, heads, dim) into (rows * kv_heads, tile * group, dim).
+
+    That gives one of the `matmuls` to each key head of each row.
+    """
+    by_head = x.unflatten(2, (matmuls // x.size(0), -1)).transpose(1, 2)
+    return by_head.reshape(matmuls, -1, x.size(-1)).contiguous()
 
 
 def _unfold_heads(x: Tensor, out: Tensor) -> None:
     """Undoes `_fold_heads`, and writes the result into `out`."""
-    out.unflatten(1, (x.size(0), -1)).copy_(x.unflatten(1, (out.size(0), -1)).transpose(0, 1))
+    by_head = out.unflatten(2, (x.size(0) // out.size(0), -1)).transpose(1, 2)
+    by_head.copy_(x.view(by_head.shape))
 
 
 register_attention(tiled_attention, _backward)
