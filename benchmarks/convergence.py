@@ -1,85 +1,121 @@
-"""The time to a validation loss on the demo's corpus: the default groups against AdamW alone."""
+"""The default recipe against published ones and a tuned AdamW, and a ladder's prediction."""
 
 import argparse
+import itertools
 import statistics
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
-from typing import Any
+from functools import partial
 
-import numpy as np
-from matplotlib.figure import Figure
+from benchmarks import small_runs
+from benchmarks.ladder import show_prediction
+from benchmarks.measuring import describe_machine
+from benchmarks.published import show_published
+from benchmarks.small_runs import SEQ_LEN, SEQUENCES, Runs, Settings, model_of
 
-from benchmarks.measuring import (
-    IMAGES,
-    PRECISION,
-    demo_pool,
-    image_folder,
-    optimizer_groups,
-    train_demo,
-)
-
-Rates = tuple[float | None, float]
-"""Muon's, if it takes part, and AdamW's."""
-Runs = dict[Rates, list[dict[str, Any]]]
-STARTS: list[Rates] = [(0.005, 0.01), (None, 0.002)]
-_LOSS = "eval/held-out/loss"
-
-
-def tune(pool: ProcessPoolExecutor, starts: list[Rates], steps: int) -> tuple[list[Rates], Runs]:
-    """From each start, halve or double one rate at a time until no neighbour ends lower."""
-    runs: Runs = {}
-    settings = {"train_num_steps": steps, "log_freq": 2, "mixed_precision_param": PRECISION}
-    settings |= {"eval_interval": max(1, steps // 10), "eval_num_batches": 8}
-    while wanted := [each for best in starts for each in _around(best) if each not in runs]:
-        jobs = [settings | {"optimizer_groups": optimizer_groups(*rates)} for rates in wanted]
-        for rates, metrics in zip(wanted, pool.map(train_demo, jobs), strict=True):
-            runs[rates] = metrics
-            print(f"{_name(rates)}: {metrics[-1][_LOSS]:.3f}", flush=True)
-        starts = [min(_around(best), key=lambda x: runs[x][-1][_LOSS]) for best in starts]
-    return starts, runs
+SHARES = (0.5, 0.6)
+"""The default trains on these shares of AdamW's tokens."""
+CHOICES: dict[str, list[float]] = {
+    "lr": [float(f"{0.0005 * 2 ** (n / 2):.2g}") for n in range(15)],
+    "warmup": [0.02, 0.05, 0.1, 0.2, 0.4, 0.6],
+    "cooldown": [0.15, 0.3, 0.6, 1.0],
+    "beta1": [0.2, 0.4, 0.6, 0.8, 0.9, 0.95],
+    "weight_decay": [0.0, 0.1, 0.3, 1.0],
+}
+"""AdamW is tuned over these. The warmup and the cooldown are shares of the run."""
+Choice = dict[str, float]
+_FIRST_CHOICE: Choice = {"warmup": 0.2, "cooldown": 0.6, "beta1": 0.6, "weight_decay": 0.1}
 
 
-def _around(rates: Rates) -> list[Rates]:
-    muon, adamw = rates
-    of_muon: list[Rates] = [(muon * factor, adamw) for factor in (0.5, 2)] if muon else []
-    return [*of_muon, *((muon, adamw * factor) for factor in (1, 0.5, 2))]
+def adamw(choice: Choice, steps: int) -> Settings:
+    """Returns the settings of AdamW alone, with a linear decay to 0. It decays only matrices."""
+    options = {"lr": choice["lr"], "betas": [choice["beta1"], 0.95], "eps": 1e-9, "fused": True}
+    groups = [
+        {"opt_class": "torch.optim.AdamW", "opt_cfg": options | {"weight_decay": decay}} | only
+        for decay, only in ((choice["weight_decay"], {"min_dim": 2}), (0.0, {}))
+    ]
+    return {
+        "optimizer_groups": groups,
+        "train_num_steps": steps,
+        "warmup_ratio": choice["warmup"],
+        "cooldown_steps": max(1, round(choice["cooldown"] * steps)),
+    }
 
 
-def _name(rates: Rates) -> str:
-    return f"Muon {rates[0]:g} with AdamW {rates[1]:g}" if rates[0] else f"AdamW {rates[1]:g} alone"
+def tuned(runs: Runs, model: Settings, steps: int, best: Choice) -> Choice:
+    """Moves one setting at a time to a neighbouring value while that lowers the first seed's loss.
+
+    The rate is tuned first, and again after the others.
+    """
+
+    def loss(choice: Choice) -> float:
+        return runs.loss(model | adamw(choice, steps) | {"seed": 0})
+
+    for name in [*CHOICES, "lr"]:
+        values, start = CHOICES[name], best
+        for direction in (1, -1):
+            index = values.index(best[name]) + direction
+            while 0 <= index < len(values) and loss(best | {name: values[index]}) < loss(best):
+                best = best | {name: values[index]}
+                index += direction
+            if best != start:
+                break
+    return best
 
 
-def draw(best: list[Rates], runs: Runs, out: Path) -> None:
-    """The loss to reach is the worse of the two best at the end. Validating counts as no time."""
-    target = max(runs[rates][-1][_LOSS] for rates in best)
-    figure = Figure(figsize=(7, 3.2), layout="constrained")
-    axes = figure.subplots()
-    for colour, chosen in zip(("C0", "C1"), best, strict=True):
-        kin = {rates: run for rates, run in runs.items() if bool(rates[0]) == bool(chosen[0])}
-        pace = statistics.median(line["step_seconds"] for run in kin.values() for line in run)
-        for rates, run in kin.items():
-            steps, losses = np.array([(x["step"], x[_LOSS]) for x in run if _LOSS in x]).T
-            if rates != chosen:
-                axes.plot(steps * pace, losses, color=colour, alpha=0.2, linewidth=0.8)
-                continue
-            step = np.interp(-target, -np.minimum.accumulate(losses), steps)
-            axes.plot(steps * pace, losses, ".-", color=colour, label=_name(rates))
-            axes.plot(step * pace, target, "*", color=colour, markersize=13)
-            print(f"{_name(rates)} reaches {target:.3f} at step {step:.0f}: {step * pace:.1f} s")
-    axes.axhline(target, color="grey", linestyle=":")
-    axes.set(xlabel="seconds of training", ylabel="validation loss")
-    axes.legend()
-    figure.savefig(out / "time-to-loss.png", dpi=90)
+def best_gain(runs: Runs, default: Settings, seeds: int) -> str:
+    """Says which halving or doubling of one of the default's rates does best, and by how much."""
+    groups = runs.resolved(default).optimizers.optimizer_groups
+    unchanged = statistics.fmean(runs.losses(default, seeds))
+    changes = {}
+    for (number, group), factor in itertools.product(enumerate(groups), (0.5, 2)):
+        rate = {f"optimizer_groups.{number}.opt_cfg.lr": group.opt_cfg["lr"] * factor}
+        name = f"{group.opt_class.rpartition('.')[2]} x {factor}"
+        changes[name] = statistics.fmean(runs.losses(default | rate, seeds)) / unchanged - 1
+    name = min(changes, key=changes.__getitem__)
+    return f"{changes[name]:+.1%} ({name})"
+
+
+def rows_of(runs: Runs, options: argparse.Namespace, family: str, width: int) -> list[str]:
+    model = model_of(family, width)
+    choice = _FIRST_CHOICE | {"lr": min(CHOICES["lr"], key=lambda x: abs(x - 0.045 / width**0.5))}
+    rows = []
+    for steps in options.steps:
+        choice = tuned(runs, model, steps, choice)
+        defaults = [model | {"train_num_steps": round(share * steps)} for share in SHARES]
+        losses = [runs.losses(x, options.seeds) for x in (model | adamw(choice, steps), *defaults)]
+        cells = [
+            *(family, width, f"{steps * SEQUENCES * SEQ_LEN / 1e6:.2f}M"),
+            ", ".join(f"{choice[name]:g}" for name in CHOICES),
+            *(f"{statistics.fmean(x):.3f} ± {(max(x) - min(x)) / 2:.3f}" for x in losses),
+            best_gain(runs, defaults[-1], options.seeds),
+        ]
+        rows.append(f"| {' | '.join(map(str, cells))} |")
+    return rows
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=200)
-    parser.add_argument("--out", type=Path, default=IMAGES, help="the folder to draw into")
+    parser.add_argument("--families", nargs="+", default=["llama3", "gemma3"])
+    parser.add_argument("--widths", type=int, nargs="+", default=[64, 96, 128])
+    parser.add_argument("--steps", type=int, nargs="+", default=[160, 320], help="AdamW's")
+    small_runs.add_options(parser)
     options = parser.parse_args()
-    out = image_folder(options.out)
-    with demo_pool() as pool:
-        draw(*tune(pool, STARTS, options.steps), out)
+    runs = Runs.prepared(options)
+
+    show_published()
+    print(f"\n{describe_machine()}, {runs.text_bytes / 1e6:.1f} MB of text")
+    print(f"Validation losses are the mean of {options.seeds} seed(s), ± half their range.\n")
+    header = [
+        *("Family", "Width", "Tokens", f"AdamW's {', '.join(CHOICES)}", "Tuned AdamW"),
+        *(f"Default at {share:.0%}" for share in SHARES),
+        "Best change of a rate",
+    ]
+    print(f"| {' | '.join(header)} |\n|{'---|' * len(header)}", flush=True)
+    models = list(itertools.product(options.families, options.widths))
+    with small_runs.pool() as pool:
+        for rows in pool.map(partial(rows_of, runs, options), *zip(*models, strict=True)):
+            print("\n".join(rows), flush=True)
+    print()
+    show_prediction(runs, options.seeds)
 
 
 if __name__ == "__main__":

@@ -106,7 +106,8 @@ def image_folder(path: Path) -> Path:
 
 
 def optimizer_groups(muon_rate: float | None, adamw_rate: float) -> list[dict[str, Any]]:
-    """The default groups at these rates. Without Muon's, AdamW has all parameters."""
+    """Muon and AdamW at these fixed rates. Without Muon's, AdamW has all parameters."""
     muon, adamw = (group.model_dump() for group in OptimizerSettings().optimizer_groups)
-    muon["opt_cfg"]["lr"], adamw["opt_cfg"]["lr"] = muon_rate, adamw_rate
+    muon["opt_cfg"] = {"lr": muon_rate}
+    adamw["opt_cfg"] |= {"lr": adamw_rate, "betas": [0.9, 0.95], "weight_decay": 0.0}
     return [muon, adamw] if muon_rate else [adamw]

@@ -1,52 +1,52 @@
-"""The time to a validation loss with each of Muon's options, for a small Llama."""
+"""What each option that other recipes use does to the default's validation loss, at two widths."""
 
 import argparse
 import statistics
-from typing import Any
+from functools import partial
 
-import numpy as np
-
-from benchmarks.measuring import PRECISION, demo_pool, describe_machine, spread, train_demo
+from benchmarks import small_runs
+from benchmarks.measuring import describe_machine
+from benchmarks.small_runs import Runs, Settings, model_of
 
 _OF_MUON = "optimizer_groups.0.opt_cfg"
-OPTIONS: dict[str, dict[str, Any]] = {
-    "None": {},
+OPTIONS: dict[str, Settings] = {
     "`cautious = true`": {f"{_OF_MUON}.cautious": True},
     "`normuon_beta = 0.95`": {f"{_OF_MUON}.normuon_beta": 0.95},
-    "`qk_clip_threshold = 1`": {"qk_clip_threshold": 1},  # Without it, the logits stay below 2.
+    '`adjust_lr_fn = "match_rms_adamw"`': {f"{_OF_MUON}.adjust_lr_fn": "match_rms_adamw"},
+    "`document_masking = true`": {"document_masking": True},
+    "The groups and the cosine of `gemma3_1b_cosine`": {
+        **{f"{_OF_MUON}.lr": 0.02, f"{_OF_MUON}.momentum": 0.95, f"{_OF_MUON}.wd": 0.01},
+        "optimizer_groups.1.opt_cfg": {"lr": 3e-4, "betas": [0.9, 0.95], "weight_decay": 0.0},
+        "scheduler": "linear_warmup_cosine",
+    },
 }
-_LOSS = "eval/held-out/loss"
 
 
-def steps_to(target: float, run: list[dict[str, Any]]) -> float:
-    steps, losses = np.array([(x["step"], x[_LOSS]) for x in run if _LOSS in x]).T
-    return float(np.interp(-target, -np.minimum.accumulate(losses), steps))
+def changes(runs: Runs, options: argparse.Namespace, width: int) -> list[str]:
+    """Returns each option's mean change of the loss, and the range of that over the seeds."""
+    default = model_of("llama3", width) | {"train_num_steps": options.steps}
+    before = runs.losses(default, options.seeds)
+    cells = []
+    for settings in OPTIONS.values():
+        after = runs.losses(default | settings, options.seeds)
+        shares = [new / old - 1 for new, old in zip(after, before, strict=True)]
+        cells.append(f"{statistics.fmean(shares):+.1%} ({min(shares):+.1%} to {max(shares):+.1%})")
+    return cells
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=150)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--widths", type=int, nargs="+", default=[64, 128])
+    parser.add_argument("--steps", type=int, default=192)
+    small_runs.add_options(parser)
     options = parser.parse_args()
-
-    shared = {"model_name": "llama3", "mixed_precision_param": PRECISION, f"{_OF_MUON}.wd": 0.1}
-    shared |= {"train_num_steps": options.steps, "log_freq": 2, "eval_num_batches": 4}
-    shared |= {"eval_interval": max(1, options.steps // 10)}
-    seeds = range(options.seeds)
-    jobs = [shared | own | {"seed": seed} for seed in seeds for own in OPTIONS.values()]
-    with demo_pool() as pool:
-        runs = list(pool.map(train_demo, jobs))
-
-    target = max(run[-1][_LOSS] for run in runs)
-    print(f"{describe_machine()}\n\n| Option | Last loss | Steps to {target:.2f} ", end="")
-    print("| Seconds a step | Seconds to that loss |\n|---|---|---|---|---|")
-    for number, name in enumerate(OPTIONS):
-        own = runs[number :: len(OPTIONS)]
-        pace = statistics.median(line["step_seconds"] for run in own for line in run)
-        steps, ends = [steps_to(target, run) for run in own], [run[-1][_LOSS] for run in own]
-        cells = spread(ends, ".3f"), spread(steps, ".0f"), f"{pace:.3f}"
-        print(f"| {name} | {' | '.join(cells)} | {statistics.median(steps) * pace:.1f} |")
-    print(f"\nHeads clipped in logged steps: {sum(x.get('clipped_heads', 0) for x in runs[-1])}")
+    runs = Runs.prepared(options)
+    with small_runs.pool() as pool:
+        columns = list(pool.map(partial(changes, runs, options), options.widths))
+    header = ["Option", *(f"Width {width}" for width in options.widths)]
+    print(f"{describe_machine()}\n\n| {' | '.join(header)} |\n|{'---|' * len(header)}")
+    for row in zip(OPTIONS, *columns, strict=True):
+        print(f"| {' | '.join(row)} |")
 
 
 if __name__ == "__main__":

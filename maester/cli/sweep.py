@@ -5,7 +5,8 @@ import shlex
 from maester.cli.arguments import Parser, positive, warn_once
 from maester.cli.spawn import spawn_ranks
 from maester.cli.status import print_results
-from maester.cluster.sweep import Sweep, describe, submit_points, sweep_root, write_sweep
+from maester.cluster.grid import describe
+from maester.cluster.sweep import Sweep, submit_points, sweep_root, write_sweep
 from maester.errors import UserError, printable
 from maester.slurm import queued, require_sbatch
 
@@ -16,7 +17,7 @@ def run(words: list[str]) -> int:
     parser.add_argument("file", metavar="FILE", help="a config with a [sweep] table")
     parser.add_argument("--local", action="store_true", help="run them here in turn, not by SLURM")
     parser.add_argument("--nproc", type=positive, metavar="N", help="the ranks of a local job")
-    parser.add_argument("--at-once", type=positive, metavar="N", help="SLURM runs at most N")
+    parser.add_argument("--at-once", type=positive, metavar="N", help="at most N of an array")
     parser.add_argument("--retry", action="store_true", help="only the failed points, as they were")
     parser.add_argument(
         "--dry-run",
@@ -51,11 +52,9 @@ def run(words: list[str]) -> int:
         return 0
     if ranks:
         return _run_here(sweep, numbers, ranks)
-    slurm_job = submit_points(sweep, numbers, arguments.at_once)
-    print(
-        f"Submitted {len(numbers)} point(s) as SLURM job {slurm_job}. "
-        f"See `maester status {shlex.quote(str(sweep.root))}`."
-    )
+    for slurm_job, count in submit_points(sweep, numbers, arguments.at_once):
+        print(f"Submitted {count} point(s) as SLURM job {slurm_job}.")
+    print(f"See `maester status {shlex.quote(str(sweep.root))}`.")
     return 0
 
 

@@ -1,6 +1,6 @@
 """A grid of jobs in one folder, each in a subfolder named by its number."""
 
-import itertools
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from maester.cluster.code import with_copied_plugins, write_script_and_code
+from maester.cluster.grid import Point, describe, points_of
 from maester.cluster.script import render_script
 from maester.cluster.site import Site
 from maester.cluster.status import Status, status_of
@@ -23,7 +24,6 @@ from maester.cluster.submit import (
     write_job,
 )
 from maester.config import Config, load_config
-from maester.config.cluster import ClusterSettings
 from maester.config.loading import CONFIG_FILE, is_job_folder, load_with_grid
 from maester.errors import UserError, Warn
 from maester.files import read_stored, write_stored, writing
@@ -38,17 +38,6 @@ if TYPE_CHECKING:
     from maester.resolve.spec import JobSpec
 
 FORMAT_VERSION = 1
-_SHARED = {
-    *ClusterSettings.model_fields,
-    "job_name",
-    "dump_dir",
-    "checkpoint_mirror",
-    "load_config",
-    "plugins",
-}
-_MOST_POINTS = 1000
-
-Point = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -116,7 +105,7 @@ def write_sweep(
     site = None if local_ranks else site_for(base)
 
     jobs: dict[int, JobSpec] = {}
-    for point in _points(grid, source):
+    for point in points_of(grid, source):
         if point not in sweep.points:
             sweep.points.append(point)
         number = sweep.points.index(point)
@@ -145,7 +134,8 @@ def write_sweep(
     script = None
     if site and jobs:
         plugins = absolute_plugins(base.plugins)
-        configs = [job.stored.changed(time=job.stored.time or time) for job in jobs.values()]
+        shared = {"time": base.time or time, "num_nodes": base.num_nodes}
+        configs = [job.stored.changed(**shared) for job in jobs.values()]
         text = render_script(configs, site, sweep.root, _array(list(jobs), limit))
         script = write_script_and_code(text, sweep.root, plugins)
     for job in jobs.values():
@@ -168,53 +158,42 @@ def _has_finished(job: "JobSpec") -> bool:
 
 
 def _plan(jobs: list["JobSpec"], site: Site, dry_run: bool, say: Say, warn: Warn) -> str:
-    """Summarizes the first job, checks the disk for all, and returns their time limit."""
+    """Summarizes the first job, checks the disk for all, and returns the time limit for those
+    that have none of their own."""
     from maester.cluster.resources import PlannedJob, time_limit
 
     planned = [PlannedJob(job, site) for job in jobs]
-    time = time_limit(planned, site)
-    summarize(planned[0], site, time, say, warn)
+    time = time_limit([job for job in planned if not job.config.time] or planned, site)
+    summarize(planned[0], site, planned[0].config.time or time, say, warn)
     check_disk(planned, dry_run, warn)
     return time
 
 
-def submit_points(sweep: Sweep, numbers: list[int], limit: int | None) -> str:
-    """Queues those points as a job array, and returns the SLURM job's id."""
+def submit_points(sweep: Sweep, numbers: list[int], limit: int | None) -> Iterator[tuple[str, int]]:
+    """Queues those points, as a job array for each number of nodes and time limit.
+
+    Yields each array's id, with its number of points.
+    """
     require_sbatch()
     script = sweep.root / SCRIPT_FILE
     if not script.exists():
         raise UserError(f"{sweep.root} has only run locally. Add --local, or leave out --retry.")
-    return queue_script(script, f"--array={_array(numbers, limit)}")
+    arrays = defaultdict(list)
+    for number in numbers:
+        arrays[_allocation(sweep, number)].append(number)
+    for options, own in arrays.items():
+        yield queue_script(script, f"--array={_array(own, limit)}", *options), len(own)
 
 
-def describe(point: Point) -> str:
-    return ", ".join(f"{name} = {value}" for name, value in point.items())
+def _allocation(sweep: Sweep, number: int) -> tuple[str, ...]:
+    """Returns the options for sbatch by which a point departs from the sweep's script."""
+    point, config = sweep.points[number], load_config(sweep.folder(number))
+    options = [f"--nodes={config.num_nodes}"] if "num_nodes" in point else []
+    if "time" in point and config.time:
+        options += [f"--time={config.time}", f"--signal=USR1@{config.stop_margin}"]
+    return tuple(options)
 
 
 def _array(numbers: list[int], limit: int | None) -> str:
     """Returns the value of sbatch's --array for those points, of which `limit` may run at once."""
     return ",".join(map(str, sorted(numbers))) + (f"%{limit}" if limit else "")
-
-
-def _points(grid: Any, source: str) -> list[Point]:
-    """Checks a [sweep] table, and returns every combination of its values."""
-    axes = dict(_flattened(grid, "")) if isinstance(grid, dict) else {}
-    if not axes:
-        raise UserError(f"{source} needs a [sweep] table of settings with lists, as seed = [1, 2].")
-    for name, values in axes.items():
-        if not (isinstance(values, list) and values):
-            raise UserError(f"{source}: sweep.{name} should be a list of the values to try.")
-        if name in _SHARED:
-            raise UserError(f"{source}: sweep.{name} must be the same for all points.")
-    combinations = list(itertools.islice(itertools.product(*axes.values()), _MOST_POINTS + 1))
-    if len(combinations) > _MOST_POINTS:
-        raise UserError(f"{source} has over {_MOST_POINTS} points, the usual limit of a job array.")
-    return [dict(zip(axes, values, strict=True)) for values in combinations]
-
-
-def _flattened(table: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
-    for key, value in table.items():
-        if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key}.")
-        else:
-            yield prefix + key, value

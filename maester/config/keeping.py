@@ -8,14 +8,15 @@ from collections.abc import Collection
 from typing import Any
 
 from maester.config.fields import Group
-from maester.config.loading import on_top_of
-from maester.config.settings import Config, ObjectiveSettings, OptimizerSettings
+from maester.config.loading import LENGTHS, on_top_of
+from maester.config.settings import Config, ObjectiveSettings, OptimizerGroup, OptimizerSettings
 from maester.urls import absolute
 
 KEPT = (
     *OptimizerSettings.model_fields,
     *ObjectiveSettings.model_fields,
-    *("seed", "seq_len", "train_num_steps", "num_epochs", "document_masking", "train_batch_size"),
+    *LENGTHS,
+    *("seed", "seq_len", "document_masking", "train_batch_size"),
     *("max_grad_norm", "qk_clip_threshold", "label_smoothing", "z_loss_weight"),
     *("mixed_precision_param", "mixed_precision_reduce", "enable_float8", "float8_recipe"),
     *("model", "dataset", "sft", "lora", "distillation", "speech"),
@@ -49,12 +50,18 @@ def kept_settings(config: Config, earlier: Config, names: Collection[str] = KEPT
             kept |= _differing(config, earlier, [name])
     if "optimizer_groups" not in config.model_fields_set:  # Their default follows from the job.
         kept |= earlier.model_dump(include={"optimizer_groups"})
+    if "scheduler" in config.model_fields_set and config.scheduler != earlier.scheduler:
+        kept.pop("cooldown_ratio", None)  # It may be the other scheduler's default.
+        if not config.cools_down:
+            kept.pop("cooldown_steps", None)
+        if not config.decays:
+            kept.pop("min_lr_ratio", None)
     for name in ("scheduler", "objective"):  # Naming another one withdraws its arguments.
         if f"{name}_cfg" in kept:
             kept[name] = getattr(earlier, name)
     if "train_batch_size" in names and not _BATCH_SETTINGS & config.model_fields_set:
         kept["global_batch_size"] = earlier.global_batch_size
-    if earlier.num_epochs:  # The steps follow from that.
+    if earlier.num_epochs or earlier.train_num_tokens:  # The steps follow from that.
         kept.pop("train_num_steps", None)
     return kept
 
@@ -62,7 +69,21 @@ def kept_settings(config: Config, earlier: Config, names: Collection[str] = KEPT
 def with_kept_settings(config: Config, earlier: Config, names: Collection[str] = KEPT) -> Config:
     """Returns the config with those of the `names` that it leaves unset taken from `earlier`."""
     kept = kept_settings(config, earlier, names)
+    if any(group.undecided for group in config.optimizer_groups) and "optimizer_groups" not in kept:
+        config = config.changed(optimizer_groups=_as_decided(config, earlier))
     return on_top_of(kept, config) if kept else config
+
+
+def _as_decided(config: Config, earlier: Config) -> list[OptimizerGroup]:
+    """Returns the config's groups with the earlier values in place of "auto"."""
+    groups = list(config.optimizer_groups)
+    for number, (now, before) in enumerate(zip(groups, earlier.optimizer_groups, strict=False)):
+        if now.opt_class == before.opt_class:
+            values = {
+                name: before.opt_cfg[name] for name in now.undecided if name in before.opt_cfg
+            }
+            groups[number] = now.changed(opt_cfg=now.opt_cfg | values)
+    return groups
 
 
 def _differing(now: Group, before: Group, names: Collection[str]) -> dict[str, Any]:

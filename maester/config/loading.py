@@ -8,6 +8,7 @@ mistake is reported with the name of the layer that made it.
 import copy
 import re
 from collections.abc import Mapping
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
@@ -34,12 +35,14 @@ _COMMAND_LINE = "the command line"
 
 Table = dict[str, Any]
 
+LENGTHS = ("train_num_steps", "train_num_tokens", "num_epochs")
+"""Each of these settings gives the run's length."""
+
 # Setting the first of a pair withdraws what an earlier layer said of the second.
 _SUPERSEDES = [
-    ("warmup_steps", "warmup_ratio"),
-    ("warmup_ratio", "warmup_steps"),
-    ("train_num_steps", "num_epochs"),
-    ("num_epochs", "train_num_steps"),
+    *permutations(("warmup_steps", "warmup_ratio"), 2),
+    *permutations(("cooldown_steps", "cooldown_ratio"), 2),
+    *permutations(LENGTHS, 2),
     ("global_batch_size", "gradient_accumulation_steps"),
     ("scheduler", "scheduler_cfg"),
     ("objective", "objective_cfg"),
@@ -58,10 +61,13 @@ def load_config(source: str | Path, overrides: Mapping[str, Any] | None = None) 
 
 
 def load_with_grid(source: str, overrides: Mapping[str, Any]) -> tuple[Config, Any]:
-    """Loads a config whose file may have a `[sweep]` table, and returns that table beside it."""
+    """Loads a config whose file may have a `[sweep]` table, and returns that table beside it.
+
+    A file without one has that of the file that it extends.
+    """
     layers = _read_layers(_locate(source, Path()), ())
-    grids = [table.pop("sweep", None) for _, table in layers]
-    return _load(layers, overrides), grids[-1]
+    grids = [table.pop("sweep") for _, table in layers if "sweep" in table]
+    return _load(layers, overrides), grids[-1] if grids else None
 
 
 def extended(config: Config, stage: Table) -> Config:
@@ -267,7 +273,7 @@ def _without_derived(table: Table) -> Table:
     # The global batch is what defines the run; on other hardware the accumulation differs.
     if table.get("global_batch_size"):
         table.pop("gradient_accumulation_steps", None)
-    if table.get("num_epochs"):
+    if table.get("num_epochs") or table.get("train_num_tokens"):
         table.pop("train_num_steps", None)
     return table
 

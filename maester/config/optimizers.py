@@ -1,6 +1,6 @@
 """The settings of the optimizers and of the learning-rate schedule."""
 
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import (
     Field,
@@ -12,6 +12,15 @@ from pydantic import (
 
 from maester.config.fields import Fraction, Group
 from maester.errors import UserError
+
+MUON, ADAMW = "maester.optimizers.Muon", "torch.optim.AdamW"
+AUTO_OPTIONS = {MUON: ("lr", "wd", "momentum"), ADAMW: ("lr",)}
+"""These entries of an `opt_cfg` may be "auto", and then follow from the model and the run."""
+COSINE = "linear_warmup_cosine"
+LINEAR_COOLDOWN = "linear_warmup_constant_linear_decay"
+SQRT_COOLDOWN = "linear_warmup_constant_sqrt_decay"
+USUAL_MIN_LR_RATIO, USUAL_COOLDOWN_STEPS = 0.1, 200
+"""These hold for every scheduler but the linear cooldown, if the settings are unset."""
 
 
 class OptimizerGroup(Group):
@@ -30,6 +39,12 @@ class OptimizerGroup(Group):
     def is_frozen(self) -> bool:
         return self.opt_class == "frozen"
 
+    @property
+    def undecided(self) -> list[str]:
+        """Returns the names of the options that are still "auto"."""
+        names = AUTO_OPTIONS.get(self.opt_class, ())
+        return [name for name in names if self.opt_cfg.get(name) == "auto"]
+
     def takes(self, name: str, ndim: int) -> bool:
         included = any(part in name for part in self.include_names or [""])
         excluded = any(part in name for part in self.exclude_names)
@@ -43,22 +58,28 @@ class OptimizerGroup(Group):
 
 
 def _default_groups() -> list[OptimizerGroup]:
-    muon = {"lr": 0.02, "momentum": 0.95, "ns_steps": 5, "wd": 0.01}
-    adamw = {"lr": 3e-4, "betas": [0.9, 0.95], "weight_decay": 0.0, "eps": 1e-9, "fused": True}
+    muon = {"lr": "auto", "momentum": "auto", "ns_steps": 5, "wd": "auto"}
+    adamw = {"lr": "auto", "betas": [0.8, 0.95], "weight_decay": 0.1, "eps": 1e-9, "fused": True}
     return [
         OptimizerGroup(
-            opt_class="maester.optimizers.Muon",
+            opt_class=MUON,
             opt_cfg=muon,
             min_dim=2,
             exclude_names=["tok_embeddings", "output"],
         ),
-        OptimizerGroup(opt_class="torch.optim.AdamW", opt_cfg=adamw),
+        OptimizerGroup(opt_class=ADAMW, opt_cfg=adamw),
     ]
 
 
 def with_peak_lr(groups: list[OptimizerGroup], lr: float) -> list[OptimizerGroup]:
     """Returns the groups with `lr` as the first trained group's rate, and the others in
-    proportion."""
+    proportion.
+
+    Groups with a rate of "auto" come back as they are. Only a preview of a job's stages has those,
+    as the job itself decides the rates first.
+    """
+    if any("lr" in group.undecided for group in groups):
+        return groups
     rates = [group.opt_cfg.get("lr") for group in groups if not group.is_frozen]
     if not rates or not rates[0] or None in rates:
         raise UserError(
@@ -81,21 +102,27 @@ class OptimizerSettings(Group):
     optimizer_groups: list[OptimizerGroup] = Field(default_factory=_default_groups, min_length=1)
     """Tables of `opt_class`, `opt_cfg`, `min_dim`, `exclude_names` and `include_names`. A parameter
     joins the first group that takes it. By default, fresh weights get Muon for all matrices but the
-    embedding and the lm_head, and AdamW for the rest. Trained weights get AdamW alone."""
-    scheduler: str = "linear_warmup_cosine"
-    """`linear_warmup_cosine`, `linear_warmup_linear`, `linear_warmup_constant_sqrt_decay`,
-    `linear_warmup_constant`, `constant`, or the import path of a torch scheduler."""
+    embedding and the lm_head, and AdamW for the rest, at rates that follow from the model's
+    width and the run's length. Trained weights get AdamW alone."""
+    scheduler: str = LINEAR_COOLDOWN
+    """`linear_warmup_constant_linear_decay`, `linear_warmup_cosine`, `linear_warmup_linear`,
+    `linear_warmup_constant_sqrt_decay`, `linear_warmup_constant`, `constant`, or the import path of
+    a torch scheduler. For trained weights the default is `linear_warmup_cosine`."""
     scheduler_cfg: dict[str, Any] = Field(default_factory=dict)
     """The arguments of a torch scheduler."""
     warmup_steps: NonNegativeInt | None = None
     """Steps over which the learning rate rises linearly to its peak. Unset, a tenth of the run, up
-    to 2,000."""
+    to 2,000, or with the default groups for fresh weights a fiftieth, up to 1,000."""
     warmup_ratio: Fraction | None = None
     """The warmup as a share of `train_num_steps`, in place of `warmup_steps`."""
-    cooldown_steps: PositiveInt = 200
-    """The length of the decay in `linear_warmup_constant_sqrt_decay`."""
-    min_lr_ratio: Fraction = 0.1
-    """The share of the learning rate that is left at the last step."""
+    cooldown_steps: PositiveInt | None = None
+    """The length of the decay in the `linear_warmup_constant_*_decay` schedulers. Unset, it is 60%
+    of the run for the linear one, and 200 for the other."""
+    cooldown_ratio: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The cooldown as a share of `train_num_steps`, in place of `cooldown_steps`."""
+    min_lr_ratio: Fraction | None = None
+    """The share of the learning rate that is left at the last step. Unset, it is 0 for
+    `linear_warmup_constant_linear_decay`, and 0.1 for the other schedulers."""
 
     @model_validator(mode="after")
     def _check_lr(self) -> Self:
@@ -105,6 +132,19 @@ class OptimizerSettings(Group):
                 "one of them, or set optimizer_groups.0.opt_cfg.lr"
             )
         return self
+
+    @property
+    def warms_up(self) -> bool:
+        return self.scheduler.startswith("linear_warmup")
+
+    @property
+    def decays(self) -> bool:
+        return self.warms_up and self.scheduler != "linear_warmup_constant"
+
+    @property
+    def cools_down(self) -> bool:
+        """Says whether the rate stays flat until the last `cooldown_steps`."""
+        return self.scheduler in (LINEAR_COOLDOWN, SQRT_COOLDOWN)
 
     def freezes(self, name: str, ndim: int) -> bool:
         """Says whether the first group that takes this parameter is a frozen one."""

@@ -130,6 +130,9 @@ class TrainingSettings(Group):
 
     train_num_steps: limits.Steps = 1000
     """The last step. Raise it to extend a finished job."""
+    train_num_tokens: limits.Tokens | None = None
+    """The run's length in tokens, such as `2e12`, `"2T"` or `"300B"`, in place of
+    `train_num_steps`. The job ends with the step that reaches it."""
     num_epochs: limits.Epochs | None = None
     """The run's length in passes over all the sources' tokens, in place of `train_num_steps`."""
     seq_len: limits.SequenceLength = 8192

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from maester.config.cluster import ClusterSettings
-from maester.config.loading import extended
+from maester.config.loading import LENGTHS, extended
 from maester.config.settings import Config, JobSettings, Stage
 from maester.errors import UserError
 
@@ -38,6 +38,14 @@ class Span:
     def __str__(self) -> str:
         left = f"steps {self.first:,} to {self.last:,}" if self.steps else "no step is left"
         return f"Stage {self.number}: {left}"
+
+
+def require_one_length(config: Config) -> None:
+    """Refuses a config, as a user wrote it, that gives the run's length in two ways."""
+    for own in stage_configs(config):
+        given = [x for x in LENGTHS if x in own.model_fields_set and getattr(own, x) is not None]
+        if len(given) > 1:
+            raise UserError(f"{given[1]} and {given[0]} are both set. Remove one of them.")
 
 
 def stage_configs(config: Config) -> list[Config]:
@@ -88,17 +96,27 @@ def spans_of(
     """Returns the stages that a job has yet to run, after `done` steps and that many `tokens`.
 
     The first may have no step left. `batch_of` gives a stage's global batch size from its number
-    and its config.
+    and its config. A span's config has the `train_num_steps` that any `train_num_tokens` come to.
     """
     configs = stage_configs(config)
+    current = _current_stage(config, configs, done, tokens)
+
+    def tokens_per_step(number: int) -> int:
+        with blaming(config, number):
+            return batch_of(number, configs[number]) * configs[number].seq_len
+
+    for number in range(current, len(configs)):
+        if target := configs[number].train_num_tokens:
+            last = _step_reaching(target, config.stages, current, tokens_per_step, done, tokens)
+            configs[number] = configs[number].changed(train_num_steps=last)
+
     spans: list[Span] = []
-    for number in range(_current_stage(config, configs, done, tokens), len(configs)):
+    for number in range(current, len(configs)):
         own = configs[number]
         to_the_end = Span(number, own, done + 1, own.train_num_steps, configs[:number])
         if number == len(config.stages):
             return [*spans, to_the_end]
-        with blaming(config, number):
-            step_tokens = batch_of(number, own) * own.seq_len
+        step_tokens = tokens_per_step(number)
         boundary, *later_boundaries = (
             _last_step_before(stage, done, tokens, step_tokens) for stage in config.stages[number:]
         )
@@ -127,13 +145,38 @@ def _current_stage(config: Config, configs: list[Config], done: int, tokens: int
     """Returns the number of the stage of the job's next step, or of its last if none is left."""
     current = 0
     for number, stage in enumerate(config.stages, start=1):
-        step = done + 1 if done < configs[number].train_num_steps else done
+        target = configs[number].train_num_tokens
+        goes_on = tokens < target if target else done < configs[number].train_num_steps
+        step = done + 1 if goes_on else done
         has_begun = (
             step >= stage.from_step if stage.from_step else tokens >= (stage.from_tokens or 0)
         )
         if has_begun:
             current = number
     return current
+
+
+def _step_reaching(
+    target: int,
+    stages: list[Stage],
+    number: int,
+    tokens_per_step: Callable[[int], int],
+    done: int,
+    tokens: int,
+) -> int:
+    """Returns the step at which a job that is in stage `number` has trained on `target` tokens.
+
+    It counts each stage's steps at their own size, so that the schedule runs on over a boundary.
+    """
+    size = tokens_per_step(number)
+    last = done + max(0, -((tokens - target) // size))
+    if number == len(stages):
+        return last
+    boundary = max(done, _last_step_before(stages[number], done, tokens, size))
+    if last <= boundary:
+        return last
+    tokens += (boundary - done) * size
+    return _step_reaching(target, stages, number + 1, tokens_per_step, boundary, tokens)
 
 
 def _last_step_before(stage: Stage, done: int, tokens: int, step_tokens: int) -> int:

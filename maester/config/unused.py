@@ -1,19 +1,24 @@
 """Settings that only act when another one turns their feature on."""
 
+from maester.config.optimizers import USUAL_COOLDOWN_STEPS, USUAL_MIN_LR_RATIO
 from maester.config.settings import Config
 
 
 def unused_settings(config: Config) -> list[str]:
     """Returns a warning for each setting that was changed from its default and has no effect."""
-    warms_up = config.scheduler.startswith("linear_warmup")
-    decays = warms_up and config.scheduler != "linear_warmup_constant"
-    cools_down = config.scheduler == "linear_warmup_constant_sqrt_decay"
     selective = config.ac_mode == "selective"
     profiles = config.enable_profiling or config.enable_memory_snapshot
     needs = {
-        "warmup_steps warmup_ratio": (warms_up, "a linear_warmup_* scheduler"),
-        "min_lr_ratio": (decays, "a linear_warmup_* scheduler that decays"),
-        "cooldown_steps": (cools_down, 'scheduler = "linear_warmup_constant_sqrt_decay"'),
+        "warmup_steps warmup_ratio": (config.warms_up, "a linear_warmup_* scheduler"),
+        "min_lr_ratio": (
+            config.decays or config.min_lr_ratio == USUAL_MIN_LR_RATIO,
+            "a linear_warmup_* scheduler that decays",
+        ),
+        "cooldown_steps": (
+            config.cools_down or config.cooldown_steps == USUAL_COOLDOWN_STEPS,
+            "a linear_warmup_constant_*_decay scheduler",
+        ),
+        "cooldown_ratio": (config.cools_down, "a linear_warmup_constant_*_decay scheduler"),
         "selective_ac_option": (selective, 'ac_mode = "selective"'),
         "per_op_sac_force_recompute_mm_shapes_by_fqns": (
             (selective and config.selective_ac_option == "op") or config.ac_mode == "auto",

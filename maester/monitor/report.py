@@ -3,9 +3,7 @@
 Names from a job's config go only into the page's text, where they are escaped, and into no plot.
 """
 
-import io
 import json
-import math
 import re
 import shlex
 from array import array
@@ -18,15 +16,17 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
-from matplotlib import colormaps, rc_context
+from matplotlib import colormaps
 from matplotlib.colors import to_hex
-from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from maester.config import load_config
 from maester.config.loading import flattened
 from maester.job.folder import JobFolder
 from maester.job.history import Event, History
+from maester.monitor.charts import MOST_POINTS, as_svg, new_figure, thinned
+from maester.monitor.ladder import Ladder, Run
+from maester.monitor.ladder_charts import ladder_charts
 from maester.monitor.metrics_file import (
     change_since,
     last_line,
@@ -37,7 +37,6 @@ from maester.monitor.metrics_file import (
 )
 from maester.monitor.spikes import Spike, SpikeFinder
 
-_MOST_POINTS = 600
 # Each metric that matches a pattern gets a chart, with this section and title.
 _CHARTS = {
     "loss": ("Training", "Loss"),
@@ -92,8 +91,13 @@ class _Job:
         return self.points.get(key, [])
 
 
-def report_page(folders: list[Path]) -> str:
-    """Returns the HTML page that compares the jobs in those folders."""
+def report_page(
+    folders: list[Path], ladder: Ladder | None = None, target: Run | None = None
+) -> str:
+    """Returns the HTML page that compares the jobs in those folders.
+
+    If they form a `ladder`, it has their scaling law, and its prediction for the `target`.
+    """
     names = [folder.resolve().name for folder in folders]
     if len(set(names)) < len(names):
         names = list(map(str, folders))
@@ -104,6 +108,8 @@ def report_page(folders: list[Path]) -> str:
     tasks = {task for job in jobs for task in job.settings["evaluation.tasks"]}
     return _TEMPLATES.get_template("report.html.j2").render(
         summary=_summary(jobs, validations, of_named_tasks(scores, tasks)),
+        scaling=ladder.summary(target) if ladder else [],
+        scaling_charts=ladder_charts(ladder, target) if ladder else [],
         samples=_samples(jobs),
         sections=_sections(jobs, keys, scores),
         spikes=_spikes(jobs),
@@ -181,7 +187,7 @@ def _read(folder: Path, name: str, colour: str) -> _Job:
         spikes=sorted(largest, key=lambda each: each.first),
         changes=[each for each in history.events if each["event"] != "start"],
         root=folder,
-        scores={key: _thinned(each) for key, each in scores.items()},
+        scores={key: thinned(each) for key, each in scores.items()},
         samples=last_line(job.samples),
         starting_scores=starting_scores(job.metrics),
     )
@@ -205,11 +211,11 @@ def _points(lines: Iterable[dict[str, Any]]) -> dict[str, list[tuple[int, float]
             if is_shown(key) and value is not None:
                 steps[key].append(line["step"])
                 values[key].append(value)
-    return {key: _thinned(list(zip(steps[key], values[key], strict=True))) for key in steps}
+    return {key: thinned(list(zip(steps[key], values[key], strict=True))) for key in steps}
 
 
 def _by_step(jobs: list[_Job], key: str, may_be_log: bool) -> str:
-    figure, axes = _figure()
+    figure, axes = new_figure()
     for job in (each for each in jobs if each.series(key)):
         points = job.series(key)
         axes.plot(
@@ -223,20 +229,20 @@ def _by_step(jobs: list[_Job], key: str, may_be_log: bool) -> str:
     if may_be_log and values and 0 < min(values) < max(values) / 10:
         axes.set_yscale("log")
     axes.xaxis.get_major_locator().set_params(integer=True, nbins=6)
-    return _svg(figure)
+    return as_svg(figure)
 
 
 def _by_tokens(jobs: list[_Job], key: str) -> str:
-    figure, axes = _figure()
+    figure, axes = new_figure()
     for job in (each for each in jobs if key in each.scores):
         axes.plot(*zip(*job.scores[key], strict=True), color=job.colour, lw=1.2, marker=".")
     axes.xaxis.get_major_locator().set_params(nbins=5)
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))
-    return _svg(figure)
+    return as_svg(figure)
 
 
 def _by_block(job: _Job, keys: list[str]) -> str:
-    figure, axes = _figure()
+    figure, axes = new_figure()
     for number, key in enumerate(keys):
         colour = colormaps["viridis"](0.9 * number / max(1, len(keys) - 1))
         axes.plot(*zip(*job.series(key), strict=True), color=colour, lw=0.7)
@@ -244,7 +250,7 @@ def _by_block(job: _Job, keys: list[str]) -> str:
     if all(value > 0 for key in keys for _, value in job.series(key)):
         axes.set_yscale("log")
     axes.xaxis.get_major_locator().set_params(integer=True, nbins=5)
-    return _svg(figure)
+    return as_svg(figure)
 
 
 def _mark(axes: Any, job: _Job, colour: str, with_spikes: bool) -> None:
@@ -256,46 +262,19 @@ def _mark(axes: Any, job: _Job, colour: str, with_spikes: bool) -> None:
             axes.axvline(step, color=colour, lw=0.8, ls=style)
     peaks = [each.peak for each in job.spikes] if with_spikes else []
     for steps, height, marker in ((job.skips, 0.03, "x"), (peaks, 0.97, "v")):
-        shown = steps[:: len(steps) // _MOST_POINTS + 1]
+        shown = steps[:: len(steps) // MOST_POINTS + 1]
         axes.plot(
             shown, [height] * len(shown), marker, color=colour, transform=axes.get_xaxis_transform()
         )
 
 
 def _by_width(jobs: list[_Job], key: str) -> str:
-    figure, axes = _figure()
+    figure, axes = new_figure()
     for job in (each for each in jobs if each.series(key)):
         axes.plot(job.settings["model.dim"], job.series(key)[-1][1], "o", color=job.colour)
     axes.set_xscale("log", base=2)
     axes.set_ylim(0, 1.2 * axes.get_ylim()[1])
-    return _svg(figure)
-
-
-def _thinned(points: list[tuple[int, float]]) -> list[tuple[int, float]]:
-    """Keeps the last point, and the extremes of each stretch, so that no spike is lost."""
-    size = math.ceil(2 * len(points) / (_MOST_POINTS - 2))
-    stretches = (points[start : start + size] for start in range(0, len(points), size))
-    kept = {pick(each, key=lambda point: point[1]) for each in stretches for pick in (min, max)}
-    return sorted(kept | {points[-1]})
-
-
-def _figure() -> tuple[Figure, Any]:
-    figure = Figure(figsize=(4, 2.4), layout="constrained")
-    axes = figure.subplots()
-    axes.grid(color="#e6e6e6")
-    axes.spines[["top", "right"]].set_visible(False)
-    return figure, axes
-
-
-def _svg(figure: Figure) -> str:
-    text = io.StringIO()
-    with rc_context({"svg.fonttype": "none"}):
-        figure.savefig(
-            text, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"])
-        )
-    document = text.getvalue()
-    element = document[document.index("<svg") :]  # HTML needs no XML header or namespaces.
-    return re.sub(r' xmlns(:\w+)?="[^"]*"', "", element)
+    return as_svg(figure)
 
 
 def _summary(jobs: list[_Job], validations: list[str], scores: list[str]) -> list[list[Any]]:

@@ -30,6 +30,9 @@ class Muon(SkipsOnDevice, Optimizer):
     by `lr * wd`. All ranks must have gradients for the same parameters. A 3-D parameter is a stack
     of matrices, and each of those is orthogonalized by itself.
 
+    With `adjust_lr_fn = "match_rms_adamw"` the scale is 0.2 times the root of max(rows, columns),
+    which gives the update the size of AdamW's at the same rate.
+
     `cautious` decays only the weights that the update shrinks too. `normuon_beta` turns on
     NorMuon's scaling of rows, whose running mean squares keep that share in each step.
     """
@@ -46,7 +49,10 @@ class Muon(SkipsOnDevice, Optimizer):
         wd: float = 0.01,
         cautious: bool = False,
         normuon_beta: float | None = None,
+        adjust_lr_fn: str | None = None,
     ):
+        if adjust_lr_fn not in (None, "original", "match_rms_adamw"):
+            raise ValueError('adjust_lr_fn must be "original" or "match_rms_adamw"')
         if not isinstance(cautious, bool) or not 0 <= (normuon_beta or 0) < 1:
             raise ValueError("cautious must be true or false, and normuon_beta from 0 to below 1")
         if lr < 0 or wd < 0 or not 0 <= momentum < 1:
@@ -60,6 +66,7 @@ class Muon(SkipsOnDevice, Optimizer):
             "wd": wd,
             "cautious": cautious,
             "normuon_beta": normuon_beta,
+            "adjust_lr_fn": adjust_lr_fn,
         }
         super().__init__(params, options)
 
@@ -101,7 +108,7 @@ class Muon(SkipsOnDevice, Optimizer):
             steps = converted(
                 [updates[index] for index in batch], weights[0].dtype, weights[0].device
             )
-            scale = _scale(matrices[batch[0]])
+            scale = _scale(matrices[batch[0]], group.get("adjust_lr_fn"))
             decay = group["wd"] / scale  # The scale below is not to change the decay.
             if group.get("cautious"):
                 steps = [
@@ -141,8 +148,12 @@ class Muon(SkipsOnDevice, Optimizer):
         return getattr(self, "found_inf", None)
 
 
-def _scale(matrix: Tensor) -> float:
-    return max(1, matrix.size(-2) / matrix.size(-1)) ** 0.5
+def _scale(matrix: Tensor, adjust_lr_fn: str | None) -> float:
+    """Returns the factor on the orthogonalized update of a matrix of this whole shape."""
+    rows, columns = matrix.shape[-2:]
+    if adjust_lr_fn == "match_rms_adamw":
+        return 0.2 * max(rows, columns) ** 0.5
+    return max(1, rows / columns) ** 0.5
 
 
 def _batches(matrices: list[Tensor]) -> Iterator[list[int]]:

@@ -51,7 +51,7 @@ def lr_scale(group: OptimizerGroup, spec: ParameterSpec | None) -> float:
         raise UserError(
             f"enable_mup has no rule for {group.opt_class}. Use Muon, SGD, or one like AdamW."
         )
-    if group.opt_cfg.get("adjust_lr_fn") == "match_rms_adamw":  # An option of torch's Muon.
+    if group.opt_cfg.get("adjust_lr_fn") == "match_rms_adamw":
         powers = _MUON_WITH_ADAMW_RMS
     if spec.has_fixed_outputs:
         power = powers.fixed_outputs

@@ -7,23 +7,29 @@ from typing import NamedTuple
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
-from maester.config.settings import OptimizerSettings
+from maester.config.optimizers import (
+    COSINE,
+    LINEAR_COOLDOWN,
+    SQRT_COOLDOWN,
+    USUAL_COOLDOWN_STEPS,
+    USUAL_MIN_LR_RATIO,
+    OptimizerSettings,
+)
 from maester.errors import UserError, first_line
 from maester.optimizers.classes import import_class
-
-_COOLDOWN = "linear_warmup_constant_sqrt_decay"
 
 # Each gives what is left of the rate above its minimum, as the progress goes from 0 to 1.
 _DECAYS = {
     "constant": lambda progress: 1.0,
     "linear_warmup_constant": lambda progress: 1.0,
-    "linear_warmup_cosine": lambda progress: (1 + math.cos(math.pi * progress)) / 2,
+    COSINE: lambda progress: (1 + math.cos(math.pi * progress)) / 2,
     "linear_warmup_linear": lambda progress: 1 - progress,
-    _COOLDOWN: lambda progress: 1 - math.sqrt(progress),
+    LINEAR_COOLDOWN: lambda progress: 1 - progress,
+    SQRT_COOLDOWN: lambda progress: 1 - math.sqrt(progress),
 }
 
-
 _MOST_WARMUP_STEPS = 2000
+_LINEAR_COOLDOWN_RATIO = 0.6
 
 
 class Rewarm(NamedTuple):
@@ -66,9 +72,10 @@ def make_scheduler(
         return _torch_scheduler(optimizer, group, settings)
     if settings.scheduler_cfg:
         raise UserError(f"scheduler_cfg is for torch schedulers, not for {name!r}. Remove it.")
-    if name == _COOLDOWN and warmup + settings.cooldown_steps > steps > 0:
+    cooldown = cooldown_steps(settings, steps)
+    if name == SQRT_COOLDOWN and warmup + cooldown > steps > 0:
         raise UserError(
-            f"The warmup ({warmup} steps) and cooldown_steps ({settings.cooldown_steps}) do not "
+            f"The warmup ({warmup} steps) and cooldown_steps ({cooldown}) do not "
             f"fit in train_num_steps ({steps}). Shorten one of them."
         )
     return LambdaLR(
@@ -78,13 +85,56 @@ def make_scheduler(
 
 def warmup_steps(settings: OptimizerSettings, steps: int) -> int:
     """Returns the length of the warmup in a run of that many steps."""
-    if not settings.scheduler.startswith("linear_warmup"):
+    if not settings.warms_up:
         return 0
     if settings.warmup_ratio is not None:
         return round(settings.warmup_ratio * steps)
     if settings.warmup_steps is not None:
         return settings.warmup_steps
     return min(_MOST_WARMUP_STEPS, math.ceil(steps / 10))
+
+
+def cooldown_steps(settings: OptimizerSettings, steps: int) -> int:
+    """Returns the length of the cooldown in a run of that many steps."""
+    if settings.cooldown_ratio is None and settings.cooldown_steps:
+        return settings.cooldown_steps
+    if settings.cooldown_ratio is None and settings.scheduler != LINEAR_COOLDOWN:
+        return USUAL_COOLDOWN_STEPS
+    return max(1, round((settings.cooldown_ratio or _LINEAR_COOLDOWN_RATIO) * steps))
+
+
+def min_lr_ratio(settings: OptimizerSettings) -> float:
+    """Returns the share of the peak rate at which a decay ends."""
+    if settings.min_lr_ratio is not None:
+        return settings.min_lr_ratio
+    return 0.0 if settings.scheduler == LINEAR_COOLDOWN else USUAL_MIN_LR_RATIO
+
+
+def decided_schedule(settings: OptimizerSettings, steps: int, done: int) -> dict[str, float]:
+    """Returns the values of the settings that the scheduler uses, for a job to store.
+
+    The job has `done` that many of its `steps`.
+    """
+    decided: dict[str, float] = {}
+    if settings.warms_up and settings.warmup_ratio is None:
+        decided["warmup_steps"] = warmup_steps(settings, steps)
+    if settings.cools_down and not (settings.cooldown_steps or settings.cooldown_ratio):
+        if settings.scheduler != LINEAR_COOLDOWN:
+            decided["cooldown_steps"] = USUAL_COOLDOWN_STEPS
+        elif 0 < steps - done < cooldown_steps(settings, steps):
+            # The job takes this schedule up late, and its rate must not drop at once.
+            decided["cooldown_steps"] = steps - done
+        else:  # As a share it grows with a job that is made longer.
+            decided["cooldown_ratio"] = _LINEAR_COOLDOWN_RATIO
+    if settings.decays:
+        decided["min_lr_ratio"] = min_lr_ratio(settings)
+    return decided
+
+
+def decay_start(settings: OptimizerSettings, steps: int) -> int:
+    """Returns the last step before the decay. A cooldown does not reach into the warmup."""
+    flat_until = steps - cooldown_steps(settings, steps) if settings.cools_down else 0
+    return max(warmup_steps(settings, steps), flat_until)
 
 
 def _share_of_peak(
@@ -96,9 +146,9 @@ def _share_of_peak(
     if step <= warmup:
         share = step / warmup
     else:
-        start = steps - settings.cooldown_steps if settings.scheduler == _COOLDOWN else warmup
+        start = decay_start(settings, steps)
         progress = min(1, max(0, step - start) / max(1, steps - start))
-        share = 1 - (1 - settings.min_lr_ratio) * (1 - _DECAYS[settings.scheduler](progress))
+        share = 1 - (1 - min_lr_ratio(settings)) * (1 - _DECAYS[settings.scheduler](progress))
     if rewarm and step > rewarm.step and share > rewarm.share:
         length = min(_MOST_WARMUP_STEPS, max(warmup, math.ceil((steps - rewarm.step) / 10)))
         if step < rewarm.step + length:

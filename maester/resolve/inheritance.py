@@ -13,26 +13,29 @@ from maester.config.stages import Span
 from maester.job.folder import JobFolder, job_folder_of
 from maester.job.history import History
 from maester.optimizers.schedules import Rewarm, rewarm_after
-from maester.resolve.optimizers import with_default_optimizer
+from maester.resolve.optimizers import with_tuning_defaults
 from maester.resolve.start import Start
 
 _KEPT_FROM_THE_TRUNK = ("optimizer_groups", "warmup_steps", "warmup_ratio")
+_SCHEDULE = ("scheduler", "scheduler_cfg", "cooldown_steps", "cooldown_ratio", "min_lr_ratio")
 
 
 def with_optimizer(config: Config, start: Start) -> Config:
-    """Returns the config with its optimizer groups decided.
+    """Returns the config with the optimizer groups and the scheduler that suit its start.
 
     A branch that takes the optimizers' state goes on with the groups and the warmup that its trunk
-    had at that step.
+    had at that step, and with the rest of the trunk's schedule unless it names another.
     """
     if start.checkpoint and "optimizer" in start.parts:
         if not start.resumes and start.state and (folder := job_folder_of(start.checkpoint)):
             trunk = load_config(folder)
             if period := History(JobFolder.of(trunk)).period_of(start.state.step):
                 trunk = restored(period.settings, str(folder))
-            config = with_kept_settings(config, trunk, _KEPT_FROM_THE_TRUNK)
-        return with_default_optimizer(config, None)
-    return with_default_optimizer(config, start.architecture.dim if start.architecture else None)
+            is_own = "scheduler" in config.model_fields_set and config.scheduler != trunk.scheduler
+            names = _KEPT_FROM_THE_TRUNK if is_own else (*_KEPT_FROM_THE_TRUNK, *_SCHEDULE)
+            config = with_kept_settings(config, trunk, names)
+        return config
+    return with_tuning_defaults(config, start.architecture.dim) if start.architecture else config
 
 
 def skips_of_the_trunk(start: Start, job: JobFolder) -> dict[int, int]:

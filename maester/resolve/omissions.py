@@ -3,6 +3,7 @@
 from maester.config import Config
 from maester.config.architecture import Architecture
 from maester.config.keeping import has_same_sources
+from maester.config.loading import LENGTHS
 from maester.config.settings import StepSettings
 from maester.data.dataset import Dataset, Position
 from maester.errors import UserError
@@ -38,7 +39,7 @@ def require_a_known_context(config: Config, start: Start, model: Architecture) -
 
 def require_a_sound_length(config: Config, start: Start, data: Dataset, step: StepSettings) -> None:
     """Refuses a default number of steps in which trained weights would memorize their data."""
-    is_chosen = start.resumes or {"train_num_steps", "num_epochs"} & config.model_fields_set
+    is_chosen = start.resumes or config.model_fields_set & {*LENGTHS}
     if not start.name or is_chosen:
         return
     tokens = step.train_num_steps * step.global_batch * step.seq_len

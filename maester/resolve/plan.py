@@ -29,7 +29,7 @@ from maester.planning.traffic import traffic
 from maester.resolve.batch import global_batch
 from maester.resolve.frozen_model import find_frozen_model
 from maester.resolve.model import model_spec_of, with_speech_tokens
-from maester.resolve.optimizers import with_default_optimizer
+from maester.resolve.optimizers import with_recipe, with_tuning_defaults
 from maester.resolve.speed_settings import usable_settings
 from maester.resolve.start import Start, newest_start
 from maester.resolve.tokenizer import find_model, unlearnt_tokens
@@ -81,8 +81,9 @@ def planned_estimate(
     """Decides the step of one stage, as the job would, but without its data or tokenizer."""
     frozen_spec = find_frozen_model(config)
     frozen = frozen_spec.model if frozen_spec else spec.reference
-    pretrained_dim = spec.architecture.dim if config.forced_load_path else None
-    config = with_default_optimizer(config, pretrained_dim)
+    if config.forced_load_path and "optimizer" not in config.forced_load_parts:
+        config = with_tuning_defaults(config, spec.architecture.dim)
+    config = with_recipe(config, spec.architecture, config.train_num_steps)
     machine = machine_for(config, device)
     model = spec.build()
     step = config.part(StepSettings)

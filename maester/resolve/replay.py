@@ -159,6 +159,8 @@ def _as_it_was(period: Period, history: History, config: Config) -> DataView:
         equal = [1.0] * len(dataset.data_dirs)
         dataset = dataset.changed(dataset_weights=dataset.dataset_weights or equal)
     own = {x: getattr(config, x) for x in ("dump_dir", "job_name", "checkpoint_folder")}
+    if then.train_num_tokens:
+        own["train_num_steps"] = period.settings["train_num_steps"]
     view = view_data(then.changed(dataset=dataset, **own))
     marks = view.data.fingerprints.values()
     for name, mark in period.fingerprints.items():

@@ -14,7 +14,14 @@ from maester.checkpoint.mirror import stored_mirror
 from maester.config import Config
 from maester.config.loading import flattened
 from maester.config.settings import CheckpointSettings, StepSettings
-from maester.config.stages import Span, blaming, name_of, spans_of, stage_configs
+from maester.config.stages import (
+    Span,
+    blaming,
+    name_of,
+    require_one_length,
+    spans_of,
+    stage_configs,
+)
 from maester.config.unused import unused_settings
 from maester.data.dataset import Dataset, Position
 from maester.data.tokenizer import Tokenizer
@@ -33,7 +40,7 @@ from maester.models.transforms.lora import adapter_warnings, trained_rows
 from maester.objectives.registry import objective_of
 from maester.optimizers.checks import dry_run, refuse_coupled, refuse_unshardable
 from maester.optimizers.qk_clip import check_qk_clip
-from maester.optimizers.schedules import warmup_steps
+from maester.optimizers.schedules import decided_schedule
 from maester.parallel.fsdp import needs_fsdp
 from maester.parallel.layouts import check_layout, resolve_dims
 from maester.planning import automatic
@@ -60,6 +67,7 @@ from maester.resolve.frozen_model import checked_frozen_model, reference_of, wit
 from maester.resolve.inheritance import rewarm_of, skips_of_the_trunk, with_optimizer
 from maester.resolve.layer_checks import check_plugin_layers
 from maester.resolve.model import model_spec_of
+from maester.resolve.optimizers import with_recipe
 from maester.resolve.resume import check_restart, require_a_kept_reference, rope_warnings
 from maester.resolve.spec import JobSpec, RunSpec
 from maester.resolve.speed_settings import (
@@ -70,7 +78,7 @@ from maester.resolve.speed_settings import (
 from maester.resolve.stages import stage_warnings, start_after, stored_config
 from maester.resolve.start import Start, newest_start
 from maester.resolve.tokenizer import find_model, unlearnt_tokens
-from maester.resolve.warnings import tuning_warnings, with_possible_export
+from maester.resolve.warnings import extension_warnings, tuning_warnings, with_possible_export
 from maester.torch_compat import require_private_apis, untested_version_warnings
 
 
@@ -123,6 +131,7 @@ def resolve_job(
     A login node knows no `device`. The checkpoints of the `damaged` steps are passed over.
     """
     load_plugins(given.plugins)
+    require_one_length(given)
     config = as_resumed(given)
     kept = _changed_names(given, config)
     if len(stage_configs(config)) == 1:  # These mistakes need not wait for a download.
@@ -136,6 +145,10 @@ def resolve_job(
         return global_batch(stage_config, resolve_dims(stage_config, ranks).dp)
 
     spans = spans_of(config, batch_of, *start.progress)
+    if config.stages:  # They share the recipe of the whole run, and may change its values.
+        _, _, architecture = find_model(spans[0].config, start)
+        config = with_recipe(config, architecture, spans[-1].last)
+        spans = spans_of(config, batch_of, *start.progress)
     folder = replace(JobFolder.of(config), id=job_id)
     history = History(folder)
     skips = history.skips if start.resumes else skips_of_the_trunk(start, folder)
@@ -164,10 +177,11 @@ def resolve_job(
 def _changed_names(before: Config, after: Config) -> list[str]:
     """Returns the dotted names of the settings in which two configs differ.
 
-    It leaves out the optimizers, whose rates the job prints in any case, and the model, whose unset
-    sizes are never those of a stored config.
+    It leaves out the optimizers and the decay, which the job prints in any case, and the model,
+    whose unset sizes are never those of a stored config.
     """
-    left_out = {"optimizer_groups", "lr", "model"}
+    decay = {"scheduler", "cooldown_steps", "cooldown_ratio", "min_lr_ratio"}
+    left_out = {"optimizer_groups", "lr", *decay, "model"}
     old, new = (flattened(each.model_dump(exclude=left_out)) for each in (before, after))
     return [name for name in new if old.get(name) != new[name]]
 
@@ -206,6 +220,7 @@ def _resolve_stage(span: Span, start: Start, job: _Job) -> tuple[RunSpec, Estima
     omissions.require_a_sound_length(config, start, data, step)
 
     # The optimizers, and the settings that follow from the memory that is left.
+    config = with_recipe(config, architecture, step.train_num_steps)
     parameters = dict(model.named_parameters())
     optimizer_classes = dry_run(parameters, config, step.train_num_steps, parameter_specs(model))
     if dims.pp > 1:
@@ -234,7 +249,8 @@ def _resolve_stage(span: Span, start: Start, job: _Job) -> tuple[RunSpec, Estima
     decided = config.changed(
         **_decided_places(config, job.folder, start, tokenizer_name),
         **_decided_model(config, start, model_spec),
-        **_decided_step(config, step, estimate),
+        **_decided_step(step, estimate),
+        **decided_schedule(config, step.train_num_steps, done=span.first - 1),
         # BOS and EOS may be a checkpoint's, which the config would not show.
         **stored_settings(
             config, data_spec, data, with_delimiters=bool(start.checkpoint and start.name)
@@ -256,6 +272,7 @@ def _resolve_stage(span: Span, start: Start, job: _Job) -> tuple[RunSpec, Estima
         *architecture.warnings(),
         *adapter_warnings(model, model_spec.lora),
         *tuning_warnings(config, start, model),
+        *extension_warnings(decided, job.history, architecture),
         *data_warnings,
         *position_warnings,
         *held_out_warnings,
@@ -337,23 +354,18 @@ def _decided_model(config: Config, start: Start, model: ModelSpec) -> dict[str, 
     }
 
 
-def _decided_step(config: Config, step: StepSettings, estimate: Estimate) -> dict[str, Any]:
-    decided = {
+def _decided_step(step: StepSettings, estimate: Estimate) -> dict[str, Any]:
+    return {
         "global_batch_size": step.global_batch,
         "gradient_accumulation_steps": estimate.microbatches,
         "train_num_steps": step.train_num_steps,
     }
-    if config.warmup_ratio is None and config.scheduler.startswith("linear_warmup"):
-        decided["warmup_steps"] = warmup_steps(config, step.train_num_steps)
-    return decided
 
 
 def last_step(step: StepSettings, data: Dataset, start: Start, skips: dict[int, int]) -> int:
     """Returns `train_num_steps`, or the step that `num_epochs` comes to."""
     if step.num_epochs is None:
         return step.train_num_steps
-    if "train_num_steps" in step.model_fields_set:
-        raise UserError("num_epochs and train_num_steps are both set. Remove one of them.")
     steps_done, tokens_done = start.progress
     position, _ = start.position_in(data)
     skipped = sum(tokens for at, tokens in skips.items() if at <= steps_done) // step.seq_len

@@ -23,7 +23,7 @@ from maester.planning.estimate import Estimate, Machine
 from maester.resolve.frozen_model import FrozenModelSpec
 from maester.resolve.start import Start
 
-HOW_TO_EXTEND = "To train it further, raise train_num_steps or num_epochs."
+HOW_TO_EXTEND = "To train it further, raise train_num_steps, train_num_tokens or num_epochs."
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,14 @@
 """Warns of a job that would run, but not give what its user expects."""
 
 from maester.config import Config
+from maester.config.architecture import Architecture
 from maester.config.settings import CheckpointSettings
 from maester.errors import UserError
+from maester.job.history import History
 from maester.models.decoder import Decoder
 from maester.models.hf_format import check_export
 from maester.optimizers.checks import fresh_muon_groups, idle_groups
+from maester.resolve.optimizers import with_recipe
 from maester.resolve.start import Start
 
 
@@ -25,6 +28,24 @@ def with_possible_export(
         warning = f"model_weights_only stays off: {str(error)[0].lower()}{str(error)[1:]}"
         return settings.changed(model_weights_only=False), [warning]
     return settings, []
+
+
+def extension_warnings(config: Config, history: History, model: Architecture) -> list[str]:
+    """Warns of a job that keeps the default rates of a far shorter run, such as a first trial."""
+    if not history.periods:
+        return []
+    first_steps = history.periods[0].settings["train_num_steps"]
+    then, now = (
+        with_recipe(Config.model_construct(), model, steps).optimizer_groups[0].opt_cfg["lr"]
+        for steps in (first_steps, config.train_num_steps)
+    )
+    if config.optimizer_groups[0].opt_cfg.get("lr") != then or then <= 2 * now:
+        return []
+    return [
+        f"The job keeps the rates that suited its first length of {first_steps:,} steps, with Muon "
+        f"at {then}. For {config.train_num_steps:,} steps, set lr = {now}, or better begin again "
+        "under a new job_name."
+    ]
 
 
 def tuning_warnings(config: Config, start: Start, model: Decoder) -> list[str]:

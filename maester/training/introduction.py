@@ -3,7 +3,7 @@
 from maester.distributed.world import World
 from maester.hardware.device import device_name
 from maester.monitor.console import Console
-from maester.optimizers.schedules import warmup_steps
+from maester.optimizers.description import describe_optimizers
 from maester.planning.automatic import describe_choices
 from maester.planning.estimate import Estimate
 from maester.resolve.spec import HOW_TO_EXTEND, JobSpec
@@ -29,13 +29,8 @@ def introduce(job: JobSpec, estimate: Estimate, world: World, console: Console) 
         console.say(str(spec.span))
     if skipped := spec.skips.get(spec.span.first):
         console.say(f"After a rollback, the next {skipped:,} tokens of the data are left out")
-    rates = (
-        f"{group.opt_class.rpartition('.')[2]} at {group.opt_cfg.get('lr', 'its default rate')}"
-        for group in spec.optimizers.optimizer_groups
-        if not group.is_frozen
-    )
-    warmup = warmup_steps(config, config.train_num_steps)
-    console.say(f"{' and '.join(rates)}, after a warmup of {warmup:,} step(s)")
+    for line in describe_optimizers(config):
+        console.say(line)
     if job.kept:
         console.say(
             f"The config leaves these unset, and the job keeps its own: {', '.join(job.kept)}"

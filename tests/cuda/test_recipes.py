@@ -33,6 +33,7 @@ from tests.support.speech import prepared_records, write_records
 RANKS = {
     "demo": 2,
     "gemma3_1b": 8,
+    "gemma3_1b_cosine": 8,
     "gemma3_4b": 32,
     "gemma3_4b_sft": 8,
     "gemma3_12b": 128,
@@ -48,7 +49,7 @@ RANKS = {
     "speech_stage1": 8,
     "speech_stage2": 8,
 }
-LIKE_OTHERS = ("gemma3_4b", "gemma3_12b", "smollm2_135m", "speech_stage1")
+LIKE_OTHERS = ("gemma3_1b_cosine", "gemma3_4b", "gemma3_12b", "smollm2_135m", "speech_stage1")
 MAIN_JOBS = (("llama3_8b", 64), ("gemma3_1b", 8))
 # A step's launches, matmul TFLOP, and GiB of collectives.
 CEILINGS = {("llama3_8b", 64): (12_200, 3000, 265), ("qwen3_30b_a3b", 64): (21_200, 150, 130)}
@@ -130,7 +131,7 @@ def settings_for(config, ranks, corpus, folder):
 
 
 def test_no_recipe_is_left_out():
-    assert {*RANKS, "llama3_8b_staged", "llama3_405b"} == recipes().keys()
+    assert {*RANKS, "llama3_8b_staged", "llama3_405b", "llama3_8b_ladder"} == recipes().keys()
 
 
 def test_each_recipe_runs_on_the_fewest_gpus_that_it_names():

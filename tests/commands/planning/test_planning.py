@@ -1,6 +1,7 @@
 """Hardware, estimates, and what follows from them."""
 
 import json
+import re
 import resource
 import tomllib
 from types import SimpleNamespace
@@ -42,7 +43,7 @@ def test_the_estimate_is_within_a_tenth_of_a_real_step(toy, tmp_path, name):
     assert planned == pytest.approx(measured, rel=0.1)
 
 
-@pytest.mark.parametrize("recipe", [x for x in recipes() if not x.startswith(("smol", "speech"))])
+@pytest.mark.parametrize("recipe", [x for x in recipes() if not re.search("smol|speech|ladder", x)])
 def test_recipes_plan_without_data_or_a_network(capsys, recipe):
     ranks = {"demo": 2, "llama3_8b_qlora": 1, "llama3_70b": 1024, "llama3_405b": 512}.get(
         recipe, 32

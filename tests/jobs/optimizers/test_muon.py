@@ -55,14 +55,15 @@ def test_update_matches_torch():
     assert_all_close(exact, theirs, 0.046)
 
 
-def test_update_matches_torch_exactly_where_neither_rounds():
+@pytest.mark.parametrize("adjust", [None, "original", "match_rms_adamw"])
+def test_update_matches_torch_exactly_where_neither_rounds(adjust):
     with (  # torch 2.13 rounds by the method, and 2.16 names the type.
         mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone),
         mock.patch.object(torch, "bfloat16", torch.float32),
     ):
-        theirs = plain_changes(torch.optim.Muon, weight_decay=0.3)
+        theirs = plain_changes(torch.optim.Muon, weight_decay=0.3, adjust_lr_fn=adjust)
     with in_precision(torch.float32):
-        assert_all_close(plain_changes(Muon, wd=0.3), theirs, 1e-5)
+        assert_all_close(plain_changes(Muon, wd=0.3, adjust_lr_fn=adjust), theirs, 1e-5)
 
 
 def _sharded_changes(world, mesh_shape, placements):

@@ -10,16 +10,15 @@ from safetensors.torch import load_file
 from maester.cli import main
 from maester.config import load_config
 from maester.config.keeping import with_kept_settings
-from maester.config.settings import OptimizerSettings
 from maester.errors import UserError
 from maester.job.folder import JobFolder
-from maester.resolve.optimizers import with_default_optimizer
+from maester.resolve.optimizers import with_tuning_defaults
 from tests.support.compare import assert_all_equal
 from tests.support.jobs import column, contents, exported, repeatable, run_job, spec_of
 from tests.support.live import write_config
 from tests.support.tiny import tiny_config
 
-FRESH_GROUPS = OptimizerSettings().model_dump()["optimizer_groups"]
+FRESH_GROUPS = load_config("gemma3_1b_cosine").model_dump()["optimizer_groups"]
 
 
 @pytest.fixture(scope="module")
@@ -34,12 +33,13 @@ def rates(config):
 
 
 def test_the_optimizer_follows_the_job(tiny, base):
-    assert rates(spec_of(tiny()).config) == [("Muon", 0.02), ("AdamW", 3e-4)]
-    assert rates(spec_of(tiny(lr=0.01)).config) == [("Muon", 0.01), ("AdamW", 1.5e-4)]
+    assert rates(spec_of(tiny()).config) == [("Muon", 0.043), ("AdamW", 0.015)]
+    assert rates(spec_of(tiny(lr=0.0086)).config) == [("Muon", 0.0086), ("AdamW", 0.003)]
     for settings, lr in [({}, 1e-4), ({"lora": {}}, 2e-4), ({"lr": 3e-5}, 3e-5)]:
         spec = spec_of(tiny(forced_load_path=base, **settings))
         assert rates(spec.config) == [("AdamW", lr)] and not spec.warnings
-    assert rates(with_default_optimizer(tiny(), 4096)) == [("AdamW", 1e-5)]
+        assert (spec.config.scheduler, spec.config.min_lr_ratio) == ("linear_warmup_cosine", 0.1)
+    assert rates(with_tuning_defaults(tiny(), 4096)) == [("AdamW", 1e-5)]
 
 
 def test_lr_is_refused_beside_groups_of_ones_own(tiny, tmp_path):
@@ -89,12 +89,13 @@ def test_lr_changes_at_a_resume_and_in_a_stage(tiny):
     run_job(load_config(root, {"train_num_steps": 4, "stages": [], "lr": "0.002"}))
     metrics = run_job(tiny(train_num_steps=5, **flat | {"lr": 0.001}))
     assert column(metrics, "lr") == [0.01, 0.004, 0.004, 0.002, 0.001]
-    assert metrics[-1]["lr_group_1"] == pytest.approx(1.5e-5)
+    assert metrics[-1]["lr_group_1"] == pytest.approx(0.001 * 0.015 / 0.043)
 
 
 @pytest.mark.parametrize(("steps", "warmup"), [(5, 1), (20, 2), (1000, 100), (10**6, 2000)])
 def test_the_warmup_follows_the_runs_length(tiny, steps, warmup):
-    assert spec_of(tiny(train_num_steps=steps, warmup_steps=None)).config.warmup_steps == warmup
+    config = tiny(train_num_steps=steps, warmup_steps=None, optimizer_groups=FRESH_GROUPS)
+    assert spec_of(config).config.warmup_steps == warmup
 
 
 def test_a_job_keeps_what_its_config_leaves_unset(tiny, base):
@@ -144,7 +145,7 @@ def test_extending_keeps_the_export_and_the_rate_does_not_jump(tiny):
     assert exported(job) == (30, "bfloat16")
 
     unbroken = column(run_job(longer.changed(job_name="unbroken")), "lr")
-    assert found[9] == pytest.approx(0.002) and found[13:] == unbroken[13:]
+    assert found[9] == 0 and found[13:] == unbroken[13:]
     assert all(0 < later - earlier <= 0.02 / 4 for earlier, later in pairwise(found[9:14]))
 
     assert main(["rollback", str(job.root), "--to-step", "11"]) == 0

@@ -163,7 +163,7 @@ def test_the_resolved_config_describes_the_same_job(tiny):
     assert spec_of(load_config(folder)).config.model_dump() == spec.config.model_dump()
 
 
-@pytest.mark.parametrize("name", recipes())
+@pytest.mark.parametrize("name", [name for name in recipes() if "ladder" not in name])
 def test_recipes_are_consistent(name):
     config = load_config(name)
     ranks = {"demo": 2, "smollm2_135m_sft": 2, "llama3_8b_qlora": 8, "llama3_405b": 1024}

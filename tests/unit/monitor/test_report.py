@@ -2,8 +2,8 @@ import json
 
 from maester.cli import main
 from maester.job.folder import JobFolder
+from maester.monitor.charts import thinned
 from maester.monitor.metrics_file import of_named_tasks
-from maester.monitor.report import _thinned
 from tests.support.jobs import run_job
 from tests.support.pages import Page
 
@@ -44,12 +44,12 @@ def test_a_page_of_jobs_and_of_a_sweep(tiny, toy, tmp_path):
 
 def test_a_long_run_keeps_its_spikes():
     points = [(step, 9.0 if step == 54_321 else 1.0) for step in range(100_000)]
-    assert (54_321, 9.0) in _thinned(points) and len(_thinned(points)) <= 600
+    assert (54_321, 9.0) in thinned(points) and len(thinned(points)) <= 600
 
 
 def test_a_long_run_keeps_its_last_value():
     points = [(step, step % 7) for step in range(100_000)]
-    assert _thinned(points)[-1] == points[-1]
+    assert thinned(points)[-1] == points[-1]
 
 
 def test_tasks_that_only_a_stage_names_keep_their_scores():

@@ -6,10 +6,11 @@ import pytest
 import torch
 from torch import nn
 
+from maester.config import load_config
 from maester.config.settings import OptimizerSettings
 from maester.errors import UserError
 from maester.optimizers.checks import dry_run
-from maester.optimizers.groups import Optimizers
+from maester.optimizers.groups import Optimizers, members_of
 
 SHAPES = {
     "tok_embeddings.weight": (9, 4),
@@ -18,6 +19,7 @@ SHAPES = {
     "output.weight": (9, 4),
 }
 ADAMW = {"opt_class": "torch.optim.AdamW"}
+MUON = {"opt_class": "maester.optimizers.Muon", "min_dim": 2}
 ONE_CYCLE = "torch.optim.lr_scheduler.OneCycleLR"
 
 
@@ -25,13 +27,18 @@ def parameters_of(shapes):
     return {name: nn.Parameter(torch.zeros(shape)) for name, shape in shapes.items()}
 
 
+def settings_of(**settings):
+    groups = load_config("gemma3_1b_cosine").optimizer_groups
+    return OptimizerSettings(**{"optimizer_groups": groups} | settings)
+
+
 def optimizers(steps, **settings):
-    return Optimizers(parameters_of(SHAPES), OptimizerSettings(**settings), steps)
+    return Optimizers(parameters_of(SHAPES), settings_of(**settings), steps)
 
 
 def test_default_groups():
-    assert list(dry_run(parameters_of(SHAPES), OptimizerSettings(), 10).values()).count("Muon") == 1
-    assert optimizers(10).names[0] == ["layers.0.attention.o_proj.weight"]
+    muon, _ = members_of(parameters_of(SHAPES), OptimizerSettings().optimizer_groups)
+    assert muon == ["layers.0.attention.o_proj.weight"]
 
 
 @pytest.mark.parametrize(
@@ -43,7 +50,18 @@ def test_default_groups():
             {"scheduler": "linear_warmup_linear", "warmup_ratio": 1 / 3, "warmup_steps": 100},
             [0.5, 1, 0.8, 0.6, 0.4, 0.2],
         ),
-        ({}, [0.5, 1, 0.6 + 0.4 * math.sqrt(0.5), 0.6, 0.6 - 0.4 * math.sqrt(0.5), 0.2]),
+        (
+            {"scheduler": "linear_warmup_cosine"},
+            [0.5, 1, 0.6 + 0.4 * math.sqrt(0.5), 0.6, 0.6 - 0.4 * math.sqrt(0.5), 0.2],
+        ),
+        (
+            {"scheduler": "linear_warmup_linear", "min_lr_ratio": None},
+            [0.5, 1, 0.775, 0.55, 0.325, 0.1],
+        ),
+        ({"warmup_steps": 1, "min_lr_ratio": None}, [1, 1, 0.75, 0.5, 0.25, 0]),
+        ({"cooldown_steps": 2}, [0.5, 1, 1, 1, 0.6, 0.2]),
+        ({"cooldown_ratio": 1 / 3}, [0.5, 1, 1, 1, 0.6, 0.2]),
+        ({"cooldown_steps": 50}, [0.5, 1, 0.8, 0.6, 0.4, 0.2]),
         ({"warmup_steps": 12}, [n / 12 for n in range(1, 7)]),
         (
             {"scheduler": "linear_warmup_constant_sqrt_decay", "cooldown_steps": 2},
@@ -88,6 +106,7 @@ def test_a_torch_scheduler_takes_a_rate_for_each_group():
         ({"optimizer_groups": [ADAMW | {"opt_cfg": {"wd": 1}}]}, "'wd'"),
         ({"optimizer_groups": [{"opt_class": "maester.optimizers.Muon"}]}, "min_dim = 2"),
         ({"optimizer_groups": [{"opt_class": "torch.optim.LBFGS"}]}, "trial step"),
+        ({"optimizer_groups": [MUON | {"opt_cfg": {"adjust_lr_fn": "rms"}}, ADAMW]}, "match_rms"),
         ({"scheduler": "cosine"}, "linear_warmup_cosine"),
         ({"scheduler_cfg": {"gamma": 1}}, "is for torch schedulers"),
         ({"scheduler": "linear_warmup_constant_sqrt_decay"}, "do not fit"),
@@ -102,7 +121,7 @@ def test_a_torch_scheduler_takes_a_rate_for_each_group():
 )
 def test_mistakes_show_before_training(settings, message):
     with pytest.raises(UserError, match=message):
-        dry_run(parameters_of(SHAPES), OptimizerSettings(**settings), 50)
+        dry_run(parameters_of(SHAPES), settings_of(**settings), 50)
 
 
 def test_fused_sgd_can_skip_its_first_step():
