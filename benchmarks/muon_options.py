@@ -37,7 +37,7 @@ def changes(runs: Runs, options: argparse.Namespace, width: int) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--widths", type=int, nargs="+", default=[64, 128])
-    parser.add_argument("--steps", type=int, default=192)
+    parser.add_argument("--steps", type=int, default=120)
     small_runs.add_options(parser)
     options = parser.parse_args()
     runs = Runs.prepared(options)
