@@ -23,6 +23,9 @@ OLD = json.loads((FIXTURE / "names.json").read_text())
 CHANGED_DEFAULTS = {
     "enable_preflight": '"first"',
     "warmup_steps": "",
+    "scheduler": '"linear_warmup_constant_linear_decay"',
+    "cooldown_steps": "",
+    "min_lr_ratio": "",
     "checkpoint_interval_seconds": "1800",
     "sft.overlong": '"auto"',
     "sft.template": '"auto"',
