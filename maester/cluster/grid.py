@@ -36,7 +36,7 @@ def points_of(grid: Any, source: str) -> list[Point]:
             raise UserError(f"{source}: sweep.{name} should be a list of the values to try.")
         if any(name in point for point in listed):
             raise UserError(f"{source}: {name} is in [sweep] and in [[sweep.points]]. Remove one.")
-    if shared := _SHARED & {*axes, *itertools.chain(*listed)}:
+    if shared := _SHARED & set().union(*map(names_of, [axes, *listed])):
         raise UserError(f"{source}: sweep.{min(shared)} must be the same for all points.")
     if len(listed) * math.prod(map(len, axes.values())) > _MOST_POINTS:
         raise UserError(f"{source} has over {_MOST_POINTS} points, the usual limit of a job array.")
@@ -45,6 +45,11 @@ def points_of(grid: Any, source: str) -> list[Point]:
         for point in listed
         for values in itertools.product(*axes.values())
     ]
+
+
+def names_of(point: Point) -> set[str]:
+    """Returns the names of a point's settings, which it may have spelled with dashes."""
+    return {name.replace("-", "_") for name in point}
 
 
 def describe(point: Point) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from maester.cluster.code import with_copied_plugins, write_script_and_code
-from maester.cluster.grid import Point, describe, points_of
+from maester.cluster.grid import Point, describe, names_of, points_of
 from maester.cluster.script import render_script
 from maester.cluster.site import Site
 from maester.cluster.status import Status, status_of
@@ -187,9 +187,9 @@ def submit_points(sweep: Sweep, numbers: list[int], limit: int | None) -> Iterat
 
 def _allocation(sweep: Sweep, number: int) -> tuple[str, ...]:
     """Returns the options for sbatch by which a point departs from the sweep's script."""
-    point, config = sweep.points[number], load_config(sweep.folder(number))
-    options = [f"--nodes={config.num_nodes}"] if "num_nodes" in point else []
-    if "time" in point and config.time:
+    names, config = names_of(sweep.points[number]), load_config(sweep.folder(number))
+    options = [f"--nodes={config.num_nodes}"] if "num_nodes" in names else []
+    if "time" in names and config.time:
         options += [f"--time={config.time}", f"--signal=USR1@{config.stop_margin}"]
     return tuple(options)
 

@@ -50,12 +50,6 @@ def kept_settings(config: Config, earlier: Config, names: Collection[str] = KEPT
             kept |= _differing(config, earlier, [name])
     if "optimizer_groups" not in config.model_fields_set:  # Their default follows from the job.
         kept |= earlier.model_dump(include={"optimizer_groups"})
-    if "scheduler" in config.model_fields_set and config.scheduler != earlier.scheduler:
-        kept.pop("cooldown_ratio", None)  # It may be the other scheduler's default.
-        if not config.cools_down:
-            kept.pop("cooldown_steps", None)
-        if not config.decays:
-            kept.pop("min_lr_ratio", None)
     for name in ("scheduler", "objective"):  # Naming another one withdraws its arguments.
         if f"{name}_cfg" in kept:
             kept[name] = getattr(earlier, name)

@@ -51,7 +51,10 @@ class OptimizerGroup(Group):
         return ndim >= self.min_dim and included and not excluded
 
     @model_validator(mode="after")
-    def _check_frozen(self) -> Self:
+    def _check_options(self) -> Self:
+        for name in ("lr", "wd", "weight_decay", "momentum"):
+            if self.opt_cfg.get(name) == "auto" and name not in self.undecided:
+                raise ValueError(f'has no "auto" for the {name} of {self.opt_class}. Give a number')
         if self.is_frozen and self.opt_cfg:
             raise ValueError("a frozen group takes no opt_cfg")
         return self
@@ -131,6 +134,12 @@ class OptimizerSettings(Group):
                 "lr is for the default optimizer groups, and optimizer_groups is set too. Remove "
                 "one of them, or set optimizer_groups.0.opt_cfg.lr"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_cooldown(self) -> Self:
+        if self.cooldown_steps and self.cooldown_ratio:
+            raise ValueError("cooldown_steps and cooldown_ratio are both set. Remove one of them")
         return self
 
     @property

@@ -16,6 +16,8 @@ from maester.urls import absolute
 
 PARTS = 10
 """Runs of any length are compared by their mean training loss in each of this many equal parts."""
+_SAME_COMPUTE = 1.1
+"""Runs within this factor count as one size, as tokens are rounded up to whole batches."""
 _PLACES = {"seed", "job_name", "dump_dir", "checkpoint_mirror"}
 
 
@@ -88,10 +90,12 @@ class Ladder:
         names = [run.validation.keys() for run in finished if run.validation]
         sources = sorted(set.intersection(*map(set, names))) if names else []
         by_size: dict[float, dict[str, list[Run]]] = defaultdict(lambda: defaultdict(list))
-        for run in finished:
+        size = 0.0
+        for run in sorted(finished, key=lambda run: run.flops):
             if run.final_loss(sources) is not None:
+                size = size if run.flops <= _SAME_COMPUTE * size else run.flops
                 settings = json.dumps(run.config.model_dump(mode="json", exclude=_PLACES))
-                by_size[run.flops][settings].append(run)
+                by_size[size][settings].append(run)
         if len(by_size) < FEWEST_SIZES:
             raise UserError(
                 f"A prediction needs finished runs of {FEWEST_SIZES} different computes, and there "

@@ -8,8 +8,8 @@ import math
 
 from maester.config.optimizers import ADAMW, MUON, OptimizerGroup
 
-_FEWEST_STEPS = 100
-"""A shorter run gets the values of this length, as nothing was tuned on one."""
+_FEWEST_STEPS, _MOST_STEPS = 100, 1_000_000
+"""A run beyond these gets the values of the nearer, as nothing was tuned on such a length."""
 _DECAY_TIMES = 8.4
 """Muon's peak rate x its weight decay x the steps. The published runs have from 5 to 16."""
 _MOST_WEIGHT_DECAY = 0.1
@@ -20,7 +20,7 @@ _WARMUP_SHARE, _MOST_WARMUP_STEPS = 0.02, 1000
 
 def with_recipe_values(group: OptimizerGroup, width: int, steps: int) -> OptimizerGroup:
     """Returns the group with a number for each "auto", for that model's `dim` and that run."""
-    steps = max(steps, _FEWEST_STEPS)
+    steps = min(max(steps, _FEWEST_STEPS), _MOST_STEPS)
     rules = {MUON: _muon_values, ADAMW: _adamw_values}
     values = {name: rules[group.opt_class](group, width, steps)[name] for name in group.undecided}
     rounded = {name: float(f"{value:.2g}") for name, value in values.items()}

@@ -96,7 +96,7 @@ def warmup_steps(settings: OptimizerSettings, steps: int) -> int:
 
 def cooldown_steps(settings: OptimizerSettings, steps: int) -> int:
     """Returns the length of the cooldown in a run of that many steps."""
-    if settings.cooldown_ratio is None and settings.cooldown_steps:
+    if settings.cooldown_steps:
         return settings.cooldown_steps
     if settings.cooldown_ratio is None and settings.scheduler != LINEAR_COOLDOWN:
         return USUAL_COOLDOWN_STEPS
@@ -108,27 +108,6 @@ def min_lr_ratio(settings: OptimizerSettings) -> float:
     if settings.min_lr_ratio is not None:
         return settings.min_lr_ratio
     return 0.0 if settings.scheduler == LINEAR_COOLDOWN else USUAL_MIN_LR_RATIO
-
-
-def decided_schedule(settings: OptimizerSettings, steps: int, done: int) -> dict[str, float]:
-    """Returns the values of the settings that the scheduler uses, for a job to store.
-
-    The job has `done` that many of its `steps`.
-    """
-    decided: dict[str, float] = {}
-    if settings.warms_up and settings.warmup_ratio is None:
-        decided["warmup_steps"] = warmup_steps(settings, steps)
-    if settings.cools_down and not (settings.cooldown_steps or settings.cooldown_ratio):
-        if settings.scheduler != LINEAR_COOLDOWN:
-            decided["cooldown_steps"] = USUAL_COOLDOWN_STEPS
-        elif 0 < steps - done < cooldown_steps(settings, steps):
-            # The job takes this schedule up late, and its rate must not drop at once.
-            decided["cooldown_steps"] = steps - done
-        else:  # As a share it grows with a job that is made longer.
-            decided["cooldown_ratio"] = _LINEAR_COOLDOWN_RATIO
-    if settings.decays:
-        decided["min_lr_ratio"] = min_lr_ratio(settings)
-    return decided
 
 
 def decay_start(settings: OptimizerSettings, steps: int) -> int:

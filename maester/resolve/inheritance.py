@@ -8,11 +8,11 @@ from dataclasses import replace
 from maester.config import Config, load_config
 from maester.config.keeping import with_kept_settings
 from maester.config.loading import restored
-from maester.config.settings import OptimizerSettings
+from maester.config.optimizers import LINEAR_COOLDOWN, OptimizerSettings
 from maester.config.stages import Span
 from maester.job.folder import JobFolder, job_folder_of
-from maester.job.history import History
-from maester.optimizers.schedules import Rewarm, rewarm_after
+from maester.job.history import History, Period
+from maester.optimizers.schedules import Rewarm, decay_start, rewarm_after
 from maester.resolve.optimizers import with_tuning_defaults
 from maester.resolve.start import Start
 
@@ -38,6 +38,26 @@ def with_optimizer(config: Config, start: Start) -> Config:
     return with_tuning_defaults(config, start.architecture.dim) if start.architecture else config
 
 
+def with_late_cooldown(config: Config, start: Start, history: History, steps: int) -> Config:
+    """Returns the config with a cooldown from here on, if its default one has long begun while the
+    rate is still flat. That is so for a branch that cools a trunk down, or a job that is shortened.
+    """
+    done, _ = start.progress
+    is_default = config.cooldown_steps is None and config.cooldown_ratio is None
+    has_begun = decay_start(config, steps) < done < steps
+    if not (config.scheduler == LINEAR_COOLDOWN and is_default and has_begun and start.checkpoint):
+        return config
+    if not start.resumes and (trunk := job_folder_of(start.checkpoint)):
+        history = History(JobFolder.of(load_config(trunk)))
+    if not (before := history.period_of(done)):
+        return config
+    schedule = _schedule_of(before)
+    was_flat = not schedule.decays or done <= decay_start(
+        schedule, before.settings["train_num_steps"]
+    )
+    return config.changed(cooldown_steps=steps - done) if was_flat else config
+
+
 def skips_of_the_trunk(start: Start, job: JobFolder) -> dict[int, int]:
     """Returns the tokens that rollbacks have left out after a branch's place in its trunk's data,
     by the branch's own step that comes after them."""
@@ -60,9 +80,12 @@ def rewarm_of(history: History, span: Span, steps: int) -> Rewarm | None:
     last = max(earlier, default=None)
     before = history.period_of(done)
     if before and not before.is_inferred and before.stage == span.number:
-        names = OptimizerSettings.model_fields.keys() & before.settings.keys()
-        schedule = OptimizerSettings(**{name: before.settings[name] for name in names})
         steps_before = before.settings["train_num_steps"]
         if steps > steps_before:
-            return rewarm_after(done, schedule, steps_before, last)
+            return rewarm_after(done, _schedule_of(before), steps_before, last)
     return last
+
+
+def _schedule_of(period: Period) -> OptimizerSettings:
+    names = OptimizerSettings.model_fields.keys() & period.settings.keys()
+    return OptimizerSettings(**{name: period.settings[name] for name in names})

@@ -6,7 +6,8 @@ once the model and the run's length are known.
 
 from maester.config import Config
 from maester.config.architecture import Architecture
-from maester.config.optimizers import ADAMW, COSINE, OptimizerGroup, with_peak_lr
+from maester.config.optimizers import ADAMW, COSINE, LINEAR_COOLDOWN, OptimizerGroup, with_peak_lr
+from maester.config.stages import blaming, stage_configs
 from maester.errors import UserError
 from maester.objectives.registry import needs_of
 from maester.optimizers.recipe import recipe_warmup, with_recipe_values
@@ -49,3 +50,17 @@ def with_recipe(config: Config, model: Architecture, steps: int) -> Config:
     if config.lr is not None:
         groups = with_peak_lr(groups, config.lr)
     return config.changed(optimizer_groups=groups, lr=None)
+
+
+def check_stages(config: Config) -> None:
+    """Refuses a stage that leaves open what only the job's start can decide."""
+    for number, own in enumerate(stage_configs(config)[1:], start=1):
+        with blaming(config, number):
+            if any(group.undecided for group in own.optimizer_groups):
+                raise UserError('Only the job\'s own groups take "auto". Give a number.')
+            names_it = config.stages[number - 1].settings.get("scheduler") == LINEAR_COOLDOWN
+            if names_it and not (own.cooldown_steps or own.cooldown_ratio):
+                raise UserError(
+                    f"{LINEAR_COOLDOWN} would by default decay over most of the whole run. Set "
+                    "cooldown_steps."
+                )

@@ -6,6 +6,7 @@ from maester.checkpoint.fetching import url_of
 from maester.checkpoint.state import State
 from maester.config import Config
 from maester.config.loading import is_job_folder
+from maester.config.settings import StepSettings
 from maester.errors import UserError
 from maester.job.folder import JobFolder
 from maester.job.history import History
@@ -70,6 +71,17 @@ def check_restart(
         raise UserError(
             f"{start.checkpoint} has reached step {state.step}, beyond train_num_steps "
             f"({last_step}). Raise it."
+        )
+
+
+def require_tokens_ahead(start: Start, step: StepSettings) -> None:
+    """Refuses a branch whose trunk has gone more than a step beyond its `train_num_tokens`."""
+    _, tokens = start.progress
+    target = step.train_num_tokens
+    if target and not start.resumes and tokens - step.global_batch * step.seq_len >= target:
+        raise UserError(
+            f"{start.checkpoint} has reached {tokens:,} tokens, beyond train_num_tokens "
+            f"({target:,}). Raise it: it counts those too."
         )
 
 

@@ -40,7 +40,7 @@ from maester.models.transforms.lora import adapter_warnings, trained_rows
 from maester.objectives.registry import objective_of
 from maester.optimizers.checks import dry_run, refuse_coupled, refuse_unshardable
 from maester.optimizers.qk_clip import check_qk_clip
-from maester.optimizers.schedules import decided_schedule
+from maester.optimizers.schedules import warmup_steps
 from maester.parallel.fsdp import needs_fsdp
 from maester.parallel.layouts import check_layout, resolve_dims
 from maester.planning import automatic
@@ -64,11 +64,21 @@ from maester.resolve.data import (
     with_hub_commits,
 )
 from maester.resolve.frozen_model import checked_frozen_model, reference_of, with_pinned_teachers
-from maester.resolve.inheritance import rewarm_of, skips_of_the_trunk, with_optimizer
+from maester.resolve.inheritance import (
+    rewarm_of,
+    skips_of_the_trunk,
+    with_late_cooldown,
+    with_optimizer,
+)
 from maester.resolve.layer_checks import check_plugin_layers
 from maester.resolve.model import model_spec_of
-from maester.resolve.optimizers import with_recipe
-from maester.resolve.resume import check_restart, require_a_kept_reference, rope_warnings
+from maester.resolve.optimizers import check_stages, with_recipe
+from maester.resolve.resume import (
+    check_restart,
+    require_a_kept_reference,
+    require_tokens_ahead,
+    rope_warnings,
+)
 from maester.resolve.spec import JobSpec, RunSpec
 from maester.resolve.speed_settings import (
     allocator_warnings,
@@ -148,6 +158,7 @@ def resolve_job(
     if config.stages:  # They share the recipe of the whole run, and may change its values.
         _, _, architecture = find_model(spans[0].config, start)
         config = with_recipe(config, architecture, spans[-1].last)
+        check_stages(config)
         spans = spans_of(config, batch_of, *start.progress)
     folder = replace(JobFolder.of(config), id=job_id)
     history = History(folder)
@@ -221,6 +232,8 @@ def _resolve_stage(span: Span, start: Start, job: _Job) -> tuple[RunSpec, Estima
 
     # The optimizers, and the settings that follow from the memory that is left.
     config = with_recipe(config, architecture, step.train_num_steps)
+    if not span.number:  # The stored config has no place for what a later stage would decide.
+        config = with_late_cooldown(config, start, job.history, step.train_num_steps)
     parameters = dict(model.named_parameters())
     optimizer_classes = dry_run(parameters, config, step.train_num_steps, parameter_specs(model))
     if dims.pp > 1:
@@ -236,6 +249,7 @@ def _resolve_stage(span: Span, start: Start, job: _Job) -> tuple[RunSpec, Estima
 
     # Where the job goes on from, and what it measures.
     check_restart(job.folder, start, model_spec, step.train_num_steps, optimizer_classes)
+    require_tokens_ahead(start, step)
     position, position_warnings = start.position_in(data)
     held_out, held_out_warnings = open_held_out(data_spec, config.eval_num_batches, data.files)
     model_spec = start.with_checksums(model_spec, [data, *held_out])
@@ -249,8 +263,7 @@ def _resolve_stage(span: Span, start: Start, job: _Job) -> tuple[RunSpec, Estima
     decided = config.changed(
         **_decided_places(config, job.folder, start, tokenizer_name),
         **_decided_model(config, start, model_spec),
-        **_decided_step(step, estimate),
-        **decided_schedule(config, step.train_num_steps, done=span.first - 1),
+        **_decided_step(config, step, estimate),
         # BOS and EOS may be a checkpoint's, which the config would not show.
         **stored_settings(
             config, data_spec, data, with_delimiters=bool(start.checkpoint and start.name)
@@ -354,12 +367,15 @@ def _decided_model(config: Config, start: Start, model: ModelSpec) -> dict[str, 
     }
 
 
-def _decided_step(step: StepSettings, estimate: Estimate) -> dict[str, Any]:
-    return {
+def _decided_step(config: Config, step: StepSettings, estimate: Estimate) -> dict[str, Any]:
+    decided = {
         "global_batch_size": step.global_batch,
         "gradient_accumulation_steps": estimate.microbatches,
         "train_num_steps": step.train_num_steps,
     }
+    if config.warms_up and config.warmup_ratio is None:
+        decided["warmup_steps"] = warmup_steps(config, step.train_num_steps)
+    return decided
 
 
 def last_step(step: StepSettings, data: Dataset, start: Start, skips: dict[int, int]) -> int:

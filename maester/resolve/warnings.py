@@ -43,8 +43,8 @@ def extension_warnings(config: Config, history: History, model: Architecture) ->
         return []
     return [
         f"The job keeps the rates that suited its first length of {first_steps:,} steps, with Muon "
-        f"at {then}. For {config.train_num_steps:,} steps, set lr = {now}, or better begin again "
-        "under a new job_name."
+        f"at {then}. For {config.train_num_steps:,} steps the default is {now}. Lower the rates, "
+        "or better begin again under a new job_name."
     ]
 
 

@@ -38,7 +38,7 @@ def test_the_optimizer_follows_the_job(tiny, base):
     for settings, lr in [({}, 1e-4), ({"lora": {}}, 2e-4), ({"lr": 3e-5}, 3e-5)]:
         spec = spec_of(tiny(forced_load_path=base, **settings))
         assert rates(spec.config) == [("AdamW", lr)] and not spec.warnings
-        assert (spec.config.scheduler, spec.config.min_lr_ratio) == ("linear_warmup_cosine", 0.1)
+        assert spec.config.scheduler == "linear_warmup_cosine"
     assert rates(with_tuning_defaults(tiny(), 4096)) == [("AdamW", 1e-5)]
 
 

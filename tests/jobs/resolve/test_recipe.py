@@ -11,6 +11,7 @@ from maester.config.loading import overridden
 from maester.config.settings import OptimizerSettings
 from maester.errors import UserError
 from maester.job.folder import JobFolder
+from maester.optimizers.schedules import decay_start
 from tests.support.jobs import column, job_of, repeatable, run_job, spec_of
 from tests.support.live import write_config
 
@@ -34,7 +35,8 @@ def test_the_values_follow_from_the_width_and_the_steps(tiny):
 
     wide = decided(model={"dim": 256})
     assert values(wide) == (0.002, 0.0042, 0.95, 0.0023)
-    assert (wide.warmup_steps, wide.cooldown_ratio, wide.min_lr_ratio) == (1000, 0.6, 0)
+    assert wide.warmup_steps == 1000
+    assert values(decided(model={"dim": 256}, train_num_steps=10**9)) == values(wide)
     short = decided(model={"dim": 256}, train_num_steps=1000)
     assert values(short) == (0.02, 0.1, 0.92, 0.0072) and short.warmup_steps == 20
     # The same tokens in larger batches are fewer steps.
@@ -64,10 +66,9 @@ def test_a_job_prints_its_values_and_keeps_them_when_it_is_made_longer(tiny, gro
     for steps, warns in ((500, False), (100_000, True)):
         longer = spec_of(config.changed(train_num_steps=steps))
         assert values(longer.config) == values(job.saved_config()) == (0.043, 0.1, 0.75, 0.015)
-        assert (longer.config.cooldown_ratio, longer.config.cooldown_steps) == (0.6, None)
-        assert any("set lr = 0.0043" in warning for warning in longer.warnings) == warns
-    flat = spec_of(config.changed(train_num_steps=9, scheduler="linear_warmup_constant"))
-    assert not flat.warnings
+        assert decay_start(longer.config, steps) == 0.4 * steps
+        assert any("the default is 0.0043" in warning for warning in longer.warnings) == warns
+    assert not spec_of(load_config(job.root, {"scheduler": "linear_warmup_constant"})).warnings
 
 
 def test_all_stages_share_the_recipe_of_the_whole_run(tiny):
@@ -75,6 +76,25 @@ def test_all_stages_share_the_recipe_of_the_whole_run(tiny):
     first, second, third = (values(x.config) for x in job_of(tiny(stages=stages)).stages)
     assert first == second == values(spec_of(tiny(train_num_steps=1000)).config)
     assert third == (0.01, *first[1:3], first[3] / 2)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"stages.0.scheduler": "linear_warmup_constant_linear_decay"}, "Set cooldown_steps"),
+        ({"stages.0.optimizer_groups": json.dumps(AUTO_GROUPS)}, "Give a number"),
+        ({"optimizer_groups.1.opt_class": "torch.optim.Adam"}, 'no "auto" for the lr'),
+        ({"cooldown_steps": 2, "cooldown_ratio": 0.5}, "both set"),
+    ],
+)
+def test_what_the_rules_cannot_decide_is_refused(tiny, change, message):
+    with pytest.raises(UserError, match=message):
+        spec_of(overridden(tiny(stages=[{"from_step": 3}]), change))
+
+
+def test_a_stage_with_another_scheduler_gets_that_ones_end(tiny):
+    stages = [{"from_step": 4, "scheduler": "linear_warmup_cosine"}]
+    assert column(run_job(tiny(stages=stages)), "lr")[-1] == pytest.approx(0.0043)
 
 
 def test_branches_go_on_with_the_trunks_schedule_or_cool_down_from_where_they_are(tiny):
@@ -89,6 +109,12 @@ def test_branches_go_on_with_the_trunks_schedule_or_cool_down_from_where_they_ar
     run_job(tiny(job_name="b", scheduler="linear_warmup_constant", train_num_steps=5))
     cooled = branch_of("b", scheduler="linear_warmup_constant_linear_decay", train_num_steps=7)
     assert cooled == pytest.approx([0.043 / 2, 0])
+
+    run_job(tiny(job_name="c", train_num_steps=13, checkpoint_interval=5))
+    assert branch_of("c", train_num_steps=7) == cooled
+    with pytest.raises(UserError, match="beyond train_num_tokens"):
+        start = {"forced_load_path": JobFolder.of(trunk).root, "train_num_steps": None}
+        spec_of(tiny(**start, forced_load_parts=["model", "scheduler"], train_num_tokens=9))
 
     trained = tiny(forced_load_path=JobFolder.of(trunk).root, optimizer_groups=AUTO_GROUPS)
     with pytest.raises(UserError, match='"auto" is for fresh weights'):

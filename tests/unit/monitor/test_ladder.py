@@ -70,7 +70,7 @@ def report(tiny, tmp_path, capsys):
     """Reports on a ladder that also has a badly tuned run, and one that has not finished."""
     for number, size in enumerate((1, 2, 3, 4)):
         write_run(sized(tiny, f"ladder/00{number}", size))
-    write_run(sized(tiny, "ladder/004", 4, max_grad_norm=9), worse=1)
+    write_run(sized(tiny, "ladder/004", 4, train_num_steps=82), worse=1)
     write_run(sized(tiny, "ladder/005", 5), until=0.5)
     listing = {"format_version": 1, "points": [{}] * 6}
     (tmp_path / "jobs/ladder/sweep.json").write_text(json.dumps(listing))
