@@ -114,8 +114,9 @@ def main() -> None:
     with small_runs.pool() as pool:
         for rows in pool.map(partial(rows_of, runs, options), *zip(*models, strict=True)):
             print("\n".join(rows), flush=True)
-    print()
-    show_prediction(runs, options.seeds)
+    for family in options.families:
+        print(f"\nA ladder of {family}:", flush=True)
+        show_prediction(runs, family, options.seeds)
 
 
 if __name__ == "__main__":

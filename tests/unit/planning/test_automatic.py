@@ -17,12 +17,14 @@ from maester.planning.memory import estimate_memory
 from maester.planning.timing import step_seconds
 from maester.planning.traffic import traffic
 from maester.resolve.model import model_spec_of
+from maester.resolve.optimizers import with_recipe
 from tests.support.jobs import layout, run_job
 
 
 def on_a_card_of(gib, ranks=64, has_teacher=False, **settings):
     config = load_config("llama3_8b", settings)
     spec = model_spec_of(resolve_architecture(config, 1), config)
+    config = with_recipe(config, spec.architecture, config.train_num_steps)
     frozen = replace(spec, precision="bfloat16", is_frozen=True) if has_teacher else None
     machine = Machine(card_named("H100")._replace(memory_gib=gib))
     dims = resolve_dims(config, ranks)
