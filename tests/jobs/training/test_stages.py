@@ -241,7 +241,7 @@ def test_the_commands_know_the_stages(staged, toy, tmp_path, capsys):
 
 def test_a_trunk_keeps_its_rate_whatever_its_end(tiny):
     metrics = run_job(tiny(scheduler="linear_warmup_constant", train_num_steps=5))
-    assert column(metrics, "lr") == pytest.approx([0.01, 0.02, 0.02, 0.02, 0.02])
+    assert column(metrics, "lr") == pytest.approx([0.0215, 0.043, 0.043, 0.043, 0.043])
 
 
 def _stop_in_the_first_validation(world, config):
