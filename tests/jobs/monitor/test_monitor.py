@@ -41,7 +41,7 @@ def test_metrics_file(tiny):
     assert column(lines, "step") == [1, 4, 8, 10]
     assert column(lines, "tokens") == [step * 8 * 48 for step in (1, 4, 8, 10)]
     assert lines[0]["loss"] == pytest.approx(math.log(305), rel=0.02)
-    assert (lines[0]["lr"], lines[0]["lr_group_1"]) == (0.01, 1.5e-4)
+    assert (lines[0]["lr"], lines[0]["lr_group_1"]) == (0.0215, 0.0075)
     for line in lines:
         assert line["tokens_per_second"] == pytest.approx(8 * 48 / line["step_seconds"])
         assert line["data_wait_seconds"] > 0 and 0 < line["peak_memory_gib"] < 4
