@@ -19,7 +19,7 @@ from tests.support.jobs import (
     first_step_on,
     layout,
     ranks_of,
-    run_job,
+    run_with_exact_muon,
     uneven_mask,
 )
 from tests.support.marks import slow
@@ -141,7 +141,7 @@ def test_uneven_labels_documents_and_loss_terms(tiny, family, name):
 def test_twenty_steps(tiny, family, name):
     def losses(job_name, **settings):
         config = tiny(family, job_name=job_name, train_num_steps=20, max_grad_norm=0.5, **settings)
-        return column(run_job(config), "loss")
+        return column(run_with_exact_muon(config), "loss")
 
     expected = once((family, "losses"), lambda: losses("one", train_batch_size=8))
     assert expected[-1] < expected[0] - 0.3
