@@ -151,6 +151,7 @@ def test_a_job_folder_resumes_on_fewer_ranks_after_it_has_moved(tiny, tmp_path):
         "global_batch_size": None,
         "gradient_accumulation_steps": 2,
         "scheduler": "constant",
+        "lr": 0.002,  # Muon magnifies the rounding in which the two layouts differ.
     }
     expected = run_job(tiny(job_name="unbroken", **settings, **layout(shard=2)))
     config = tiny(train_num_steps=3, **settings)
