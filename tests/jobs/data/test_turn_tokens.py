@@ -132,4 +132,6 @@ def test_a_tied_twin_is_drawn_alike_in_every_layout_unless_it_is_frozen(start, t
     assert ((alone := rows()) != table).any(1).nonzero().flatten().tolist() == [301]
     assert torch.equal(alone, rows(**layout(tensor=2, pipeline=2)))
     frozen = OptimizerGroup(opt_class="frozen", include_names=["tok_embeddings"])
-    assert torch.equal(table, rows(optimizer_groups=[frozen, *config.optimizer_groups]))
+    assert torch.equal(
+        table, rows(optimizer_groups=[frozen, OptimizerGroup(opt_class="torch.optim.AdamW")])
+    )
