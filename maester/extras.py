@@ -7,6 +7,7 @@ import shlex
 
 EXTRAS = {
     "liger": ["liger-kernel>=0.8.7,<0.9"],
+    "fla": ["fla-core>=0.6.2,<0.7"],
     "eval": ["lm-eval>=0.4.13,<0.5"],
     "s3": ["s3fs>=2026.9"],
     "gs": ["gcsfs>=2026.12"],

@@ -10,6 +10,7 @@ from maester.models.layers.feed_forward import FeedForward
 from maester.models.layers.footprint import Footprint
 from maester.models.layers.linear import Linear
 from maester.models.layers.norm import Norm
+from maester.models.layers.recurrence import Recurrence
 from maester.models.layers.rope import rotate
 from maester.objectives.base import Needs, Objective
 
@@ -28,5 +29,6 @@ __all__ = [
     "Needs",
     "Norm",
     "Objective",
+    "Recurrence",
     "rotate",
 ]

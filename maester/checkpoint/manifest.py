@@ -1,6 +1,7 @@
 """The sizes and checksums of a checkpoint's files."""
 
 import json
+import shutil
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
@@ -9,7 +10,7 @@ from typing import Any
 import xxhash
 
 from maester.errors import UserError, first_line
-from maester.files import pop_format_version, write_stored
+from maester.files import pop_format_version, sync, write_stored, writing
 from maester.job.folder import MANIFEST_FILE
 from maester.storage.paths import AnyPath
 
@@ -68,8 +69,8 @@ def find_damage(
         by_size = sorted(files, key=lambda name: (files[name]["bytes"], name))
 
         def damage_of(name: str) -> str | None:
-            checks_content = tensors or ".distcp" not in name
-            return _damage(folder, name, files[name], checks_content)
+            has_tensors = ".distcp" in name or PurePosixPath(name).match("*/*.safetensors")
+            return _damage(folder, name, files[name], checks_content=tensors or not has_tensors)
 
         with ThreadPoolExecutor(4) as pool:
             return [damage for damage in pool.map(damage_of, by_size[share::shares]) if damage]
@@ -81,6 +82,24 @@ def files_of(folder: AnyPath) -> dict[str, int]:
     """Returns the sizes of the files that a checkpoint's manifest lists, by their paths in it."""
     files = _read_manifest(folder / MANIFEST_FILE) or {}
     return {name: entry["bytes"] for name, entry in files.items()}
+
+
+def entries_of(folder: Path) -> Entries:
+    """Returns the entries of all files in a folder that has a manifest, including that one."""
+    if (files := _read_manifest(folder / MANIFEST_FILE)) is None:
+        raise UserError(f"{folder / MANIFEST_FILE} is missing or unreadable.")
+    return files | {MANIFEST_FILE: _entry(folder / MANIFEST_FILE)}
+
+
+def copy_checked(original: Path, copy: Path, expected: dict[str, Any]) -> dict[str, Any]:
+    """Copies a file, and returns the copy's entry, which must be the `expected` one."""
+    with writing(copy):
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(original, copy)
+        sync(copy)
+        if _entry(copy) != expected:
+            raise UserError(f"{original} has a wrong checksum.")
+    return expected
 
 
 def summary(damage: Iterable[str]) -> str:

@@ -25,6 +25,8 @@ from maester.optimizers.row_scaling import ROW_MOMENTS
 
 FORMAT_VERSION = 3
 TOKENIZER_FOLDER = "tokenizer"
+SOURCE_FOLDER = "source"
+"""This has what an export needs of the Hugging Face model that the weights came from."""
 
 
 class State(BaseModel, extra="allow"):

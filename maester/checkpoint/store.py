@@ -9,8 +9,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from maester.checkpoint.dcp import write_dcp_index
-from maester.checkpoint.manifest import find_damage, require_present, summary, write_manifest
-from maester.checkpoint.state import TOKENIZER_FOLDER, State, read_state, write_state
+from maester.checkpoint.manifest import (
+    Entries,
+    copy_checked,
+    entries_of,
+    find_damage,
+    require_present,
+    summary,
+    write_manifest,
+)
+from maester.checkpoint.state import SOURCE_FOLDER, TOKENIZER_FOLDER, State, read_state, write_state
 from maester.checkpoint.tensors import Shard, agree_on_index, write_parts
 from maester.config.settings import CheckpointSettings
 from maester.data.tokenizer import Tokenizer
@@ -35,19 +43,21 @@ def write_checkpoint(
     tokenizer: Tokenizer,
     parts: dict[str, Shard],
     job_id: str | None = None,
+    source: Path | None = None,
 ) -> None:
     """Saves a checkpoint whole or not at all. All ranks call it together.
 
     Each writes its parts into a hidden folder. Rank 0 then adds the state, the index and the
-    manifest, and gives the folder its name.
+    manifest, and gives the folder its name. If rank 0 gives a `source` folder, which has a manifest
+    of its own, all ranks share the copying of it. A link would share a fault between checkpoints.
     """
 
-    def begin() -> Path:
+    def begin() -> tuple[Path, Path | None, Entries]:
         with writing(folder):
             remove_partial_folders(folder.parent)
             partial = _partial_name(folder)
             partial.mkdir()
-        return partial
+        return partial, source, entries_of(source) if source else {}
 
     def commit() -> None:
         with writing(folder):
@@ -63,10 +73,14 @@ def write_checkpoint(
             commit_folder(partial, folder)
 
     try:
-        partial = world.from_rank0(begin)
+        partial, original, of_source = world.from_rank0(begin)
         index = agree_on_index(parts, world)
         with world.agreeing():
             own = write_parts(parts, index, partial, world.rank)
+            for name in list(of_source)[world.rank :: world.size]:
+                assert original
+                copy = f"{SOURCE_FOLDER}/{name}"
+                own[copy] = copy_checked(original / name, partial / copy, of_source[name])
         written = world.tree.reduce(own, operator.or_)
         world.from_rank0(commit)
     except SharedError as error:

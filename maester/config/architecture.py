@@ -16,7 +16,7 @@ from pydantic import (
 from maester.config import limits
 from maester.config.fields import Group
 
-_FIELDS_BY_ROPE_TYPE = {
+FIELDS_BY_ROPE_TYPE = {
     "default": "rope_type",
     "linear": "rope_type factor",
     "llama3": "rope_type factor low_freq_factor high_freq_factor original_max_position_embeddings",
@@ -57,7 +57,7 @@ class RopeScaling(Group):
 
     def in_use(self) -> dict[str, Any]:
         """Returns the fields that this `rope_type` reads."""
-        used = _FIELDS_BY_ROPE_TYPE[self.rope_type].split()
+        used = FIELDS_BY_ROPE_TYPE[self.rope_type].split()
         table = self.model_dump(exclude_none=True)
         return {name: value for name, value in table.items() if name in used}
 
@@ -90,6 +90,8 @@ class RopeScaling(Group):
         return self
 
 
+BACKEND = "transformers"
+"""This `model_name` trains transformers' own module, and not a family."""
 Option = bool | int | float | str
 SHAPES = {
     *("dim", "n_layers", "n_heads", "n_kv_heads", "head_dim", "ffn_dim", "dense_ffn_dim"),
@@ -126,10 +128,10 @@ class Sizes(Group):
     """RoPE scaling, as `{rope_type = "linear", factor = 8}`. It leaves out the windowed layers of
     Gemma and OLMo 3."""
     sliding_window: NonNegativeInt = 0
-    """Gemma, Mistral, OLMo 3, Qwen2: keys that a query of a windowed layer sees, itself
+    """Gemma, gpt-oss, Mistral, OLMo 3, Qwen2: keys that a query of a windowed layer sees, itself
     included. 0 for no windows."""
     sliding_window_pattern: PositiveInt = 6
-    """Gemma, OLMo 3: every Nth layer has no window."""
+    """Gemma, gpt-oss, OLMo 3: every Nth layer has no window."""
     rope_local_theta: PositiveFloat = 10_000.0
     """Gemma: RoPE base of the windowed layers."""
     query_pre_attn_scalar: NonNegativeInt = 0
@@ -146,7 +148,8 @@ class Sizes(Group):
     """MoE: balance the experts by a bias on the router's logits, which moves this far in each step.
     Try 0.01, or 0.001 for DeepSeek and GLM. Only those two export the bias."""
     dense_ffn_dim: Annotated[int, Field(ge=0, le=2**24)] = 0
-    """DeepSeek, GLM, Gemma 4: width of the dense feed-forward layers. 0 for `ffn_dim`."""
+    """DeepSeek, GLM, Gemma 4: width of the dense feed-forward layers. Qwen3.5: width of the
+    shared expert. 0 for `ffn_dim`."""
     n_dense_layers: NonNegativeInt = 0
     """DeepSeek, GLM: how many of the first blocks have no experts."""
     n_shared_experts: limits.Experts = 0
@@ -158,14 +161,19 @@ class Sizes(Group):
     routed_scaling_factor: PositiveFloat = 1.0
     """DeepSeek, GLM: a multiplier of the routed experts' weights."""
     attention_bias: bool = False
-    """DeepSeek, GLM, Gemma 4, OLMo: give attention's projections biases, as this option does in
-    transformers."""
+    """DeepSeek, GLM, Gemma 4, gpt-oss, OLMo, Qwen3.5: give attention's projections biases, as this
+    option does in transformers."""
     partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """GLM, and Gemma 4's layers without a window: the share of a head that RoPE rotates."""
+    """GLM, Qwen3.5, and Gemma 4's layers without a window: the share of a head that RoPE
+    rotates."""
     logit_softcap: NonNegativeFloat = 0.0
     """Gemma 4: the logits become `cap * tanh(logits / cap)`. 0 means no cap."""
     options: dict[str, Option] = Field(default={})
-    """A table of the sizes that only one family has, such as a plug-in's."""
+    """A table of the sizes that only one family has, such as a plug-in's. With `model_name =
+    "transformers"`, it has keys to change in the model's `config.json`."""
+    config: str = ""
+    """With `model_name = "transformers"`, the `config.json` of a model to train from fresh weights:
+    a file, a folder, a hub name, or the JSON itself."""
 
     def context_length(self, seq_len: int) -> int:
         """Returns the context length that an export declares after training at `seq_len`."""
@@ -241,5 +249,5 @@ class Architecture(Sizes):
         return [
             *super().warnings(),
             f"The model_type {self.hf_model_type!r} is trained as {self.model_name}, whose class "
-            "its config.json names. Exports keep that type, and have none of the model's own code.",
+            "its config.json names. Exports keep that type. The model's own code is never run.",
         ]

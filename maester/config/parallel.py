@@ -15,6 +15,7 @@ AttentionBackend = Literal["auto", "flash", "flash3", "flash4", "cudnn", "flex"]
 Kernel = Literal[
     "attention",
     "inference_attention",
+    "delta_rule",
     "loss",
     "norm",
     "gate",
@@ -106,8 +107,8 @@ class ParallelSettings(Group):
     fails is replaced by the plain form, with a warning."""
     plain_kernels: list[Kernel] = Field(default=[])
     """Kernels that always take their plain PyTorch form: `attention`, `inference_attention` (for
-    scoring and generation), `loss`, `norm`, `gate`, `router`, `grouped_matmul`, `expert_dispatch`,
-    `float8_matmul` or `nf4`."""
+    scoring and generation), `delta_rule`, `loss`, `norm`, `gate`, `router`, `grouped_matmul`,
+    `expert_dispatch`, `float8_matmul` or `nf4`."""
 
     @field_validator("data_parallel_shard_degree")
     @classmethod

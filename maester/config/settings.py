@@ -96,7 +96,8 @@ class ModelSettings(Group):
 
     model_name: str = "gemma3"
     """The family: `gemma3`, `gemma4`, `llama3`, `llama2`, `smollm2`, `mistral`, `olmo2`, `olmo3`,
-    `qwen2`, `qwen3`, `qwen3_moe`, `deepseek_v3`, `glm4_moe`, or one from `plugins`."""
+    `qwen2`, `qwen3`, `qwen3_moe`, `deepseek_v3`, `glm4_moe`, `gpt_oss`, `qwen3_5`, `qwen3_5_moe`,
+    `qwen3_next`, or one from `plugins`. `transformers` trains that library's own module."""
     flavor: str = "1B"
     """A published size, `debugmodel`, or `custom` to give all sizes in `[model]`."""
     model: SizeOverrides = SizeOverrides()

@@ -58,7 +58,7 @@ def generate(
 ) -> dict[int, list[int]]:
     """Returns each prompt's new tokens by its number, without the model's stop token."""
     generated: dict[int, list[int]] = {}
-    for numbers in _batches(prompts, runner.cache_tokens):
+    for numbers in _batches(prompts, runner):
         batch = _Batch([prompts[n] for n in numbers], runner, prompter)
         generated |= dict(zip(numbers, batch.run(), strict=True))
     return generated
@@ -68,14 +68,15 @@ def _cache_length(prompts: Sequence[Prompt]) -> int:
     return max(len(x.ids) for x in prompts) + max(x.max_new_tokens for x in prompts)
 
 
-def _batches(prompts: Mapping[int, Prompt], cache_tokens: int) -> Iterator[list[int]]:
+def _batches(prompts: Mapping[int, Prompt], runner: Runner) -> Iterator[list[int]]:
     """Yields the numbers of prompts that sample alike, have like lengths, and fit the cache."""
     for sampling in dict.fromkeys(prompt.sampling for prompt in prompts.values()):
         waiting = [n for n, prompt in prompts.items() if prompt.sampling == sampling]
         waiting.sort(key=lambda n: -len(prompts[n].ids))
         while waiting:
             length = _cache_length([prompts[n] for n in waiting[:_MOST_PROMPTS_IN_A_BATCH]])
-            count = max(1, min(_MOST_PROMPTS_IN_A_BATCH, cache_tokens // length))
+            fitting = runner.cache_tokens // (length + runner.state_tokens)
+            count = max(1, min(_MOST_PROMPTS_IN_A_BATCH, fitting))
             yield waiting[:count]
             del waiting[:count]
 
@@ -111,7 +112,8 @@ class _Batch:
     def _prefill(self) -> None:
         """Runs the prompts into the cache, and chooses the first new token of each."""
         prompts = [prompt.ids for prompt in self._prompts]
-        for row in pack(prompts, list(map(len, prompts)), self._runner.row_tokens):
+        lengths, shares = list(map(len, prompts)), self._runner.model.shares_prefixes
+        for row in pack(prompts, lengths, self._runner.row_tokens, shares_prefixes=shares):
             last_tokens = np.array([tail[-1] for tail in row.tails])
             self._runner.run_row(row, last_tokens, partial(self._extend, row.members), self._cache)
 

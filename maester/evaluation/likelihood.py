@@ -34,7 +34,7 @@ def share_out(requests: Sequence[Continuation], runner: Runner) -> list[Work]:
     """Packs the requests into rows, and deals those to the runner's shares."""
     inputs = [request.ids[:-1] for request in requests]
     lengths = [request.length for request in requests]
-    rows = pack(inputs, lengths, runner.row_tokens, runner.shares)
+    rows = pack(inputs, lengths, runner.row_tokens, runner.shares, runner.model.shares_prefixes)
     rows.sort(key=lambda row: -len(row.ids))  # Ranks wait for each other in every pass.
 
     def targets(row: Row) -> Numbers:

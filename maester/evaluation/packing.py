@@ -34,7 +34,11 @@ class Row:
 
 
 def pack(
-    sequences: Sequence[Ids], tail_lengths: Sequence[int], row_tokens: int, ranks: int = 1
+    sequences: Sequence[Ids],
+    tail_lengths: Sequence[int],
+    row_tokens: int,
+    ranks: int = 1,
+    shares_prefixes: bool = True,
 ) -> list[Row]:
     """Packs the sequences into rows of about `row_tokens`, or smaller so that all ranks get some.
 
@@ -44,6 +48,7 @@ def pack(
     # Big-endian bytes sort as the ids do, which puts sequences that begin alike side by side.
     order = sorted(range(len(sequences)), key=lambda n: sequences[n].astype(">u4").tobytes())
     shared = {n: _common_prefix(sequences[before], sequences[n]) for before, n in pairwise(order)}
+    shared = shared if shares_prefixes else dict.fromkeys(shared, 0)
     new_tokens = {n: len(sequences[n]) - shared.get(n, 0) for n in order}
     total = sum(new_tokens.values())
     rows = ranks * max(1, math.ceil(total / (row_tokens * ranks)))

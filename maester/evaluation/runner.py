@@ -23,6 +23,7 @@ from maester.kernels.matmul import upcast
 from maester.models.decoder import Decoder
 from maester.models.layers.attention import DotProduct
 from maester.models.layers.base import chunk, declared, modules_of
+from maester.models.layers.recurrence import Recurrence
 from maester.parallel.fsdp import free_gathered_weights, keeping_gathered
 from maester.parallel.pipeline.links import Links
 
@@ -77,11 +78,14 @@ class Runner:
 
         itemsize = getattr(torch, step.mixed_precision_param).itemsize
         key_widths = (each.widths(dims.tp)[1] for each in modules_of(model, DotProduct))
-        self._cache_bytes_per_token = 2 * itemsize * sum(key_widths)
+        self._cache_bytes_per_token = max(1, 2 * itemsize * sum(key_widths))
+        self._state_bytes = sum(x.state_bytes(dims.tp) for x in modules_of(model, Recurrence))
         shapes = (each.spec.shape_on_rank(dims.tp) for each in declared(model).values())
         self._weight_bytes = itemsize * sum(map(math.prod, shapes))
         self.cache_tokens = 0
         """A key-value cache may hold this many tokens. `working` sets it."""
+        self.state_tokens = 0
+        """A sequence's recurrent states take as much of the cache as this many tokens."""
         self.input_features: Tensor | None = None
         """Negative ids stand for these speech features, as in the decoder."""
 
@@ -89,10 +93,15 @@ class Runner:
     def working(self) -> Iterator[None]:
         """All ranks enter this block, and in it each makes as many passes as it has work for."""
         own_spare = spare_bytes(self._limits, self.device)
-        negated, token_bytes = self.world.all_reduce_max(-own_spare, self._cache_bytes_per_token)
+        negated, token_bytes, state_bytes = self.world.all_reduce_max(
+            -own_spare, self._cache_bytes_per_token, self._state_bytes
+        )
         least_spare = -negated
         cache_bytes = 2 ** int(math.log2(max(1, least_spare * _CACHE_SHARE)))
         self.cache_tokens = int(cache_bytes / token_bytes)
+        if not self.model.shares_prefixes:  # Each new token takes a pass over all cached ones.
+            self.cache_tokens = self.row_tokens
+        self.state_tokens = math.ceil(state_bytes / token_bytes)
         gathers_once = self._weight_bytes < least_spare * _GATHERED_SHARE
         gathered = keeping_gathered(self.model) if gathers_once else nullcontext()
         try:

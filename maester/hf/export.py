@@ -1,40 +1,37 @@
 """Exporting a checkpoint as a Hugging Face folder, in one process and one shard at a time."""
 
 import glob
+import json
 import math
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
 from maester.checkpoint.manifest import identity
 from maester.checkpoint.state import State, StoredWeights, read_state, stored_tokenizer
-from maester.config.architecture import Architecture
+from maester.config.architecture import BACKEND, Architecture
 from maester.data.tokenizer.auto import is_same_in
-from maester.data.tokenizer.files import Files, write_files
+from maester.data.tokenizer.files import TEMPLATE_FILE, Files, write_files
 from maester.errors import UserError
 from maester.files import commit_folder, is_vacant, read_json, write_json, write_stored, writing
+from maester.hf.config import export_config
+from maester.hf.conversions import groups_to_export
+from maester.hf.files import INDEX_FILE, SINGLE_FILE, in_shards, save_tensors
 from maester.hf.generation import GENERATION_FILE, token_ids, version_stamp
+from maester.hf.layout import EMBEDDING, Group, Naming
+from maester.hf.source import PROCESSOR_TEMPLATE, Remainder
 from maester.hf.speech import PREFIX, WEIGHTS_FILE, write_speech
-from maester.hf.weights import INDEX_FILE
 from maester.job.folder import EXPORT_STAMP
+from maester.models.backend.decoder import BackendDecoder
 from maester.models.decoder import Decoder
-from maester.models.hf_format import (
-    architecture_to_hf,
-    check_export,
-    fold_multiplier,
-    hf_groups,
-    hf_tensor_names,
-)
+from maester.models.hf_format import check_export, fold_multiplier
 from maester.models.layers.base import Declared, buffer_specs, declared, parameter_specs
-from maester.models.layers.parameters import ParameterSpec
 from maester.models.registry import family_of
 
 SHARD_BYTES = 4 * 10**9
@@ -58,21 +55,16 @@ def export_checkpoint(
     model = state.model.build()
     check_export(model, dtype)
     checkpoints = [*earlier, checkpoint]
-    config = architecture_to_hf(state.architecture)
-    config |= token_ids(state) | version_stamp()
-    config |= {
-        "max_position_embeddings": state.architecture.context_length(state.seq_len),
-        "pad_token_id": None,  # Else Gemma assumes id 0, and would never train that embedding.
-        "dtype": dtype,
-        "torch_dtype": dtype,  # This is transformers 4's name for it.
-    }
+    remainder = Remainder.in_checkpoint(checkpoint)
+    config = export_config(state, remainder, dtype)
     with new_export(checkpoint, state, out, dtype, replace) as folder:
         write_json(folder / "config.json", config)
         if earlier:
             steps = [read_state(each).step for each in checkpoints]
             stamp = {"step": state.step, "dtype": dtype, "averaged_steps": steps}
             write_stored(folder / EXPORT_STAMP, _STAMP_VERSION, stamp)
-        _write_weights(checkpoints, model, folder, getattr(torch, dtype), shard_bytes)
+        _write_weights(checkpoints, model, remainder, folder, getattr(torch, dtype), shard_bytes)
+        _copy_files(remainder, folder)
         write_input_adapter(checkpoints, state, folder)
 
 
@@ -129,18 +121,38 @@ def is_export_of(checkpoint: Path, out: Path, dtype: str) -> bool:
 
 
 def _write_weights(
-    checkpoints: list[Path], model: Decoder, folder: Path, dtype: torch.dtype, shard_bytes: int
+    checkpoints: list[Path],
+    model: Decoder,
+    remainder: Remainder,
+    folder: Path,
+    dtype: torch.dtype,
+    shard_bytes: int,
 ) -> None:
-    """Writes the mean of the checkpoints' weights, with only one file's in memory at a time."""
+    """Writes the mean of the checkpoints' weights, with only one file's in memory at a time.
+
+    They get the names that the source gave them, and its other tensors follow as they were.
+    """
     stored = list(map(StoredWeights, checkpoints))
     sources, buffers = declared(model), buffer_specs(model)
     specs = parameter_specs(model) | buffers
-    dtypes = {name: torch.float32 if name in buffers else dtype for name in specs}
-    sizes = {
-        name: math.prod(spec.shape) * dtypes[name].itemsize
-        for name, spec in specs.items()
-        if not spec.is_added
+    source = remainder.source
+    naming = source.naming
+    if model.output and not naming.prefix:  # transformers 4 would not load a head beside those.
+        naming = Naming(experts=naming.experts)
+    groups = (
+        groups_to_export(model, source)
+        if isinstance(model, BackendDecoder)
+        else naming.groups(specs)
+    )
+    tied_keys = source.tied_keys if model.output is None else ()
+    wide = set(source.float32_keys)
+    dtypes = {
+        name: torch.float32 if name in buffers or group.keys[0] in wide else dtype
+        for group in groups
+        for name in group.specs
     }
+    whole_numbers = {k: x.dtype for k, x in model.named_buffers() if not x.is_floating_point()}
+    dtypes |= whole_numbers
     is_transformed = any(spec.is_added or spec.multiplier != 1 for spec in specs.values())
 
     def read(weights: StoredWeights, name: str) -> Tensor:
@@ -150,39 +162,57 @@ def _write_weights(
 
     def mean(name: str) -> Tensor:
         """LoRA is merged first, as the mean of its products is not the product of its means."""
+        if name in whole_numbers:  # Training does not change those.
+            return stored[-1].read(name, specs[name].shape, dtypes[name])
         return reduce(Tensor.add_, (read(each, name) for each in stored)).div_(len(stored))
 
-    shards = _shards(hf_groups(specs), sizes, shard_bytes)
-    weight_map: dict[str, str] = {}
-    for number, names in enumerate(shards, start=1):
-        file = "model.safetensors"
-        if len(shards) > 1:
-            file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+    def tensors_of(groups: list[Group]) -> dict[str, Tensor]:
+        names = [name for group in groups for name in group.specs]
         if is_transformed or len(stored) > 1:  # Each weight is rounded once, after all changes.
             weights = {name: mean(name).to(dtypes[name]) for name in names}
         else:
             weights = {name: torch.empty(specs[name].shape, dtype=dtypes[name]) for name in names}
             stored[0].load(weights)
         check_finite(weights, checkpoints[-1])
-        weights = dict(_pop_as_hf_tensors(weights, {name: specs[name] for name in names}))
-        save_weights(weights, folder / file)
-        weight_map |= dict.fromkeys(weights, file)
-        del weights
+        tensors = {key: x for group in groups for key, x in group.pop_tensors(weights).items()}
+        for group in groups:  # A buffer is narrow again if the source's was, and no bit is lost.
+            is_buffer = group.specs.keys() <= buffers.keys() - whole_numbers.keys()
+            if source.config and is_buffer and group.key not in wide:
+                narrow = tensors[group.key].to(dtype)
+                if torch.equal(narrow.float(), tensors[group.key]):
+                    tensors[group.key] = narrow
+        if tied_keys and (table := tensors.pop(naming.key(EMBEDDING), None)) is not None:
+            tensors |= {key: table.clone() if n else table for n, key in enumerate(tied_keys)}
+        return tensors
+
+    sizes: dict[Group | str, int] = {
+        group: sum(math.prod(x.shape) * dtypes[name].itemsize for name, x in group.specs.items())
+        for group in groups
+    }
+    sizes |= {key: each.nbytes for key, each in remainder.tensors.items()}
+    shards = in_shards(sizes, shard_bytes)
+    weight_map: dict[str, str] = {}
+    total_size = 0
+    for number, shard in enumerate(shards, start=1):
+        file = SINGLE_FILE
+        if len(shards) > 1:
+            file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        tensors = tensors_of([each for each in shard if isinstance(each, Group)])
+        tensors |= {key: remainder.tensors[key].read() for key in shard if isinstance(key, str)}
+        save_weights(tensors, folder / file)
+        weight_map |= dict.fromkeys(tensors, file)
+        total_size += sum(each.nbytes for each in tensors.values())
+        del tensors
     if len(shards) > 1:
-        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
+        index = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
         write_json(folder / INDEX_FILE, index)
 
 
-def _shards(
-    groups: Iterable[list[str]], sizes: dict[str, int], shard_bytes: int
-) -> list[list[str]]:
-    """Returns the names for each file. A group becomes one tensor, so it stays together."""
-    shards: list[list[str]] = []
-    for group in groups:
-        if not shards or sum(sizes[name] for name in shards[-1] + group) > shard_bytes:
-            shards.append([])
-        shards[-1] += group
-    return shards
+def _copy_files(remainder: Remainder, folder: Path) -> None:
+    """Copies the source's other files. Its processor's chat template gives way to the job's."""
+    for path in remainder.files:
+        if path.name != PROCESSOR_TEMPLATE or not (folder / TEMPLATE_FILE).exists():
+            shutil.copyfile(path, folder / path.name)
 
 
 def write_input_adapter(checkpoints: list[Path], state: State, folder: Path) -> None:
@@ -210,30 +240,8 @@ def read_plain(stored: StoredWeights, name: str, source: Declared) -> Tensor:
     return fold_multiplier(source.layer.to_plain(source.key, read), source.spec)
 
 
-def _pop_as_hf_tensors(
-    weights: dict[str, Tensor], specs: dict[str, ParameterSpec]
-) -> Iterator[tuple[str, Tensor]]:
-    """Yields transformers' names and tensors, and empties `weights` as it goes to save memory.
-
-    It joins the projections that transformers has fused, and splits experts that it has one by one.
-    """
-    for first, *others in hf_groups(specs):
-        weight = weights.pop(first)
-        if others:
-            weight = torch.cat([weight, *map(weights.pop, others)], -2)
-        weight = weight.contiguous()
-        is_by_expert = "{}" in specs[first].hf_name
-        # The experts are copied, as safetensors refuses tensors that share their memory.
-        tensors = [expert.clone() for expert in weight] if is_by_expert else [weight]
-        yield from zip(hf_tensor_names(specs[first]), tensors, strict=True)
-
-
 def save_weights(weights: dict[str, Tensor], path: Path) -> None:
-    try:
-        save_file(weights, path, metadata={"format": "pt"})
-    except SafetensorError as error:  # It also reports a full disk this way.
-        raise OSError(error) from None
-    shutil.copymode(path.with_name(EXPORT_STAMP), path)  # safetensors ignores the umask.
+    save_tensors(weights, path, like=path.with_name(EXPORT_STAMP))
 
 
 def check_finite(weights: dict[str, Tensor], checkpoint: Path) -> None:
@@ -248,6 +256,14 @@ def check_finite(weights: dict[str, Tensor], checkpoint: Path) -> None:
 
 def tokenizer_warnings(model: Architecture, files: Callable[[], Files]) -> list[str]:
     """Warns if transformers would not take the export's tokenizer as it is."""
+    if model.model_name == BACKEND:
+        model_type = json.loads(model.config)["model_type"]
+        if is_same_in(model_type, files()):
+            return []
+        return [
+            f"transformers 5 opens the tokenizer of a {model_type} model with a class that splits "
+            "text otherwise than this job. Load the export's with PreTrainedTokenizerFast."
+        ]
     hf = family_of(model.model_name).hf
     if not (hf and hf.forced_tokenizer):
         return []

@@ -19,6 +19,7 @@ from maester.hf.export import (
     save_weights,
     write_input_adapter,
 )
+from maester.hf.layout import in_hf_order
 from maester.hf.peft_experts import expert_adapters, expert_config, expert_weights
 from maester.hf.weights import is_multimodal
 from maester.hub import fetch
@@ -73,7 +74,7 @@ def export_adapter(checkpoint: Path, out: Path, dtype: str) -> None:
 
     trained_ids = trained_rows(lora, state.architecture.vocab_size)
     with new_export(checkpoint, state, out, dtype, replace=False) as folder:
-        weights = {hf_name(model, name): read(name) for name in matrices}
+        weights = {hf_name(model, x): in_hf_order(read(x), added[x].spec) for x in matrices}
         weights |= expert_weights(experts, read)
         for table in row_tables:
             name = table.replace(".new_rows", ".weight")

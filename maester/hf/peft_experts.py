@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from maester.config.tuning import LoraSettings
+from maester.models.backend.decoder import BackendDecoder
 from maester.models.decoder import Decoder
-from maester.models.layers.base import hf_name
+from maester.models.layers.base import declared, hf_name
 from maester.models.layers.moe import Experts
 from maester.models.transforms.lora import LoraStack
 
@@ -28,6 +29,8 @@ class ExpertAdapter(NamedTuple):
     """These two are transformers' names of a block's experts, and of the parameter in them."""
     stacks: list[str | None]
     """These are our layers that the parameter joins. One without an adapter is None."""
+    is_interleaved: bool
+    """If true, their outputs take turns in the parameter."""
 
     @property
     def parameter_names(self) -> list[str]:
@@ -39,13 +42,18 @@ def expert_adapters(model: Decoder) -> list[ExpertAdapter]:
     targets = {x for x, y in model.named_modules() if isinstance(y, LoraStack) and y.is_target}
     holders = [name for name, layer in model.named_modules() if isinstance(layer, Experts)]
     adapters = []
+    if isinstance(model, BackendDecoder):  # Its stacks are transformers' parameters themselves.
+        for name in (name for name, _ in model.named_modules() if name in targets):
+            module, _, parameter = hf_name(model, name).rpartition(".")
+            adapters.append(ExpertAdapter(module, parameter, [name]))
     for holder in holders:
         module = hf_name(model, holder).removesuffix(".{}")
         for parameter, parts in _FUSED.items():
             names = [f"{holder}.{part}" for part in parts]
             stacks = [name if name in targets else None for name in names]
             if any(stacks):
-                adapters.append(ExpertAdapter(module, parameter, stacks))
+                spec = declared(model.get_submodule(names[0]))["weight"].spec
+                adapters.append(ExpertAdapter(module, parameter, stacks, spec.hf_is_interleaved))
     return adapters
 
 
@@ -74,6 +82,8 @@ def expert_weights(
         depth = sum(later.module == adapter.module for later in adapters[index + 1 :])
         stem = adapter.module + ".base_layer" * depth
         a, b = _joined(adapter.stacks, read)
+        if adapter.is_interleaved:
+            b = b.unflatten(1, (len(adapter.stacks), -1)).transpose(1, 2).flatten(1, 2)
         weights[f"{stem}.lora_A.weight"] = a.flatten(0, 1)
         weights[f"{stem}.lora_B.weight"] = b.permute(1, 2, 0).flatten(1).contiguous()
     return weights

@@ -91,6 +91,11 @@ class JobFolder:
         return self.root / "export"
 
     @property
+    def source(self) -> Path:
+        """While a job runs, this has what its checkpoints keep of a Hugging Face model."""
+        return self.root / ".source"
+
+    @property
     def compiled(self) -> Path:
         return self.root / ".compiled"
 

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from maester.config.settings import AttentionBackend
 from maester.hardware.abilities import abilities_of
@@ -23,6 +23,7 @@ from maester.kernels.flex_tiles import flex_options
 from maester.kernels.inference import Inference
 from maester.kernels.matmul import upcast
 from maester.kernels.plain_attention import plain_attention
+from maester.kernels.sinks import after_sinks
 from maester.kernels.tiled_attention import tiled_attention
 from maester.kernels.varlen import Documents, varlen_attention
 
@@ -71,7 +72,16 @@ class MaxLogitMask:
     last: Tensor
 
 
-Mask = _Spans | _Causal | Documents | BlockMask | InferenceMask | MaxLogitMask
+@dataclass(frozen=True)
+class PositionMask:
+    """This wraps the mask of a block with a `Recurrence`, which restarts where a position is 0."""
+
+    mask: "Mask"
+    positions: Tensor
+    """These are (batch, length), for whole sequences even under context parallelism."""
+
+
+Mask = _Spans | _Causal | Documents | BlockMask | InferenceMask | MaxLogitMask | PositionMask
 
 
 def make_max_logit_mask(make: Callable[..., Mask], *args: Any, **options: Any) -> MaxLogitMask:
@@ -91,6 +101,7 @@ def make_mask(
     plain: bool = False,
     backend: AttentionBackend = "auto",
     starts: NDArray[Any] | None = None,
+    has_sinks: bool = False,
 ) -> Mask:
     """Returns a mask in the form that the device's kernel for `dtype` takes, or the `plain` one.
 
@@ -98,6 +109,7 @@ def make_mask(
     sees back to its document's start. A `window` of 0 sets no other limit. If the queries are only
     some of a sequence of `keys` tokens, `places`, (queries,), says which. If the host knows the
     documents' `starts`, those take flash attention, and so does a window with a flash `backend`.
+    Attention that `has_sinks` is treated like documents, as SDPA does not report its log-sums.
     """
     device = positions.device
     keys = keys or positions.size(1)
@@ -105,7 +117,7 @@ def make_mask(
     on_gpu = device.type == "cuda"
     windowed = 0 < window < keys
     needs_spans = plain or places is not None or (on_gpu and backend == "flex")
-    wants_flash = documents or (windowed and backend in FLASH_BACKENDS)
+    wants_flash = documents or has_sinks or (windowed and backend in FLASH_BACKENDS)
     if (
         wants_flash
         and starts is not None
@@ -114,7 +126,7 @@ def make_mask(
     ):
         # Without document masking, each sequence is one document.
         return Documents.of(starts & documents, window if windowed else 0, device)
-    if not (needs_spans or windowed or documents):
+    if not (needs_spans or windowed or documents or has_sinks):
         in_16_bits = upcast(positions.new_empty(0, dtype=dtype)).dtype != torch.float32
         if on_gpu:  # Only its flash kernels share heads, and they came with bfloat16's cards.
             return _Causal(shares_heads=in_16_bits and has_bfloat16(device), backend=backend)
@@ -128,35 +140,44 @@ def make_mask(
     return block_mask(first, last, keys) if on_gpu and not plain else _Spans(first, last, plain)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float) -> Tensor:
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Mask, scale: float, sinks: Tensor | None = None
+) -> Tensor:
     """Runs the kernel that the mask is for, and returns (batch, queries, heads, dim).
 
-    q has that shape too. k and v are (batch, keys, kv_heads, dim).
+    q has that shape too. k and v are (batch, keys, kv_heads, dim). `sinks`, (heads,), are each
+    head's logit of one more key, whose value is zero.
     """
-    assert not isinstance(mask, (InferenceMask, MaxLogitMask))
+    assert not isinstance(mask, (InferenceMask, MaxLogitMask, PositionMask))
     precision = q.dtype
     q, k, v = upcast(q), upcast(k), upcast(v)
     if isinstance(mask, _Spans):
         kernel = plain_attention if mask.is_plain else tiled_attention
-        return kernel(q, k, v, mask.first, mask.last, scale).to(precision)
+        return kernel(q, k, v, mask.first, mask.last, scale, sinks).to(precision)
     if isinstance(mask, Documents):
-        return varlen_attention(q, k, v, mask, scale)
+        return varlen_attention(q, k, v, mask, scale, sinks)
     q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if isinstance(mask, BlockMask):
-        return _flex(q, k, v, mask, scale).transpose(1, 2)
+        return _flex(q, k, v, mask, scale, sinks)
+    assert sinks is None, "The mask was made without has_sinks."
     return _sdpa(q, k, v, mask, scale).transpose(1, 2).to(precision)
 
 
-def _flex(q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float) -> Tensor:
-    """Runs FlexAttention on tensors of (batch, heads, length, dim)."""
+def _flex(
+    q: Tensor, k: Tensor, v: Tensor, mask: BlockMask, scale: float, sinks: Tensor | None
+) -> Tensor:
+    """Runs FlexAttention on (batch, heads, length, dim). The result has the length second."""
     # Uncompiled, FlexAttention builds the whole square of scores.
     flex: Any = flex_attention if torch.compiler.is_compiling() else _compiled_flex()
     width = q.size(-1)
     if width < _FLEX_NARROWEST_HEAD:
         q, k, v = (F.pad(x, (0, _FLEX_NARROWEST_HEAD - width)) for x in (q, k, v))
     options = dict(flex_options(q.device, q.size(-1), q.dtype))
-    result = flex(q, k, v, block_mask=mask, scale=scale, enable_gqa=True, kernel_options=options)
-    return result[..., :width]
+    attend = partial(flex, block_mask=mask, scale=scale, enable_gqa=True, kernel_options=options)
+    if sinks is None:
+        return attend(q, k, v)[..., :width].transpose(1, 2)
+    result, more = attend(q, k, v, return_aux=AuxRequest(lse=True))
+    return after_sinks(result[..., :width].transpose(1, 2), more.lse.mT, sinks)
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, mask: _Causal, scale: float) -> Tensor:

@@ -21,6 +21,12 @@ def geglu(gate: Tensor, up: Tensor) -> Tensor:
     return F.gelu(gate, approximate="tanh") * up
 
 
+def clamped_swiglu(gate: Tensor, up: Tensor, limit: float, alpha: float) -> Tensor:
+    """This is gpt-oss's gate, whose sigmoid is `alpha` times as steep, and which adds 1 to `up`."""
+    gate = gate.clamp(max=limit)
+    return gate * torch.sigmoid(alpha * gate) * (up.clamp(-limit, limit) + 1)
+
+
 GATES = {"silu": swiglu, "gelu_tanh": geglu}
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from maester.hardware.abilities import abilities_of
 from maester.hardware.compilers import has_triton
 from maester.hardware.device import flushes_small_factors, has_grouped_matmul, makes_the_host_wait
-from maester.kernels.matmul import upcast
+from maester.kernels.matmul import matmul, upcast
 from maester.torch_compat import grouped_mm, select_rows
 
 
@@ -41,6 +41,44 @@ def grouped_matmul(x: Tensor, matrices: Tensor, counts: Tensor, plain: bool = Fa
     if not abilities_of(x.device).tuned_kernels:
         return _Traced.apply(x, matrices, ends)
     return grouped_operator(x, matrices, ends, plain)
+
+
+def add_grouped_bias(x: Tensor, biases: Tensor, counts: Tensor) -> Tensor:
+    """Adds its group's row of `biases`, (groups, width), to each row of x, (rows, width).
+
+    x is sorted by group, and `counts` says how many rows each group has.
+    """
+    rows = torch.arange(x.size(0), device=x.device)
+    return _GroupedBias.apply(x, biases, (rows[:, None] >= counts.cumsum(0)).sum(1))
+
+
+class _GroupedBias(torch.autograd.Function):
+    """Sums the biases' gradient by a matmul. A lookup's own backward would add thousands of rows
+    to the same few by atomics, which is slow, in 16 bits, and in no fixed order."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, biases: Tensor, groups: Tensor) -> Tensor:
+        ctx.save_for_backward(groups)
+        ctx.count = len(biases)
+        return x + biases.index_select(0, groups)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        if not ctx.needs_input_grad[1]:
+            return grad, None, None
+        (groups,) = ctx.saved_tensors
+        is_member = groups[:, None] == torch.arange(ctx.count, device=grad.device)
+        add_up = _sums_operator if abilities_of(grad.device).tuned_kernels else _group_sums
+        return grad, add_up(is_member.to(grad.dtype), grad), None
+
+
+def _group_sums(is_member: Tensor, x: Tensor) -> Tensor:
+    return matmul(is_member.T, x)
+
+
+# With expert parallelism the compiler does not know the number of rows, and need not.
+_sums_operator = torch.library.custom_op("maester::group_sums", _group_sums, mutates_args=())
+_sums_operator.register_fake(lambda is_member, x: x.new_empty(is_member.size(1), x.size(1)))
 
 
 def _plain_matmul(x: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from maester.kernels.plain_attention import register_attention
+from maester.kernels.sinks import softmax_with_sinks
 from maester.torch_compat import softmax_backward
 
 _TILE = 128
@@ -18,36 +19,56 @@ _GROUP_SCORES = 2**19
 
 @torch.library.custom_op("maester::tiled_attention", mutates_args=())
 def tiled_attention(
-    q: Tensor, k: Tensor, v: Tensor, first: Tensor, last: Tensor, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    first: Tensor,
+    last: Tensor,
+    scale: float,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Query i sees keys `first[:, i]` to `last[:, i]`. The shapes are those of `attention`."""
     result = q.new_empty(q.shape)
     for rows in _row_groups(q, k, first):
         keys, values = _by_head(k[rows]), _by_head(v[rows])
-        for tile, seen, _, weights in _tiles(q[rows], keys, first, last, rows.start, scale):
+        tiles = _tiles(q[rows], keys, first, last, rows.start, scale, sinks)
+        for tile, seen, _, weights, _ in tiles:
             _unfold_heads(weights @ values[:, seen], result[rows, tile])
     return result
 
 
 @torch.library.custom_op("maester::tiled_attention_backward", mutates_args=())
 def _backward(
-    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, first: Tensor, last: Tensor, scale: float
-) -> tuple[Tensor, Tensor, Tensor]:
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    first: Tensor,
+    last: Tensor,
+    sinks: Tensor | None,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Recomputes each tile's weights, so that forward need keep none."""
     grad_q, grad_k, grad_v = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+    grad_sinks = q.new_zeros(q.size(2), dtype=torch.float32)
     for rows in _row_groups(q, k, first):
         keys, values = _by_head(k[rows]), _by_head(v[rows])
         sum_k, sum_v = torch.zeros(2, *keys.shape, dtype=torch.float32, device=k.device)
-        for tile, seen, queries, weights in _tiles(q[rows], keys, first, last, rows.start, scale):
+        tiles = _tiles(q[rows], keys, first, last, rows.start, scale, sinks)
+        for tile, seen, queries, weights, of_sinks in tiles:
             grad_tile = _fold_heads(grad[rows, tile], keys.size(0))
             sum_v[:, seen].add_(weights.mT @ grad_tile)
             grad_weights = grad_tile @ values[:, seen].mT
             grad_scores = softmax_backward(grad_weights, weights)
+            if of_sinks is not None:
+                terms = of_sinks * (weights * grad_weights).sum(-1, True, dtype=torch.float32)
+                by_head = terms.view(len(q[rows]), k.size(2), -1, q.size(2) // k.size(2))
+                grad_sinks -= by_head.sum((0, 2)).flatten()
             _unfold_heads(_scaled_matmul(grad_scores, keys[:, seen], scale), grad_q[rows, tile])
             sum_k[:, seen].add_(_scaled_matmul(grad_scores.mT, queries, scale))
         _unfold_heads(sum_k, grad_k[rows])
         _unfold_heads(sum_v, grad_v[rows])
-    return grad_q, grad_k, grad_v
+    return grad_q, grad_k, grad_v, grad_sinks
 
 
 def _row_groups(q: Tensor, k: Tensor, first: Tensor) -> Iterator[slice]:
@@ -63,12 +84,19 @@ def _by_head(x: Tensor) -> Tensor:
 
 
 def _tiles(
-    q: Tensor, keys: Tensor, first: Tensor, last: Tensor, row: int, scale: float
-) -> Iterator[tuple[slice, slice, Tensor, Tensor]]:
+    q: Tensor,
+    keys: Tensor,
+    first: Tensor,
+    last: Tensor,
+    row: int,
+    scale: float,
+    sinks: Tensor | None,
+) -> Iterator[tuple[slice, slice, Tensor, Tensor, Tensor | None]]:
     """Yields each tile's slice, the keys that it sees, its queries, and its attention weights.
 
     q is (rows, queries, heads, dim), and all its rows have the mask of that `row`. `keys` are
-    (rows * kv_heads, keys, dim). The weights are (rows * kv_heads, tile * group, seen keys).
+    (rows * kv_heads, keys, dim). The weights are (rows * kv_heads, tile * group, seen keys), and
+    those of any sinks follow.
     """
     first, last = first[row % first.size(0), :, None], last[row % last.size(0), :, None]
     for start in range(0, q.size(1), _TILE):
@@ -85,7 +113,10 @@ def _tiles(
                 is_masked = (edge < first[tile]) | (edge > last[tile])
                 bias = torch.where(is_masked, -torch.inf, 0).to(q.dtype)
                 by_query[..., begin - low : end - low].add_(bias[:, None])
-        yield tile, slice(low, high + 1), queries, scores.softmax(-1)
+        own_sinks = None
+        if sinks is not None:
+            own_sinks = _fold_heads(sinks.expand(q[:, tile].shape[:3])[..., None], keys.size(0))
+        yield tile, slice(low, high + 1), queries, *softmax_with_sinks(scores, own_sinks)
 
 
 def _scaled_matmul(a: Tensor, b: Tensor, scale: float) -> Tensor:

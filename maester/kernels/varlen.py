@@ -11,6 +11,7 @@ from torch import Tensor
 
 from maester import torch_compat
 from maester.hardware.device import to_device
+from maester.kernels.sinks import after_sinks
 
 DOCUMENTS_AT_ONCE = 256
 """One launch takes at most this many documents. The kernel's backward needs 128 tokens' worth of
@@ -40,13 +41,54 @@ class Documents:
         return cls(to_device(bounds, device), bounds, window)
 
 
-def varlen_attention(q: Tensor, k: Tensor, v: Tensor, mask: Documents, scale: float) -> Tensor:
+def varlen_attention(
+    q: Tensor, k: Tensor, v: Tensor, mask: Documents, scale: float, sinks: Tensor | None = None
+) -> Tensor:
     """Attends within each document, and returns the shape of q, (batch, length, heads, dim).
 
     k and v are (batch, length, kv_heads, dim).
     """
     flat = [each.flatten(0, 1) for each in (q, k, v)]
-    return _forward(*flat, mask.bounds, mask.on_host, mask.window, scale)[0].view(q.shape)
+    options = mask.bounds, mask.on_host, mask.window, scale
+    if sinks is None:
+        return _forward(*flat, *options)[0].view(q.shape)
+    return _WithSinks.apply(*flat, sinks, *options).view(q.shape)
+
+
+class _WithSinks(torch.autograd.Function):
+    """Adds sinks to flash attention, whose backward pass needs no change for them.
+
+    That pass makes each weight anew from its softmax's log-sum, and otherwise needs only the
+    result. So it is right if both of those include the sink.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        sinks: Tensor,
+        bounds: Tensor,
+        on_host: Tensor,
+        window: int,
+        scale: float,
+    ) -> Tensor:
+        result, log_sums = _forward(q, k, v, bounds, on_host, window, scale)
+        result = after_sinks(result, log_sums.T, sinks).contiguous()
+        log_sums = torch.logaddexp(log_sums, sinks.float()[:, None])
+        ctx.save_for_backward(q, k, v, result, log_sums, sinks, bounds, on_host)
+        ctx.window, ctx.scale = window, scale
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, result, log_sums, sinks, bounds, on_host = ctx.saved_tensors
+        tensors = [grad.contiguous(), q, k, v, result]
+        of_qkv = _backward(tensors, log_sums, bounds, on_host, ctx.window, ctx.scale)
+        weights = (sinks.float() - log_sums.T).exp()
+        of_sinks = -(weights * (grad.float() * result).sum(-1)).sum(0)
+        return *of_qkv, of_sinks.to(sinks.dtype), None, None, None, None
 
 
 def _launches(bounds: Tensor, on_host: Tensor) -> Iterator[tuple[slice, Tensor, int]]:

@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from maester.config.architecture import Architecture
-from maester.kernels.attention import InferenceMask, Mask, make_mask
+from maester.kernels.attention import InferenceMask, Mask, PositionMask, make_mask
 from maester.kernels.inference import Inference
 from maester.models.family import Family
-from maester.models.layers.base import Layer
+from maester.models.layers.attention import DotProduct
+from maester.models.layers.base import Layer, modules_of
 from maester.models.layers.block import Block
 from maester.models.layers.embedding import Embedding, LMHead, LMHeadFunction
 
@@ -74,7 +75,7 @@ class Decoder(Layer):
         self.family = family
         self.masks_documents = masks_documents
         self._masks: dict[object, Mask] = {}
-        self.make_mask: MakeMask = partial(make_mask, documents=masks_documents)
+        self._whole_sequences: Callable[[Tensor], Tensor] = Tensor.contiguous
         self._tensor_rank, self._tensor_ranks = 0, 1
         self.input_multiplier = self.output_multiplier = 1.0
         self.dropout_seeds = DropoutSeeds()
@@ -90,6 +91,10 @@ class Decoder(Layer):
         self.segments = {0: Segment(0, model.n_layers)}
         """These are this rank's segments, by the numbers of their pipeline stages."""
         self.layers = nn.ModuleList(self.blocks)
+        self.has_sinks = any(each.has_sinks for each in modules_of(self, DotProduct))
+        self.make_mask: MakeMask = partial(
+            make_mask, documents=masks_documents, has_sinks=self.has_sinks
+        )
         self.norm = family.norm(model, model.dim)
         # A tied lm_head is no parameter of its own, so nothing can untie it.
         self.output = None if model.tie_embeddings else LMHead(model)
@@ -167,10 +172,15 @@ class Decoder(Layer):
             else:
                 masks[window] = self._mask(positions, window, x.dtype, document_starts)
         rope_tables = {rope: rope.table(positions) for rope in {block.rope for block in blocks}}
+        recurrent = set() if inference else {block for block in blocks if block.is_recurrent}
+        whole_positions = self._whole_sequences(positions) if recurrent else positions
         for block in blocks:
             cos, sin = rope_tables[block.rope]
+            mask = masks[block.window]
+            if block in recurrent:
+                mask = PositionMask(mask, whole_positions)
             read = [shared[name] for name in block.reads]
-            x, side_output, *written = block(x, cos, sin, masks[block.window], *read)
+            x, side_output, *written = block(x, cos, sin, mask, *read)
             shared |= zip(block.writes, written, strict=True)
             if side_output is not None:
                 on_side_output(side_output)
@@ -199,9 +209,21 @@ class Decoder(Layer):
         finally:
             switch.is_on = False
 
+    def use_precision(self, precision: torch.dtype) -> None:
+        """Tells the decoder the type that its weights will be cast to."""
+
+    @property
+    def shares_prefixes(self) -> bool:
+        """Says whether scoring may run a shared beginning once, and generation use a cache."""
+        return True
+
     def use_masks(self, wrapper: Callable[[MakeMask], MakeMask]) -> None:
         """Changes how attention masks are made. `wrapper` gets the present mask maker."""
         self.make_mask = wrapper(self.make_mask)
+
+    def use_whole_sequences(self, gather: Callable[[Tensor], Tensor]) -> None:
+        """Context parallelism gives a function that joins its ranks' shares of the positions."""
+        self._whole_sequences = gather
 
     def on_tensor_parallel(self, rank: int, ranks: int) -> None:
         self._tensor_rank, self._tensor_ranks = rank, ranks

@@ -69,3 +69,5 @@ class Family:
     miniature: Callable[[Architecture], Table] = lambda architecture: {}
     """Preflight cuts the model down to a few blocks and a small vocabulary. This gets the result,
     and returns the sizes to change so that it is valid and still has a block of each kind."""
+    widened: Callable[[Architecture, float], Table] = lambda architecture, ratio: {}
+    """muP makes a model wider by a ratio. This returns the `options` that must grow with it."""

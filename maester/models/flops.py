@@ -7,6 +7,7 @@ from typing import NamedTuple
 from maester.models.decoder import Decoder
 from maester.models.layers.base import Declared, Layer, declared, modules_of
 from maester.models.layers.block import Block
+from maester.models.layers.recurrence import Recurrence
 
 
 class Flops(NamedTuple):
@@ -17,6 +18,7 @@ class Flops(NamedTuple):
     other_matrices: float
     """These are mostly the lm_head's."""
     attention: float
+    recurrences: float
 
 
 def flops_per_token(model: Decoder, seq_len: int) -> float:
@@ -35,7 +37,11 @@ def flops_by_kind(model: Decoder, seq_len: int) -> Flops:
     experts = _weight_flops(each for each in parameters if each.spec.role == "stack")
     others = _weight_flops(parameters) - projections - experts
     keys = [_mean_keys(seq_len, block.window) for block in model.blocks]
-    return Flops(projections, experts, others, _weightless_flops(model.blocks, keys))
+    recurrences = 3 * sum(
+        x.flops(0) for block in model.blocks for x in modules_of(block, Recurrence)
+    )
+    attention = _weightless_flops(model.blocks, keys) - recurrences
+    return Flops(projections, experts, others, attention, recurrences)
 
 
 def block_flops(block: Block, seq_len: int) -> float:

@@ -1,14 +1,13 @@
 """How transformers spells an architecture and its parameters' names."""
 
-from collections.abc import Mapping
-
 from torch import Tensor
 
-from maester.config.architecture import Architecture
+from maester.config.architecture import BACKEND, Architecture
 from maester.errors import UserError, first_line
+from maester.models.backend.family import architecture_from_config
 from maester.models.decoder import Decoder
 from maester.models.family import Family, HfFormat, Table
-from maester.models.hf_rope import rope_of, rotary_share
+from maester.models.hf_rope import rope_of, rotary_share, without_ignored_keys
 from maester.models.layers.base import parameter_specs
 from maester.models.layers.parameters import ParameterSpec
 from maester.models.registry import FAMILIES, family_of, make_architecture
@@ -32,21 +31,6 @@ _USUALLY_ABSENT = {"attention_dropout": 0.0, "per_layer_config": None, "is_causa
 _SMALLEST_GAIN = 1 / 8
 
 
-def hf_tensor_names(spec: ParameterSpec) -> list[str]:
-    """Lists a parameter's names in transformers' files, which may store each expert apart."""
-    count = spec.shape[0] if "{}" in spec.hf_name else 1
-    return [spec.hf_name.format(expert) for expert in range(count)]
-
-
-def hf_groups(specs: Mapping[str, ParameterSpec]) -> list[list[str]]:
-    """Groups the parameters that transformers stores as one tensor, joined along their outputs."""
-    groups: dict[str, list[str]] = {}
-    for name, spec in specs.items():
-        if not spec.is_added:
-            groups.setdefault(spec.hf_name, []).append(name)
-    return list(groups.values())
-
-
 def fold_multiplier(weight: Tensor, spec: ParameterSpec) -> Tensor:
     """Folds muP's multiplier, which transformers' model lacks, into a float32 weight."""
     if spec.multiplier == 1:
@@ -56,7 +40,8 @@ def fold_multiplier(weight: Tensor, spec: ParameterSpec) -> Tensor:
 
 def check_export(model: Decoder, dtype: str) -> None:
     """Raises a `UserError` if the model cannot be exported in that precision."""
-    architecture_to_hf(model.architecture)
+    if model.architecture.model_name != BACKEND:
+        architecture_to_hf(model.architecture)
     for name, spec in parameter_specs(model).items():
         if spec.offset and dtype != "float32" and spec.multiplier < _SMALLEST_GAIN:
             raise UserError(
@@ -104,14 +89,18 @@ def architecture_to_hf(model: Architecture) -> Table:
 
 
 def architecture_from_hf(config: Table) -> Architecture:
-    """Reads a config.json of transformers 4 or 5. Of a multimodal model, takes the text model."""
-    name, hf = _format_of(config)
-    if config.get("quantization_config"):
-        raise UserError("it is quantized. Use the unquantized weights.")
+    """Reads a config.json of transformers 4 or 5. Of a multimodal model, takes the text model.
+
+    A type that has no family gets transformers' own module.
+    """
+    typed = config["text_config"] if _wraps_a_text_model(config) else config
+    if (found := _format_of(typed)) is None:
+        return architecture_from_config(config)
+    name, hf = found
     outer = {key: config[key] for key in ["tie_word_embeddings"] if key in config}
-    text = hf.defaults | (config.get("text_config") or config) | outer
     unread = {key: value for key, value in _USUALLY_ABSENT.items() if key not in hf.defaults}
     try:
+        text = hf.defaults | (config.get("text_config") or config) | outer
         _refuse_unsupported_keys(text, FAMILIES[name], unread | hf.constants)
         sizes = {ours: text[key] for ours, key in _SIZES.items() if text.get(key) is not None}
         rope = rope_of(text)
@@ -121,12 +110,28 @@ def architecture_from_hf(config: Table) -> Architecture:
         sizes |= {"rope_scaling": rope, **hf.read_sizes(text), "model_name": name}
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UserError(f"a key is missing or has the wrong type: {first_line(error)}.") from None
-    if config["model_type"] not in hf.model_types:
-        sizes["hf_model_type"] = config["model_type"]
+    if typed["model_type"] not in hf.model_types:
+        sizes["hf_model_type"] = typed["model_type"]
+    sizes["rope_scaling"] = without_ignored_keys(sizes["rope_scaling"])
     return make_architecture(sizes)
 
 
-def _format_of(config: Table) -> tuple[str, HfFormat]:
+def _wraps_a_text_model(config: Table) -> bool:
+    """Tells whether a type that no family lists is one of transformers' multimodal models.
+
+    Those run text alone through the model of their `text_config`, as Mistral 3 and LLaVA do.
+    """
+    model_type = config.get("model_type")
+    is_listed = any(each.hf and model_type in each.hf.model_types for each in FAMILIES.values())
+    if is_listed or not (isinstance(config.get("text_config"), dict) and type(model_type) is str):
+        return False
+    from transformers.models.auto import modeling_auto
+
+    tables = "MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES", "MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES"
+    return any(model_type in getattr(modeling_auto, name, ()) for name in tables)
+
+
+def _format_of(config: Table) -> tuple[str, HfFormat] | None:
     """Finds a config's family by its `model_type`, or else by the class that it names.
 
     Kimi K2, for example, is a `DeepseekV3ForCausalLM` with a `model_type` of its own.
@@ -139,8 +144,7 @@ def _format_of(config: Table) -> tuple[str, HfFormat]:
     for name, hf in formats.items():
         if config.get("architectures") == [hf.class_name] and _may_be(model_type, hf.class_name):
             return name, hf
-    known = sorted({model_type for hf in formats.values() for model_type in hf.model_types})
-    raise UserError(f"its model_type is {model_type!r}, and Maester has {', '.join(known)}.")
+    return None
 
 
 def _may_be(model_type: object, class_name: str) -> bool:
@@ -157,5 +161,6 @@ def _refuse_unsupported_keys(config: Table, family: Family, constants: Table) ->
     if "partial_rotary_factor" not in family.own_sizes and rotary_share(config, 1) != 1:
         raise UserError("it has a partial_rotary_factor, and Maester's family has none.")
     layer_types = set(config.get("layer_types") or [])
-    if "sliding_window" not in family.own_sizes and layer_types - {FULL}:
+    reads_them = "sliding_window" in family.own_sizes or "full_attention_interval" in family.options
+    if not reads_them and layer_types - {FULL}:
         raise UserError(f"its layer_types are not all {FULL}, as Maester's family has them.")

@@ -1,5 +1,6 @@
 """RoPE in a config.json: in transformers 4's keys or 5's, for all blocks or by their type."""
 
+from maester.config.architecture import FIELDS_BY_ROPE_TYPE
 from maester.errors import UserError
 from maester.models.family import Table
 from maester.models.windows import FULL, SLIDING
@@ -21,13 +22,16 @@ def rope_of(config: Table) -> Table:
         longest = config["max_position_embeddings"]
         rope[name] = config.get(name) or rope.get(name) or longest
         rope.setdefault("factor", longest / rope[name])
-    if "attn_factor" in rope:
-        raise UserError(
-            "its RoPE has an attn_factor, which vLLM follows and transformers ignores. Remove it "
-            "for transformers' model. For vLLM's, replace it by an attention_factor of "
-            "attn_factor * (1 + 0.1 * ln(factor))."
-        )
     return rope
+
+
+def without_ignored_keys(scaling: Table) -> Table:
+    """Drops the keys of a RoPE table that transformers does not read for its `rope_type`.
+
+    DeepSeek-R1-0528-Qwen3-8B has an `attn_factor`, for example. An unknown type keeps all keys.
+    """
+    used = FIELDS_BY_ROPE_TYPE.get(str(scaling.get("rope_type")))
+    return {key: value for key, value in scaling.items() if not used or key in used.split()}
 
 
 def _cleaned(table: Table | None) -> Table:

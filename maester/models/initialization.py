@@ -18,6 +18,8 @@ def initial_weights(seed: int, name: str, spec: ParameterSpec, part: tuple[slice
 
     `part` has a slice with a start and a stop for each dimension.
     """
+    if spec.draw:
+        return spec.draw(seed)[part]
     if not spec.std:
         return torch.full([each.stop - each.start for each in part], spec.mean, device="cpu")
     drawn = _normal(seed, name, spec.shape[-1], part).mul_(spec.std)

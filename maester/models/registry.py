@@ -4,20 +4,40 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from maester.config.architecture import SHAPES, Architecture, RopeScaling, SizeOverrides, Sizes
+from maester.config.architecture import (
+    BACKEND,
+    SHAPES,
+    Architecture,
+    RopeScaling,
+    SizeOverrides,
+    Sizes,
+)
 from maester.config.explaining import problem
 from maester.config.settings import ModelSettings
 from maester.errors import UserError, suggest
-from maester.models.families import deepseek, gemma, gemma4, glm, llama, mistral, olmo, qwen, qwen2
+from maester.models.backend import family as backend
+from maester.models.families import (
+    deepseek,
+    gemma,
+    gemma4,
+    glm,
+    gpt_oss,
+    llama,
+    mistral,
+    olmo,
+    qwen,
+    qwen2,
+    qwen3_5,
+)
 from maester.models.family import Family, Table
 from maester.models.transforms.mup import mup_settings, with_mup
 
-_MODULES = gemma, gemma4, llama, mistral, olmo, qwen2, qwen, deepseek, glm
+_MODULES = gemma, gemma4, llama, mistral, olmo, qwen2, qwen, qwen3_5, deepseek, glm, gpt_oss
 FAMILIES: dict[str, Family] = {
     name: family for module in _MODULES for name, family in module.FAMILIES.items()
 }
 """These are the families by `model_name`. Plug-ins add to them."""
-BUILT_IN = frozenset(FAMILIES)
+BUILT_IN = frozenset([*FAMILIES, BACKEND])
 CUSTOM = "custom"
 FIXED_BY_WEIGHTS = {"model_name", "norm_type", "n_heads", "n_kv_heads", "mup"}
 """Starting weights decide these besides their shapes. RoPE and the window may change."""
@@ -32,7 +52,8 @@ _NOT_IN_THE_FORWARD_PASS = {
 def family_of(model_name: str) -> Family:
     if model_name not in FAMILIES:
         raise UserError(
-            f"model_name {model_name!r} is unknown. Use one of {', '.join(FAMILIES)}, or name "
+            f"model_name {model_name!r} is unknown. Use one of {', '.join(FAMILIES)}, "
+            f"{BACKEND}, or name "
             "the file that adds it in plugins."
         )
     return FAMILIES[model_name]
@@ -40,7 +61,7 @@ def family_of(model_name: str) -> Family:
 
 def _kind(model_name: str) -> str:
     """Returns a name that is equal for families that differ only in their flavors."""
-    hf = family_of(model_name).hf
+    hf = None if model_name == BACKEND else family_of(model_name).hf
     return hf.class_name if hf else model_name
 
 
@@ -79,6 +100,8 @@ def resolve_architecture(
     """
     given = settings.model_fields_set
     name = settings.model_name if source is None or "model_name" in given else source.model_name
+    if name == BACKEND:
+        return backend.resolve(settings, source)
     sizes: Table = source.model_dump() if source else {"vocab_size": tokenizer_size}
     if source is None or "flavor" in given:
         # Models of one size differ in RoPE, and a flavor must not change what weights compute.
@@ -95,12 +118,12 @@ def resolve_architecture(
         longest = (sizes | overrides).get("max_position_embeddings", longest)
         overrides["rope_scaling"] = _yarn(scaling, sizes.get("rope_scaling", {}), longest)
     model = make_architecture(sizes | overrides | {"model_name": name, "norm_type": norm_type})
-    return with_mup(model, settings, source)
+    return with_mup(model, family_of(name), settings, source)
 
 
 def _refuse_sizes_of_other_families(model_name: str, overrides: Table) -> None:
     optional = {key for family in FAMILIES.values() for key in family.own_sizes}
-    foreign = optional - family_of(model_name).own_sizes
+    foreign = {"config", *optional} - family_of(model_name).own_sizes
     for key in sorted(foreign & overrides.keys()):
         if overrides[key] != Sizes.model_fields[key].default:
             raise UserError(f"model.{key} does not apply to {model_name}. Remove it.")
@@ -148,6 +171,8 @@ def differences(ours: Architecture, theirs: Architecture) -> dict[str, tuple[Any
             "dense_ffn_dim": 0 if model.dense_ffn_dim == model.ffn_dim else model.dense_ffn_dim,
         }
 
+    if ours.model_name == theirs.model_name == BACKEND:
+        return backend.changed_keys(ours, theirs)
     our_fields, their_fields = normalized(ours), normalized(theirs)
     changed = [key for key in our_fields if our_fields[key] != their_fields[key]]
     if "head_dim" in changed and ours.query_pre_attn_scalar == theirs.query_pre_attn_scalar:

@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 
-from maester.config.architecture import Architecture
+from maester.config.architecture import BACKEND, Architecture
 from maester.config.settings import OptimizerSettings
 from maester.config.speech import SpeechSettings
 from maester.config.tuning import LoraSettings
+from maester.errors import UserError
+from maester.models.backend import family as backend
 from maester.models.decoder import Decoder
-from maester.models.layers.base import declared
+from maester.models.layers.base import declared, parameter_specs
 from maester.models.layers.speech_adapter import SpeechAdapter
 from maester.models.registry import family_of
 from maester.models.transforms.lora import add_adapters
@@ -52,12 +54,17 @@ class ModelSpec:
         """
         sizes = self.architecture
         with torch.device("meta"):
-            model = Decoder(sizes, family_of(sizes.model_name), self.masks_documents)
+            if sizes.model_name == BACKEND:
+                model: Decoder = backend.build(sizes, self.masks_documents)
+            else:
+                model = Decoder(sizes, family_of(sizes.model_name), self.masks_documents)
         if sizes.mup:
             apply_mup(model, sizes.mup)
         precision = getattr(torch, self.precision)
         if self.lora:
             add_adapters(model, self.lora, precision, device or torch.device("meta"))
+        if self.speech and sizes.model_name == BACKEND:
+            raise UserError(f'[speech] does not work with model_name = "{BACKEND}".')
         if self.speech:
             with torch.device("meta"):
                 model.input_adapter = SpeechAdapter(self.speech, sizes.dim)
@@ -97,3 +104,9 @@ class ModelSpec:
 def parameter_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
     """Returns each parameter's shape by its name, without LoRA or a speech adapter."""
     return {name: each.spec.shape for name, each in declared(ModelSpec(model).build()).items()}
+
+
+def parameter_layouts(model: Architecture) -> dict[str, tuple[tuple[int, ...], ...]]:
+    """Returns each parameter's shape with its sections, which say what each of its rows is."""
+    specs = parameter_specs(ModelSpec(model).build())
+    return {name: (spec.shape, spec.hf_sections) for name, spec in specs.items()}

@@ -29,7 +29,7 @@ Checkpointing = Literal["none", "op", "full"]
 
 # These operators are costly to repeat or, like a router's choice, must not come out differently.
 # They are matched by name, as each backend has its own attention.
-_ALWAYS_SAVED = ("attention", "reduce_scatter", "all_to_all", "topk", "sort")
+_ALWAYS_SAVED = ("attention", "delta_rule", "reduce_scatter", "all_to_all", "topk", "sort")
 _MATMULS = (
     torch.ops.aten.mm.default,
     SCALED_MM,
@@ -50,7 +50,7 @@ def checkpoint_and_compile(model: Decoder, settings: StepSettings) -> None:
         block.wrap(partial(compiled, settings=settings, options=options))
         if mode == "full":  # This goes outside the compiler, so that all blocks share one graph.
             block.wrap(_checkpointed)
-    if settings.compile and model.norm.kind == "compiled_rmsnorm":
+    if settings.compile and getattr(model.norm, "kind", None) == "compiled_rmsnorm":
         model.norm.compile(**compile_options(settings))
 
 

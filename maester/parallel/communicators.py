@@ -57,7 +57,7 @@ def communicators_of(
     blocks = list(model.all_blocks)
     if teacher:
         blocks += teacher.all_blocks
-    if any(0 < block.window < step.seq_len for block in blocks):
+    if any(0 < block.window < step.seq_len or block.is_recurrent for block in blocks):
         of_keys += ("all-to-all",)
     of_tensor: tuple[Collective, ...] = tuple(dict.fromkeys([*of_weights, "all-reduce"]))
     replicate = Communicator("replicate", dims.dp_replicate, shard_ranks * dims.tp, ("all-reduce",))

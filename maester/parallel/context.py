@@ -3,7 +3,8 @@
 A sequence is cut into two pieces for each rank. Rank r takes the rth from the front and the rth
 from the back, so that all have the same share of a causal mask. A block with full attention
 all-gathers the keys and values. One with a sliding window fetches only its halo, the tokens that
-its windows reach, in an all-to-all.
+its windows reach, in an all-to-all. A recurrence needs all tokens in their order, so there the
+ranks trade their pieces of all heads for whole sequences of some, and trade the results back.
 """
 
 from collections.abc import Mapping
@@ -22,15 +23,19 @@ from maester.hardware.device import to_device
 from maester.kernels.attention import InferenceMask
 from maester.models.decoder import Decoder, MakeMask
 from maester.models.layers.attention import DotProduct
-from maester.models.layers.base import modules_of
+from maester.models.layers.base import chunk, modules_of
+from maester.models.layers.recurrence import Recurrence, Scan, Tensors
 
 
 def shard_sequence(x: Tensor, mesh: DeviceMesh) -> Tensor:
     """Returns this rank's two pieces of (batch, length, ...), joined along the length."""
     if mesh.size() == 1:
         return x
-    pieces = x.chunk(2 * mesh.size(), dim=1)
-    rank = mesh.get_local_rank()
+    return _share_of(x, mesh.get_local_rank(), mesh.size())
+
+
+def _share_of(x: Tensor, rank: int, ranks: int) -> Tensor:
+    pieces = x.chunk(2 * ranks, dim=1)
     return torch.cat([pieces[rank], pieces[-1 - rank]], dim=1)
 
 
@@ -38,8 +43,12 @@ def whole_sequences(x: Tensor, mesh: DeviceMesh) -> Tensor:
     """Puts the ranks' shares of (batch, length, ...) together again, on each of them."""
     if mesh.size() == 1:
         return x
-    # This is (ranks, batch, front or back, piece, ...).
-    pieces = all_gather(x.unflatten(1, (2, -1))[None], 0, mesh.get_group().group_name)
+    return _in_order(all_gather(x[None], 0, mesh.get_group().group_name))
+
+
+def _in_order(shares: Tensor) -> Tensor:
+    """Joins the ranks' shares, (ranks, batch, their tokens, ...), into (batch, length, ...)."""
+    pieces = shares.unflatten(2, (2, -1))  # This is (ranks, batch, front or back, piece, ...).
     return torch.cat([*pieces[:, :, 0], *pieces[:, :, 1].flip(0)], dim=1)
 
 
@@ -83,6 +92,34 @@ def apply_context_parallel(model: Decoder, mesh: DeviceMesh) -> None:
         hook = partial(_fetch_keys, window=block.window, rank=rank, ranks=ranks, group=group)
         for module in modules_of(block, DotProduct):
             module.register_forward_pre_hook(hook)
+    model.use_whole_sequences(partial(whole_sequences, mesh=mesh))
+    by_heads = partial(_scan_own_heads, rank=rank, ranks=ranks, group=group)
+    for recurrence in modules_of(model, Recurrence):
+        recurrence.use_whole_sequences(by_heads)
+
+
+def _scan_own_heads(
+    scan: Scan,
+    inputs: Tensors,
+    weights: Tensors,
+    positions: Tensor,
+    rank: int,
+    ranks: int,
+    group: str,
+) -> Tensor:
+    """Runs a `Recurrence` on the whole sequences of this rank's heads.
+
+    The inputs and the result are (batch, this rank's tokens, all heads, ...).
+    """
+
+    def exchanged(parts: Tensors) -> Tensor:
+        return all_to_all(torch.stack(list(parts)), [1] * ranks, [1] * ranks, group)
+
+    whole = [_in_order(exchanged(each.chunk(ranks, 2))) for each in inputs]
+    own_weights = [each[chunk(len(each), ranks, rank)] for each in weights]
+    result = scan(whole, own_weights, positions)
+    arrived = exchanged([_share_of(result, other, ranks) for other in range(ranks)])
+    return arrived.movedim(0, 2).flatten(2, 3)
 
 
 def _has_window(window: int, ranks: int, piece: int) -> bool:

@@ -31,7 +31,7 @@ from torch import Tensor
 from maester.distributed.mesh import Mesh
 from maester.models.decoder import Decoder
 from maester.models.layers.base import declared, modules_of
-from maester.models.layers.moe import Experts, MoE
+from maester.models.layers.moe import Experts, MoE, parameters_of_experts
 from maester.parallel.fsdp import InnerUnit
 from maester.parallel.tensor import distribute
 from maester.parallel.token_exchange import Route, TokenExchange
@@ -46,15 +46,13 @@ def apply_expert_parallel(model: Decoder, mesh: Mesh, chunks: int, plain: bool) 
     they are copied and summed by torch's own kernels.
     """
     has_ep, has_tp = mesh.dims.ep > 1, mesh.dims.tp > 1
-    expert_layers = {layer for experts in modules_of(model, Experts) for layer in experts.modules()}
-    for stack in declared(model).values():
-        if stack.spec.role != "stack":
-            continue
-        if has_ep and stack.layer in expert_layers:
-            dims = (0, stack.spec.split_dim) if has_tp else (0,)
-            distribute(stack, mesh.experts, *dims)
-        elif has_tp:
-            distribute(stack, mesh.tensor, stack.spec.split_dim)
+    of_experts = parameters_of_experts(model)
+    for each in declared(model).values():
+        if has_ep and each in of_experts:
+            dims = (0, each.spec.split_dim) if has_tp else (0,)
+            distribute(each, mesh.experts, *dims)
+        elif has_tp and (each in of_experts or each.spec.role == "stack"):
+            distribute(each, mesh.tensor, each.spec.split_dim)
     if has_ep:
         group = mesh.experts.get_group("expert").group_name
         dispatcher = partial(

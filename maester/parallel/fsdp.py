@@ -99,8 +99,9 @@ def count_gathered_blocks(settings: StepSettings, blocks: int) -> int:
 def apply_fsdp(model: Decoder, mesh: Mesh, settings: StepSettings, inner: list[InnerUnit]) -> None:
     """Shards the model's units, or only casts its weights if it needs no FSDP2."""
     precision = getattr(torch, settings.mixed_precision_param)
+    model.use_precision(precision)
     if not needs_fsdp(settings, mesh.dims):
-        _cast_weights_on_use(model, precision)
+        cast_weights_on_use(model, precision)
         return
 
     mixed_precision = MixedPrecisionPolicy(
@@ -154,7 +155,8 @@ def _within(module: nn.Module, forward: Function) -> Function:
     return partial(module, forward)
 
 
-def _cast_weights_on_use(model: Decoder, precision: torch.dtype) -> None:
+def cast_weights_on_use(model: Decoder, precision: torch.dtype) -> None:
+    """Makes the layers of a model without FSDP2 compute in that precision."""
     # The lookup casts only its rows, and the loss hands the lm_head a gradient in float32.
     for embedding in modules_of(model, Embedding):
         embedding.use_precision(precision)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TypeVar
 
+from maester.config.architecture import BACKEND
 from maester.config.settings import ParallelSettings
 from maester.distributed.dims import ParallelDims
 from maester.divisors import divisors, listed
@@ -13,6 +14,7 @@ from maester.errors import UserError
 from maester.models.decoder import Decoder
 from maester.models.layers.attention import DotProduct
 from maester.models.layers.base import Layer, chunk, declared, modules_of
+from maester.models.layers.recurrence import Recurrence
 
 S = TypeVar("S", bound=ParallelSettings)
 
@@ -110,6 +112,9 @@ def check_layout(dims: ParallelDims, model: Decoder, seq_len: int, infers: bool 
 
     `infers` says that the job also scores tasks or generates text.
     """
+    if model.architecture.model_name == BACKEND:
+        _require_data_parallelism(dims)
+        return
     _check_experts(dims, expert_count(model))
     _check_token_mixing(dims, model, infers)
     if reason := _tensor_problem(dims.tp, model):
@@ -118,6 +123,7 @@ def check_layout(dims: ParallelDims, model: Decoder, seq_len: int, infers: bool 
         raise UserError(
             f"tensor_parallel_degree ({dims.tp}) {reason}. Use one of {listed(fitting)}."
         )
+    _check_recurrent_heads(dims, model)
     if not _sequence_splits(seq_len, dims.cp, dims.tp):
         pairs = [
             f"{context} and {tensor}"
@@ -139,8 +145,6 @@ def layouts(world: int, model: Decoder, seq_len: int) -> Iterator[ParallelDims]:
     """Yields every layout of `world` ranks that has no pipeline and that `check_layout` accepts."""
     experts = expert_count(model) or 1
     for tp in divisors(world):
-        if _tensor_problem(tp, model):
-            continue
         for cp in divisors(world // tp):
             try:
                 check_layout(ParallelDims(cp=cp, tp=tp), model, seq_len)
@@ -157,7 +161,18 @@ def layouts(world: int, model: Decoder, seq_len: int) -> Iterator[ParallelDims]:
 def expert_count(model: Decoder) -> int:
     """Counts the experts in each MoE layer. A dense model has 0."""
     sizes = model.architecture
+    if sizes.model_name == BACKEND:  # Its experts cannot be spread over ranks.
+        return 0
     return sizes.n_experts if sizes.n_dense_layers < sizes.n_layers else 0
+
+
+def _require_data_parallelism(dims: ParallelDims) -> None:
+    for field in ("tp", "cp", "ep", "pp"):
+        if getattr(dims, field) > 1:
+            raise UserError(
+                f"{SETTING_NAMES[field]} ({getattr(dims, field)}) does not work with model_name = "
+                f'"{BACKEND}", which has only FSDP2 and HSDP. Set it to 1.'
+            )
 
 
 def _check_experts(dims: ParallelDims, experts: int) -> None:
@@ -198,9 +213,9 @@ def _tensor_problem(degree: int, model: Decoder) -> str | None:
 
 
 def token_boundaries(dims: ParallelDims, masks_documents: bool, infers: bool) -> list[str]:
-    """Names the job's features under which no layer but a `DotProduct` may mix tokens.
+    """Names the job's features under which only a `DotProduct` or a `Recurrence` may mix tokens.
 
-    Only that layer gets other ranks' tokens, and knows where documents begin.
+    Only those get other ranks' tokens, and know where documents begin.
     """
     features = {
         "context_parallel_degree above 1": dims.cp > 1,
@@ -212,10 +227,24 @@ def token_boundaries(dims: ParallelDims, masks_documents: bool, infers: bool) ->
 
 def _check_token_mixing(dims: ParallelDims, model: Decoder, infers: bool) -> None:
     for feature in token_boundaries(dims, model.masks_documents, infers):
-        for layer in (block.attention for block in model.block_kinds):
+        for layer in (block.attention for block in model.block_kinds if not block.is_recurrent):
             if not modules_of(layer, DotProduct):
                 kind = type(layer).__name__
-                raise UserError(f"{feature} does not work with {kind}, which has no DotProduct.")
+                raise UserError(
+                    f"{feature} does not work with {kind}, which has no DotProduct or Recurrence."
+                )
+
+
+def _check_recurrent_heads(dims: ParallelDims, model: Decoder) -> None:
+    """Context ranks share out the heads that a tensor rank has of each recurrence."""
+    for layer in (each for block in model.block_kinds for each in modules_of(block, Recurrence)):
+        heads = layer.heads // dims.tp
+        if heads % dims.cp:
+            raise UserError(
+                f"context_parallel_degree ({dims.cp}) does not divide the heads of "
+                f"{type(layer).__name__} on a tensor rank ({heads}). Use one of "
+                f"{listed(divisors(heads))}."
+            )
 
 
 def _sequence_splits(seq_len: int, context: int, tensor: int) -> bool:

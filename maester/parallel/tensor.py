@@ -27,6 +27,7 @@ from maester.kernels.loss import LinearCrossEntropy, Tally, VocabularyPart
 from maester.models.decoder import Decoder
 from maester.models.layers.base import Declared, Layer, chunk, declared, modules_of
 from maester.models.layers.embedding import Embedding
+from maester.models.layers.moe import parameters_of_experts
 
 Loss = Callable[..., Tensor]
 """Returns a rank's loss, given `hidden`, the lm_head's `weight`, `labels` and `factor`."""
@@ -39,10 +40,11 @@ _SEQUENCE = 1
 def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh) -> None:
     """Splits the weights as their layers declare, and adds the collectives around each sublayer.
 
-    The experts' stacked weights are left to `expert.py`, as they have a mesh of their own.
+    The experts' parameters are left to `expert.py`, as they have a mesh of their own.
     """
     group = mesh.get_group().group_name
     rank, ranks = mesh.get_local_rank(), mesh.size()
+    of_experts = parameters_of_experts(model)
     for each in declared(model).values():
         spec = each.spec
         if spec.shares_heads(ranks):
@@ -51,7 +53,7 @@ def apply_tensor_parallel(model: Decoder, mesh: DeviceMesh) -> None:
             width = spec.shape[0] // spec.heads
             start = rank * spec.heads // ranks * width
             each.layer.transforms[each.key].append(partial(_rows, start=start, count=width))
-        elif spec.role != "stack":
+        elif spec.role != "stack" and each not in of_experts:
             distribute(each, mesh, spec.split_dim)
     for layer in modules_of(model, Layer):
         layer.use_tensor_ranks(rank, ranks, partial(all_reduce, group=group))

@@ -283,12 +283,15 @@ class Estimate:
     def block(self) -> Footprint:
         """Gives the bytes that a token takes in the average block."""
         length = self.step.seq_len / self.dims.cp
-        key = ("block", self.dims, self.itemsize, self.step.compile, length)
+        plain = tuple(self.step.plain_kernels)
+        if self.machine.is_cpu or self.itemsize == FLOAT32_BYTES:  # fla-core's kernels cannot run.
+            plain += ("delta_rule",)
+        key = ("block", self.dims, self.itemsize, self.step.compile, length, plain)
         if key not in self._cache:
             workload = Workload(
                 self.dims.degrees, self.itemsize, self.is_upcast, self.step.compile, length=length
             )
-            self._cache[key] = _mean_footprint(self.model, workload)
+            self._cache[key] = _mean_footprint(self.model, workload._replace(plain_kernels=plain))
         return self._cache[key]
 
     # The pipeline.

@@ -10,10 +10,12 @@ from maester.planning.estimate import FLOAT32_BYTES, Estimate
 from maester.planning.traffic import experts_share, gathers, traffic
 
 _UNKNOWN_CARD_TERAFLOPS = 100
-# These three are speeds, as multiples of that of a large matmul in 16 bits.
+# These four are speeds, as multiples of that of a large matmul in 16 bits.
 _FLOAT8_SPEED = 1.67
 _GROUPED_SPEED = 0.8
 _ATTENTION_SPEED = 0.65
+_RECURRENCE_SPEED = 0.04
+"""This is that of fla-core's delta rule. The plain form is slower still."""
 _TOKENS_FOR_HALF_SPEED = 400
 """With this few tokens of a microbatch for each tensor rank, a card reaches half its speed."""
 _SELECTIVELY_REPEATED = 0.4
@@ -97,6 +99,7 @@ def _arithmetic_seconds(estimate: Estimate) -> float:
         flops.projections * float8
         + flops.experts / _GROUPED_SPEED * (2 * float8 + 1) / 3  # Their gradients keep 16 bits.
         + flops.attention / _ATTENTION_SPEED
+        + flops.recurrences / _RECURRENCE_SPEED
     )
     of_a_token = (
         in_blocks * _with_recomputing(estimate) + flops.other_matrices + estimate.teacher_flops

@@ -1,17 +1,21 @@
 """Trying a plug-in's sublayers on a few tokens, for mistakes that only some layouts would show."""
 
 import copy
+import inspect
 from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from maester.distributed.dims import ParallelDims
 from maester.errors import UserError, first_line
-from maester.kernels.attention import make_mask
+from maester.kernels.attention import Mask, PositionMask, make_mask
 from maester.models.layers.base import Layer, chunk, declared, modules_of
 from maester.models.layers.block import Block
 from maester.models.layers.parameters import ParameterSpec
+from maester.models.layers.recurrence import Recurrence, Tensors
 from maester.models.spec import ModelSpec
 from maester.parallel.layouts import token_boundaries
 
@@ -41,14 +45,17 @@ def check_plugin_layers(spec: ModelSpec, dims: ParallelDims, infers: bool) -> li
                 is_split = any(each.spec.split == "rowwise" for each in declared(layer).values())
                 ranks = dims.tp if is_split else 1
                 total = torch.stack([run(x, rank, ranks) for rank in range(ranks)]).sum(0)
+                fault = _recurrence_fault(layer, run, block.dim) if boundaries else None
             except Exception as error:  # It may need a GPU.
                 warnings.append(f"{kind} could not be checked on a CPU: {first_line(error)}")
                 continue
             if mixes_tokens:
                 raise UserError(
                     f"{boundaries[0]} does not work with {kind}, which mixes tokens outside a "
-                    "DotProduct."
+                    "DotProduct or a Recurrence."
                 )
+            if fault:
+                raise UserError(f"A Recurrence of {kind} {fault}. See docs/extending.md.")
             if _differs(total, expected):
                 raise UserError(
                     f"tensor_parallel_degree ({ranks}) changes the result of {kind}. Give each "
@@ -68,7 +75,9 @@ def _runner(block: Block, layer: Layer) -> Callable[[Tensor, int, int], Tensor]:
     Each token of x is a document of its own.
     """
     positions = torch.zeros(1, _TOKENS, dtype=torch.long)
-    mask = make_mask(positions, 0, torch.float32, documents=True, plain=True)
+    mask: Mask = make_mask(positions, 0, torch.float32, documents=True, plain=True)
+    if block.is_recurrent:
+        mask = PositionMask(mask, positions)
     rope_and_mask = (*block.rope.table(positions), mask) if layer is block.attention else ()
     specs = {name: each.spec for name, each in declared(layer).items()}
     generator = torch.Generator().manual_seed(1)
@@ -87,6 +96,53 @@ def _runner(block: Block, layer: Layer) -> Callable[[Tensor, int, int], Tensor]:
         return result[0] if isinstance(result, tuple) else result
 
     return run
+
+
+def _recurrence_fault(
+    layer: Layer, run: Callable[[Tensor, int, int], Tensor], dim: int
+) -> str | None:
+    """Says which rule of `Recurrence.scan` one of the layer's recurrences breaks, if any."""
+    calls: list[tuple[Recurrence, Tensors, Tensors]] = []
+
+    def note(recurrence: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        given = inspect.signature(recurrence.forward).bind(*args, **kwargs).arguments
+        calls.append((recurrence, given["inputs"], given.get("weights", ())))
+
+    recurrences = modules_of(layer, Recurrence)
+    if any(list(each.parameters()) for each in recurrences):
+        return "has parameters. Declare them in the layer that calls it, and pass them as weights"
+    if recurrences:
+        with ExitStack() as hooks:
+            for each in recurrences:
+                hooks.enter_context(each.register_forward_pre_hook(note, with_kwargs=True))
+            run(torch.randn(1, _TOKENS, dim, generator=torch.Generator().manual_seed(0)), 0, 1)
+    return next(filter(None, (_scan_fault(*call) for call in calls)), None)
+
+
+def _scan_fault(recurrence: Recurrence, inputs: Tensors, weights: Tensors) -> str | None:
+    """Compares a scan of one sequence with scans of its documents, its pieces and its heads."""
+    positions = torch.arange(_TOKENS)[None]
+    heads = recurrence.heads
+    if {*(x.size(2) for x in inputs), *map(len, weights)} != {heads}:
+        return f"gets inputs or weights that do not have its {heads} heads"
+
+    def scan(tokens: slice, positions: Tensor, state: Tensors = ()) -> tuple[Tensor, Tensors]:
+        return recurrence.scan([x[:, tokens] for x in inputs], weights, positions, state)
+
+    whole = scan(slice(None), positions)[0]
+    half = _TOKENS // 2
+    packed = scan(slice(None), positions % half)[0]
+    if _differs(packed[:, half:], scan(slice(half, None), positions[:, :half])[0]):
+        return "does not restart where a position is 0"
+    state: Tensors = [torch.zeros(1, heads, *shape) for shape in recurrence.state_shapes]
+    for tokens in slice(0, 1), slice(1, _TOKENS - 1), slice(_TOKENS - 1, None):
+        result, state = scan(tokens, positions[:, tokens], state)
+        if _differs(result, whole[:, tokens]):
+            return "does not go on rightly from the state that it has returned"
+    last_head = [x[:, :, -1:] for x in inputs], [x[-1:] for x in weights]
+    if _differs(recurrence.scan(*last_head, positions, ())[0], whole[:, :, -1:]):
+        return "mixes its heads"
+    return None
 
 
 def _rank_part(weight: Tensor, spec: ParameterSpec, rank: int, ranks: int) -> Tensor:

@@ -20,8 +20,9 @@ def require_starting_weights(config: Config, start: Start) -> None:
     is_published = config.flavor not in ("debugmodel", CUSTOM)
     is_chosen = start.resumes or "forced_load_path" in config.model_fields_set
     if config.is_tuning and is_published and not is_chosen:
+        named = "model.config" if config.model.config else f"{config.model_name} {config.flavor}"
         raise UserError(
-            f"The job would tune random weights: {config.model_name} {config.flavor} only gives "
+            f"The job would tune random weights: {named} only gives "
             'the sizes. Set forced_load_path to the model to tune, or to "none" if that is meant.'
         )
 

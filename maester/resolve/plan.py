@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from maester.config import Config
+from maester.config.architecture import BACKEND
 from maester.config.settings import CheckpointSettings, StepSettings
 from maester.config.stages import Span, blaming, spans_of, stage_configs
 from maester.data.tokenizer import load_tokenizer
@@ -188,10 +189,13 @@ def planned_model(config: Config) -> tuple[ModelSpec, list[str]]:
             return model_spec_of(architecture, config, start.model, tokenizer.size, unlearnt), []
         if config.sft and config.lora.trained_tokens is None:  # It may be a base model.
             config = config.changed(lora=config.lora.changed(trained_tokens=[0]))
-    has_vocabulary = bool(config.model.vocab_size) or (
-        "vocab_size" in flavor_sizes(config.model_name, config.flavor)
-    )
-    is_named = "flavor" in config.model_fields_set and has_vocabulary
+    if config.model_name == BACKEND:
+        is_named = has_vocabulary = bool(config.model.config)
+    else:
+        has_vocabulary = bool(config.model.vocab_size) or (
+            "vocab_size" in flavor_sizes(config.model_name, config.flavor)
+        )
+        is_named = "flavor" in config.model_fields_set and has_vocabulary
     start = Start() if is_named or not config.forced_load_path else newest_start(config)
     vocab_size = _USUAL_VOCABULARY
     warnings = []

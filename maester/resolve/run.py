@@ -12,6 +12,7 @@ import torch
 
 from maester.checkpoint.mirror import stored_mirror
 from maester.config import Config
+from maester.config.architecture import BACKEND
 from maester.config.loading import flattened
 from maester.config.settings import CheckpointSettings, StepSettings
 from maester.config.stages import (
@@ -55,6 +56,7 @@ from maester.planning.fit import (
 from maester.planning.memory import estimate_memory, fits
 from maester.plugin_loader import absolute_plugins, load_plugins
 from maester.resolve import omissions
+from maester.resolve.backend import backend_settings
 from maester.resolve.batch import global_batch
 from maester.resolve.data import (
     data_spec_of,
@@ -205,6 +207,9 @@ def _resolve_stage(span: Span, start: Start, job: _Job) -> tuple[RunSpec, Estima
     frozen = checked_frozen_model(config, tokenizer, architecture.vocab_size, dims)
     frozen = frozen or reference_of(model_spec)
     machine = machine_for(config, job.device)
+    teacher_warnings: list[str] = []
+    if frozen and frozen.model.architecture.model_name == BACKEND:
+        step, teacher_warnings = backend_settings(step, frozen.model.build())
     step, speed_warnings = _usable_step(config, step, model, dims, machine, job.device)
     checkpoints, export_warnings = with_possible_export(config.part(CheckpointSettings), model)
 
@@ -264,6 +269,7 @@ def _resolve_stage(span: Span, start: Start, job: _Job) -> tuple[RunSpec, Estima
     warnings = [
         *untested_version_warnings(),
         *unused_settings(config.changed(**settings_of(architecture))),
+        *teacher_warnings,
         *speed_warnings,
         *layer_warnings,
         *export_warnings,
@@ -322,9 +328,11 @@ def _usable_step(
     device: torch.device | None,
 ) -> tuple[StepSettings, list[str]]:
     """Turns off the speed features that cannot apply, with warnings, and refuses the others."""
+    if config.mup_log_coord_check and model.architecture.model_name == BACKEND:
+        raise UserError(f'mup_log_coord_check does not work with model_name = "{BACKEND}".')
+    step, warnings = usable_settings(step, model, dims, machine.known_card, device, machine.kind)
     if step.qk_clip_threshold:
         check_qk_clip(model)
-    step, warnings = usable_settings(step, model, dims, machine.known_card, device, machine.kind)
     require_torch_support(step, model, dims, machine.kind)
     if dims.tp > 1 or needs_fsdp(step, dims):
         refuse_unshardable(config.optimizer_groups)
@@ -347,6 +355,7 @@ def _decided_places(
 
 def _decided_model(config: Config, start: Start, model: ModelSpec) -> dict[str, Any]:
     is_inherited = start.architecture and "flavor" not in config.model_fields_set
+    is_inherited = is_inherited or model.architecture.model_name == BACKEND
     return settings_of(model.architecture) | {
         "flavor": CUSTOM if is_inherited else config.flavor,
         "lora": model.lora,

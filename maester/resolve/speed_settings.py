@@ -26,11 +26,12 @@ from maester.models.decoder import Decoder
 from maester.models.layers.base import modules_of
 from maester.models.layers.linear import GroupedLinear
 from maester.models.transforms.float8 import check_float8
-from maester.models.transforms.kernels import blocks_without_flash
+from maester.models.transforms.kernels import blocks_without_flash, delta_rule_obstacle
 from maester.parallel.activation_checkpointing import checkpointing_of, linear_layers
 from maester.parallel.fsdp import needs_fsdp
 from maester.parallel.pipeline.stages import check_pipeline
 from maester.planning.portable_settings import portable_settings
+from maester.resolve.backend import backend_settings
 from maester.torch_compat import (
     FSDP_HAS_SYMMETRIC_MEMORY,
     FSDP_SHARDS_BYTES,
@@ -58,10 +59,11 @@ def usable_settings(
     A login node knows no `device`, only its `kind`.
     """
     _refuse_unknown_backend(step, kind)
-    step = portable_settings(step, model, dims, kind)
+    step, warnings = backend_settings(portable_settings(step, model, dims, kind), model)
     _refuse_impossible(step, model, dims)
     tokens = step.seq_len / dims.cp
-    warnings = check_float8(step, model, tokens, card, device) if step.enable_float8 else []
+    if step.enable_float8:
+        warnings += check_float8(step, model, tokens, card, device)
     reasons = _device_obstacles(device, step, model) if device else {}
     is_grouped = bool(modules_of(model, GroupedLinear))
     if why := _compiled_autograd_obstacle(step, model, dims):
@@ -91,6 +93,11 @@ def usable_settings(
     ):
         changes["plain_kernels"] = [*step.plain_kernels, "attention"]
         warnings.append(f"Attention takes its plain form, which is slow: {why}.")
+    plain = changes.get("plain_kernels", step.plain_kernels)
+    could_be_fast = not has_host_memory_only(device) and "delta_rule" not in plain
+    if could_be_fast and (why := delta_rule_obstacle(model, step, device)):
+        changes["plain_kernels"] = [*plain, "delta_rule"]
+        warnings.append(f"Gated DeltaNet takes its plain form, which is slow: {why}.")
     return step.changed(**changes), warnings
 
 
@@ -139,7 +146,7 @@ def require_torch_support(
     is_sharded = needs_fsdp(step, dims)
     plain = step.plain_kernels
     is_grouped = bool(modules_of(model, GroupedLinear))
-    is_masked = model.masks_documents or any(block.window for block in model.blocks)
+    is_masked = _needs_masks(model)
     used: dict[Feature, bool] = {
         "sharded weights": is_sharded or dims.tp > 1,
         "FSDP2": is_sharded,
@@ -162,6 +169,11 @@ def allocator_warnings(config: Config, device: torch.device) -> list[str]:
     return [f"{name} stays off: {why}." for name, why in lacks.items() if getattr(config, name)]
 
 
+def _needs_masks(model: Decoder) -> bool:
+    """Says whether any attention is more than SDPA's causal one can do."""
+    return model.masks_documents or model.has_sinks or any(each.window for each in model.blocks)
+
+
 def _takes_flex(
     step: StepSettings, model: Decoder, dims: ParallelDims, device: torch.device
 ) -> bool:
@@ -172,7 +184,7 @@ def _takes_flex(
         return is_fast
     has_flash = has_flash_attention(device, getattr(torch, step.mixed_precision_param))
     has_flash = has_flash and not blocks_without_flash(model)
-    if model.masks_documents:
+    if model.masks_documents or model.has_sinks:
         return is_fast and not has_flash
     return is_fast and is_windowed and not (has_flash and step.attention_backend in FLASH_BACKENDS)
 
@@ -191,7 +203,7 @@ def _device_obstacles(device: torch.device, step: StepSettings, model: Decoder) 
         reasons["enable_async_tensor_parallel"] = "it needs NVIDIA GPUs, and compile with inductor"
     if not (is_nvidia_gpu(device) and FSDP_HAS_SYMMETRIC_MEMORY):
         reasons["enable_symmetric_memory"] = "it needs NVIDIA GPUs, and torch 2.13"
-    is_masked = model.masks_documents or any(block.window for block in model.blocks)
+    is_masked = _needs_masks(model)
     if is_masked and not has_host_memory_only(device):
         reasons["enable_compiled_autograd"] = "it fails on FlexAttention"
     return reasons

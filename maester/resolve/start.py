@@ -12,7 +12,7 @@ from maester.checkpoint.migrations import migrated_position
 from maester.checkpoint.state import TOKENIZER_FOLDER, State, read_state
 from maester.checkpoint.store import require_valid
 from maester.config import Config
-from maester.config.architecture import Architecture
+from maester.config.architecture import BACKEND, Architecture
 from maester.config.settings import DatasetSettings, LoadPart
 from maester.config.speech import SpeechSettings
 from maester.data.dataset import Dataset, Position
@@ -23,8 +23,8 @@ from maester.files import absolute_if_local
 from maester.hf import speech as hf_speech
 from maester.hf.generation import GENERATION_FILE, for_tokenizer, read_generation
 from maester.hf.weights import (
-    INDEX_FILE,
     HfWeights,
+    fetch_hf_weights,
     is_multimodal,
     locate_hf_weights,
     read_hf_architecture,
@@ -32,7 +32,7 @@ from maester.hf.weights import (
 from maester.hub import fetch
 from maester.job.folder import JobFolder, fetched_weights, find_checkpoints
 from maester.models.registry import FIXED_BY_WEIGHTS, describe, differences
-from maester.models.spec import ModelSpec, parameter_shapes
+from maester.models.spec import ModelSpec, parameter_layouts
 from maester.resolve.model import speech_differences
 from maester.speech import model as speech_model
 from maester.urls import is_url
@@ -198,7 +198,7 @@ class Start:
         changed = differences(model, self.architecture)
         # Whether a Hugging Face model can be tied shows in its files.
         tying = {} if self.checkpoint else {"tie_embeddings": model.tie_embeddings}
-        reshaped = parameter_shapes(model) != parameter_shapes(self.architecture.changed(**tying))
+        reshaped = parameter_layouts(model) != parameter_layouts(self.architecture.changed(**tying))
         if reshaped or changed.keys() & FIXED_BY_WEIGHTS:
             raise UserError(
                 f"{_SETTING}: the config's model is not that of {self.name}: {describe(changed)}. "
@@ -219,9 +219,7 @@ class Start:
             )
         if self.checkpoint:
             return self
-        folder = fetch(
-            self.name, ["model*.safetensors", INDEX_FILE, hf_speech.WEIGHTS_FILE], _SETTING
-        )
+        folder = fetch_hf_weights(self.name, _SETTING)
         is_tied = self.architecture.tie_embeddings or model.tie_embeddings
         return replace(self, hf_weights=locate_hf_weights(folder, model, is_tied), hf_folder=folder)
 
@@ -263,7 +261,7 @@ def _find_weights(config: Config, own: Path | None) -> Start:
             state=state,
             parts=tuple(config.forced_load_parts),
         )
-    architecture = read_hf_architecture(folder)
+    architecture = read_hf_architecture(folder, config.model_name == BACKEND)
     if set(config.forced_load_parts) != {"model"}:
         raise UserError(f"forced_load_parts: {name} is no checkpoint, and has only a 'model'.")
     exported_speech, exported_checksums = hf_speech.read_speech(folder)

@@ -28,7 +28,7 @@ from maester.hardware.detection import card_of
 from maester.job.folder import JobFolder, fetched_weights, find_checkpoints
 from maester.job.history import History
 from maester.models.registry import describe
-from maester.models.spec import ModelSpec, parameter_shapes
+from maester.models.spec import ModelSpec, parameter_layouts
 from maester.objectives.base import Needs, NextToken, Objective
 from maester.objectives.registry import needs_of, objective_of
 from maester.parallel.layouts import check_layout, for_ranks, resolve_dims
@@ -160,7 +160,7 @@ def _as_stored(
     if changed := speech_differences(model, stored):
         raise UserError(f"{checkpoint} has another input adapter: {describe(changed)}.")
     architecture = stored.architecture.changed(**typed)
-    if parameter_shapes(architecture) != parameter_shapes(stored.architecture):
+    if parameter_layouts(architecture) != parameter_layouts(stored.architecture):
         raise UserError(f"{checkpoint} has other sizes than the command line's.")
     return replace(model, architecture=architecture, lora=stored.lora)
 

@@ -43,7 +43,7 @@ from maester.distributed.world import World
 from maester.hf import speech as hf_speech
 from maester.models.decoder import Decoder
 from maester.models.initialization import initial_weights
-from maester.models.layers.base import buffer_specs, declared
+from maester.models.layers.base import buffer_specs, declared, reset_buffers
 from maester.models.layers.parameters import ParameterSpec
 from maester.models.spec import parameter_shapes
 from maester.models.transforms.new_tokens import grown_table, with_twins_redrawn
@@ -133,8 +133,7 @@ def load_starting_weights(start: Start, model: Decoder, world: World, seed: int)
 def _require_same_weights(start: Start, world: World) -> None:
     """Refuses weights whose files differ between hosts, as each rank reads only its own shard."""
     if start.hf_weights and start.hf_folder:
-        paths = {path for places in start.hf_weights.places.values() for path, _ in places}
-        paths.add(start.hf_folder / hf_speech.WEIGHTS_FILE)
+        paths = {*start.hf_weights.paths, start.hf_folder / hf_speech.WEIGHTS_FILE}
         fix = "Copy the weights to that host again, or keep them on a shared file system."
         require_same_files(world, {str(each): each for each in paths}, fix)
 
@@ -162,8 +161,8 @@ def load_buffers(start: Start, model: Decoder, world: World) -> None:
     with world.agreeing():
         specs = buffer_specs(model)
         stored = StoredWeights(start.checkpoint) if start.checkpoint and specs else None
-        for name, spec in specs.items():
-            buffer = model.get_buffer(name).fill_(spec.mean)
+        reset_buffers(model)
+        for name, buffer in model.named_buffers():
             if stored and name in stored:
                 stored.load({name: buffer})
             elif start.hf_weights and name in start.hf_weights.places:

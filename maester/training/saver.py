@@ -35,6 +35,7 @@ class Saver:
         self._settings = settings
         self._job = job
         self._tokenizer = tokenizer
+        self._source = job.source if world.rank == 0 and job.source.exists() else None
         self._say = say
         self._world = world.for_another_thread()
         self._copy = HostCopy(world.device)
@@ -170,7 +171,8 @@ class Saver:
                 self._job.temporary_mark(state.step).unlink(missing_ok=True)
             with suppress(OSError):  # A restart will not repeat these steps' lines.
                 sync(self._job.metrics)
-        write_checkpoint(folder, self._world, state, self._tokenizer, parts, self._job.id)
+        job_id, source = self._job.id, self._source
+        write_checkpoint(folder, self._world, state, self._tokenizer, parts, job_id, source)
         if self._world.rank == 0 and self._settings.enable_checkpoint:
             with suppress(OSError):
                 self._job.has_saved.touch()

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shutil
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 
@@ -20,6 +21,7 @@ from maester.errors import SharedError, UserError, first_line, tell
 from maester.files import writing
 from maester.hardware.device import device_name, free_cached_memory
 from maester.hardware.pinned import free_cached_pinned_memory
+from maester.hf.source import keep_source
 from maester.job.folder import JobFolder, keep_checkpoints
 from maester.job.history import History
 from maester.job.identity import claim, has_moved, identity_of
@@ -60,7 +62,11 @@ def run_job(config: Config, world: World) -> int:
         lock.warn_if_unsupported(console.warn)
         world.from_rank0(partial(_set_damaged_aside, folder, damaged, console))
         mirroring = cleanup.enter_context(closing(Mirroring(job.current, console, is_rank0)))
+        if is_rank0:
+            cleanup.callback(shutil.rmtree, folder.source, ignore_errors=True)
         try:
+            remainder = start.hf_weights.remainder if start.hf_weights else None
+            world.from_rank0(partial(keep_source, folder.source, start.checkpoint, remainder))
             world.from_rank0(mirroring.start)
             status = _run_stages(job, world, requests, mirroring)
         except BaseException as error:

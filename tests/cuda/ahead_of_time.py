@@ -52,6 +52,10 @@ class Kernel:
     def is_flex(self):
         return "SPARSE_Q_BLOCK_SIZE" in self.module
 
+    @property
+    def is_flas(self):
+        return "from fla." in self.module
+
     def usage_on(self, card):
         kernel = self._with_tiles_of(card) if self.is_flex else self
         on_amd = card in AMD
@@ -89,8 +93,9 @@ class Kernel:
 
 
 def assert_all_fit(kernels, cards):
+    """fla-core's kernels are left out, as it chooses other tiles and precisions on each card."""
     assert kernels
-    for kernel in kernels:
+    for kernel in (each for each in kernels if not each.is_flas):
         for card in cards:
             usage = kernel.usage_on(card)
             assert usage.shared_bytes <= SHARED_BYTES[card], (kernel.name, card, usage)

@@ -18,6 +18,8 @@ import torch.distributed as dist
 import torch.testing._internal.distributed.fake_pg  # It registers the back end "fake".
 from torch.distributed import distributed_c10d
 
+from tests.support.delta_rule import untuned_triton
+
 SCRIPT = Path(__file__).resolve().parents[2] / "train.py"
 CARDS_IN_NODE = int(os.environ.get("NULL_GPU_COUNT", 8))
 
@@ -26,6 +28,7 @@ def compile_quickly():
     """Leaves out the compilers' work for speed, since no kernel runs and none can be timed."""
     torch._inductor.config.triton.autotune_pointwise = False
     os.environ |= {"DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1"}
+    untuned_triton().start()
 
 
 def fake_process_groups():

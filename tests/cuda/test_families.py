@@ -7,8 +7,9 @@ import torch
 
 from maester.cli import main
 from maester.config import load_config
-from tests.cuda.jobs import flags, on_text
+from tests.cuda.jobs import TRACED, flags, on_text, traced_operators
 from tests.cuda.test_recipes import write_published_model
+from tests.support.marks import slow
 
 SHORT = {"train_batch_size": 1, "global_batch_size": 8, "seq_len": 4608, "ac_mode": "none"}
 EAGER = {"compile": False}
@@ -49,6 +50,24 @@ def test_a_step(train, name, flavor, sizes, settings):
     outcome = train("llama3_8b", settings, ranks=8, setup=only_fused_attention)
     outcome.output = outcome.output.replace("Warning: transformers 5 opens", "")
     outcome.assert_clean()
+
+
+@pytest.mark.parametrize(
+    ("settings", "operator"),
+    [
+        (EAGER, "aten::_flash_attention_backward"),
+        slow({"ac_mode": "selective", "document_masking": True}, "aten::_flash_attention_backward"),
+        slow(EAGER | {"context_parallel_degree": 2, "tensor_parallel_degree": 2}, "flex_attention"),
+    ],
+    ids=["eager", "packed", "split"],
+)
+def test_gpt_oss_has_sinks_in_a_fused_kernel(train, tmp_path, settings, operator):
+    settings = model("gpt_oss", "20B", {"n_layers": 2, "n_experts": 8}) | TRACED | settings
+    outcome = train("llama3_8b", settings, ranks=8, setup=only_fused_attention)
+    outcome.assert_clean()
+    operators = list(filter(None, traced_operators(tmp_path)))
+    assert any(operator in name for name in operators)
+    assert "maester::group_sums" in operators and "maester::plain_attention" not in operators
 
 
 def test_qlora_on_experts_with_muons_options(train):

@@ -31,9 +31,10 @@ class _Kernels(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-def _score_and_generate(heads, kv_heads, width):
+def _score_and_generate(heads, kv_heads, width, has_sinks):
     device, tokens = torch.device("cuda", 0), 65
     q, k = (torch.zeros(tokens, n, width, device=device).bfloat16() for n in (heads, kv_heads))
+    sinks = q.new_zeros(heads) if has_sinks else None
     cache, nodes = KeyValueCache(1, tokens + 1), np.arange(tokens)
     tree = PrefixTree(np.full(tokens, tokens), nodes, device)
     tree.fill(cache, np.zeros_like(nodes), nodes)
@@ -41,14 +42,16 @@ def _score_and_generate(heads, kv_heads, width):
         x, mask = k.transpose(0, 1)[None], torch.ones(1, 1, tokens, tokens, device=device).bool()
         unguarded = SDPBackend(torch._fused_sdp_choice(x, x, x, mask)).name
         with _Kernels() as kernels:
-            tree.attend("layer", q, k, k, 0, 1.0)
-            NextTokens(cache, np.array([tokens]), device).attend("layer", q, k, k, 0, 1.0)
+            tree.attend("layer", q, k, k, 0, 1.0, sinks)
+            NextTokens(cache, np.array([tokens]), device).attend("layer", q, k, k, 0, 1.0, sinks)
     return unguarded, kernels.calls
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "width"), [(32, 8, 128), (4, 1, 256)])
-def test_they_take_the_memory_efficient_kernel_with_unexpanded_keys(heads, kv_heads, width):
-    unguarded, calls = run_alone(_score_and_generate, heads, kv_heads, width)
+@pytest.mark.parametrize(
+    "layer", [(32, 8, 128, False), (4, 1, 256, False), (64, 8, 64, True)], ids=str
+)
+def test_they_take_the_memory_efficient_kernel_with_unexpanded_keys(layer):
+    unguarded, calls = run_alone(_score_and_generate, *layer)
     assert unguarded == "CUDNN_ATTENTION"
     assert len(calls) == 2
     assert all("efficient_attention" in name and stride for name, stride in calls), calls

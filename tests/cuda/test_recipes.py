@@ -19,6 +19,8 @@ from maester.cli import main
 from maester.config import load_config
 from maester.config.loading import recipes
 from maester.config.settings import ModelSettings
+from maester.hf.files import INDEX_FILE, in_shards
+from maester.hf.layout import Naming
 from maester.models.hf_format import architecture_to_hf
 from maester.models.layers.base import parameter_specs
 from maester.models.registry import resolve_architecture
@@ -38,10 +40,13 @@ RANKS = {
     "gemma3_4b_sft": 8,
     "gemma3_12b": 128,
     "gemma3_27b": 256,
+    "gpt_oss_20b_sft": 8,
     "llama3_8b": 8,
     "llama3_8b_qlora": 1,
     "llama3_70b": 64,
     "qwen3_30b_a3b": 16,
+    "qwen3_5_9b_sft": 8,
+    "qwen3_5_35b_a3b": 16,
     "smollm2_135m": 1,
     "smollm2_135m_dpo": 1,
     "smollm2_135m_sft": 1,
@@ -50,6 +55,7 @@ RANKS = {
     "speech_stage2": 8,
 }
 LIKE_OTHERS = ("gemma3_1b_cosine", "gemma3_4b", "gemma3_12b", "smollm2_135m", "speech_stage1")
+LIKE_OTHERS += ("qwen3_5_9b_sft", "qwen3_5_35b_a3b", "gpt_oss_20b_sft")
 MAIN_JOBS = (("llama3_8b", 64), ("gemma3_1b", 8))
 # A step's launches, matmul TFLOP, and GiB of collectives.
 CEILINGS = {("llama3_8b", 64): (12_200, 3000, 265), ("qwen3_30b_a3b", 64): (21_200, 150, 130)}
@@ -77,15 +83,21 @@ def write_published_model(config, corpus, folder):
         stop = {"eos_token_id": tokenizer.token_to_id("<|im_end|>")}
         (folder / "generation_config.json").write_text(json.dumps(stop))
     (folder / "config.json").write_text(json.dumps(architecture_to_hf(model)))
-    index, end = {}, 0
-    for spec in parameter_specs(ModelSpec(model).build()).values():
-        place = [end, end := end + 2 * math.prod(spec.shape)]
-        entry = {"dtype": "BF16", "shape": spec.shape, "data_offsets": place}
-        index[spec.hf_name] = entry
-    header = json.dumps(index).encode().ljust(2**17)
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        file.truncate(file.tell() + end)
+    groups = Naming().groups(parameter_specs(ModelSpec(model).build()))
+    shapes = {key: group.shape for group in groups for key in group.keys}
+    sizes = {key: 2 * math.prod(shape) for key, shape in shapes.items()}
+    files = {}
+    for number, keys in enumerate(in_shards(sizes, 4 * 10**9)):  # A host may map no larger ones.
+        files |= dict.fromkeys(keys, name := f"model-{number}.safetensors")
+        index, end = {}, 0
+        for key in keys:
+            place = [end, end := end + sizes[key]]
+            index[key] = {"dtype": "BF16", "shape": shapes[key], "data_offsets": place}
+        header = json.dumps(index).encode().ljust(2**17)
+        with (folder / name).open("wb") as file:
+            file.write(len(header).to_bytes(8, "little") + header)
+            file.truncate(file.tell() + end)
+    (folder / INDEX_FILE).write_text(json.dumps({"weight_map": files}))
     return folder
 
 
@@ -146,11 +158,13 @@ def test_it_trains_as_planned_and_compiles_for_amd(train, corpus, tmp_path, caps
     config = load_config(recipe)
     settings = settings_for(config, ranks, corpus, tmp_path)
     outcome = train(recipe, settings, ranks)
+    # The toy tokenizer is not Qwen's own.
+    outcome.output = outcome.output.replace("Warning: transformers 5 opens", "")
     host_waits = 0
     if config.expert_parallel_degree > 1:
         # An expert layer reads how many rows will arrive in each forward pass of two microbatches.
-        repeated = int(re.search(r"48 blocks: (\d+) with full", outcome.output)[1])
-        host_waits = 2 * (48 + repeated)
+        blocks, repeated = re.search(r"(\d+) blocks: (\d+) with full", outcome.output).groups()
+        host_waits = 2 * (int(blocks) + int(repeated))
     outcome.assert_clean(host_waits=host_waits)
 
     assert main(["plan", recipe, "--gpu=H100", f"--gpus={ranks}", "--json", *flags(settings)]) == 0

@@ -1,5 +1,6 @@
 """The jobs whose steps `make bench-cuda` models."""
 
+import json
 from typing import NamedTuple
 
 
@@ -33,6 +34,18 @@ def _fresh(name, flavor, ranks, sequences, **more):
 
 _SPARSE = {"expert_parallel_degree": 8}
 _LONG = {"seq_len": 32_768, "context_parallel_degree": 4}
+LLAMA_8B = {
+    "model_type": "llama",
+    **{"hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32},
+    **{"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128_256},
+    "max_position_embeddings": 8192,
+}
+
+
+def through_transformers(config):
+    """Returns the settings that put transformers' module for that config in a recipe's model."""
+    return {"model_name": "transformers", "flavor": "custom", "model.config": json.dumps(config)}
+
 
 RECIPES = {
     "llama3_8b": Workload(
@@ -60,15 +73,21 @@ RECIPES = {
 # No kernel or setting was chosen for these.
 OTHERS = {
     "llama3_70b": Workload("llama3_70b", 64, 128),
+    "llama3_8b_transformers": Workload(
+        "llama3_8b", 64, 128, tuple(through_transformers(LLAMA_8B).items())
+    ),
     "gemma3_27b": Workload("gemma3_27b", 256, 512),
     "qwen2_0.5b": _fresh("qwen2", "0.5B", 8, 16),
     "qwen2_32b": _fresh("qwen2", "32B", 128, 4),
     "qwen3_1.7b": _fresh("qwen3", "1.7B", 8, 8),
+    "qwen3_5_9b": _fresh("qwen3_5", "9B", 64, 2, seq_len=8192),
+    "qwen3_5_35b_a3b": Workload("qwen3_5_35b_a3b", 64, 256),
     "mistral_12b": _fresh("mistral", "12B", 32, 4),
     "olmo2_1b": _fresh("olmo2", "1B", 8, 16),
     "olmo3_32b": _fresh("olmo3", "32B", 128, 2, seq_len=8192),
     "deepseek_16b_a3b": _fresh("deepseek_v3", "16B-A3B", 16, 8, **_SPARSE),
     "glm_106b_a12b": _fresh("glm4_moe", "106B-A12B", 128, 4, **_SPARSE),
+    "gpt_oss_20b": _fresh("gpt_oss", "20B", 16, 4, **_SPARSE),
     "gemma4_e2b": _fresh("gemma4", "E2B", 8, 8),
     "gemma4_26b_a4b": _fresh("gemma4", "26B-A4B", 64, 4, **_SPARSE),
     "gemma3_4b_sft": Workload("gemma3_4b_sft", 8, 32),

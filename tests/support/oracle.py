@@ -63,6 +63,21 @@ _GEMMA4 = {
     "final_logit_softcapping": 2.0,
     "vocab_size_per_layer_input": 305,
 }
+_DELTA_NET = {
+    "layer_types": ["linear_attention", FULL, "linear_attention"],
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 10,
+    "linear_conv_kernel_dim": 3,
+}
+_MROPE = {"mrope_interleaved": True, "mrope_section": [2, 1, 1], "partial_rotary_factor": 0.5}
+_GATED_SHARED = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "shared_expert_intermediate_size": 20,
+}
 # Each with its awkward options on: its class, and what it has beside the common sizes.
 AWKWARD = {
     "qwen2": (
@@ -100,6 +115,15 @@ AWKWARD = {
         "Glm4Moe",
         _SPARSE | {"use_qk_norm": True, "rope_parameters": _YARN | {"partial_rotary_factor": 0.25}},
     ),
+    "gpt_oss": (
+        "GptOss",
+        _WINDOWS
+        | {"num_local_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 28}
+        # Many values are clamped. In the tests none is within 1e-5 of this limit, where rounding
+        # would decide whether it has a gradient.
+        | {"swiglu_limit": 1.0, "swiglu_alpha": 1.3}
+        | {"rope_parameters": _YARN | {"truncate": False}},
+    ),
     "gemma4": (
         "Gemma4Text",
         _GEMMA4
@@ -115,6 +139,18 @@ AWKWARD = {
         | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
         | {"moe_intermediate_size": 24},
     ),
+    "qwen3_5": (
+        "Qwen3_5Text",
+        _DELTA_NET | {"rope_parameters": _YARN | _MROPE, "attention_bias": True},
+    ),
+    "qwen3_5_moe": (
+        "Qwen3_5MoeText",
+        _DELTA_NET
+        | _GATED_SHARED
+        | {"rope_parameters": {"rope_type": "default", "rope_theta": 900.0} | _MROPE}
+        | {"linear_num_value_heads": 4, "linear_conv_kernel_dim": 4},
+    ),
+    "qwen3_next": ("Qwen3Next", _DELTA_NET | _GATED_SHARED | {"norm_topk_prob": False}),
 }
 FAMILIES = ["llama3", "gemma3", "qwen3", "qwen3_moe", *AWKWARD]
 
@@ -152,6 +188,9 @@ def randomized(model):
             *(y for x, y in model.named_buffers() if x in stored),
         ]:
             parameter.add_(torch.randn(parameter.shape, generator=generator) * 0.1)
+        for name, parameter in model.named_parameters():
+            if name.endswith(".A_log"):  # Else every head would forget within a token or two.
+                parameter.copy_(torch.linspace(-6, 1, len(parameter)))
     return model
 
 
@@ -205,16 +244,36 @@ def by_our_names(theirs, architecture, take=None):
     named = {name: take(x) if take else x for name, x in theirs.named_parameters()}
     result, spec = {}, ModelSpec(architecture)
     for ours, name in hf_names(spec).items():
-        if found := re.fullmatch(r"(.*\.experts\.)(gate|up|down)_proj\.weight", ours):
+        if architecture.model_name == "gpt_oss" and ".experts." in name:
+            result[ours] = _of_gpt_oss(named[name], ours)
+        elif found := re.fullmatch(r"(.*\.experts\.)(gate|up|down)_proj\.weight", ours):
             stem = name[: name.index(".experts.")] + ".experts."
             stacks = *named[f"{stem}gate_up_proj"].chunk(2, dim=1), named[f"{stem}down_proj"]
             result[ours] = stacks[["gate", "up", "down"].index(found[2])]
         else:
             result[ours] = named.pop(name)
+        if ".linear_attn.in_proj_qkv." in name or ".linear_attn.conv1d." in name:
+            rows = by_key_head(result[ours], theirs.config.get_text_config())
+            result[ours] = rows.flatten() if "conv1d" in name else rows
     assert all(".experts." in name for name in named)
     for ours, each in {} if take else buffer_specs(spec.build()).items():
         result[ours] = theirs.get_buffer(each.hf_name)
     return result
+
+
+def _of_gpt_oss(stack, our_name):
+    """Its experts have their outputs last, and there the gate's take turns with `up_proj`'s."""
+    if ".down_" not in our_name:
+        stack = stack[..., int(".up_" in our_name) :: 2]
+    return stack.flatten() if our_name.endswith("_bias") else stack.mT
+
+
+def by_key_head(rows, config):
+    """Sorts a DeltaNet's rows, which are all queries, all keys and all values, by key head."""
+    heads = config.linear_num_key_heads
+    keys = heads * config.linear_key_head_dim
+    parts = rows.split([keys, keys, len(rows) - 2 * keys])
+    return torch.cat([part.chunk(heads)[head] for head in range(heads) for part in parts])
 
 
 def downloaded(name, weights=True):

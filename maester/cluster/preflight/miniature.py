@@ -1,5 +1,6 @@
 """A miniature of a job: its layout, kernels and optimizers, on a model that any device can hold."""
 
+import json
 import math
 import re
 import uuid
@@ -9,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from maester.config import Config
-from maester.config.architecture import Architecture
+from maester.config.architecture import BACKEND, Architecture
 from maester.config.settings import (
     DatasetSettings,
     LossSettings,
@@ -23,6 +24,8 @@ from maester.data.toy import train_tokenizer
 from maester.distributed.dims import ParallelDims
 from maester.distributed.world import World
 from maester.errors import UserError
+from maester.models.backend.family import architecture_from_config
+from maester.models.backend.tiny import tiny_copy
 from maester.models.registry import CUSTOM, family_of, settings_of
 from maester.models.spec import ModelSpec
 from maester.parallel.layouts import check_layout, dims_used_by
@@ -137,6 +140,9 @@ def _scaled_count(count: int, blocks: int) -> int:
 
 def _shrunk(model: Architecture, dims: ParallelDims, job_len: int, seq_len: int) -> Architecture:
     """Returns a small architecture that keeps the width of a head, and a block of each kind."""
+    if model.model_name == BACKEND:
+        tiny, _ = tiny_copy(json.loads(model.config))
+        return architecture_from_config(tiny).changed(vocab_size=_VOCABULARY)
     ffn_dim = _round_up(_WIDTH, 16 * dims.tp)
     sizes: dict[str, Any] = {
         "dim": _WIDTH,

@@ -82,6 +82,7 @@ class Reference:
             plain_kernels=list(get_args(Kernel)), enable_float8=has_float8, enable_liger=False
         )
         choose_kernels(model, plain, self._device)
+        model.use_precision(self._dtype)
         return model.to_empty(device=self._device)
 
     def draw_weights(self, world: World, seed: int) -> None:

@@ -3,6 +3,7 @@
 import torch
 
 from maester.distributed.world import World
+from maester.models.backend.decoder import BackendDecoder
 from maester.models.decoder import Decoder
 from maester.models.layers.base import declared, modules_of
 from maester.models.layers.moe import Router
@@ -20,6 +21,8 @@ def draw_weights(model: Decoder, world: World, seed: int) -> None:
         if not each.spec.std:  # Next to LoRA's zeros, the other matrix would have no gradient.
             noise = INIT_STD * torch.randn(each.spec.shape, generator=generator)
             each.parameter.add_(noise.to(each.parameter))
+    if isinstance(model, BackendDecoder):  # Its norms and routers are not known.
+        return
     _damp_post_norms(model)
     _decide_routing(model, generator)
 

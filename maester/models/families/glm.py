@@ -1,7 +1,6 @@
 """GLM-4.5: DeepSeek-V3's experts, with grouped-query attention that rotates part of each head."""
 
 from maester.config.architecture import Architecture
-from maester.errors import UserError
 from maester.models.families import deepseek
 from maester.models.families.llama import LLAMA_HF
 from maester.models.family import Family, HfFormat, Table, sizes
@@ -9,19 +8,13 @@ from maester.models.hf_rope import rotary_share
 from maester.models.layers.attention import Attention
 from maester.models.layers.block import Block
 from maester.models.layers.norm import Norm
-from maester.models.layers.rope import Rope
+from maester.models.layers.rope import partial_rope
 
 
 def _block(model: Architecture, index: int) -> Block:
-    rotary_dim = int(model.head_dim * model.partial_rotary_factor)
-    if rotary_dim % 2 or not rotary_dim:
-        raise UserError(
-            "model.partial_rotary_factor x head_dim must be even and above 0, for RoPE."
-        )
     qk_norm = Norm if model.options["use_qk_norm"] else None
     attention = Attention(model, qk_norm, bias=model.attention_bias)
-    rope = Rope(rotary_dim, model.rope_theta, model.rope_scaling)
-    return deepseek.moe_block(model, index, attention, rope)
+    return deepseek.moe_block(model, index, attention, partial_rope(model))
 
 
 def _from_hf(config: Table) -> Table:

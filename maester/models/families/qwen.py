@@ -52,21 +52,21 @@ _MOE_SIZES = {
 }
 
 
-def _experts(count: int, active: int, aux_loss: float) -> Table:
+def moe_sizes(count: int, active: int, aux_loss: float) -> Table:
     return {"n_experts": count, "n_active_experts": active, "router_aux_loss_coef": aux_loss}
 
 
-def _from_hf(config: Table) -> Table:
+def read_moe_sizes(config: Table) -> Table:
     found = {ours: config[theirs] for ours, theirs in _MOE_SIZES.items()}
     renamed = config.get("num_local_experts", found["n_experts"])  # Version 5's name.
     return found | {"n_experts": renamed}
 
 
-def _to_hf(model: Architecture) -> Table:
+def write_moe_sizes(model: Architecture) -> Table:
     if model.router_bias_rate:
         raise UserError(
-            "A model with a router bias cannot be exported, as transformers' Qwen3MoeForCausalLM "
-            "has none. Train its last steps with model.router_bias_rate = 0."
+            "A model with a router bias cannot be exported, as transformers' Qwen models have "
+            "none. Train its last steps with model.router_bias_rate = 0."
         )
     return {theirs: getattr(model, ours) for ours, theirs in _MOE_SIZES.items()}
 
@@ -83,15 +83,15 @@ _MOE_HF = HfFormat(
     model_types=("qwen3_moe",),
     defaults=_HF_DEFAULTS | _MOE_DEFAULTS,
     constants=_HF_CONSTANTS | {"decoder_sparse_step": 1, "mlp_only_layers": []},
-    read_sizes=_from_hf,
-    write_sizes=_to_hf,
+    read_sizes=read_moe_sizes,
+    write_sizes=write_moe_sizes,
 )
 
 QWEN3_MOE = Family(
     flavors={
-        "debugmodel": sizes(128, 4, 4, 2, 192) | _COMMON | _experts(8, 2, 0.05),
-        "30B-A3B": sizes(2048, 48, 32, 4, 768) | _PUBLISHED | _experts(128, 8, 0.001),
-        "235B-A22B": sizes(4096, 94, 64, 4, 1536) | _PUBLISHED | _experts(128, 8, 0.001),
+        "debugmodel": sizes(128, 4, 4, 2, 192) | _COMMON | moe_sizes(8, 2, 0.05),
+        "30B-A3B": sizes(2048, 48, 32, 4, 768) | _PUBLISHED | moe_sizes(128, 8, 0.001),
+        "235B-A22B": sizes(4096, 94, 64, 4, 1536) | _PUBLISHED | moe_sizes(128, 8, 0.001),
     },
     block=_moe_block,
     hf=_MOE_HF,

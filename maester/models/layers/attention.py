@@ -1,9 +1,11 @@
 """Grouped-query attention with RoPE."""
 
+from collections.abc import Mapping
+
 from torch import Tensor
 
 from maester.config.architecture import Architecture
-from maester.kernels.attention import InferenceMask, Mask, MaxLogitMask, attention
+from maester.kernels.attention import InferenceMask, Mask, MaxLogitMask, PositionMask, attention
 from maester.kernels.peaks import report_max_logits
 from maester.models.layers.base import Layer
 from maester.models.layers.footprint import Footprint, Workload, combined
@@ -18,8 +20,12 @@ class DotProduct(Layer):
     It is a layer of its own so that context parallelism can bring it the other ranks' keys.
     """
 
-    def __init__(self, model: Architecture):
+    def __init__(self, model: Architecture, sinks: bool = False):
+        """With `sinks`, each head has a trained logit that takes weight away from all keys."""
         super().__init__()
+        self.has_sinks = sinks
+        if sinks:
+            self.declare("sinks", (model.n_heads,), "vector", "colwise")
         self.heads, self.kv_heads, self.head_dim = model.n_heads, model.n_kv_heads, model.head_dim
         self.scale = (model.query_pre_attn_scalar or model.head_dim) ** -0.5
         self.peaks: Tensor | None = None
@@ -30,12 +36,21 @@ class DotProduct(Layer):
 
         k and v are (batch, length, kv_heads, dim).
         """
+        return self.attend(q, k, v, self.value("sinks") if self.has_sinks else None, mask=mask)
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None = None, *, mask: Mask
+    ) -> Tensor:
+        """Does the work of `forward` with the given `sinks`, (heads,), and so needs no weights."""
         if isinstance(mask, InferenceMask):
-            return mask.inference.attend(self, q[0], k[0], v[0], mask.window, self.scale)[None]
+            row = q[0], k[0], v[0]
+            return mask.inference.attend(self, *row, mask.window, self.scale, sinks)[None]
+        if isinstance(mask, PositionMask):
+            mask = mask.mask
         if isinstance(mask, MaxLogitMask):
             q = report_max_logits(q, k, self.peaks, mask.first, mask.last, self.scale)
             mask = mask.mask
-        return attention(q, k, v, mask, self.scale)
+        return attention(q, k, v, mask, self.scale, sinks)
 
     def use_max_logits(self, peaks: Tensor) -> None:
         """Reports each head's largest logit as the gradient of that tensor."""
@@ -71,6 +86,7 @@ class DotProduct(Layer):
 class Attention(SharedInput):
     """Projects to queries, keys and values, applies RoPE, attends, and projects back."""
 
+    hf_names: Mapping[str, str] = {"dot_product": ""}
     projections: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
 
     def __init__(
@@ -79,6 +95,7 @@ class Attention(SharedInput):
         qk_norm: MakeNorm | None = None,
         bias: bool = False,
         output_bias: bool = False,
+        sinks: bool = False,
     ):
         """With `qk_norm`, queries and keys are normalized, head by head, before RoPE.
 
@@ -87,7 +104,7 @@ class Attention(SharedInput):
         super().__init__()
         self.dim, self.head_dim = model.dim, model.head_dim
         queries, keys = model.n_heads * model.head_dim, model.n_kv_heads * model.head_dim
-        self.dot_product = DotProduct(model)
+        self.dot_product = DotProduct(model, sinks)
         self.q_proj = Linear(model.dim, queries, "colwise", bias)
         self.k_proj = Linear(model.dim, keys, "colwise", bias, heads=model.n_kv_heads)
         self.v_proj = Linear(model.dim, keys, "colwise", bias, heads=model.n_kv_heads)

@@ -27,7 +27,7 @@ class Layer(nn.Module):
         super().__init__()
         self.specs: dict[str, ParameterSpec] = {}
         self.transforms: dict[str, list[Callable[[Tensor], Tensor]]] = {}
-        self.buffer_starts: dict[str, float] = {}
+        self.buffer_starts: dict[str, float | Tensor] = {}
         self._sum_over_ranks: Callable[[Tensor], Tensor] = _identity
 
     def declare(
@@ -52,8 +52,8 @@ class Layer(nn.Module):
         self.transforms[name] = []
         self.register_parameter(name, nn.Parameter(torch.empty(shape)))
 
-    def declare_buffer(self, name: str, shape: tuple[int, ...], start: float) -> None:
-        """Adds a tensor that has no gradient, filled with `start`.
+    def declare_buffer(self, name: str, shape: tuple[int, ...], start: float | Tensor) -> None:
+        """Adds a tensor that has no gradient, and begins as `start`.
 
         Every rank has all of it, in float32. It is saved, imported and exported with the weights.
         """
@@ -189,16 +189,18 @@ def parameter_specs(model: nn.Module) -> dict[str, ParameterSpec]:
 
 
 def buffer_specs(model: nn.Module) -> dict[str, ParameterSpec]:
-    """Describes each buffer as a bias, so that it is initialized and exported like one."""
-    found = {}
-    for name, buffer in model.named_buffers():
-        path, _, key = name.rpartition(".")
-        layer = model.get_submodule(path)
-        assert isinstance(layer, Layer)
-        found[name] = ParameterSpec(
-            tuple(buffer.shape), "bias", mean=layer.buffer_starts[key], hf_name=hf_name(model, name)
-        )
-    return found
+    """Describes each buffer as a bias, so that it is imported and exported like one."""
+    return {
+        name: ParameterSpec(tuple(buffer.shape), "bias", hf_name=hf_name(model, name))
+        for name, buffer in model.named_buffers()
+    }
+
+
+def reset_buffers(model: nn.Module) -> None:
+    """Gives each buffer its initial value."""
+    for layer in modules_of(model, Layer):
+        for name, start in layer.buffer_starts.items():
+            layer.get_buffer(name).copy_(torch.as_tensor(start, device="cpu"))
 
 
 def hf_name(model: nn.Module, name: str) -> str:

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from maester.config.architecture import Architecture
 from maester.kernels.attention import Mask
-from maester.models.layers.base import Layer
+from maester.models.layers.base import Layer, modules_of
 from maester.models.layers.footprint import Footprint, Workload, combined
 from maester.models.layers.norm import MakeNorm, Norm
+from maester.models.layers.recurrence import Recurrence
 from maester.models.layers.rope import Rope
 
 Function = Callable[..., Any]
@@ -57,6 +58,7 @@ class Block(Layer):
         self.dim = model.dim
         self.ffn_name = ffn_name
         self.window = window
+        self.is_recurrent = bool(modules_of(attention, Recurrence))
         self.rope = rope or Rope(model.head_dim, model.rope_theta, model.rope_scaling)
         self.attention_norm = norm(model, model.dim) if pre_norms else nn.Identity()
         self.attention = attention

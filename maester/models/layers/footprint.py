@@ -19,6 +19,8 @@ class Workload(NamedTuple):
     """If true, what follows the layer saves the layer's result for backward."""
     length: float = 1
     """A context rank has this many of a sequence's tokens."""
+    plain_kernels: tuple[str, ...] = ()
+    """These kernels take their plain form."""
 
     @property
     def tensor(self) -> int:

@@ -14,7 +14,7 @@ from maester.kernels.fused_matmul import joined_grouped_matmul
 from maester.kernels.gate import swiglu
 from maester.kernels.grouped import permute
 from maester.kernels.matmul import linear_into_float32
-from maester.models.layers.base import Layer
+from maester.models.layers.base import Declared, Layer, declared, modules_of
 from maester.models.layers.feed_forward import FeedForward, gated_footprint
 from maester.models.layers.footprint import Footprint, Workload, combined
 from maester.models.layers.linear import GroupedLinear, Linear, residual_std
@@ -109,7 +109,7 @@ class Experts(Layer):
         self.gate_proj = stack(model.dim, model.ffn_dim, "colwise")
         self.up_proj = stack(model.dim, model.ffn_dim, "colwise")
         self.down_proj = stack(model.ffn_dim, model.dim, "rowwise", std=residual_std(model))
-        self.gated = swiglu
+        self.gated: Callable[[Tensor, Tensor], Tensor] = swiglu
         self.joins_gate_and_up = False
 
     def use_joined_matmul(self) -> None:
@@ -132,10 +132,21 @@ class Experts(Layer):
         """
         if self.joins_gate_and_up and torch.is_grad_enabled():  # Only the backward pass gains.
             stacks = [self.gate_proj.value(), self.up_proj.value()]
-            gate, up = joined_grouped_matmul(x, stacks, counts).chunk(2, dim=1)
+            both = joined_grouped_matmul(x, stacks, counts)
+            gate, up = self.add_biases(both, counts, "gate", "up").chunk(2, dim=1)
         else:
-            gate, up = self.gate_proj(x, counts), self.up_proj(x, counts)
+            gate = self.add_biases(self.gate_proj(x, counts), counts, "gate")
+            up = self.add_biases(self.up_proj(x, counts), counts, "up")
         return self.down_proj((self.gated(gate, up) * weights).to(x.dtype), counts)
+
+    def add_biases(self, x: Tensor, counts: Tensor, *names: str) -> Tensor:
+        """Adds any biases to x, which has the results of the named projections side by side."""
+        return x
+
+
+def parameters_of_experts(model: Layer) -> set[Declared]:
+    """Returns the parameters that expert parallelism splits between the experts' ranks."""
+    return {each for experts in modules_of(model, Experts) for each in declared(experts).values()}
 
 
 def sorted_by_expert(chosen: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,11 +1,15 @@
 """What a layer declares of each parameter. The rest of the trainer goes by this, not by names."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-Role = Literal["embedding", "lm_head", "projection", "matrix", "stack", "gain", "bias"]
+from torch import Tensor
+
+Role = Literal["embedding", "lm_head", "projection", "matrix", "stack", "gain", "bias", "vector"]
 """A `projection` is a linear layer's weight, to which LoRA, NF4 and float8 apply. A `matrix` is any
-other one in a block. A `stack` has a matrix for each expert, (experts, outputs, inputs)."""
+other one in a block. A `stack` has a matrix for each expert, (experts, outputs, inputs). A
+`vector` is anything in one dimension that is neither a gain nor a bias, such as a rate of decay."""
 Split = Literal["replicate", "colwise", "rowwise", "vocab"]
 """Tensor parallelism splits the outputs for `colwise` and `vocab`, and the inputs for `rowwise`."""
 
@@ -17,6 +21,7 @@ DIMENSIONS: dict[Role, int] = {
     "stack": 3,
     "gain": 1,
     "bias": 1,
+    "vector": 1,
 }
 HIDDEN_ROLES = ("projection", "matrix", "stack")
 INIT_STD = 0.02
@@ -31,8 +36,13 @@ class ParameterSpec:
     mean: float = 0.0
     std: float = 0.0
     """The parameter starts from a normal distribution with this `mean` and `std`."""
+    draw: Callable[[int], Tensor] | None = None
+    """If this is set, it makes the whole initial value from the job's seed instead."""
     heads: int = 0
     """Its outputs are this many heads. If there are more tensor ranks, several share each head."""
+    experts: int = 0
+    """A bias has a vector for each of this many experts, one after another. It is kept flat so that
+    no optimizer takes it for a matrix, and transformers stores it as (experts, outputs)."""
     offset: float = 0.0
     """The layer computes with this plus the parameter."""
     multiplier: float = 1.0
@@ -49,7 +59,17 @@ class ParameterSpec:
     """Under muP, it is this many times as wide as where its learning rate was tuned."""
     hf_name: str = ""
     """This is its name in transformers, which `parameter_specs` fills in. A stack's name has a {}
-    for the expert's number, if the experts are stored apart."""
+    for the expert's number, if the experts are stored apart. Parameters with the same name are
+    stored as one tensor, with their outputs one after another."""
+    hf_is_interleaved: bool = False
+    """If true, those parameters' outputs take turns instead."""
+    hf_is_transposed: bool = False
+    """If true, transformers stores a matrix as (inputs, outputs)."""
+    hf_sections: tuple[int, ...] = ()
+    """Its outputs are groups, each with sections of these lengths. transformers has all groups'
+    first sections, then all their second ones, and so on."""
+    hf_shape: tuple[int, ...] = ()
+    """transformers stores a vector's elements in this shape."""
 
     @property
     def split_dim(self) -> int | None:

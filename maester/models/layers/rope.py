@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from maester.config.architecture import RopeScaling
+from maester.config.architecture import Architecture, RopeScaling
+from maester.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,16 @@ class Rope:
         if yarn.truncate:
             fast, slow = math.floor(fast), math.ceil(slow)
         return max(fast, 0), min(slow, self.head_dim - 1)
+
+
+def partial_rope(model: Architecture) -> Rope:
+    """Returns the RoPE that rotates the first `partial_rotary_factor` of each head."""
+    rotary_dim = int(model.head_dim * model.partial_rotary_factor)
+    if rotary_dim % 2 or not rotary_dim:
+        raise UserError(
+            "model.partial_rotary_factor x head_dim must be even and above 0, for RoPE."
+        )
+    return Rope(rotary_dim, model.rope_theta, model.rope_scaling)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

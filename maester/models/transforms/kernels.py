@@ -9,7 +9,7 @@ from torch import Tensor
 from maester.config.architecture import NormType
 from maester.config.settings import ParallelSettings
 from maester.hardware.compilers import has_triton
-from maester.kernels import backends, liger
+from maester.kernels import backends, fla, liger
 from maester.kernels.attention import FLASH_WIDEST_HEAD, Mask
 from maester.kernels.gate import GATES, WIDEST_FUSED
 from maester.kernels.matmul import matmul
@@ -17,6 +17,7 @@ from maester.models.decoder import Decoder, MakeMask
 from maester.models.layers.attention import DotProduct
 from maester.models.layers.base import modules_of
 from maester.models.layers.block import Block
+from maester.models.layers.deltanet import DeltaRule
 from maester.models.layers.feed_forward import FeedForward
 from maester.models.layers.linear import GroupedLinear, Linear
 from maester.models.layers.moe import Gate
@@ -39,6 +40,9 @@ def choose_kernels(model: Decoder, settings: ParallelSettings, device: torch.dev
     model.use_masks(lambda make: partial(make, plain="attention" in plain, backend=backend))
     _avoid_flash_where_heads_do_not_fit(model)
 
+    if "delta_rule" not in plain and not delta_rule_obstacle(model, settings, device):
+        for rule in modules_of(model, DeltaRule):
+            rule.use_kernel(fla.delta_rule)
     if "grouped_matmul" in plain:
         for grouped in modules_of(model, GroupedLinear):
             grouped.use_plain_kernel()
@@ -59,6 +63,15 @@ def choose_kernels(model: Decoder, settings: ParallelSettings, device: torch.dev
             layer.use_gate(gates[layer.activation])
     if settings.enable_float8:
         use_float8(model, settings, device)
+
+
+def delta_rule_obstacle(
+    model: Decoder, settings: ParallelSettings, device: torch.device
+) -> str | None:
+    """Returns why the model's delta rules cannot take fla-core's kernels, if it has any."""
+    widths = [rule.sizes.key_dim for rule in modules_of(model, DeltaRule)]
+    dtype = getattr(torch, settings.mixed_precision_param)
+    return fla.obstacle(device, dtype, max(widths)) if widths else None
 
 
 def can_fuse_gate(layer: FeedForward, settings: ParallelSettings, device: torch.device) -> bool:

@@ -65,7 +65,7 @@ class LoraLinear(Linear):
         if dropout:
             a_split, b_split = _splits(spec)
             added: dict[str, Any] = {"role": "matrix", "is_added": True}
-            like_base: dict[str, Any] = {"heads": spec.heads, "multiplier": spec.multiplier}
+            like_base = {key: getattr(spec, key) for key in ("heads", "multiplier", "hf_sections")}
             # PEFT's variance for A. B is zero, so that the model starts unchanged.
             self.lora_A = Linear(inputs, lora.r, a_split, std=(3 * inputs) ** -0.5, **added)
             self.lora_B = Linear(lora.r, outputs, b_split, std=0.0, **added | like_base)

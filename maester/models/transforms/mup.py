@@ -7,6 +7,7 @@ from maester.config.settings import ModelSettings
 from maester.divisors import divisors
 from maester.errors import UserError
 from maester.models.decoder import Decoder
+from maester.models.family import Family
 from maester.models.layers.attention import Attention, DotProduct
 from maester.models.layers.base import Layer, declared, modules_of
 from maester.models.layers.parameters import HIDDEN_ROLES
@@ -20,7 +21,7 @@ _SETTINGS = {
 
 
 def with_mup(
-    model: Architecture, settings: ModelSettings, source: Architecture | None
+    model: Architecture, family: Family, settings: ModelSettings, source: Architecture | None
 ) -> Architecture:
     """Returns the architecture with the settings' muP, and resized to their `model_width`.
 
@@ -40,6 +41,7 @@ def with_mup(
         "n_kv_heads": _nearest_divisor(heads, model.n_kv_heads * heads / model.n_heads),
         "ffn_dim": max(1, round(model.ffn_dim * width / model.dim)),
         "dense_ffn_dim": round(model.dense_ffn_dim * width / model.dim),
+        **family.widened(model, width / model.dim),
     }
     mup = Mup(**{ours: values[theirs] for ours, theirs in _SETTINGS.items()})
     return model.changed(mup=mup) if width == model.dim else model.changed(mup=mup, **sizes)

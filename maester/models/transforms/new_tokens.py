@@ -25,6 +25,10 @@ def grown_table(
     Those rows are read. Each column of the new rows is normal, with the mean and standard deviation
     that it has in the old ones.
     """
+    if len(part) == 1:  # An lm_head's bias is a table of one column.
+        column = replace(spec, shape=(*spec.shape, 1))
+        own = (*part, slice(0, 1))
+        return grown_table(lambda x: read(x[:1])[:, None], old, seed, name, column, own)[:, 0]
     rows, columns = part
     kept = read((slice(min(rows.start, old), min(rows.stop, old)), columns)).float()
     if rows.stop <= old:
@@ -71,7 +75,7 @@ def _drawn(
 ) -> Tensor:
     """Draws a part of a table whose columns have these means and standard deviations."""
     mean, std = (each[part[1]] for each in moments)
-    return initial_weights(seed, name, replace(spec, mean=0, std=1), part) * std + mean
+    return initial_weights(seed, name, replace(spec, mean=0, std=1, draw=None), part) * std + mean
 
 
 def _pieces(read: Callable[[Part], Tensor], rows: int, width: int) -> Iterator[Tensor]:

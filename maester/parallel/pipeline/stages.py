@@ -6,6 +6,7 @@ from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise, permutations
 from typing import NamedTuple
 
+from maester.config.architecture import BACKEND
 from maester.config.settings import PipelineSchedule, StepSettings
 from maester.errors import UserError
 from maester.models.decoder import Decoder, Segment
@@ -127,6 +128,8 @@ def pipeline_problem(model: Decoder, ranks: int, schedule: PipelineSchedule) -> 
     """
     stages = len(stage_ranks(schedule, ranks))
     blocks = len(model.all_blocks)
+    if ranks > 1 and model.architecture.model_name == BACKEND:
+        return "cannot split transformers' own module. Remove it"
     if blocks < stages - 2:
         return (
             f'makes {stages} stages with pipeline_schedule = "{schedule}", which need '

@@ -16,8 +16,10 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from maester.kernels.matmul import matmul
+from maester.models.families.qwen3_5 import GatedAttention
 from maester.models.layers.attention import Attention
 from maester.models.layers.block import Block
+from maester.models.layers.deltanet import FusedGatedDeltaNet, GatedDeltaNet
 from maester.models.layers.feed_forward import FeedForward
 from maester.models.layers.linear import Linear
 
@@ -28,8 +30,10 @@ def postponable(block: Block) -> Iterator[list[Linear]]:
     Those are the plain, trained projections, which each run once on all tokens.
     """
     for layer in block.sublayers:
-        if type(layer) is Attention:
+        if type(layer) is Attention or type(layer) is GatedAttention:
             last = layer.o_proj
+        elif type(layer) is GatedDeltaNet or type(layer) is FusedGatedDeltaNet:
+            last = layer.out_proj
         elif type(layer) is FeedForward:
             last = layer.down_proj
         else:

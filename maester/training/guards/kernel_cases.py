@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, get_args
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from maester.config.settings import IGNORED, Kernel, StepSettings
@@ -27,6 +28,7 @@ from maester.kernels.norm import normalize
 from maester.kernels.rows import copy_to_rows, sum_of_rows
 from maester.models.layers.attention import DotProduct
 from maester.models.layers.base import Layer, modules_of
+from maester.models.layers.deltanet import DeltaRule
 from maester.models.layers.feed_forward import FeedForward
 from maester.models.layers.linear import GroupedLinear
 from maester.models.layers.moe import Gate
@@ -132,6 +134,8 @@ class KernelCases:
             kernels.append("attention")
             if self._infers:
                 kernels.append("inference_attention")
+        if modules_of(decoder, DeltaRule):
+            kernels.append("delta_rule")
         if self._has_fused_gate or (step.enable_liger and modules_of(decoder, FeedForward)):
             kernels.append("gate")
         if modules_of(decoder, Gate) and self.dtype != torch.float32:
@@ -152,6 +156,7 @@ class KernelCases:
             "norm": self._norm,
             "attention": self._attention,
             "inference_attention": self._inference_attention,
+            "delta_rule": self._delta_rule,
             "gate": self._gate,
             "router": self._router,
             "grouped_matmul": self._grouped_matmul,
@@ -199,11 +204,17 @@ class KernelCases:
         heads, kv_heads = self._heads(layer)
         kv_shape = rows, keys, kv_heads, layer.head_dim
         inputs = self._random_inputs((rows, queries, heads, layer.head_dim), kv_shape, kv_shape)
+        inputs += self._sinks(layer)
         window = max(1, keys * _WINDOW // _TOKENS) if is_windowed else 0
         starts = on_host.numpy() == 0
         mask = self._decoder.make_mask(positions, window, self.dtype, starts=starts, **split)
-        attend = self._compiled(layer.forward)
-        return KernelCase(partial(attend, mask=mask), inputs)
+        return KernelCase(partial(self._compiled(_without_weights(layer)), mask=mask), inputs)
+
+    def _sinks(self, layer: DotProduct) -> list[Tensor]:
+        """Returns any sinks of the case's heads, some of which outweigh a few hundred keys."""
+        if not layer.has_sinks:
+            return []
+        return [4 * self._random_inputs((self._heads(layer)[0],))[0].abs()]
 
     def _heads(self, layer: DotProduct) -> tuple[int, int]:
         """Returns the numbers of query heads and key heads in at most two of a rank's groups."""
@@ -225,21 +236,23 @@ class KernelCases:
             for tokens in _TREE_TOKENS:
                 shapes = ((tokens + 3, count, width) for count in (heads, kv_heads, kv_heads))
                 function = partial(attend, layer, window, _TwoPrompts(tokens))
-                yield KernelCase(function, self._random_inputs(*shapes), has_backward=False)
+                inputs = self._random_inputs(*shapes) + self._sinks(layer)
+                yield KernelCase(function, inputs, has_backward=False)
 
     def _attend_as_generation_does(
         self, layer: DotProduct, window: int, prompts: _TwoPrompts, *inputs: Tensor
     ) -> Tensor:
         """Runs the tree into a cache, extends both sequences, drops one, and extends the other.
 
-        The inputs are q, k and v. They and the result have the shape (tokens, heads, dim).
+        The inputs are q, k and v, which like the result are (tokens, heads, dim), and any sinks.
         """
         device = self._device
         plain = self._is_plain("inference_attention")
 
         def attend(inference: Inference, start: int, stop: int) -> Tensor:
-            q, k, v = (each[None, start:stop] for each in inputs)
-            return layer(q, k, v, InferenceMask(inference, window))[0]
+            own = (each[None, start:stop] for each in inputs[:3])
+            mask = InferenceMask(inference, window)
+            return _without_weights(layer)(*own, *inputs[3:], mask=mask)[0]
 
         paths, tokens = prompts.paths(), prompts.tokens
         lengths = np.array([len(path) for path in paths])
@@ -262,8 +275,33 @@ class KernelCases:
             sequence = torch.tensor([*path.tolist(), *new], device=self._device)
             positions = torch.arange(len(sequence), device=self._device)[None]
             mask = self._decoder.make_mask(positions, window, torch.float32)
-            result[sequence] = layer(*(each[sequence][None] for each in inputs), mask)[0]
+            own = (each[sequence][None] for each in inputs[:3])
+            result[sequence] = _without_weights(layer)(*own, *inputs[3:], mask=mask)[0]
         return result
+
+    def _delta_rule(self) -> Iterator[KernelCase]:
+        """Yields a case with the job's own heads, as fla-core tunes its kernels for their number.
+
+        The heads' memories range from a token to several chunks.
+        """
+        layer = modules_of(self._decoder, DeltaRule)[0]
+        sizes, kernel, length = layer.sizes, layer.kernel, self.step.seq_len
+        key_heads = sizes.key_heads // (self._dims.tp * self._dims.cp)
+        heads = key_heads * sizes.group
+        tokens = min(2, self.step.microbatch_size), min(length, _TOKENS + length % _BLOCK)
+        positions = torch.arange(tokens[1], device=self._device)[:, None]
+        if self._decoder.masks_documents:
+            positions = positions % (1 + tokens[1] * _DOCUMENT // _TOKENS)
+        rates = 2.0 ** (torch.arange(heads, device=self._device) % 3 * 4 - 8)
+
+        def rule(q: Tensor, k: Tensor, v: Tensor, step: Tensor, beta: Tensor) -> Tensor:
+            log_decay = (-rates * F.softplus(step.float())).masked_fill(positions == 0, -math.inf)
+            q, k = (F.normalize(x.float(), dim=-1).to(x.dtype) for x in (q, k))
+            return kernel(q, k, v, log_decay, beta.float().sigmoid())
+
+        keys, gates = (*tokens, key_heads, sizes.key_dim), (*tokens, heads)
+        inputs = self._random_inputs(keys, keys, (*gates, sizes.value_dim), gates, gates)
+        yield KernelCase(self._compiled(rule), inputs)
 
     def _gate_can_fuse(self, step: StepSettings, device: torch.device) -> bool:
         """This takes no notice of `plain_kernels`, so that a fallback has the same cases."""
@@ -382,6 +420,11 @@ class KernelCases:
         generator = torch.Generator(source).manual_seed(0)
         drawn = (torch.randn(shape, generator=generator, device=source) for shape in shapes)
         return [each.to(self.dtype).float().to(self._device) for each in drawn]
+
+
+def _without_weights(layer: DotProduct) -> Callable[..., Tensor]:
+    """Returns the layer's attention as a function that takes any sinks after q, k and v."""
+    return layer.attend if layer.has_sinks else layer.forward
 
 
 def _normalize(x: Tensor, gain: Tensor | None = None, **options: Any) -> Tensor:

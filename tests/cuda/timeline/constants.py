@@ -20,6 +20,12 @@ class Constants:
     """It lies between the 524 of pytorch/ao#2490 and the 705 of pytorch/pytorch#156203."""
     triton_matmul: float = 540e12
     """Maester's own matmuls, which are not tuned, are estimated at three quarters of cuBLAS."""
+    delta_rule: float = 38e12
+    delta_rule_backward: float = 25e12
+    """QwenLM/FlashQLA times fla-core's at 0.47 and 1.44 ms for 8,192 tokens of 32 heads on an H200.
+
+    Those times are stretched here by the ratio of the two cards' memory speeds.
+    """
 
     # The rates of attention are for the forward and the backward pass. The next five follow the
     # figures of the FlashAttention-3 paper, arXiv 2407.08608.

@@ -32,6 +32,8 @@ def work_of(event, allocated_bytes, triton_file):
         return _matmul(event, _bytes(inputs) + allocated_bytes)
     if name.startswith("maester::triton_"):
         return _triton_matmul(name, _tensors(inputs), _bytes(inputs) + allocated_bytes)
+    if name.startswith("maester::fla_delta_rule"):
+        return _delta_rule(name.removeprefix("maester::fla_"), _tensors(inputs))
     if _ATTENTION.match(name):
         return _fused_attention(event)
     return _eager_traffic(name, inputs, allocated_bytes)
@@ -81,6 +83,14 @@ def _triton_matmul(name, tensors, moved_bytes):
         inner = left.sizes[0] / tensors[2].sizes[0]
     rate = "float32" if left.dtype == torch.float32 else "triton_matmul"
     return Matmul(2 * math.prod(left.sizes) * right.sizes[-1], inner, moved_bytes, rate)
+
+
+def _delta_rule(rate, tensors):
+    """Counts three products with the state for each token and head, and twice that in backward."""
+    _, keys, values = tensors[:3]
+    flops = (12 if "backward" in rate else 6) * math.prod(values.sizes) * keys.sizes[-1]
+    # The rate already has the cost of short sums, so a long one leaves `matmul_ramp` no effect.
+    return Matmul(flops, math.prod(values.sizes), _bytes(tensors), rate)
 
 
 def _fused_attention(event):

@@ -17,7 +17,7 @@ from tests.support.oracle import FAMILIES, hf_config, hf_model, load_hf, model_w
 
 IDS = torch.randint(300, (2, 30), generator=torch.Generator().manual_seed(0))
 ADAMW = [{"opt_class": "torch.optim.AdamW", "opt_cfg": {"lr": 0.05}}]
-WITH_EXPERTS = ["qwen3_moe", "deepseek_v3", "glm4_moe", "gemma4_moe"]
+WITH_EXPERTS = ["qwen3_moe", "deepseek_v3", "glm4_moe", "gemma4_moe", "gpt_oss"]
 
 
 def assert_peft_gives_the_merged_logits(tiny, tmp_path, model, **lora):

@@ -47,7 +47,9 @@ def test_the_class_decides_only_if_the_type_means_nothing_else(tiny, tmp_path):
     retype(source, model_type="mine")
     model = spec_of(config := tiny(None, forced_load_path=source)).model.architecture
     assert (model.model_name, model.hf_model_type) == ("qwen3", "mine")
-    for model_type, name in {"phi3": "Qwen3", None: "Qwen3", "mine": "Mine"}.items():
+    retype(source, model_type="smollm3", pad_token_id=None)
+    assert spec_of(config).model.architecture.model_name == "transformers"
+    for model_type, name in {None: "Qwen3", "mine": "Mine"}.items():
         retype(source, model_type=model_type, architectures=[f"{name}ForCausalLM"])
         with pytest.raises(UserError, match=f"its model_type is {model_type!r}"):
             spec_of(config)

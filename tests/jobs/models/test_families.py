@@ -83,7 +83,7 @@ def test_a_routers_bias_moves_resumes_and_is_exported_in_float32(imported):
         ("gemma4", "model.layers.4.self_attn.k_proj.weight", "model.layers.1.mlp.extra.weight"),
     ],
 )
-def test_the_published_files_spare_tensors_are_left_out(imported, tmp_path, family, spare, foreign):
+def test_the_published_files_spare_tensors_are_let_in(imported, tmp_path, family, spare, foreign):
     config, path = imported(family)[1], tmp_path / "base/model.safetensors"
     weights = {name: each.clone() for name, each in load_file(path).items()}
     save_file(weights | {spare: torch.ones(2)}, path)
@@ -103,14 +103,15 @@ def test_gemma_4s_text_model_is_taken_from_a_multimodal_one(imported, tmp_path):
     save_file(weights | {f"model.{name}": torch.ones(2) for name in others}, path)
     text = json.loads(path.with_name("config.json").read_text())
     del text["per_layer_config"]  # As it was published.
-    text |= {"global_head_dim": 32, "num_global_key_value_heads": 1}
+    text |= {"pad_token_id": 0, "global_head_dim": 32, "num_global_key_value_heads": 1}
     path.with_name("config.json").write_text(
         json.dumps({"model_type": "gemma4", "text_config": text})
     )
     run_job(config)
-    assert (
-        relative_error(load_hf(JobFolder.of(config).export)(IDS).logits, theirs(IDS).logits) < 1e-6
-    )
+    export = JobFolder.of(config).export
+    assert_all_equal(load_file(export / "model.safetensors"), load_file(path))
+    loaded = transformers.Gemma4ForConditionalGeneration.from_pretrained(export)
+    assert relative_error(loaded(IDS).logits, theirs(IDS).logits) < 1e-5
 
 
 def test_yarn_from_a_later_stage_on_is_declared_by_the_export(tiny, toy):

@@ -1,3 +1,4 @@
+import copy
 import math
 
 import pytest
@@ -12,7 +13,7 @@ from maester.models.layers.parameters import ParameterSpec
 from maester.models.registry import FAMILIES, differences, resolve_architecture
 from maester.models.spec import parameter_shapes
 
-# Of Gemma, the text model's.
+# Of Gemma and Qwen3.5, the text model's.
 PUBLISHED = {
     ("gemma3", "270M"): 268_098_176,
     ("gemma3", "1B"): 999_885_952,
@@ -36,6 +37,15 @@ PUBLISHED = {
     ("qwen3", "14B"): 14_768_307_200,
     ("qwen3", "32B"): 32_762_123_264,
     ("qwen3_moe", "235B-A22B"): 235_093_634_560,
+    ("qwen3_5", "0.8B"): 752_393_024,
+    ("qwen3_5", "2B"): 1_881_825_088,
+    ("qwen3_5", "4B"): 4_205_751_296,
+    ("qwen3_5", "9B"): 8_953_803_264,
+    ("qwen3_5", "27B"): 26_895_998_464,
+    ("qwen3_5_moe", "35B-A3B"): 34_660_610_688,
+    ("qwen3_5_moe", "122B-A10B"): 122_111_526_912,
+    ("qwen3_5_moe", "397B-A17B"): 396_346_350_336,
+    ("qwen3_next", "80B-A3B"): 79_674_391_296,
     ("qwen2", "0.5B"): 494_032_768,
     ("qwen2", "1.5B"): 1_543_714_304,
     ("qwen2", "3B"): 3_085_938_688,
@@ -57,6 +67,8 @@ PUBLISHED = {
     ("deepseek_v3", "671B"): 671_026_404_352,
     ("glm4_moe", "106B-A12B"): 106_852_245_504,
     ("glm4_moe", "355B-A32B"): 352_797_814_784,
+    ("gpt_oss", "20B"): 20_914_757_184,
+    ("gpt_oss", "120B"): 116_829_156_672,
     ("gemma4", "E2B"): 4_628_569_344,
     ("gemma4", "E4B"): 7_463_013_376,
     ("gemma4", "26B-A4B"): 25_233_141_760,
@@ -115,18 +127,33 @@ def test_impossible_models(settings, message):
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"layer_types": ["sliding_attention"] * 4}, "layer_types"),
         ({"per_layer_config": {"1": {"intermediate_size": 8}}}, "per_layer_config"),
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 2, "llama_4_beta": 1}}, "llama_4_beta"),
-        ({"rope_scaling": {"type": "yarn", "attn_factor": 0.9}}, "transformers ignores"),
         ({"rope_scaling": "yarn"}, "wrong type"),
         ({"attention_bias": True}, "attention_bias"),
         ({"hidden_act": "relu"}, "hidden_act"),
         ({"rope_scaling": {"rope_type": "longrope", "factor": 2}}, "rope_type"),
-        ({"quantization_config": {"bits": 4}}, "quantized"),
     ],
 )
 def test_a_foreign_feature_is_refused_and_not_ignored(change, message):
     with pytest.raises(UserError, match=message):
         architecture_from_hf(architecture_to_hf(architecture("llama3")) | change)
+
+
+@pytest.mark.parametrize(
+    ("rope", "ignored"),
+    [
+        ({"rope_type": "yarn", "factor": 2}, {"attn_factor": 0.9, "low_freq_factor": 2}),
+        ({"rope_type": "linear", "factor": 2}, {"original_max_position_embeddings": 64}),
+        ({"rope_type": "default"}, {"factor": 2, "mrope_section": [4, 6, 6]}),
+    ],
+    ids=str,
+)
+def test_a_key_of_rope_that_transformers_ignores_is_ignored(rope, ignored):
+    plain = architecture_to_hf(architecture("llama3"))
+    configs = [plain | {"rope_scaling": each} for each in (rope, rope | ignored)]
+    rotary = transformers.models.llama.modeling_llama.LlamaRotaryEmbedding
+    theirs = [rotary(transformers.LlamaConfig(**copy.deepcopy(each))) for each in configs]
+    assert torch.equal(*(x(torch.zeros(1), torch.arange(99)[None])[1] for x in theirs))
+    assert architecture_from_hf(configs[0]) == architecture_from_hf(configs[1])
 
 
 @pytest.mark.parametrize(

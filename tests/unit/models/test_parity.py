@@ -1,6 +1,7 @@
 """The decoder and its loss against transformers, on inputs longer than the window."""
 
 import copy
+import statistics
 
 import pytest
 import torch
@@ -30,19 +31,19 @@ def twin(theirs, document_masking=False):
     return ours.to(DEVICE)
 
 
-def our_results(ours):
+def our_results(ours, ids=IDS):
     cap = ours.architecture.logit_softcap
     loss, factor = (
         LinearCrossEntropy(LossSettings(loss_chunk_tokens=64), softcap=cap),
         torch.tensor(1 / LABELS.numel()),
     )
-    ours(IDS, POSITIONS, lambda h, w: loss(h, w, LABELS, factor.to(DEVICE))).backward()
+    ours(ids, POSITIONS, lambda h, w: loss(h, w, LABELS, factor.to(DEVICE))).backward()
     gradients = {name: p.grad for name, p in ours.named_parameters()}
-    return gradients | {"logits": capped(ours(IDS, POSITIONS, F.linear), cap)}
+    return gradients | {"logits": capped(ours(ids, POSITIONS, F.linear), cap)}
 
 
-def their_results(theirs, architecture):
-    logits = theirs(IDS).logits
+def their_results(theirs, architecture, ids=IDS):
+    logits = theirs(ids).logits
     F.cross_entropy(logits.float().flatten(0, 1), LABELS.flatten()).backward()
     gradients = by_our_names(theirs, architecture, lambda parameter: parameter.grad)
     return gradients | {"logits": logits}
@@ -59,18 +60,35 @@ def test_float32_logits_and_every_gradient(family):
 # Where there is a choice, rounding sends a few tokens elsewhere, and that drowns all other errors.
 @pytest.mark.parametrize("family", [*DENSE, "qwen3_moe_all_active"])
 def test_bfloat16_is_as_near_to_float32_as_transformers_own(family):
+    for name, ratio in rounding_ratios(family).items():
+        assert ratio < 1.5, name
+
+
+@pytest.mark.slow
+def test_a_delta_net_in_bfloat16_is_as_near_on_average():
+    """Its norm magnifies the rounding of a few small results, so one batch's ratios scatter."""
+    batches = [rounding_ratios("qwen3_5", (IDS + 37 * n) % 305) for n in range(8)]
+    for name in batches[0]:
+        assert statistics.geometric_mean(each[name] for each in batches) < 1.5, name
+
+
+def rounding_ratios(family, ids=IDS):
+    """Returns each result's error in bfloat16, as a multiple of that of transformers."""
     theirs = hf_model(family).to(DEVICE)
     ours, narrow = twin(theirs).bfloat16(), copy.deepcopy(theirs)
     for parameter in narrow.parameters():  # Its RoPE frequencies stay float32, as when loaded.
         parameter.data = parameter.data.bfloat16()
-    exact = their_results(theirs, ours.architecture)
-    rounded = their_results(narrow, ours.architecture)
-    for name, found in our_results(ours).items():
-        allowed = 1.5 * relative_error(rounded[name], exact[name])
-        assert relative_error(found, exact[name]) < allowed, name
+    exact = their_results(theirs, ours.architecture, ids)
+    rounded = their_results(narrow, ours.architecture, ids)
+    return {
+        name: relative_error(found, exact[name]) / relative_error(rounded[name], exact[name])
+        for name, found in our_results(ours, ids).items()
+    }
 
 
-@pytest.mark.parametrize("family", [*DENSE, "deepseek_v3", "gemma4"])
+@pytest.mark.parametrize(
+    "family", [*DENSE, "deepseek_v3", "gemma4", "gpt_oss", "qwen3_5", "qwen3_next"]
+)
 def test_packed_documents_get_the_logits_of_separate_ones(family):
     theirs = hf_model(family).to(DEVICE)
     rows = [[40, 1, 109], [150]]
