@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-PARTS := commands defaults window muon muon_options convergence ladder distillation checkpoint data scale tuning preferences evaluation plan mup storage
+PARTS := commands defaults window muon muon_options convergence ladder distillation checkpoint data scale tuning preferences evaluation plan mup storage nodes
 
 .PHONY: help setup demo lint test test-quick test-cuda test-xla test-oldest test-newest chaos docs gpu-wheels gpu-check bench bench-cuda bench-speech $(PARTS:%=bench-%)
 

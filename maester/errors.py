@@ -28,6 +28,10 @@ class SharedError(UserError):
     """Every rank raises this at once, so only one of them needs to print it."""
 
 
+class NodeError(UserError):
+    """The rank's own node is unfit, so the job may well run on another."""
+
+
 class Outage(UserError):
     """A storage service has failed for so long that the job gives up for now."""
 

@@ -231,6 +231,13 @@ PRIVATE_APIS: dict[Feature, list[Api]] = {
         Call("torch._dynamo:callback_handler.register_end_callback", 1),
         Call("torch._dynamo:callback_handler.remove_start_callback", 1),
         Call("torch._dynamo:callback_handler.remove_end_callback", 1),
+        Name("torch:ops._c10d_functional.wait_tensor.default._op_dk"),
+        Name("torch:_C._dispatch_key_for_device"),
+        Call("torch.library:_scoped_library", 2),
+        Call(f"{_FSDP}._fsdp_param_group:FSDPParamGroup.unshard", 1),
+        Call(f"{_FSDP}._fsdp_param_group:FSDPParamGroup.wait_for_unshard", 1),
+        Call(f"{_FSDP}._fsdp_param_group:FSDPParamGroup.post_backward", 1),
+        Call(f"{_FSDP}._fsdp_state:FSDPState._root_post_backward_final_callback", 1),
     ],
     "sharded weights": [
         Name("torch.distributed.tensor:DTensor._local_tensor"),

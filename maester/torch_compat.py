@@ -11,9 +11,9 @@ import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import timedelta
-from functools import partial
+from functools import partial, wraps
 from importlib import import_module
 from typing import Any
 
@@ -301,6 +301,42 @@ def flight_record() -> bytes | None:
     """Returns NCCL's record of its last collectives, or None if torch has no NCCL."""
     dump = getattr(torch._C._distributed_c10d, "_dump_nccl_trace", None)
     return dump() if dump else None
+
+
+@contextmanager
+def around_each_wait(
+    context: Callable[[], AbstractContextManager[None]], device: torch.device
+) -> Iterator[None]:
+    """Within the block, torch is inside `context()` wherever it may wait for other ranks.
+
+    That is in FSDP2, and at the end of each functional collective, also in compiled code. torch has
+    no hook for either.
+    """
+    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+    def within_context(function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)
+        def call(*arguments: Any, **options: Any) -> Any:
+            with context():
+                return function(*arguments, **options)
+
+        return call
+
+    methods = {
+        FSDPParamGroup: ("unshard", "wait_for_unshard", "post_backward"),
+        FSDPState: ("_root_post_backward_final_callback",),
+    }
+    wait = torch.ops._c10d_functional.wait_tensor.default
+    kernel = partial(wait._op_dk, torch.DispatchKey.CompositeExplicitAutograd)
+    with ExitStack() as undo:
+        for owner, names in methods.items():
+            for name in names:
+                undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, within_context(getattr(owner, name)))
+        library = undo.enter_context(torch.library._scoped_library(wait.namespace, "IMPL"))
+        library.impl(wait, within_context(kernel), torch._C._dispatch_key_for_device(device.type))
+        yield
 
 
 def set_group_timeout(seconds: int, group: dist.ProcessGroup | None) -> None:

@@ -23,7 +23,7 @@ from maester.storage.transfers import download, for_each
 _HISTORY = "history.jsonl"
 RECORDS = (
     *(_HISTORY, GIVEN_CONFIG_FILE, CONFIG_FILE, "metrics.jsonl", "samples.jsonl"),
-    *(".evaluation.json", "wandb/run_id", "logs/rank0.log", "status.json"),
+    *(".evaluation.json", "wandb/run_id", "logs/rank0.log", "timeline.jsonl", "status.json"),
 )
 """These files of a job's folder are copied beside its checkpoints."""
 

@@ -4,6 +4,7 @@ import os
 import signal
 
 from maester.cluster import attempts
+from maester.cluster.allocation import Allocation
 from maester.config import load_config
 from maester.errors import printable
 from maester.job.folder import JobFolder
@@ -21,7 +22,8 @@ def run(words: list[str]) -> int:
     config = load_config(folder)
     job = JobFolder.of(config)
     if action == "begin":
-        status, line = attempts.begin(job, config, os.environ["SLURM_JOB_ID"])
+        allocation = Allocation.from_environment()
+        status, line = attempts.begin(job, config, os.environ["SLURM_JOB_ID"], allocation)
     else:
         status, line = attempts.end(job, config, *slurm_says)
     print(printable(line), flush=True)

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from maester.cli.arguments import CONFIG_HELP, Parser, positive
@@ -13,7 +13,7 @@ from maester.cli.spawn import spawn_ranks
 from maester.config import Config, load_config
 from maester.errors import SharedError, UserError, report
 from maester.job.folder import JobFolder
-from maester.launcher import Launch
+from maester.launcher import SUBMITTED, Launch
 
 if TYPE_CHECKING:
     from maester.distributed.world import World
@@ -83,19 +83,23 @@ def _run_as_rank(
     """
     from maester.distributed.handshake import Purpose
     from maester.distributed.world import join
+    from maester.training.guards.crashes import recording_crashes
 
     try:
         own_config = read_config()
     except UserError:
         own_config = None
-    purpose = Purpose.of(command_line, JobFolder.of(own_config) if own_config else None)
+    job = JobFolder.of(own_config) if own_config else None
+    purpose = Purpose.of(command_line, job)
     settings = own_config or Config.model_construct()
     device = "cpu" if on_the_cpu else settings.device
     with ExitStack() as joined:
+        recording = partial(recording_crashes, job if SUBMITTED in os.environ else None, launch)
         try:
-            world = joined.enter_context(
-                join(launch, settings.init_timeout_seconds, device, purpose)
-            )
+            with recording():
+                world = joined.enter_context(
+                    join(launch, settings.init_timeout_seconds, device, purpose)
+                )
         except SharedError:  # Each host has a log of its own, so its first rank reports this.
             if launch.local_rank:
                 time.sleep(_TIME_TO_REPORT_SECONDS)
@@ -103,9 +107,10 @@ def _run_as_rank(
             read_config()  # A bad config is the likelier cause.
             raise
         try:
-            config = world.from_rank0(read_config)
-            world.require_a_device_each()
-            return main(config, world)
+            with recording():
+                config = world.from_rank0(read_config)
+                world.require_a_device_each()
+                return main(config, world)
         except SharedError as error:
             if world.rank == 0:
                 report(error)

@@ -94,24 +94,43 @@ def _print_table(rows: list[dict[str, str]]) -> None:
 
 def _fields(status: Status) -> dict[str, str | None]:
     saved = "" if status.saved_step is None else f", saved at {status.saved_step:,}"
+    if status.saved_seconds_ago is not None:
+        saved += f" ({_duration(status.saved_seconds_ago)} ago)"
     scores = ", ".join(f"{name} {_number(score)}" for name, score in status.scores.items())
     if status.scored_tokens:
         scores += f", at {status.scored_tokens:,} tokens"
     speed = status.tokens_per_second
     eta = status.eta_seconds
+    age = status.logged_seconds_ago
+    logged = None if age is None else f"{_duration(age)} ago"
+    as_of = f", at the speed of {logged}" if logged else ""
+    slowest = None
+    if status.slowest_rank_ratio is not None:
+        slowest = (
+            f"rank {status.slowest_rank} on {status.slowest_node}, at "
+            f"{status.slowest_rank_ratio:.2f} times the median rank's time"
+        )
     return {
         "state": status.state + (f" ({status.detail})" if status.detail else ""),
         "SLURM job": status.slurm_job,
         "step": f"{status.step:,} of {status.steps:,}{saved}",
         "stage": None if status.stage is None else f"{status.stage}, to step {status.stage_ends:,}",
+        "logged": logged and f"{logged}, at step {status.logged_step:,}",
         "loss": _number(status.loss),
         "validation": ", ".join(f"{name} {_number(x)}" for name, x in status.validation.items()),
         "scores": scores,
         "speed": f"{speed:,.0f} tokens/s" if speed else None,
-        "ETA": None if eta is None else f"{timedelta(seconds=min(eta, 10**13))} of running",
+        "slowest": slowest,
+        "ETA": None if eta is None else f"{_duration(eta)} of running{as_of}",
         "restarts": str(status.restarts),
         "last error": status.last_error,
+        "at fault": status.last_blamed,
+        "excluded": ", ".join(f"{node} ({why})" for node, why in status.excluded_nodes.items()),
     }
+
+
+def _duration(seconds: int) -> str:
+    return str(timedelta(seconds=min(seconds, 10**13)))
 
 
 def _number(value: float | None) -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import jinja2
 
+from maester.cluster.allocation import ALLOCATION
 from maester.cluster.attempts import CANCEL, GIVE_UP, LATER, LATER_MINUTES, REQUEUE
 from maester.cluster.binds import binds
 from maester.cluster.entry import PEERS
@@ -38,6 +39,8 @@ def render_script(configs: list[Config], site: Site, root: Path, array: str | No
         "gpus-per-node": ranks if site.has_gpus else None,
         "cpus-per-task": site.cpus_per_gpu,
         "signal": f"USR1@{config.stop_margin}",
+        "mail-user": config.mail_user,
+        "mail-type": config.mail_user and "BEGIN,END,FAIL,REQUEUE",
     }
     if "%" in str(root):  # SLURM would expand it in the log's path.
         raise UserError(f"SLURM cannot take the '%' in {root}. Change job_name or dump_dir.")
@@ -71,11 +74,13 @@ def render_script(configs: list[Config], site: Site, root: Path, array: str | No
         array=array,
         preflight=config.enable_preflight,
         PEERS=PEERS,
+        ALLOCATION=ALLOCATION,
         REQUEUE=REQUEUE,
         LATER=LATER,
         LATER_MINUTES=LATER_MINUTES,
         CANCEL=CANCEL,
         GIVE_UP=GIVE_UP,
+        may_exclude=config.max_excluded_nodes > 0,
         retries=config.max_retries_without_progress,
     )
 

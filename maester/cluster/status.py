@@ -3,19 +3,22 @@
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from maester.cluster.attempts import Attempt, read_attempts
+from maester.cluster.exclusions import excluded_nodes
 from maester.config import Config, load_config
 from maester.config.stages import Span, spans_of
 from maester.errors import UserError
 from maester.files import tail, writing
+from maester.job.attempts_file import Attempt, of_the_latest_submission, read_attempts
 from maester.job.folder import JobFolder, slurm_log
 from maester.job.lock import is_locked
 from maester.monitor.metrics_file import last_line, of_named_tasks, scores_among
+from maester.monitor.timeline import read_marks
 from maester.slurm import Queued, QueueUnknown, queued, scancel
 
 
@@ -40,6 +43,17 @@ class Status:
     scores: dict[str, float | None] = field(default_factory=dict)
     scored_tokens: int | None = None
     """The model had been trained on this many tokens when it got those scores."""
+    logged_step: int | None = None
+    logged_seconds_ago: int | None = None
+    """The loss, the speed, the ETA and the slowest rank come from that step's line, of this age."""
+    saved_seconds_ago: int | None = None
+    slowest_rank: int | None = None
+    slowest_node: str | None = None
+    slowest_rank_ratio: float | None = None
+    last_blamed: str | None = None
+    """This is the evidence against the node that was at fault in the attempt of `last_error`."""
+    excluded_nodes: dict[str, str] = field(default_factory=dict)
+    """Each node that the job does without has the kind of its fault."""
 
 
 def status_of(config: Config, queue: list[Queued] | None) -> Status:
@@ -71,6 +85,10 @@ def status_of(config: Config, queue: list[Queued] | None) -> Status:
     scored = last_line(job.metrics, "eval_seconds") if tasks else {}
     scores = of_named_tasks(scores_among(scored), tasks)
     last_slurm_job = attempts[-1].slurm_job if attempts else None
+    failed = next((each for each in reversed(attempts) if each.error), None)
+    is_last_error = failed and failed.error == errors[-1]
+    blamed = map(failed.evidence_against, failed.blamed) if failed and is_last_error else []
+    excluded = excluded_nodes(of_the_latest_submission(attempts))
     return Status(
         state=state,
         detail=None if state == "failed" else detail,
@@ -93,7 +111,33 @@ def status_of(config: Config, queue: list[Queued] | None) -> Status:
         },
         scores={key.removeprefix("eval/"): scored[key] for key in scores},
         scored_tokens=scored.get("tokens") if scores else None,
+        logged_step=newest.get("step"),
+        logged_seconds_ago=_age_of_line(job, logged_step) if newest else None,
+        saved_seconds_ago=None if saved_step is None else _age_of(job.checkpoint(saved_step)),
+        slowest_rank=newest.get("slowest_rank"),
+        slowest_node=newest.get("slowest_node"),
+        slowest_rank_ratio=newest.get("slowest_rank_ratio"),
+        last_blamed="; ".join(map(str, blamed)) or None,
+        excluded_nodes={node: why.kind for node, why in excluded.items()},
     )
+
+
+def _age_of_line(job: JobFolder, step: int) -> int | None:
+    """Returns how many seconds ago that step was logged.
+
+    A restart cuts metrics.jsonl, so the file's own age serves only a job without a timeline.
+    """
+    marks = read_marks(job, only_the_latest=True)
+    if not marks:
+        return _age_of(job.metrics)
+    times = [each.time for each in marks if each.is_logged and each.step == step]
+    return max(0, round(time.time() - times[-1])) if times else None
+
+
+def _age_of(path: Path) -> int | None:
+    with suppress(OSError):  # The job may just be removing it.
+        return max(0, round(time.time() - path.stat().st_mtime))
+    return None
 
 
 def status_in_bucket(url: str) -> Status:
@@ -108,6 +152,9 @@ def status_in_bucket(url: str) -> Status:
         for step in copy.steps():
             job.checkpoint(step).mkdir(parents=True)
         status, stored = status_of(config, []), job.read_status() or {}
+        # The files here are only as old as their download.
+        age = status.logged_seconds_ago if job.timeline.exists() else None
+        status = replace(status, logged_seconds_ago=age, saved_seconds_ago=None)
     if stored.get("state") == "running":  # Only the job's own folder has its lock.
         return replace(status, state="running", detail="when it last wrote to the mirror")
     return status

@@ -46,10 +46,15 @@ class ClusterSettings(Group):
     """The job saves and requeues this long before its time limit. Unset, a fifth of the limit, up
     to 600."""
     max_retries: NonNegativeInt = 20
-    """How many crashes of a submitted job are followed by another attempt, and how many outages."""
+    """How many crashes since the last new checkpoint are followed by another attempt, and how many
+    outages."""
     max_retries_without_progress: NonNegativeInt = 2
     """How many attempts in a row are retried after they crash or run out of time without a new
-    checkpoint."""
+    checkpoint. Excluding a node starts this count anew."""
+    max_excluded_nodes: NonNegativeInt = 8
+    """How many nodes a submitted job may exclude for being corrupt, failing or slow."""
+    mail_user: str | None = None
+    """An address to which SLURM sends mail when the job begins, is requeued, fails or ends."""
     enable_preflight: bool | Literal["first"] = "first"
     """Begin each attempt with `maester preflight`, whose failure counts as a crash. `first` does so
     only until it has passed once."""
@@ -70,6 +75,13 @@ class ClusterSettings(Group):
             return check(value)
         except ValueError:
             raise ValueError(f'should be true, false or "first", but is {value!r}') from None
+
+    @field_validator("mail_user")
+    @classmethod
+    def _check_address(cls, address: str | None) -> str | None:
+        if address is not None and not re.fullmatch(r"\w[\w@%.,+=-]*", address):
+            raise ValueError(f'should be an address such as "me@example.org", but is {address!r}')
+        return address
 
     @field_validator("time")
     @classmethod

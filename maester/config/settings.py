@@ -334,12 +334,21 @@ class CheckpointSettings(Group):
 
 
 class GuardSettings(Group):
-    """Bad steps and hangs"""
+    """Bad steps, bad nodes and hangs"""
 
     max_nonfinite_steps: PositiveInt = 5
     """A step whose loss or gradient is not finite is skipped. This many in a row stop the job."""
     skip_grad_spike_factor: Annotated[float, Field(gt=1)] | None = None
     """Skip a step whose gradient norm is more than this many times the recent mean."""
+    corruption_check_interval: PositiveInt | None = 200
+    """At the first logged step after this many, and before each save, every device repeats a known
+    computation and replicas compare their weights. `none` turns off those checks and the replay of
+    bad steps."""
+    slow_node_ratio: Annotated[float, Field(gt=1)] | None = 1.3
+    """A node is slow if a rank computes this many times as long as its peers, beyond what more work
+    explains. `none` takes no node for slow."""
+    slow_node_seconds: NonNegativeFloat = 600
+    """A node must stay slow this long, and for 5 lines of metrics, before the job acts on it."""
     init_timeout_seconds: limits.Timeout = 300
     """How long a rank waits for the others at the start, and for a first step's microbatch."""
     train_timeout_seconds: limits.Timeout = 100
@@ -347,6 +356,9 @@ class GuardSettings(Group):
     slow_timeout_seconds: limits.Timeout = 1800
     """How long compiling, loading, saving or validating may make no progress before the job
     ends."""
+    notify_command: str | None = None
+    """A shell command that gets each event, such as a failure or a spike, as JSON on its standard
+    input."""
 
 
 class MonitorSettings(Group):

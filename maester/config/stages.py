@@ -15,6 +15,7 @@ _WHOLE_JOB_SETTINGS = {
     *ClusterSettings.model_fields,
     *("stages", "tokenizer_name", "forced_load_path", "forced_load_parts"),
     *("enable_checkpoint", "checkpoint_folder", "checkpoint_mirror", "num_epochs"),
+    "notify_command",
 }
 """No stage may set these."""
 

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from maester import torch_compat
+from maester.distributed.activity import waiting
 from maester.hardware.abilities import abilities_of
 
 
@@ -21,7 +22,8 @@ def reduce_over_world(x: Tensor, how: Any = dist.ReduceOp.SUM) -> None:
     A device without collectives has only one rank, so there it does nothing.
     """
     if abilities_of(x.device).collectives:
-        dist.all_reduce(x, how)
+        with waiting():
+            dist.all_reduce(x, how)
 
 
 def all_gather(x: Tensor, dim: int, group: str) -> Tensor:

@@ -42,6 +42,11 @@ class Link:
         """Whether the peer has left or died. Any thread may ask."""
         return self._ended.is_set()
 
+    @property
+    def is_awaited(self) -> bool:
+        """Whether a thread waits for the peer, besides the one that awaits its farewell."""
+        return self._waiting > (0 if self.has_ended else 1)
+
     def send(self, message: bytes, channel: int) -> None:
         label = self._next_label(self._rank, self._peer, channel, len(message))
         header = _HEADER.pack(len(message), self._signature(label), self._signature(label, message))

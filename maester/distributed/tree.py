@@ -72,6 +72,10 @@ class Tree:
         """Names a neighbouring rank that has ended. Any thread may ask."""
         return next((rank for rank, link in self.links.items() if link.has_ended), None)
 
+    def is_waiting(self) -> bool:
+        """Says whether some thread of this rank waits for a neighbour. Any thread may ask."""
+        return any(link.is_awaited for link in self.links.values())
+
     def close(self) -> None:
         """Returns once the neighbours have closed it too, or have died."""
         for link in self.links.values():

@@ -23,7 +23,7 @@ from maester.distributed.network import (
     own_address,
 )
 from maester.distributed.tree import Tree, connect
-from maester.errors import SharedError, UserError, first_line
+from maester.errors import NodeError, SharedError, UserError, first_line
 from maester.hardware.device import backend_of, device_identity, has_host_memory_only, select_device
 from maester.launcher import SUBMITTED, Launch, node_name
 from maester.torch_compat import default_store, without_gloo_greetings
@@ -41,6 +41,8 @@ class World:
     tree: Tree
     """This carries all messages outside a step. It has no timeout, as a download may take long."""
     is_one_node: bool = True
+    nodes: Sequence[str] = ()
+    """These are the names of the ranks' nodes, in the order of the ranks."""
 
     def all_reduce(self, value: T, combine: Callable[[T, T], T]) -> T:
         return self.tree.broadcast(self.tree.reduce(value, combine))
@@ -144,7 +146,8 @@ def start_world(
                 world_size=launch.size,
                 store=store,
             )
-    return World(launch.rank, launch.size, device, tree, launch.is_one_node)
+    world = World(launch.rank, launch.size, device, tree, launch.is_one_node)
+    return replace(world, nodes=world.gather(node_name()))
 
 
 def meet_other_ranks(
@@ -179,9 +182,9 @@ def _start_device(launch: Launch, wish: DeviceType) -> torch.device:
     try:
         device = select_device(launch.local_rank, wish)
     except RuntimeError as error:
-        raise UserError(f"{node_name()} cannot start its GPU: {first_line(error)}") from None
+        raise NodeError(f"{node_name()} cannot start its GPU: {first_line(error)}") from None
     if os.environ.get(SUBMITTED) == "gpu" and has_host_memory_only(device):
-        raise UserError(
+        raise NodeError(
             f"{node_name()} has no GPU that torch {torch.__version__} can use. Check that this "
             "build of torch suits the cluster's GPUs and their driver."
         )

@@ -16,6 +16,8 @@ class Abilities(NamedTuple):
     fused_optimizers: bool = False
     pinned_memory: bool = False
     """It has pinned memory, and a stream that copies from it."""
+    timed_events: bool = False
+    """It has streams, on which events note when it gets to them."""
     memory_cap: bool = False
     compile_backend: str | None = None
     """This back end takes the place of the default one."""
@@ -32,9 +34,13 @@ _TUNED = Abilities(
 )
 ABILITIES = {
     "cpu": _TUNED,
-    "cuda": _TUNED._replace(pinned_memory=True, memory_cap=True),
+    "cuda": _TUNED._replace(pinned_memory=True, timed_events=True, memory_cap=True),
     "xpu": Abilities(
-        float16=True, fused_optimizers=True, pinned_memory=True, compile_backend="inductor"
+        float16=True,
+        fused_optimizers=True,
+        pinned_memory=True,
+        timed_events=True,
+        compile_backend="inductor",
     ),
     "mps": Abilities(collectives=False),
     "tpu": Abilities(compile_backend="tpu"),

@@ -103,6 +103,23 @@ class JobFolder:
         return self.root / "attempts.json"
 
     @property
+    def evidence(self) -> Path:
+        return self.root / "logs" / "evidence"
+
+    @property
+    def exclusions(self) -> Path:
+        """This file tells `slurm.sh` which nodes SLURM is to keep the job off."""
+        return self.root / "logs" / ".exclusions"
+
+    @property
+    def timeline(self) -> Path:
+        return self.root / "timeline.jsonl"
+
+    @property
+    def notify_log(self) -> Path:
+        return self.root / "logs" / "notify.log"
+
+    @property
     def has_saved(self) -> Path:
         """This file exists once the job has had a checkpoint, so that their loss is noticed."""
         return self.root / ".has-saved"

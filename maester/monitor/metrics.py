@@ -19,6 +19,9 @@ from maester.monitor.console import Console
 from maester.monitor.metrics_file import change_since
 from maester.monitor.sinks import Metrics, Sample, Sink
 
+_SHOWN_RATIO = 1.5
+"""The console names the slowest rank if it takes this many times as long as the median one."""
+
 
 @dataclass(frozen=True)
 class StepResult:
@@ -163,6 +166,10 @@ def _line(step: int, steps: int, metrics: Metrics) -> str:
     if 1 < step < steps:
         seconds_left = round((steps - step) * metrics["step_seconds"])
         parts.append(f"ETA {timedelta(seconds=min(seconds_left, 10**13))}")
+    if step > 1 and (ratio := metrics.get("slowest_rank_ratio", 1)) >= _SHOWN_RATIO:
+        parts.append(
+            f"slowest rank {metrics['slowest_rank']} on {metrics['slowest_node']}, {ratio:.1f}x"
+        )
     return "  ".join(parts)
 
 

@@ -136,7 +136,7 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
 
 def _finite(value: Any) -> Any:
     """Returns None for a number that is not finite, which JSON cannot hold."""
-    return value if isinstance(value, list) or math.isfinite(value) else None
+    return value if isinstance(value, list | str) or math.isfinite(value) else None
 
 
 def _parsed(text: bytes) -> dict[str, Any] | None:

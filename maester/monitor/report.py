@@ -10,6 +10,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import cache
 from itertools import product
 from pathlib import Path
@@ -22,9 +23,11 @@ from matplotlib.ticker import EngFormatter
 
 from maester.config import load_config
 from maester.config.loading import flattened
+from maester.job.attempts_file import Attempt, read_attempts
 from maester.job.folder import JobFolder
 from maester.job.history import Event, History
 from maester.monitor.charts import MOST_POINTS, as_svg, new_figure, thinned
+from maester.monitor.goodput import USES, seconds_by_use
 from maester.monitor.ladder import Ladder, Run
 from maester.monitor.ladder_charts import ladder_charts
 from maester.monitor.metrics_file import (
@@ -35,6 +38,7 @@ from maester.monitor.metrics_file import (
     scores_among,
     starting_scores,
 )
+from maester.monitor.slowest import Straggler, StragglerFinder
 from maester.monitor.spikes import Spike, SpikeFinder
 
 # Each metric that matches a pattern gets a chart, with this section and title.
@@ -50,6 +54,7 @@ _CHARTS = {
     "eval/(.*)/reward_(margin|accuracy)": ("Preferences", r"Reward \2 on \1"),
     "tokens_per_second": ("Training", "Tokens per second"),
     "mfu": ("Training", "MFU"),
+    "slowest_rank_ratio": ("Training", "The slowest rank's time over the median's"),
     "peak_memory_gib": ("Training", "Peak memory, GiB"),
     "loss/(.*)": ("Sources", r"Loss of \1"),
     "data/(.*)/share": ("Data mix", r"Share of \1 so far"),
@@ -59,6 +64,7 @@ _CHARTS = {
 }
 _BY_BLOCK = {"grad_norm": "Gradient", "weight_norm": "Weight", "update_norm": "Update"}
 _MOST_SPIKES = 20
+_MOST_STRAGGLERS = 5
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True
 )
@@ -86,6 +92,9 @@ class _Job:
     samples: dict[str, Any]
     """This is the last line of samples.jsonl."""
     starting_scores: dict[str, Any]
+    seconds_by_use: dict[str, float]
+    stragglers: list[Straggler]
+    attempts: list[Attempt]
 
     def series(self, key: str) -> list[tuple[int, float]]:
         return self.points.get(key, [])
@@ -113,6 +122,9 @@ def report_page(
         samples=_samples(jobs),
         sections=_sections(jobs, keys, scores),
         spikes=_spikes(jobs),
+        goodput=_goodput(jobs),
+        stragglers=_stragglers(jobs),
+        faults=_faults(jobs),
         history=_history(jobs),
         differences=_differences(jobs),
     )
@@ -159,12 +171,14 @@ def _read(folder: Path, name: str, colour: str) -> _Job:
     status = job.read_status() or {}
     history = History(job)
     finder = SpikeFinder(history.boundaries)
+    stragglers = StragglerFinder()
     skips = {0: 0}  # Each count of skipped steps maps to the step at which it first shows.
     scores = defaultdict(list)
 
     def watched() -> Iterator[dict[str, Any]]:
         for line in read_lines(job.metrics):
             finder.add(line)
+            stragglers.add(line)
             skips.setdefault(line.get("skipped_steps", 0), line["step"])
             if "eval_seconds" in line and "tokens" in line:
                 for key in scores_among(line):
@@ -190,6 +204,9 @@ def _read(folder: Path, name: str, colour: str) -> _Job:
         scores={key: thinned(each) for key, each in scores.items()},
         samples=last_line(job.samples),
         starting_scores=starting_scores(job.metrics),
+        seconds_by_use=seconds_by_use(job),
+        stragglers=stragglers.worst(_MOST_STRAGGLERS),
+        attempts=read_attempts(job),
     )
 
 
@@ -318,6 +335,37 @@ def _spikes(jobs: list[_Job]) -> list[list[Any]]:
 
     rows = [row(job, spike) for job in jobs for spike in job.spikes]
     return [["job", "step", "source", "block", "its samples"], *rows] if rows else []
+
+
+def _goodput(jobs: list[_Job]) -> list[list[Any]]:
+    def row(job: _Job, total: float) -> list[Any]:
+        shares = [f"{job.seconds_by_use[use] / total:.1%}" for use in USES]
+        return [job, timedelta(seconds=round(min(total, 1e13))), *shares]
+
+    totals = [(job, sum(job.seconds_by_use.values())) for job in jobs]
+    rows = [row(job, total) for job, total in totals if total > 0]
+    return [["job", "wall time", *USES], *rows] if rows else []
+
+
+def _stragglers(jobs: list[_Job]) -> list[list[Any]]:
+    def row(job: _Job, each: Straggler) -> list[Any]:
+        steps = f"{each.first_step:,} to {each.last_step:,}"
+        return [job, each.rank, each.node, f"{each.mean_ratio:.2f}", f"{each.lines:,}", steps]
+
+    rows = [row(job, each) for job in jobs for each in job.stragglers]
+    header = ["job", "rank", "node", "time over the median's", "logged lines", "steps"]
+    return [header, *rows] if rows else []
+
+
+def _faults(jobs: list[_Job]) -> list[list[Any]]:
+    rows = [
+        [job, number, node, why.kind, why.detail, "yes" if node in attempt.excluded else "no"]
+        for job in jobs
+        for number, attempt in enumerate(job.attempts, start=1)
+        for node in attempt.blamed
+        for why in [attempt.evidence_against(node)]
+    ]
+    return [["job", "attempt", "node", "fault", "evidence", "excluded"], *rows] if rows else []
 
 
 def _history(jobs: list[_Job]) -> list[list[Any]]:

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple, Protocol
 from maester.config import Config
 from maester.errors import Warn, first_line
 from maester.job.folder import JobFolder
+from maester.monitor.alarms import SpikeAlarm
 from maester.monitor.metrics_file import MetricsFile, SamplesFile
 
 Metrics = dict[str, Any]
-"""The values are numbers, or tables of numbers. Only metrics.jsonl gets the tables."""
+"""The values are numbers, tables of numbers or names. Only metrics.jsonl gets more than numbers."""
 
 
 class Sample(NamedTuple):
@@ -51,6 +52,8 @@ def open_sinks(config: Config, steps_done: int, warn: Warn) -> list[Sink]:
     makers: list[tuple[str, Callable[[], Sink]]] = [
         (name, partial(make, config, steps_done)) for name, make in SINKS.items()
     ]
+    if config.notify_command:
+        makers.append(("the alarm for spikes", partial(SpikeAlarm, config)))
     if config.enable_tensorboard:
         makers.append(("TensorBoard", tensorboard))
     if config.enable_wandb and config.wandb_choice("wandb_mode") != "disabled":
@@ -63,7 +66,7 @@ def open_sinks(config: Config, steps_done: int, warn: Warn) -> list[Sink]:
 
 
 def _numbers(metrics: Metrics) -> dict[str, float]:
-    return {key: value for key, value in metrics.items() if not isinstance(value, list)}
+    return {key: value for key, value in metrics.items() if not isinstance(value, list | str)}
 
 
 class _Guarded:

@@ -113,7 +113,7 @@ def _open_run(config: Config) -> Any:
         id=job.wandb_id.read_text().strip(),
         resume="allow",  # Offline it is recorded, so that `wandb sync` appends.
         dir=job.root,
-        config=config.model_dump(),
+        config=config.model_dump(exclude={"notify_command"}),  # It may have a secret address.
         settings=settings,
     )
 

@@ -76,12 +76,23 @@ class Optimizers:
             for _ in range(self._scheduled_step, step):
                 for scheduler in self._schedulers:
                     scheduler.step()
-        self._scheduled_step = step
+        self._scheduled_step = max(step, self._scheduled_step)
         by_group = {
             subgroup.group: optimizer
             for subgroup, optimizer in zip(self._subgroups, self.optimizers, strict=True)
         }
         return [float(optimizer.param_groups[0]["lr"]) for optimizer in by_group.values()]
+
+    def scheduled_options(self) -> list[dict[str, Any]]:
+        """Returns what the schedules have set for this step, as they cannot run backwards."""
+        groups = (optimizer.param_groups[0] for optimizer in self.optimizers)
+        return [
+            {x: group[x] for x in ("lr", "momentum", "betas") if x in group} for group in groups
+        ]
+
+    def restore_scheduled_options(self, options: list[dict[str, Any]]) -> None:
+        for optimizer, own in zip(self.optimizers, options, strict=True):
+            optimizer.param_groups[0].update(own)
 
     def step(self, skip: Tensor) -> None:
         """Updates the weights and frees the gradients. If `skip` is 1.0, it only frees them."""

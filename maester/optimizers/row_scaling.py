@@ -5,6 +5,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from maester.distributed.activity import waiting
 from maester.parallel.shards import compute_device, own_part, piece_count
 
 ROW_MOMENTS = "row_moments"
@@ -56,6 +57,8 @@ def _row_squares(matrices: list[Tensor], updates: list[Tensor]) -> list[Tensor]:
         copies = mesh.size() // piece_count(matrix) if mesh else 1
         rows[own_part(matrix)[:-1]] = update.float().square().sum(-1) / copies
     if mesh:
-        for group in mesh.get_all_groups():
-            dist.all_reduce(flat, group=group)
+        # Replicas sum last, so that they get the same bits even if their other groups round apart.
+        for group in reversed(mesh.get_all_groups()):
+            with waiting():
+                dist.all_reduce(flat, group=group)
     return squares

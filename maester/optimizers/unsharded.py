@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from maester.distributed.activity import waiting
 from maester.models.layers.base import chunk
 from maester.parallel.shards import MeshSplit, cuts, own_part, piece_count
 
@@ -173,7 +174,8 @@ class _Exchange:
             back |= dict(zip(copied, _unflatten(flat, shapes_of_copies), strict=True))
             for index in whole.keys() & copied:
                 back[index].copy_(whole[index])
-            dist.all_reduce(flat, group=self.group)
+            with waiting():
+                dist.all_reduce(flat, group=self.group)
         return [back[index] for index in range(len(parts))]
 
     def _slices(self, index: int, rank: int) -> tuple[slice, ...]:
@@ -194,7 +196,8 @@ class _Exchange:
         sent_sizes = [sum(tensor.numel() for tensor in row) for row in outgoing]
         sizes = [sum(map(math.prod, row)) for row in shapes]
         received = like.new_empty(sum(sizes))
-        dist.all_to_all_single(received, sent, sizes, sent_sizes, group=self.group)
+        with waiting():
+            dist.all_to_all_single(received, sent, sizes, sent_sizes, group=self.group)
         return [
             _unflatten(flat, row) for flat, row in zip(received.split(sizes), shapes, strict=True)
         ]

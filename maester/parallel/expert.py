@@ -28,6 +28,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from maester.distributed.activity import count_expert_rows, waiting
 from maester.distributed.mesh import Mesh
 from maester.models.decoder import Decoder
 from maester.models.layers.base import declared, modules_of
@@ -153,7 +154,8 @@ def _exchange_counts(counts: Tensor, group: str) -> tuple[Tensor, Tensor]:
     totals of arriving tokens and choices, (chunks, 2).
     """
     both = counts.transpose(0, 1).repeat(2, 1, 1, 1)
-    dist.all_to_all_single(both[1], both[0], group=group_named(group))
+    with waiting():
+        dist.all_to_all_single(both[1], both[0], group=group_named(group))
     # This is (chunks, leaving or arriving, ranks, tokens or choices).
     on_host = both.cpu().movedim(2, 0)
     return on_host[..., 0].contiguous(), on_host[:, 1].sum(1)
@@ -168,6 +170,7 @@ def _rows_by_expert(
     `chosen` has all choices of the tokens that have arrived, (tokens, active experts). Returns
     `Route.rows`, `Route.choices`, and each expert's number of rows.
     """
+    count_expert_rows(count)
     first = group_named(group).rank() * experts
     # The keys are made short, as a GPU's radix sort launches a kernel for each of their bytes.
     keys = chosen.short().flatten()

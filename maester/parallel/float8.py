@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from maester.config.settings import ParallelSettings
+from maester.distributed.activity import waiting
 from maester.distributed.dims import ParallelDims
 from maester.distributed.mesh import Mesh
 from maester.kernels.float8 import Float8Matmul
@@ -73,7 +74,8 @@ def agree_on_scales(model: Decoder, mesh: Mesh) -> None:
     @torch.no_grad()
     def before_forward(*_: object) -> None:
         largest = torch.stack(foreach_norm([local(each) for each in weights], math.inf))
-        dist.all_reduce(largest, dist.ReduceOp.MAX, group)
+        with waiting():
+            dist.all_reduce(largest, dist.ReduceOp.MAX, group)
         for weight, scale in zip(weights, matmul.scales(largest), strict=True):
             set_float8_scale(weight, scale)
 

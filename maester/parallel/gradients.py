@@ -58,11 +58,17 @@ class LossScale:
         self.value = torch.tensor(saved["value"], dtype=torch.float32, device=device)
         self.good_steps = torch.tensor(saved["good_steps"], dtype=torch.int32, device=device)
 
-    def update(self, loss: Tensor, norm: Tensor) -> None:
-        """Adjusts the scale after a step. A loss that is not finite is not the scale's fault."""
+    def update(self, loss: Tensor, norm: Tensor, is_held: Tensor) -> None:
+        """Adjusts the scale after a step, unless that is held to be run again.
+
+        A loss that is not finite is not the scale's fault.
+        """
         overflow = (loss.isfinite() & ~norm.isfinite().to(loss.device)).float()
-        update_loss_scale_(self.value, self.good_steps, overflow, _GOOD_STEPS_TO_DOUBLE)
-        self.value.clamp_(min=1)
+        value, good_steps = self.value.clone(), self.good_steps.clone()
+        update_loss_scale_(value, good_steps, overflow, _GOOD_STEPS_TO_DOUBLE)
+        is_held = is_held.to(loss.device)
+        self.value = torch.where(is_held, self.value, value.clamp(min=1))
+        self.good_steps = torch.where(is_held, self.good_steps, good_steps)
 
     def state(self) -> dict[str, Any]:
         return {"value": self.value.item(), "good_steps": self.good_steps.item()}

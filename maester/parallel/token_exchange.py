@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from maester.distributed.activity import waiting
 from maester.kernels.rows import copy_to_rows, sum_of_rows
 from maester.torch_compat import group_named
 
@@ -115,7 +116,8 @@ def _start_and_finish(
     if route:
         _under_way[group] = _start(inputs[1], Route(*route), is_dispatch, group, plain)
     if earlier:  # Without an `earlier_route`, it is left from a pass that was cut short.
-        earlier.work.wait()
+        with waiting():
+            earlier.work.wait()
     if earlier_route:
         assert earlier
         finished = Route(*earlier_route)

@@ -6,7 +6,8 @@ what they know, so one rank's reason suffices and all act on the same `Decision`
 evaluation holds the same kind of vote between its batches. Bad steps need none, as all ranks have
 the same loss and norm.
 
-After a request, bad data or bad steps, `stage.py` saves a checkpoint of the last step.
+After a request, bad data or bad steps, `stage.py` saves a checkpoint of the last step. A check that
+finds wrong numbers instead raises `Corruption` on all ranks, and nothing more is saved.
 """
 
 import gc
@@ -20,10 +21,15 @@ from maester.background import in_background
 from maester.checkpoint.compile_cache import CompileCache
 from maester.data.dataset import Batch
 from maester.data.feed import Feed
+from maester.distributed.activity import doing
 from maester.monitor.metrics import Monitor, StepResult
 from maester.monitor.profiling import Profiler
+from maester.monitor.timeline import Timeline
 from maester.training.evaluations import Evaluations
+from maester.training.guards.corruption import DeviceChecks
+from maester.training.guards.replays import Replays
 from maester.training.guards.stopping import FOLDER_MOVED, StopRequests
+from maester.training.guards.stragglers import Stragglers
 from maester.training.guards.watchdog import Watchdog
 from maester.training.saver import Saver
 from maester.training.trainer import Trainer
@@ -46,7 +52,11 @@ class Loop:
     feed: Feed
     saver: Saver
     monitor: Monitor
+    timeline: Timeline
     watchdog: Watchdog
+    stragglers: Stragglers
+    checks: DeviceChecks
+    replays: Replays
     requests: StopRequests
     compile_cache: CompileCache
     validations: Validations
@@ -63,6 +73,7 @@ class Loop:
             watchdog.extended_timeout,
             self.monitor.console.warn,
         )
+        self.checks.run()
         decision = self._fetch_batch_and_start_vote(may_save=False).result()
         request = decision.stop_request or self._run_missed_evaluations()
         watchdog.allow("init_timeout_seconds")
@@ -77,21 +88,23 @@ class Loop:
                     or self.validations.is_due(step)
                     or self.evaluations.is_due(step)
                 )
-                with profiler.watching(step):
+                with profiler.watching(step), self.stragglers.timing(batch, waited, is_logged):
                     gradients = trainer.compute_gradients(batch, is_logged, watchdog.beat)
                     # The vote travels while the devices update, which hides its latency. Voting
                     # earlier would gain nothing, and a signal during backward would miss it.
                     vote = self._fetch_batch_and_start_vote(may_save=True)
                     result = trainer.update(gradients)
+                self.replays.keep(batch, is_logged, result)
                 decision = vote.result()
                 request = decision.stop_request
                 if request == FOLDER_MOVED:  # Nothing may be written to the old path any more.
                     break
 
                 self.monitor.count(step, waited)
-                if is_logged or decision.save_is_due:
-                    trainer.guard.catch_up(self.monitor.console.warn)
+                if is_logged or decision.save_is_due or self.replays.is_full:
+                    result = self.replays.catch_up() or result
                 if is_logged:
+                    self.checks.run_if_due()
                     interruption = self._validate_and_log(batch, result)
                     request = request or interruption
                 request = self._save_and_evaluate(decision, request)
@@ -101,7 +114,14 @@ class Loop:
                 elif step % trainer.settings.gc_freq == 0:
                     gc.collect()
         watchdog.allow("slow_timeout_seconds")
+        self.check_before_saving()
+        self.timeline.switch("saving", trainer.step)
         return request
+
+    def check_before_saving(self) -> None:
+        """Raises `Corruption` unless the steps so far pass the checks for wrong numbers."""
+        self.replays.catch_up()
+        self.checks.run_before_a_save()
 
     def _fetch_batch_and_start_vote(self, may_save: bool) -> Future[Decision]:
         """Starts telling all ranks what this one knows.
@@ -112,7 +132,8 @@ class Loop:
         request = self.requests.pending()
         save_is_due = may_save and self.saver.is_due(step)
         if step < self.trainer.spec.span.last and not request:
-            self.feed.advance(step + 1)
+            with doing("data"):
+                self.feed.advance(step + 1)
         own = Decision(request, save_is_due, self.feed.error is not None, self.saver.has_failed)
         return in_background(world.all_reduce, own, _merged)
 
@@ -131,13 +152,16 @@ class Loop:
         trainer = self.trainer
         request = 0
         metrics = self.monitor.measure(trainer.step, trainer.tokens, result) | trainer.counts()
+        metrics |= self.stragglers.measure(trainer.step)
         if trainer.spec.config.mup_log_coord_check:
             with self.watchdog.extended_timeout():
                 metrics |= trainer.coordinates(batch)
         if self.validations.is_due(trainer.step):
-            scores, request = self.validations.run()
+            with self.timeline.during("evaluating", trainer.step):
+                scores, request = self.validations.run()
             metrics |= scores
         self.monitor.log(trainer.step, metrics)
+        self.timeline.note_logged(trainer.step)
         return request
 
     def _save_and_evaluate(self, decision: Decision, request: int) -> int:
@@ -151,14 +175,16 @@ class Loop:
             crashed_last_time = self.evaluations.owe(step)
             saves |= (crashed_last_time or is_last) and config.enable_checkpoint
         if decision.save_failed or (saves and is_sound):
-            with self.watchdog.extended_timeout():
+            with self.timeline.during("saving", step), self.watchdog.extended_timeout():
                 self.saver.wait()  # This raises the error of a failed save, on all ranks.
+                self.check_before_saving()
                 is_permanent = bool(request) or is_last or step % config.checkpoint_interval == 0
                 self.saver.start(*trainer.snapshot(), is_temporary=not is_permanent)
         if evaluates and not request:
-            with self.watchdog.extended_timeout():
+            with self.timeline.during("saving", step), self.watchdog.extended_timeout():
                 self.saver.wait()  # A crash in the evaluation must not cost the checkpoint.
-            request = self.evaluations.run(step)
+            with self.timeline.during("evaluating", step):
+                request = self.evaluations.run(step)
         return request
 
     def _settle_in(self) -> None:
@@ -167,6 +193,7 @@ class Loop:
         gc.collect()
         gc.freeze()  # What compiling left is there to stay, and slow to look through.
         self.watchdog.allow("train_timeout_seconds")
+        self.timeline.switch("training", self.trainer.step)
 
 
 def _merged(ours: Decision, theirs: Decision) -> Decision:

@@ -18,6 +18,7 @@ from maester.monitor.console import Console
 from maester.monitor.metrics import Monitor
 from maester.monitor.metrics_file import starting_scores
 from maester.monitor.sinks import open_sinks
+from maester.monitor.timeline import Timeline
 from maester.planning.automatic import decided
 from maester.planning.estimate import Estimate
 from maester.planning.fit import host_advice, memory_advice
@@ -25,8 +26,11 @@ from maester.planning.memory import estimate_memory, fits
 from maester.resolve.run import estimate_of
 from maester.resolve.spec import JobSpec, RunSpec
 from maester.training.evaluations import Evaluations
+from maester.training.guards.corruption import Corruption, DeviceChecks
 from maester.training.guards.kernel_check import checked_step
+from maester.training.guards.replays import Replays
 from maester.training.guards.stopping import FOLDER_MOVED, StopRequests, describe_request
+from maester.training.guards.stragglers import Stragglers
 from maester.training.guards.watchdog import Watchdog
 from maester.training.introduction import introduce, step_lines
 from maester.training.loop import Loop
@@ -37,7 +41,7 @@ from maester.training.validations import Validations
 
 
 def run_stage(job: JobSpec, world: World, requests: StopRequests, console: Console) -> int | None:
-    """Returns the exit status, or None if the next stage is to follow."""
+    """Returns the exit status, or None if another stage follows. It may raise `Corruption`."""
     spec = job.current
     estimate = estimate_of(spec, world.device)
     introduce(job, estimate, world, console)
@@ -99,14 +103,17 @@ def _train_and_finish(
             saver = loop.saver
             try:
                 request = loop.run()
-                trainer.guard.catch_up(console.warn)
                 exports = request != FOLDER_MOVED and saver.save_the_end(trainer)
+            except Corruption:
+                with watchdog.extended_timeout():
+                    saver.wait()  # That save is of a step that has passed the checks.
+                raise
             except BaseException as error:
                 saver.linger(spec.guards.train_timeout_seconds)
                 if isinstance(error, SharedError):
-                    _stop_if_moved(trainer, saver, console)
+                    _stop_if_moved(loop, console)
                 raise
-            _stop_if_moved(trainer, saver, console)
+            _stop_if_moved(loop, console)
             with world.agreeing():
                 if fault := loop.feed.error:
                     problem = "cannot be had" if isinstance(fault, Outage) else "is bad"
@@ -157,12 +164,17 @@ def _build_loop(
     cleanup.enter_context(monitor)
     if world.rank == 0:
         monitor.starting_scores = starting_scores(spec.job.metrics)
+    checks = DeviceChecks(trainer)
     return Loop(
         trainer=trainer,
         feed=feed,
         saver=Saver(spec.checkpoints, spec.job, world, spec.data.tokenizer, console.say),
         monitor=monitor,
+        timeline=Timeline(spec.job, world.rank == 0),
         watchdog=watchdog,
+        stragglers=Stragglers(spec, world, requests, console.warn),
+        checks=checks,
+        replays=Replays(trainer, checks, watchdog, console.warn),
         requests=requests,
         compile_cache=_compile_cache(spec, settings, world),
         validations=Validations(trainer, monitor, watchdog, requests),
@@ -172,19 +184,20 @@ def _build_loop(
     )
 
 
-def _stop_if_moved(trainer: Trainer, saver: Saver, console: Console) -> None:
+def _stop_if_moved(loop: Loop, console: Console) -> None:
     """Ends the job if its folder has moved, after saving where the folder is now.
 
     Going on at the old path would split the job in two.
     """
+    trainer = loop.trainer
     spec, world = trainer.spec, trainer.world
     if not world.from_rank0(partial(has_moved, spec.job)):
         return
-    saver.linger(None)
+    loop.saver.linger(None)
     problem = f"The folder {spec.job.root} was moved or removed while the job ran"
     if (job := world.from_rank0(partial(find_moved, spec.job))) is None:
         raise SharedError(f"{problem}. Start the job by its new path, to go on from its last save.")
-    trainer.guard.catch_up(console.warn)
+    loop.check_before_saving()
     is_saved = world.from_rank0(job.checkpoint(trainer.step).exists)
     if spec.checkpoints.enable_checkpoint and not is_saved:
         there = Saver(spec.checkpoints, job, world, spec.data.tokenizer, console.say)

@@ -2,8 +2,10 @@
 
 import gc
 import os
+import time
 from contextlib import ExitStack, closing, suppress
 from functools import partial
+from typing import Any
 
 from maester.checkpoint.mirror import mirror_url, restore_from_mirror
 from maester.checkpoint.store import (
@@ -20,18 +22,22 @@ from maester.errors import SharedError, UserError, first_line, tell
 from maester.files import writing
 from maester.hardware.device import device_name, free_cached_memory
 from maester.hardware.pinned import free_cached_pinned_memory
+from maester.job.events import notify
 from maester.job.folder import JobFolder, keep_checkpoints
 from maester.job.history import History
 from maester.job.identity import claim, has_moved, identity_of
 from maester.job.lock import JobLock
 from maester.launcher import SUBMITTED
 from maester.monitor.console import Console
+from maester.monitor.timeline import Timeline
 from maester.resolve.frozen_model import names_of_starting_weights
 from maester.resolve.run import resolve_on_all_ranks
 from maester.resolve.spec import JobSpec, RunSpec
 from maester.resolve.stages import set_by_stages
 from maester.slurm import refuse_if_queued
 from maester.torch_compat import reset_compiler
+from maester.training.going_back import GoingBack
+from maester.training.guards.corruption import Corruption
 from maester.training.guards.stopping import StopRequests
 from maester.training.mirroring import Mirroring
 from maester.training.rollback import finish_rollback
@@ -39,7 +45,9 @@ from maester.training.stage import run_stage
 
 
 def run_job(config: Config, world: World) -> int:
-    """Returns the exit status: 0 at the last step or when asked to stop, 1 after bad steps."""
+    """Returns the exit status: 0 at the last step or when asked to stop, and 1 after bad steps or
+    wrong numbers."""
+    began = time.time()
     folder = JobFolder.of(config)
     is_rank0 = world.rank == 0
     load_same_code(world, config.plugins)
@@ -56,6 +64,10 @@ def run_job(config: Config, world: World) -> int:
         requests = StopRequests(folder if is_rank0 else None)
         cleanup.enter_context(requests.listening())
         world.from_rank0(partial(_open_folder, job, lock, world))
+        timeline = Timeline(folder, is_rank0)
+        timeline.start(began, job.current.span.first - 1)
+        if is_rank0:
+            _notify_of_the_start(job.current, world)
         console = cleanup.enter_context(_console(job.current, world))
         lock.warn_if_unsupported(console.warn)
         world.from_rank0(partial(_set_damaged_aside, folder, damaged, console))
@@ -64,16 +76,42 @@ def run_job(config: Config, world: World) -> int:
             world.from_rank0(mirroring.start)
             status = _run_stages(job, world, requests, mirroring)
         except BaseException as error:
+            timeline.switch("stopped")
+            if is_rank0:
+                _notify_of_the_end(job.current, {"state": "failed", "reason": first_line(error)})
             if is_rank0 and not has_moved(folder):
                 with suppress(UserError):  # The disk may be the cause.
                     folder.write_status("failed", first_line(error))
                 if isinstance(error, SharedError):  # It may have saved, and the others wait.
                     mirroring.finish()
             raise
+        timeline.switch("stopped")
         world.from_rank0(mirroring.finish)
+        if is_rank0:
+            _notify_of_the_end(job.current, folder.read_status() or {})
         if status:
             world.barrier()  # A launcher kills the other ranks as soon as one has failed.
         return status
+
+
+def _notify_of_the_start(spec: RunSpec, world: World) -> None:
+    step = spec.span.first - 1
+    message = f"The job has started after step {step}, on {world.size} rank(s)."
+    notify(spec.job, spec.guards, "start", message, step=step)
+
+
+def _notify_of_the_end(spec: RunSpec, status: dict[str, Any]) -> None:
+    """Tells the owner how the job has ended, in the terms of `status.json`.
+
+    A submitted job leaves that to the end of its attempt, which knows whether another follows.
+    """
+    if SUBMITTED in os.environ:
+        return
+    state, reason = status.get("state", "ended"), status.get("reason")
+    message = f"The job has {state}: {reason.rstrip('.')}." if reason else f"The job has {state}."
+    if state == "failed":
+        notify(spec.job, spec.guards, "failure", message, step=status.get("step"))
+    notify(spec.job, spec.guards, "end", message, step=status.get("step"))
 
 
 def _inspect_folder(config: Config, lock: JobLock) -> str:
@@ -104,6 +142,7 @@ def _damaged_steps(config: Config, lock: JobLock, world: World) -> dict[int, str
 
 def _run_stages(job: JobSpec, world: World, requests: StopRequests, mirroring: Mirroring) -> int:
     warned: list[str] = []
+    going_back = GoingBack(world)
     while True:
         mirroring.enter(job.current)
         with _console(job.current, world) as console:
@@ -111,22 +150,33 @@ def _run_stages(job: JobSpec, world: World, requests: StopRequests, mirroring: M
                 if warning not in warned:
                     console.warn(warning)
             warned += job.warnings
-            if (status := run_stage(job, world, requests, console)) is not None:
-                return status
-        job = _next_stage(job, world)
+            is_next_stage = False
+            try:
+                if (status := run_stage(job, world, requests, console)) is not None:
+                    return status
+                is_next_stage = True
+            except Corruption as fault:
+                if not world.from_rank0(
+                    partial(going_back.tries_again, fault, job.current, console)
+                ):
+                    return 1
+        job = _resumed(job, world, is_next_stage)
 
 
-def _next_stage(job: JobSpec, world: World) -> JobSpec:
-    """Resumes from the last stage's checkpoint, just as a new start would."""
+def _resumed(job: JobSpec, world: World, is_next_stage: bool) -> JobSpec:
+    """Resumes from the newest checkpoint, just as a new start would."""
     reset_compiler()
     gc.unfreeze()
     gc.collect()
     free_cached_memory(world.device)
     free_cached_pinned_memory(world.device)
     folder = job.current.job
-    require_valid(folder.checkpoint(job.current.span.last), world)
+    steps = [job.current.span.last] if is_next_stage else world.from_rank0(folder.saved_steps)
+    Timeline(folder, world.rank == 0).switch("starting", max(steps, default=0))
+    if steps:
+        require_valid(folder.checkpoint(steps[-1]), world)
     following = resolve_on_all_ranks(job.given, world, job_id=folder.id)
-    world.from_rank0(partial(_record_start, following, None))
+    world.from_rank0(partial(_record_start, following, None if is_next_stage else world))
     return following
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from maester.checkpoint.state import State, load_weights_and_optimizers, training_tensors
 from maester.config.settings import IGNORED, StepSettings
 from maester.data.dataset import Batch, Batches, Position, own_samples
+from maester.distributed.activity import doing
 from maester.distributed.collectives import reduce_over_world
 from maester.distributed.mesh import Mesh
 from maester.distributed.world import World
@@ -82,7 +83,7 @@ class Trainer:
         self.settings = settings
         device = world.device
         self.mesh = Mesh.build(spec.dims, device, settings.enable_cpu_offload)
-        self.mesh.set_timeout(longest_wait(spec.guards) + 10)  # The watchdog should fire first.
+        self.mesh.set_timeout(longest_wait(spec.guards) + 30)  # The watchdog should fire first.
         self.plain_model = spec.model.build()
         """This is the whole model, on the meta device."""
         self._connect_process_groups()
@@ -148,6 +149,23 @@ class Trainer:
     def train_step(self, batch: Batch, is_logged: bool = False) -> StepResult:
         return self.update(self.compute_gradients(batch, is_logged))
 
+    def repeat_step(
+        self,
+        step: int,
+        scheduled_options: list[dict[str, Any]],
+        batch: Batch,
+        is_logged: bool,
+        heartbeat: Callable[[], None],
+    ) -> StepResult:
+        """Runs a step again that the guard has held. Its tokens have been counted already."""
+        tokens = self.tokens
+        self.step = step - 1
+        self.optimizers.restore_scheduled_options(scheduled_options)
+        result = self.update(self.compute_gradients(batch, is_logged, heartbeat))
+        self.tokens = tokens
+        return result
+
+    @doing("passes")
     def compute_gradients(
         self, batch: Batch, is_logged: bool = False, heartbeat: Callable[[], None] = _no_heartbeat
     ) -> Gradients:
@@ -164,6 +182,7 @@ class Trainer:
         own_loss = self.accumulate_gradients(batch, by_source, heartbeat)
         return Gradients(batch, own_loss, learning_rates, by_source)
 
+    @doing("update")
     def update(self, gradients: Gradients) -> StepResult:
         """Ends the step: clips the gradients, and updates the weights unless the step is bad."""
         loss = gradients.own_loss.clone()
@@ -185,7 +204,7 @@ class Trainer:
         if self.qk_clip:
             self.qk_clip.after_update(skip)
         if self.loss_scale:
-            self.loss_scale.update(loss, norm)
+            self.loss_scale.update(loss, norm, self.guard.is_holding)
         self.parallel_model.end_step()
         end_graph(self.world.device)
 
@@ -210,7 +229,7 @@ class Trainer:
         microbatch's backward pass, as `parallel/fsdp.py` tells it.
         """
         host_arrays = {**batch.arrays, "counted": self.objective.counted(batch.arrays)}
-        if self.model.dropout_seeds.is_needed:
+        if self.model.dropout_seeds.is_needed and "dropout_seeds" not in host_arrays:
             host_arrays["dropout_seeds"] = self.dropout_seeds(batch)
         arrays = shard_batch(host_arrays, self.mesh)
         terms = arrays.pop("counted").sum()

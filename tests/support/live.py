@@ -73,11 +73,11 @@ def write_config(config, folder):
     return path
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE_SECONDS
+def wait_until(condition, patience=PATIENCE_SECONDS, pause=0.01):
+    deadline = time.monotonic() + patience
     while not condition():
         assert time.monotonic() < deadline, "It never happened."
-        time.sleep(0.01)
+        time.sleep(pause)
 
 
 def before_call(target, number, action):

@@ -36,7 +36,7 @@ def cluster():
 
 @pytest.fixture
 def slurm(cluster, monkeypatch):
-    """A real SLURM of two nodes on this machine."""
+    """A real SLURM on this machine, of two nodes, or in the partition "roomy" of six."""
     monkeypatch.setenv("SLURM_CONF", str(cluster))
     yield
     subprocess.run(["scancel", f"--user={os.getuid()}"], check=True)

@@ -15,6 +15,8 @@ from maester.distributed.world import World
 from maester.errors import first_line, printable
 from maester.hardware.compilers import missing_compiler
 from maester.hardware.device import device_name, has_host_memory_only
+from maester.job.evidence import Evidence, record
+from maester.job.folder import JobFolder
 from maester.launcher import SUBMITTED, node_name
 
 _SLOW = {"matmul": 0.7, "link": 0.5, "write": 0.1}
@@ -63,6 +65,9 @@ def check_nodes(
     for rank, each in enumerate(reports):
         figures = [f"{name} {_figure(name, rate)}" for name, rate in each.rates.items()]
         say("  ".join([f"rank {rank}", each.node, each.device, *figures]))
+    if own.faults and SUBMITTED in os.environ:
+        found = Evidence(kind="preflight", node=own.node, rank=world.rank, detail=own.faults[0])
+        record(JobFolder.of(config), found, witness=world.rank)
     has_gpus = not has_host_memory_only(world.device)
     return [*_about_nodes(reports), *_about_the_network(reports, stated_gbit, has_gpus)]
 

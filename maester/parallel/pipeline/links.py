@@ -8,12 +8,18 @@ import torch.distributed as dist
 from torch import Tensor
 
 from maester.config.settings import StepSettings
+from maester.distributed.activity import waiting
 from maester.distributed.mesh import Mesh
 from maester.errors import UserError
 from maester.models.decoder import Decoder
 from maester.models.layers.embedding import LMHeadFunction
 from maester.parallel.pipeline.schedules import stage_ranks
 from maester.parallel.shards import local
+
+
+def wait_for(transfer: dist.Work) -> None:
+    with waiting():
+        transfer.wait()
 
 
 class Links:
@@ -41,7 +47,7 @@ class Links:
     def flush(self) -> None:
         """Waits for the last send."""
         if self._sending:
-            self._sending.wait()
+            wait_for(self._sending)
         self._sending = None
 
     def receive(self, positions: Tensor, stage: int, width: int) -> tuple[Tensor, dist.Work]:
@@ -83,7 +89,7 @@ class Links:
         for stage, segment in segments.items():
             if not (segment.is_first or stage - 1 in segments):
                 x, work = self.receive(positions, stage - 1, self._model.architecture.dim)
-                work.wait()
+                wait_for(work)
             x = self._model(ids, positions, lm_head, segment=segment, hidden=x, **more)
             if not (segment.is_last or stage + 1 in segments):
                 self.send(x, stage + 1)
@@ -93,7 +99,8 @@ class Links:
     def from_last(self, x: Tensor) -> Tensor:
         """Fills `x` with the values that it has on the last stage's rank, and returns it."""
         if self._group:
-            dist.broadcast(x, group=self._group, group_src=self._ranks[-1])
+            with waiting():
+                dist.broadcast(x, group=self._group, group_src=self._ranks[-1])
         return x
 
     @property
@@ -122,9 +129,9 @@ class Links:
             total = own.to(self._mesh.device).contiguous()
             if 0 in model.segments:
                 theirs = torch.empty_like(total)
-                self._start(dist.irecv, theirs, -1).wait()
-                self._start(dist.isend, total.add_(theirs), -1).wait()
+                wait_for(self._start(dist.irecv, theirs, -1))
+                wait_for(self._start(dist.isend, total.add_(theirs), -1))
             else:
-                self._start(dist.isend, total, 0).wait()
-                self._start(dist.irecv, total, 0).wait()
+                wait_for(self._start(dist.isend, total, 0))
+                wait_for(self._start(dist.irecv, total, 0))
             own.copy_(total)

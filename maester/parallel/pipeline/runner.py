@@ -17,6 +17,7 @@ from maester.models.decoder import Decoder
 from maester.parallel.fsdp import begin_microbatch, end_backward
 from maester.parallel.microbatches import Losses, MicrobatchAt
 from maester.parallel.model import Microbatch, ParallelModel, StageInput
+from maester.parallel.pipeline.links import wait_for
 from maester.parallel.pipeline.schedules import Action, timeline
 from maester.parallel.pipeline.stages import split_into_stages
 
@@ -198,7 +199,7 @@ class PipelineRunner:
     def _wait_for_input(self, action: Action) -> Tensor:
         x, work = self._inbox.pop(_Address(action.stage, action.kind == "F", action.microbatch))
         if work:
-            work.wait()
+            wait_for(work)
         return x
 
 

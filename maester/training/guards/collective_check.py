@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from maester import torch_compat
+from maester.distributed.activity import waiting
 from maester.distributed.mesh import Mesh
 from maester.distributed.world import World
 from maester.errors import SharedError
@@ -32,11 +33,14 @@ def connect(communicators: Sequence[Communicator], mesh: Mesh, world: World) -> 
     if not abilities_of(world.device).collectives:
         return
     world.barrier()
-    faults = [
-        f"The {collective} of the {each.name} group"
-        for each in communicators
-        for collective in wrong_collectives(_group(mesh, each.name), each.collectives, world.device)
-    ]
+    with waiting():
+        faults = [
+            f"The {collective} of the {each.name} group"
+            for each in communicators
+            for collective in wrong_collectives(
+                _group(mesh, each.name), each.collectives, world.device
+            )
+        ]
     forget_peak_memory(world.device)
     place = f"rank {world.rank} ({node_name()})"
     own = [(world.rank, f"{faults[0]} gives a wrong result on {place}")] if faults else []

@@ -1,4 +1,4 @@
-"""Requests to stop: signals, the stop file, a dead launcher and a moved folder."""
+"""Requests to stop: signals, the stop file, a dead launcher, a moved folder and a slow node."""
 
 import os
 import signal
@@ -9,8 +9,9 @@ from maester.job.folder import JobFolder
 from maester.job.identity import has_moved
 from maester.launcher import launcher_pid, stop_signals
 
-_ORPHANED, _STOP_FILE, FOLDER_MOVED = 1000, 1001, 1002  # Above every signal's number.
+_SLOW_NODE, _ORPHANED, _STOP_FILE, FOLDER_MOVED = range(1000, 1004)  # Above every signal's number.
 _NAMES = {
+    _SLOW_NODE: "a slow node",
     _ORPHANED: "the end of its launcher",
     _STOP_FILE: "the stop file",
     FOLDER_MOVED: "the move of its folder",
@@ -25,6 +26,7 @@ class StopRequests:
         """Only one rank is given the `job`, and watches its folder for all."""
         self._job = job
         self._signal = 0
+        self._has_a_slow_node = False
         self._launcher = launcher_pid()
 
     @contextmanager
@@ -47,7 +49,12 @@ class StopRequests:
         if self._signal:
             return self._signal
         is_orphaned = self._launcher is not None and self._launcher != os.getppid()
-        return _ORPHANED if is_orphaned else 0
+        if is_orphaned:
+            return _ORPHANED
+        return _SLOW_NODE if self._has_a_slow_node else 0
+
+    def note_a_slow_node(self) -> None:
+        self._has_a_slow_node = True
 
     def fulfil(self) -> None:
         """Removes the stop file, so that the job can be started again."""

@@ -342,7 +342,9 @@ def test_commands_and_starting_weights_take_a_url(store, unbroken, tiny, toy, tm
     (store.folder / "job/checkpoints/step-8").mkdir()  # An upload is under way.
     (store.folder / "job/checkpoints/step-8/state.json").write_text("{}")
     url = f"s3://{store.bucket}/job"
-    assert printed("status", url, "--json") == printed("status", local, "--json")
+    theirs, ours = (json.loads(printed("status", each, "--json")) for each in (url, local))
+    assert theirs.pop("logged_seconds_ago") <= ours.pop("logged_seconds_ago")
+    assert theirs == ours | {"saved_seconds_ago": None}
     assert printed("verify", url).count(": whole") == 3
     scoring = [f"--dataset.eval-dirs={toy / 'held-out'}"]
     scores = [

@@ -17,12 +17,17 @@ SETTINGS = layout(shard=2) | {"train_batch_size": 4, "checkpoint_interval": 1}
 
 
 def _train_with_faults(world, config, faults):
-    """`faults` maps a step to what rank 1 alone multiplies its loss and one gradient by."""
-    accumulate = trainer_module.Trainer.accumulate_gradients
+    """`faults` maps a step to what one rank alone multiplies its loss and one gradient by.
 
-    def faulty(self, *args):
-        loss = accumulate(self, *args)
-        of_loss, of_gradient = faults.get(self.step, (1, 1)) if world.rank == 1 else (1, 1)
+    That is rank 1, or in a replay whichever has its batch, as with bad data.
+    """
+    accumulate, batches = trainer_module.Trainer.accumulate_gradients, {}
+
+    def faulty(self, batch, *args):
+        loss = accumulate(self, batch, *args)
+        own = batch["input_ids"].tobytes()
+        is_bad = own == batches.setdefault(self.step, world.gather(own)[1])
+        of_loss, of_gradient = faults.get(self.step, (1, 1)) if is_bad else (1, 1)
         local(self.parameters["norm.weight"].grad).mul_(of_gradient)
         return loss * of_loss
 

@@ -74,8 +74,9 @@ def test_an_earlier_attempts_status_does_not_count(attempt):
     assert attempt() == (REQUEUE, "crashed")
 
 
-def test_crashes_are_bounded_even_with_progress_until_a_new_submission(attempt):
-    assert [attempt(step)[0] for step in (1, 2, 3, 4)] == [REQUEUE] * 3 + [GIVE_UP]
+def test_crashes_are_counted_since_the_last_checkpoint_and_the_last_submission(attempt):
+    assert {attempt(step)[0] for step in range(1, 26)} == {REQUEUE}
+    assert [attempt()[0] for _ in range(2)] == [REQUEUE, GIVE_UP]
     assert attempt(slurm_job="2")[0] == REQUEUE
 
 
