@@ -300,7 +300,7 @@ def test_if_the_plain_form_fails_too_the_job_stops(tiny):
 def _without_compiling(world, config):
     spec = resolve(config, 1, None)
     planned = Estimate.of(
-        config, spec.step, spec.model.build(), spec.dims, machine_for(config, None)
+        spec.config, spec.step, spec.model.build(), spec.dims, machine_for(config, None)
     )
     with mock.patch.object(
         stage, "checked_step", lambda spec, *_: spec.step.changed(compile=False)
