@@ -53,9 +53,9 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--seeds", type=int, default=3)
 
 
-def model_of(family: str, width: int, layers: int = 2) -> Settings:
+def model_of(family: str, width: int) -> Settings:
     heads = max(2, width // 32)
-    sizes = {"dim": width, "n_layers": layers, "n_heads": heads}
+    sizes = {"dim": width, "n_layers": 2, "n_heads": heads}
     sizes["n_kv_heads"] = heads if heads % 2 else heads // 2
     sizes |= {"head_dim": width // heads, "ffn_dim": 3 * width}
     return {"model_name": family} | {f"model.{name}": size for name, size in sizes.items()}

@@ -18,7 +18,8 @@ PARTS = 10
 """Runs of any length are compared by their mean training loss in each of this many equal parts."""
 _SAME_COMPUTE = 1.1
 """Runs within this factor count as one size, as tokens are rounded up to whole batches."""
-_PLACES = {"seed", "job_name", "dump_dir", "checkpoint_mirror"}
+_PER_SEED_SETTINGS = {"seed", "job_name", "dump_dir", "checkpoint_mirror"}
+"""Runs that differ only in these are seeds of one experiment."""
 
 
 @dataclass(frozen=True)
@@ -94,7 +95,9 @@ class Ladder:
         for run in sorted(finished, key=lambda run: run.flops):
             if run.final_loss(sources) is not None:
                 size = size if run.flops <= _SAME_COMPUTE * size else run.flops
-                settings = json.dumps(run.config.model_dump(mode="json", exclude=_PLACES))
+                settings = json.dumps(
+                    run.config.model_dump(mode="json", exclude=_PER_SEED_SETTINGS)
+                )
                 by_size[size][settings].append(run)
         if len(by_size) < FEWEST_SIZES:
             raise UserError(

@@ -5,6 +5,7 @@ from matplotlib.ticker import EngFormatter
 
 from maester.monitor.charts import as_svg, new_figure, thinned
 from maester.monitor.ladder import PARTS, Ladder, Run
+from maester.monitor.scaling_law import Prediction
 
 _LADDER, _TARGET = "C0", "C3"
 
@@ -12,9 +13,9 @@ _LADDER, _TARGET = "C0", "C3"
 def ladder_charts(ladder: Ladder, target: Run | None) -> list[tuple[str, str]]:
     """Returns the caption and the SVG of each chart."""
     charts = [("Final loss, by FLOPs", _by_compute(ladder, target))]
-    if target and ladder.predicted_curve(target):
+    if target and (predicted := ladder.predicted_curve(target)):
         caption = f"Training loss of {target.config.job_name}, by tokens"
-        charts.append((caption, _against_the_prediction(ladder, target)))
+        charts.append((caption, _against_the_prediction(target, predicted)))
     return charts
 
 
@@ -37,9 +38,8 @@ def _by_compute(ladder: Ladder, target: Run | None) -> str:
     return as_svg(figure)
 
 
-def _against_the_prediction(ladder: Ladder, target: Run) -> str:
+def _against_the_prediction(target: Run, predicted: dict[int, Prediction]) -> str:
     figure, axes = new_figure()
-    predicted = ladder.predicted_curve(target)
 
     def middles(parts: list[int]) -> list[float]:
         return [(part - 0.5) / PARTS * target.tokens for part in parts]

@@ -10,8 +10,8 @@ from maester.config.optimizers import ADAMW, MUON, OptimizerGroup
 
 _FEWEST_STEPS, _MOST_STEPS = 100, 1_000_000
 """A run beyond these gets the values of the nearer, as nothing was tuned on such a length."""
-_DECAY_TIMES = 8.4
-"""Muon's peak rate x its weight decay x the steps. The published runs have from 5 to 16."""
+_TOTAL_WEIGHT_DECAY = 8.4
+"""This is Muon's peak lr x wd x steps, which is from 5 to 16 in the published runs."""
 _MOST_WEIGHT_DECAY = 0.1
 _MOST_MOMENTUM = 0.95
 _MOST_ADAMW_LR = 0.015
@@ -35,7 +35,7 @@ def recipe_warmup(steps: int) -> int:
 def _muon_values(group: OptimizerGroup, width: int, steps: int) -> dict[str, float]:
     # The rate is the update's spectral norm, whose best value does not depend on the width.
     lr = 0.2 / steps ** (1 / 3)
-    wd = min(_MOST_WEIGHT_DECAY, _DECAY_TIMES / (lr * steps))
+    wd = min(_MOST_WEIGHT_DECAY, _TOTAL_WEIGHT_DECAY / (lr * steps))
     if group.opt_cfg.get("adjust_lr_fn") == "match_rms_adamw":
         scale = 0.2 * width**0.5  # A square matrix then gets the same update and the same decay.
         lr, wd = lr / scale, wd * scale

@@ -39,8 +39,10 @@ def with_optimizer(config: Config, start: Start) -> Config:
 
 
 def with_late_cooldown(config: Config, start: Start, history: History, steps: int) -> Config:
-    """Returns the config with a cooldown from here on, if its default one has long begun while the
-    rate is still flat. That is so for a branch that cools a trunk down, or a job that is shortened.
+    """Starts the default cooldown at the current step, where it would otherwise lie in the past.
+
+    A branch or a shortened job whose learning rate is still at its peak would else drop into the
+    middle of the decay.
     """
     done, _ = start.progress
     is_default = config.cooldown_steps is None and config.cooldown_ratio is None
